@@ -1,0 +1,62 @@
+"""The errors that bertie raises for faults outside its own code."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+
+class BertieError(Exception):
+    """Base of every error whose message is meant for the user."""
+
+
+class InputError(BertieError, ValueError):
+    """A file, a setting or an argument is at fault."""
+
+
+class ModelError(InputError):
+    """A model cannot be found, cannot be read, or cannot do what was asked."""
+
+
+class TrainingError(BertieError, RuntimeError):
+    """A run had to stop before its end."""
+
+
+@dataclass(frozen=True, order=True)
+class Problem:
+    """What is wrong with one row."""
+
+    line: int
+    message: str
+
+
+class BadRowsError(InputError):
+    """Every bad row of one input, reported together."""
+
+    SHOWN = 20
+
+    def __init__(self, source: str, problems: Iterable[Problem], remedy: str) -> None:
+        self.source = source
+        self.problems = sorted(problems)
+        lines = [f"{source} has {counted(len(self.problems), 'bad row')}:"]
+        lines += [f"  line {p.line}: {p.message}" for p in self.problems[: self.SHOWN]]
+        if len(self.problems) > self.SHOWN:
+            lines.append(f"  and {len(self.problems) - self.SHOWN:,} more")
+        super().__init__("\n".join([*lines, remedy]))
+
+
+def counted(number: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith("s") else "s")
+    return f"{number:,} {noun if number == 1 else plural}"
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    quoted = [repr(str(name)) for name in names]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or all of them when none is near."""
+    choices = list(choices)
+    near = get_close_matches(word, choices, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"Choose from {listed(choices, 60)}."

@@ -1,0 +1,58 @@
+"""Reading JSON with clear errors, and writes that take effect only when whole."""
+
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bertie.errors import InputError, ModelError
+
+
+def read_json(path: Path) -> Any:
+    """One of a model's or a run's own JSON files."""
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{path} cannot be read ({error}). Restore or fetch it again.") from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """The object in an optional file; empty when the file is absent."""
+    stored = read_json(path) if path.exists() else {}
+    if not isinstance(stored, dict):
+        raise ModelError(f"{path} should hold a JSON object. Restore or fetch it again.")
+    return stored
+
+
+def write_json(path: Path, value: Any) -> None:
+    with whole_file(path) as partial:
+        partial.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Gives a scratch path, which replaces `path` only if the block finishes."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        flush_to_disk(partial)
+        partial.replace(path)
+    except OSError as error:
+        raise unwritable(path, error) from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def unwritable(path: Path, error: Exception) -> InputError:
+    cause = getattr(error, "strerror", None) or error
+    return InputError(f"Cannot write {path}: {cause}. Free some space or choose another --out.")

@@ -1,0 +1,111 @@
+"""The layers that turn hidden states into one `Output`."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import rnn
+
+from bertie.batch import Array
+from bertie.config import EncoderConfig
+from bertie.nn.dropout import dropout
+from bertie.nn.encoder import Encoder, activation, initialise, layer_norm
+from bertie.outputs import Output
+
+
+class Head(nn.Module):
+    """Combines layers, mixes, drops out and projects, as far as its `Output` asks."""
+
+    def __init__(self, output: Output, config: EncoderConfig) -> None:
+        super().__init__()
+        self.output = output
+        width = config.hidden_size * (len(output.layers) if output.combine == "join" else 1)
+        self.blend = LayerBlend(len(output.layers)) if output.combine == "weighted" else None
+        self.mixer: Transform | BiLstm | None = None
+        if output.mixer == "transform":
+            self.mixer = Transform(config)
+        elif output.mixer == "bilstm":
+            self.mixer = BiLstm(width, config)
+            width = 2 * self.mixer.hidden_size
+        self.projection: nn.Linear | TiedProjection | None = None
+        if output.size and output.mixer == "transform" and config.tie_word_embeddings:
+            self.projection = TiedProjection(output.size)
+        elif output.size:
+            self.projection = nn.Linear(width, output.size)
+        rate = config.classifier_dropout
+        self.rate = output.dropout * (config.hidden_dropout_prob if rate is None else rate)
+        initialise(self, config.initializer_range)
+
+    def forward(self, layers: list[Tensor], row_offsets: Array, encoder: Encoder) -> Tensor:
+        """Each layer's [R, H] to [R, size]."""
+        output, x = self.output, layers[0]
+        if self.blend is not None:
+            x = self.blend(torch.stack(layers))
+        elif len(layers) > 1:
+            x = torch.cat(layers, 1) if output.combine == "join" else torch.stack(layers).sum(0)
+
+        if output.mixer == "pooler":
+            x = encoder.pool(x)
+        elif isinstance(self.mixer, BiLstm):
+            x = self.mixer.over_sequences(x, row_offsets)
+        elif self.mixer is not None:
+            x = self.mixer(x)
+
+        x = dropout(x, self.rate * self.training)
+        if isinstance(self.projection, TiedProjection):
+            x = self.projection(x, encoder.embeddings.words.weight)
+        elif self.projection is not None:
+            x = self.projection(x)
+        return x if (output.scale, output.shift) == (1, 0) else x * output.scale + output.shift
+
+
+class LayerBlend(nn.Module):
+    """A sum of layers under learned softmax weights."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(count))
+
+    def forward(self, layers: Tensor) -> Tensor:
+        return torch.einsum("l,lrh->rh", self.weight.softmax(0), layers)
+
+
+class Transform(nn.Module):
+    """The dense layer, activation and norm before the vocabulary projection."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__()
+        self.dense = nn.Linear(config.hidden_size, config.hidden_size)
+        self.activation = activation(config)
+        self.norm = layer_norm(config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.activation(self.dense(x)))
+
+
+class TiedProjection(nn.Module):
+    """Scores against the word table, with a bias of its own."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(size))
+
+    def forward(self, x: Tensor, table: Tensor) -> Tensor:
+        return functional.linear(x, table, self.bias)
+
+
+class BiLstm(nn.LSTM):
+    """Two bidirectional layers, together as wide as the encoder: 768 for base, as in the paper."""
+
+    def __init__(self, input_size: int, config: EncoderConfig) -> None:
+        super().__init__(input_size, config.hidden_size // 2, num_layers=2, bidirectional=True)
+
+    def over_sequences(self, x: Tensor, row_offsets: Array) -> Tensor:
+        counts = [count for count in np.diff(row_offsets).tolist() if count]
+        if not counts:
+            return x.new_zeros(0, 2 * self.hidden_size)
+        # Packing the row numbers gives the time-major order, and one gather applies it.
+        order = rnn.pack_sequence(list(torch.arange(len(x)).split(counts)), enforce_sorted=False)
+        rows = order.data.to(x.device)
+        mixed, _ = self(rnn.PackedSequence(x.index_select(0, rows), order.batch_sizes))
+        return torch.index_select(mixed.data, 0, rows.argsort())

@@ -1,0 +1,139 @@
+"""An encoder with the heads that a task declares, built from stored tensors."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bertie.batch import Array, Batch
+from bertie.config import EncoderConfig
+from bertie.errors import ModelError, counted, listed
+from bertie.nn.encoder import Encoder, initialise, take_rows
+from bertie.nn.heads import Head
+from bertie.nn.packed import Packed
+from bertie.outputs import Output
+from bertie.weights import Tensors, stored_name
+
+POOLER = "encoder.pooler."
+
+
+class Network(nn.Module):
+    """A batch in, one tensor for each output out."""
+
+    def __init__(self, encoder: Encoder, outputs: Sequence[Output]) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.outputs = tuple(outputs)
+        self.heads = nn.ModuleDict({o.name: Head(o, encoder.config) for o in outputs})
+        self.uses_pooler = any(output.mixer == "pooler" for output in outputs)
+        self._stores_pooler = True
+
+    @classmethod
+    def from_tensors(
+        cls,
+        config: EncoderConfig,
+        outputs: Sequence[Output],
+        tensors: Mapping[str, Array],
+        model_name: str,
+        may_be_new: Collection[str] = (),
+    ) -> Self:
+        """Adopts `tensors` without copying. Only names under `may_be_new` may be absent."""
+        with torch.device("meta"):
+            encoder = Encoder(config)
+        encoder.pooler = nn.Linear(config.hidden_size, config.hidden_size)
+        initialise(encoder.pooler, config.initializer_range)
+        network = cls(encoder, outputs)
+        network._stores_pooler = network.uses_pooler or POOLER + "weight" in tensors
+
+        optional = (*may_be_new, *(() if network.uses_pooler else (POOLER,)))
+        shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+        _check_tensors(shapes, tensors, optional, model_name)
+        found = {name: tensors[name] for name in shapes if name in tensors}
+        for output in outputs:
+            _rescale(found, output.name, 1 / output.scale, -output.shift / output.scale)
+        adopted = {name: torch.from_numpy(array) for name, array in found.items()}
+        network.load_state_dict(adopted, strict=False, assign=True)
+        return network
+
+    def to_tensors(self) -> Tensors:
+        """What a folder stores. A pooler that was neither loaded nor trained is left out."""
+        tensors = {
+            name: tensor.cpu().numpy()
+            for name, tensor in self.state_dict().items()
+            if self._stores_pooler or not name.startswith(POOLER)
+        }
+        for output in self.outputs:
+            _rescale(tensors, output.name, output.scale, output.shift)
+        return tensors
+
+    @property
+    def device(self) -> torch.device:
+        return self.encoder.pooler.weight.device
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        rows = np.unique(np.concatenate([batch.rows[output.name] for output in self.outputs]))
+        layers = sorted({layer for output in self.outputs for layer in output.layers})
+        packed = Packed.of_batch(batch).to(self.device)
+        states = dict(zip(layers, self.encoder.hidden_states(packed, layers, rows), strict=True))
+        results = {}
+        for output in self.outputs:
+            own = batch.rows[output.name]
+            among = None if len(own) == len(rows) else np.searchsorted(rows, own)
+            read = [take_rows(states[layer], among) for layer in output.layers]
+            head = self.heads[output.name]
+            results[output.name] = head(read, batch.row_offsets[output.name], self.encoder)
+        return results
+
+    def freeze_unused(self) -> None:
+        """Weights that no output depends on are carried along unchanged."""
+        depths = range(len(self.encoder.layers) + 1)
+        top = max(depths[layer] for output in self.outputs for layer in output.layers)
+        for layer in list(self.encoder.layers)[top:]:
+            layer.requires_grad_(False)
+        if not self.uses_pooler:
+            self.encoder.pooler.requires_grad_(False)
+
+    def freeze_below(self, layers: int) -> None:
+        """Freezes the embeddings and the lowest `layers` layers. 0 freezes nothing."""
+        for module in [self.encoder.embeddings, *self.encoder.layers][: layers and layers + 1]:
+            module.requires_grad_(False)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        # A frozen part is a fixed feature extractor, so it does not drop out.
+        for module in (self.encoder.embeddings, *self.encoder.layers):
+            if not any(parameter.requires_grad for parameter in module.parameters()):
+                module.eval()
+        return self
+
+
+def _rescale(tensors: Tensors, head: str, scale: float, shift: float) -> None:
+    weight, bias = f"heads.{head}.projection.weight", f"heads.{head}.projection.bias"
+    if (scale, shift) != (1, 0) and weight in tensors:
+        tensors[weight] = tensors[weight] * np.float32(scale)
+        tensors[bias] = tensors[bias] * np.float32(scale) + np.float32(shift)
+
+
+def _check_tensors(
+    shapes: Mapping[str, tuple[int, ...]],
+    tensors: Mapping[str, Array],
+    optional: tuple[str, ...],
+    model_name: str,
+) -> None:
+    missing = [name for name in shapes if name not in tensors and not name.startswith(optional)]
+    surplus = [name for name in tensors if name.startswith("encoder.") and name not in shapes]
+    remedy = "Use the config.json and the weights that were saved together."
+    for names, fault in ((missing, "lacks"), (surplus, "has no place in its config for")):
+        if names:
+            raise ModelError(
+                f"{model_name} {fault} {counted(len(names), 'tensor')}: "
+                f"{listed(map(stored_name, names), 4)}. {remedy}"
+            )
+    for name, shape in shapes.items():
+        if name in tensors and tensors[name].shape != shape:
+            raise ModelError(
+                f"{model_name} stores {stored_name(name)} as {list(tensors[name].shape)}, but its "
+                f"config asks for {list(shape)}. {remedy}"
+            )

@@ -1,0 +1,19 @@
+"""The torch runner: a batch in, named arrays out."""
+
+import torch
+
+from bertie.batch import Array, Batch
+from bertie.nn.device import token_budget
+from bertie.nn.network import Network
+
+
+class TorchRunner:
+    def __init__(self, network: Network, budget: int | None = None) -> None:
+        self.network = network
+        self.token_budget = budget or token_budget(network.encoder.config, network.device)
+
+    def __call__(self, batch: Batch) -> dict[str, Array]:
+        if self.network.training:
+            self.network.eval()
+        with torch.inference_mode():
+            return {name: x.float().cpu().numpy() for name, x in self.network(batch).items()}

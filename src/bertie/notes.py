@@ -1,0 +1,21 @@
+"""Notes and warnings. They go to standard error through the logger named `bertie`."""
+
+import logging
+import sys
+
+
+class _StandardError(logging.Handler):
+    # Looks up sys.stderr at each message, because a live progress bar replaces it.
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+logger = logging.getLogger("bertie")
+logger.addHandler(_StandardError())
+logger.propagate = False
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+note = logger.info
+warn = logger.warning

@@ -1,0 +1,28 @@
+"""What a task asks of the network, as plain data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Loss = Literal["softmax", "sigmoid", "squared", "group"]
+Mixer = Literal["pooler", "transform", "bilstm"]
+Combine = Literal["join", "sum", "weighted"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """One named array: rows of some layers, combined, mixed, then projected.
+
+    The rows are named by each sequence (`TokenSequence.rows`). Without a `size` there is no
+    projection, and the hidden states are the output.
+    """
+
+    name: str
+    size: int | None = None
+    layers: tuple[int, ...] = (-1,)
+    combine: Combine = "join"
+    mixer: Mixer | None = None
+    dropout: bool = False
+    loss: Loss | None = None
+    # The projection learns (target - shift) / scale. Both are folded into it when it is saved.
+    scale: float = 1.0
+    shift: float = 0.0

@@ -1,0 +1,121 @@
+"""Tensors on disk: the table of their names, and reading and writing them as NumPy arrays."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from bertie.batch import Array
+from bertie.errors import ModelError
+from bertie.files import read_json_object
+from bertie.hub import WEIGHT_FILES
+
+Tensors = dict[str, Array]
+
+# Our module's name, and transformers' name for the same one. `{}` is a layer's number.
+NAMES = {
+    "encoder.embeddings.words": "bert.embeddings.word_embeddings",
+    "encoder.embeddings.positions": "bert.embeddings.position_embeddings",
+    "encoder.embeddings.segments": "bert.embeddings.token_type_embeddings",
+    "encoder.embeddings.norm": "bert.embeddings.LayerNorm",
+    "encoder.layers.{}.query": "bert.encoder.layer.{}.attention.self.query",
+    "encoder.layers.{}.key": "bert.encoder.layer.{}.attention.self.key",
+    "encoder.layers.{}.value": "bert.encoder.layer.{}.attention.self.value",
+    "encoder.layers.{}.attention_out": "bert.encoder.layer.{}.attention.output.dense",
+    "encoder.layers.{}.attention_norm": "bert.encoder.layer.{}.attention.output.LayerNorm",
+    "encoder.layers.{}.expand": "bert.encoder.layer.{}.intermediate.dense",
+    "encoder.layers.{}.contract": "bert.encoder.layer.{}.output.dense",
+    "encoder.layers.{}.output_norm": "bert.encoder.layer.{}.output.LayerNorm",
+    "encoder.pooler": "bert.pooler.dense",
+    "heads.logits.projection": "classifier",
+    "heads.logits.blend": "layer_weights",
+    "heads.logits.mixer": "bilstm",
+    "heads.span.projection": "qa_outputs",
+    "heads.is_next.projection": "cls.seq_relationship",
+    "heads.words.mixer.dense": "cls.predictions.transform.dense",
+    "heads.words.mixer.norm": "cls.predictions.transform.LayerNorm",
+    "heads.words.projection": "cls.predictions",
+}
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_STORED_TO_OURS = {stored: ours for ours, stored in NAMES.items()}
+_UNTIED_DECODER = {"cls.predictions.weight": "cls.predictions.decoder.weight"}
+
+
+def stored_name(ours: str) -> str:
+    name = _translate(ours, NAMES)
+    assert name is not None, f"{ours} is not in the table of names"
+    return _UNTIED_DECODER.get(name, name)
+
+
+def our_name(stored: str) -> str | None:
+    """None for tensors that no model of ours has, such as `position_ids`."""
+    name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored))
+    name = name.replace("cls.predictions.decoder.", "cls.predictions.")
+    if name.startswith(("embeddings.", "encoder.", "pooler.")):
+        name = "bert." + name
+    return _translate(name, _STORED_TO_OURS)
+
+
+def _translate(name: str, table: Mapping[str, str]) -> str | None:
+    module, _, leaf = name.rpartition(".")
+    found = table.get(_LAYER_NUMBER.sub("{}", module))
+    return found and f"{found.format(*_LAYER_NUMBER.findall(module))}.{leaf}"
+
+
+def read_weights(folder: Path) -> Tensors:
+    """Every tensor that we know, in float32, under our names."""
+    tensors: Tensors = {}
+    for path in _weight_files(folder):
+        try:
+            stored = _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path)
+        except Exception as error:  # a damaged file can fail in any way
+            cause = next(iter(str(error).splitlines()), type(error).__name__)
+            raise ModelError(f"{path} cannot be read ({cause}). Fetch it again.") from error
+        for name, tensor in stored.items():
+            if ours := our_name(name):
+                if tensor.dtype.kind != "f":
+                    raise ModelError(f"{path} is quantised. Use the model's float weights.")
+                tensors[ours] = tensor.astype(np.float32, copy=False)
+    return tensors
+
+
+def write_weights(path: Path, tensors: Mapping[str, Array]) -> None:
+    stored = {stored_name(name): np.ascontiguousarray(t) for name, t in tensors.items()}
+    safetensors.numpy.save_file(stored, path, metadata={"format": "pt"})
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in WEIGHT_FILES:
+        path = folder / name
+        if path.exists() and path.suffix == ".json":
+            shards = set(read_json_object(path).get("weight_map", {}).values())
+            return [folder / shard for shard in sorted(shards)]
+        if path.exists():
+            return [path]
+    raise ModelError(f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin.")
+
+
+def _read_safetensors(path: Path) -> Tensors:
+    with safetensors.safe_open(path, "np") as file:
+        names = file.keys()
+        narrow = {name for name in names if file.get_slice(name).get_dtype() == "BF16"}
+        tensors = {name: file.get_tensor(name) for name in names if name not in narrow}
+    # NumPy has no bfloat16, which is the upper half of a float32.
+    for name, raw in safetensors.deserialize(path.read_bytes()) if narrow else ():
+        if name in narrow:
+            bits = np.frombuffer(raw["data"], dtype="<u2").astype(np.uint32) << 16
+            tensors[name] = bits.view(np.float32).reshape(raw["shape"])
+    return tensors
+
+
+def _read_pickle(path: Path) -> Tensors:
+    import torch
+
+    stored = torch.load(path, map_location="cpu", weights_only=True)
+    return {
+        name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+        for name, tensor in stored.items()
+    }
