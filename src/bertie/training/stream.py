@@ -1,0 +1,37 @@
+"""Which examples each optimiser step gets."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+
+from bertie.batch import Array, Example
+
+
+class Stream(Protocol):
+    def examples(self, step: int) -> Sequence[Example]:
+        """A pure function of the step, so that a run can be repeated or resumed."""
+
+    def tokens(self, steps: int) -> float:
+        """About how many tokens the first `steps` steps hold."""
+
+
+class ShuffledEpochs:
+    """A new order in each epoch. Batches are always full, and cross the epochs' edges."""
+
+    def __init__(self, examples: Sequence[Example], batch_size: int, seed: int) -> None:
+        self._examples, self._batch_size, self._seed = examples, batch_size, seed
+        self._mean_tokens = sum(example.tokens for example in examples) / len(examples)
+        self._order = lru_cache(maxsize=2)(self._shuffle)
+
+    def examples(self, step: int) -> list[Example]:
+        draws = range(step * self._batch_size, (step + 1) * self._batch_size)
+        places = (divmod(draw, len(self._examples)) for draw in draws)
+        return [self._examples[self._order(epoch)[index]] for epoch, index in places]
+
+    def tokens(self, steps: int) -> float:
+        return steps * self._batch_size * self._mean_tokens
+
+    def _shuffle(self, epoch: int) -> Array:
+        return np.random.default_rng([self._seed, epoch]).permutation(len(self._examples))
