@@ -1,0 +1,3 @@
+from bertie.cli import main
+
+main()

@@ -1,0 +1,21 @@
+"""The command line: parse, call the library, print. This is the only place that exits."""
+
+import os
+import sys
+
+from bertie.cli.commands import app
+from bertie.cli.process import prepare_process
+from bertie.errors import BertieError, InputError
+
+
+def main(arguments: list[str] | None = None) -> None:
+    prepare_process()
+    try:
+        app(arguments, prog_name="bertie")
+    except BertieError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would complain again while exiting.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

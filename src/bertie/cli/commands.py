@@ -1,0 +1,167 @@
+"""The commands. Each hands its flags, by name, to the function of the same name."""
+
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import typer
+
+import bertie
+from bertie.cli import options as o
+from bertie.cli.printing import print_json, print_metrics, print_summary
+from bertie.errors import InputError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"bertie {bertie.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """BERT without padding: from a labelled file to a trained model to predictions."""
+
+
+@app.command()
+def finetune(
+    data: o.LabelledFile,
+    out: o.OutFolder,
+    model: o.StartingModel = None,
+    valid: o.Valid = None,
+    test: o.Test = None,
+    overwrite: o.Overwrite = None,
+    config: o.Config = None,
+    json: o.Json = False,
+    task: o.Task = None,
+    text: o.Text = None,
+    text_pair: o.TextPair = None,
+    label: o.Label = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    header: o.Header = None,
+    skip_bad_rows: o.SkipBadRows = None,
+    recipe: o.Recipe = None,
+    epochs: o.Epochs = None,
+    max_steps: o.MaxSteps = None,
+    lr: o.Lr = None,
+    batch_size: o.BatchSize = None,
+    seed: o.Seed = None,
+    freeze: o.Freeze = None,
+    device: o.Device = None,
+    max_length: o.MaxLength = None,
+    long_text: o.LongText = None,
+    stride: o.Stride = None,
+) -> None:
+    """Train a model on a labelled file. It starts from BERT-base unless --model names another."""
+    summary = bertie.finetune(**_arguments(locals())).summary
+    assert summary is not None
+    print_json([summary]) if json else print_summary(summary)
+
+
+@app.command()
+def evaluate(
+    model: o.ModelName,
+    data: o.LabelledFile,
+    json: o.Json = False,
+    task: o.Task = None,
+    text: o.Text = None,
+    text_pair: o.TextPair = None,
+    label: o.Label = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    header: o.Header = None,
+    skip_bad_rows: o.SkipBadRows = None,
+    device: o.Device = None,
+    max_length: o.MaxLength = None,
+    long_text: o.LongText = None,
+    stride: o.Stride = None,
+) -> None:
+    """Score a model on a labelled file."""
+    metrics = bertie.evaluate(**_arguments(locals()))
+    print_json([metrics]) if json else print_metrics(metrics)
+
+
+@app.command()
+def predict(
+    model: o.ModelName,
+    texts: o.Texts = None,
+    pair: o.Pair = None,
+    input: o.Input = None,
+    out: o.OutFile = None,
+    json: o.Json = False,
+    task: o.Task = None,
+    text: o.Text = None,
+    text_pair: o.TextPair = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    header: o.Header = None,
+    skip_bad_rows: o.SkipBadRows = None,
+    top_k: o.TopK = None,
+    device: o.Device = None,
+    max_length: o.MaxLength = None,
+    long_text: o.LongText = None,
+    stride: o.Stride = None,
+) -> None:
+    """Predict for texts or a file: one JSON object a line, or a .csv, .tsv or .jsonl --out."""
+    predictions = bertie.predict(**_arguments(locals()))
+    if out is None:
+        print_json(predictions)
+
+
+@app.command()
+def embed(
+    model: o.ModelName,
+    texts: o.Texts = None,
+    pair: o.Pair = None,
+    input: o.Input = None,
+    out: o.OutFile = None,
+    json: o.Json = False,
+    text: o.Text = None,
+    text_pair: o.TextPair = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    header: o.Header = None,
+    skip_bad_rows: o.SkipBadRows = None,
+    pooling: o.Pooling = None,
+    layers: o.Layers = None,
+    combine: o.Combine = None,
+    normalize: o.Normalize = None,
+    device: o.Device = None,
+    max_length: o.MaxLength = None,
+    long_text: o.LongText = None,
+    stride: o.Stride = None,
+) -> None:
+    """Turn texts into vectors: one JSON object a line, or a .npy or .jsonl --out."""
+    results = bertie.embed(**_arguments(locals()), details=True)
+    if out is None:
+        print_json(results)
+
+
+_LISTS: dict[str, Callable[[str], Any]] = {"layers": int}
+
+
+def _arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that were given, as the library takes them."""
+    given = {name: value for name, value in flags.items() if value is not None and name != "json"}
+    for name, kind in _LISTS.items():
+        if name in given:
+            try:
+                given[name] = [kind(part.strip()) for part in given[name].split(",")]
+            except ValueError:
+                raise InputError(
+                    f"--{name} takes numbers and commas, not {given[name]!r}."
+                ) from None
+    if texts := given.pop("texts", None):
+        given["inputs"] = texts
+    return given

@@ -1,0 +1,80 @@
+"""The flags. Each has the name of its setting, and None leaves the choice to the library."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+
+def _panel(name: str) -> Any:
+    def option(text: str, *names: str, **details: Any) -> Any:
+        return Option(*names, help=text, rich_help_panel=name, show_default=False, **details)
+
+    return option
+
+
+_main, _reading = _panel("Options"), _panel("Reading a file (inferred where it leaves no doubt)")
+_running, _training = _panel("Running the model"), _panel("Training (the recipe sets the rest)")
+
+_MODEL_HELP = "A folder, a Hub name, or tiny, minilm, base, base-cased, multilingual or large."
+ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
+LabelledFile = Annotated[Path, Argument(metavar="FILE", help="A labelled file.")]
+Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", show_default=False)]
+
+Json = Annotated[bool, _main("Print only JSON.", "--json")]
+StartingModel = Annotated[str | None, _main(_MODEL_HELP, metavar="MODEL")]
+OutFolder = Annotated[Path, _main("The folder to write.", metavar="DIR")]
+OutFile = Annotated[Path | None, _main("Write the results here.", metavar="FILE")]
+Input = Annotated[
+    Path | None, _main("Read the texts from a file; - is standard input.", metavar="FILE")
+]
+Pair = Annotated[str | None, _main("The second text of a pair.", metavar="TEXT")]
+Valid = Annotated[Path | None, _main("Picks the best checkpoint and thresholds.", metavar="FILE")]
+Test = Annotated[Path | None, _main("Scored once, at the end.", metavar="FILE")]
+Overwrite = Annotated[bool | None, _main("Replace what is in --out.", "--overwrite")]
+Config = Annotated[Path | None, _main("A TOML file of settings. Flags beat it.", metavar="FILE")]
+
+Task = Annotated[str | None, _reading("classify or regress.", metavar="NAME")]
+Text = Annotated[
+    list[str] | None,
+    _reading(
+        "The text's column: a name, or a number from 1. Repeat it to join columns.", metavar="COL"
+    ),
+]
+TextPair = Annotated[str | None, _reading("The second text's column.", metavar="COL")]
+Label = Annotated[list[str] | None, _reading("The label's column.", metavar="COL")]
+Encoding = Annotated[str | None, _reading("Such as utf-8 or cp1252.", metavar="NAME")]
+Delimiter = Annotated[str | None, _reading("One character, or tab.", metavar="CHAR")]
+Header = Annotated[
+    bool | None, _reading("Whether the first row names the columns.", "--header/--no-header")
+]
+SkipBadRows = Annotated[
+    bool | None, _reading("Leave out bad rows, and count them.", "--skip-bad-rows")
+]
+
+Device = Annotated[str | None, _running("auto, cpu, mps, cuda or cuda:N.", metavar="NAME")]
+MaxLength = Annotated[int | None, _running("The most tokens in a sequence.", metavar="N")]
+LongText = Annotated[str | None, _running("cut, head-tail or windows.", metavar="HOW")]
+Stride = Annotated[int | None, _running("Tokens from one window to the next.", metavar="N")]
+TopK = Annotated[int | None, _running("How many of the best to list.", metavar="N")]
+Pooling = Annotated[str | None, _running("cls, mean or max.", metavar="HOW")]
+Layers = Annotated[
+    str | None,
+    _running("The layers to read, as in --layers=-1,-2. 0 is the embeddings.", metavar="LIST"),
+]
+Combine = Annotated[str | None, _running("How to combine layers: join or sum.", metavar="HOW")]
+Normalize = Annotated[
+    bool | None, _running("Scale vectors to length 1.", "--normalize/--no-normalize")
+]
+
+Recipe = Annotated[
+    str | None, _training("default, which needs no tuning, or paper.", metavar="NAME")
+]
+Epochs = Annotated[float | None, _training("Passes over the data.", metavar="N")]
+MaxSteps = Annotated[int | None, _training("Optimiser steps.", metavar="N")]
+Lr = Annotated[float | None, _training("The peak learning rate.", metavar="RATE")]
+BatchSize = Annotated[int | None, _training("Examples in an optimiser step.", metavar="N")]
+Seed = Annotated[int | None, _training("0 unless given.", metavar="N")]
+Freeze = Annotated[
+    int | None, _training("Freeze the embeddings and the lowest N layers.", metavar="N")
+]

@@ -1,0 +1,60 @@
+"""Results on standard output, for people or as JSON."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+_PER_CLASS = ("precision", "recall", "f1", "support")
+_MOST_CLASSES = 15
+
+
+def print_json(values: Iterable[Any]) -> None:
+    from bertie.formats.writing import to_json
+
+    for value in values:
+        print(to_json(value))
+
+
+def print_summary(summary: Mapping[str, Any]) -> None:
+    from bertie.progress import duration
+
+    kept = summary.get("kept_step", summary["steps"])
+    print(
+        f"Trained {summary['steps']:,} steps in {duration(summary['seconds'])}, at "
+        f"{summary['tokens_per_second']:,.0f} tokens/s."
+        + f" Kept step {kept:,}."
+        * (kept != summary["steps"])
+    )
+    if valid := summary.get("valid"):
+        caveat = " (optimistic: these rows also steered training)" * valid.get("optimistic", False)
+        print(f"\nValidation{caveat}")
+        print_metrics(valid, per_class="test" not in summary)
+    if test := summary.get("test"):
+        print("\nTest")
+        print_metrics(test)
+
+
+def print_metrics(metrics: Mapping[str, Any], per_class: bool = True) -> None:
+    overall = {key: v for key, v in metrics.items() if "/" not in key and key != "optimistic"}
+    print_table([[key, value] for key, value in overall.items()])
+    names = [key.removeprefix("f1/") for key in metrics if key.startswith("f1/")]
+    if not names or not per_class:
+        return
+    print()
+    if len(names) > _MOST_CLASSES:
+        print(f"  The {_MOST_CLASSES} weakest of {len(names)} labels; --json has all.")
+        names = sorted(names, key=lambda name: metrics[f"f1/{name}"])[:_MOST_CLASSES]
+    rows = [[name, *(metrics[f"{key}/{name}"] for key in _PER_CLASS)] for name in names]
+    print_table([["label", *_PER_CLASS], *rows])
+
+
+def print_table(rows: list[list[Any]]) -> None:
+    cells = [[_shown(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for first, *rest in cells:
+        print(f"  {first:{widths[0]}}", *map(str.rjust, rest, widths[1:]), sep="  ")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)

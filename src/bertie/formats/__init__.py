@@ -1,0 +1,1 @@
+"""Users' files, read into tables and records that know their source and line."""

@@ -1,0 +1,104 @@
+"""Encode, batch, run, regroup, decode: the one path for validation, evaluation and prediction."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from bertie.batch import Array, Batch, within_budget
+from bertie.errors import ModelError, counted
+from bertie.formats.records import Record
+from bertie.notes import warn
+from bertie.progress import Bar
+from bertie.tasks.base import Arrays, Encoded, Metrics, Prediction, Task, TrainableTask
+from bertie.tokenizer import Tokenizer
+
+# Texts are encoded and sorted this many characters at a time, which bounds the memory used.
+_CHUNK_CHARACTERS = 200_000
+
+
+class Runner(Protocol):
+    token_budget: int
+
+    def __call__(self, batch: Batch) -> dict[str, Array]: ...
+
+
+@dataclass(frozen=True)
+class Predictor:
+    task: Task
+    tokenizer: Tokenizer
+    runner: Runner
+
+    def predict(self, records: Sequence[Record]) -> Iterator[Prediction]:
+        """One prediction for each record, in order."""
+        done = truncated = 0
+        with Bar("Predicting") as bar:
+            for chunk in _chunks(records):
+                items = self.task.encode(chunk, self.tokenizer)
+                truncated += sum(item.truncated for item in items)
+                yield from decode_all(self.task, items, self.run(items))
+                done += len(chunk)
+                bar.show(done / len(records), f"{done:,} of {len(records):,} rows")
+        report_truncation(truncated, len(records), self.task)
+
+    def run(self, items: Sequence[Encoded]) -> list[list[Arrays]]:
+        """For each item, the outputs of each of its sequences."""
+        sequences = [sequence for item in items for sequence in item.sequences]
+        order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+        results: dict[int, Arrays] = {}
+        for members in within_budget(order, lambda i: len(sequences[i]), self.runner.token_budget):
+            batch = Batch.of_sequences([sequences[index] for index in members])
+            outputs = self.runner(batch)
+            if not all(np.isfinite(values).all() for values in outputs.values()):
+                raise ModelError("The model's outputs are not finite. Fetch or train it again.")
+            split = {
+                name: np.split(values, batch.row_offsets[name][1:-1])
+                for name, values in outputs.items()
+            }
+            for place, index in enumerate(members):
+                results[index] = self.task.reduce({n: parts[place] for n, parts in split.items()})
+        in_order = (results[index] for index in range(len(sequences)))
+        return [[next(in_order) for _ in item.sequences] for item in items]
+
+
+def decode_all(
+    task: Task, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]
+) -> Iterator[Prediction]:
+    for item, result in zip(items, results, strict=True):
+        flags = {"truncated": item.truncated, "empty": item.empty}
+        identity = {} if item.record.id is None else {"id": item.record.id}
+        yield identity | task.decode(item, result) | {k: True for k, on in flags.items() if on}
+
+
+def score_all(
+    task: TrainableTask, records: Sequence[Record], predictions: Iterable[Prediction]
+) -> Metrics:
+    predictions = list(predictions)
+    truncated = sum(bool(prediction.get("truncated")) for prediction in predictions)
+    scores = {"examples": len(records)} | task.score(records, predictions)
+    return scores | ({"truncated": truncated} if truncated else {})
+
+
+def report_truncation(truncated: int, total: int, task: Task) -> None:
+    if truncated:
+        remedy = " To read them whole, use --long-text windows." * (task.long_text != "windows")
+        warn(
+            f"Cut {truncated:,} of {counted(total, 'row')} to fit {task.max_length} tokens.{remedy}"
+        )
+
+
+def _chunks(records: Sequence[Record]) -> Iterator[list[Record]]:
+    """A document stays in one chunk, as its sentences may be one another's context."""
+    chunk: list[Record] = []
+    size = 0
+    for record in records:
+        if size >= _CHUNK_CHARACTERS and (
+            record.document is None or record.document != chunk[-1].document
+        ):
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(record)
+        size += 20 + len(record.text) + len(record.pair or "") + sum(map(len, record.choices))
+    if chunk:
+        yield chunk

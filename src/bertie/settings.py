@@ -1,0 +1,216 @@
+"""Every setting, once. A field is a Python argument and a TOML key; the common ones are flags."""
+
+import codecs
+import math
+import numbers
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hints
+
+from bertie.errors import InputError, suggestion
+
+Column = str | int  # a name, or a number from 1
+PathLike = str | os.PathLike[str]
+LongText = Literal["cut", "head-tail", "windows"]
+Pooling = Literal["cls", "mean", "max", "none", "words"]
+
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    bool: "true or false",
+    list: "a list",
+}
+
+
+def _number(default: Any = None, **limits: float) -> Any:
+    """A numeric field, with any of the limits `least`, `above`, `most` and `below`."""
+    return field(default=default, metadata=limits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checks its own fields. None always means "work it out"."""
+
+    def __post_init__(self) -> None:
+        hints = get_type_hints(type(self))
+        for setting in fields(self):
+            value = _plain(getattr(self, setting.name))
+            object.__setattr__(self, setting.name, value)
+            _check(setting.name, value, hints[setting.name], setting.metadata)
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], config: PathLike | None = None) -> Self:
+        """Arguments beat the TOML file `config`, which beats the defaults."""
+        given = {name: value for name, value in arguments.items() if value is not None}
+        stored = {} if config is None else _read_toml(Path(config))
+        known = [setting.name for setting in fields(cls)]
+        for name in (*stored, *arguments):
+            if name not in known:
+                where = f" (in {config})" if name in stored else ""
+                raise InputError(f"There is no setting {name!r}{where}. {suggestion(name, known)}")
+        return cls(**(stored | given))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadSettings(Settings):
+    """How to read a file."""
+
+    task: str | None = None
+    text: Column | list[Column] | None = None
+    text_pair: Column | None = None
+    label: Column | list[Column] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header: bool | None = None
+    skip_bad_rows: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise InputError(f"--delimiter must be one character or 'tab', not {self.delimiter!r}.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise InputError(
+                f"There is no encoding {self.encoding!r}. Try utf-8, cp1252 or utf-16."
+            ) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    """How to run a model."""
+
+    device: str = "auto"
+    token_budget: int | None = _number(least=1)
+    max_length: int | None = _number(least=8)
+    long_text: LongText | None = None
+    stride: int | None = _number(least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
+            raise InputError(
+                f"--device must be auto, cpu, mps, cuda or cuda:N, not {self.device!r}."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(ReadSettings, RunSettings):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(ReadSettings, RunSettings):
+    top_k: int | None = _number(least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedSettings(ReadSettings, RunSettings):
+    pooling: Pooling | None = None
+    layers: list[int] | None = None
+    combine: Literal["join", "sum"] = "join"
+    normalize: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(RunSettings):
+    """What all training shares. The recipe fills in whatever is None."""
+
+    epochs: float | None = _number(above=0)
+    max_steps: int | None = _number(least=1)
+    lr: float | None = _number(above=0, most=1)
+    batch_size: int | None = _number(least=1)
+    seed: int = _number(0, least=0)
+    warmup: float | None = _number(least=0, most=1)
+    weight_decay: float | None = _number(least=0)
+    clip_norm: float | None = _number(least=0)
+    beta1: float | None = _number(least=0, below=1)
+    beta2: float | None = _number(least=0, below=1)
+    epsilon: float | None = _number(above=0)
+    bias_correction: bool | None = None
+    dropout: float | None = _number(least=0, below=1)
+    validate_every: int | None = _number(least=1)
+    overwrite: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneSettings(ReadSettings, TrainSettings):
+    model: str | Path | None = None
+    recipe: Literal["default", "paper"] = "default"
+    valid_share: float | None = _number(least=0, most=0.5)
+    patience: int | None = _number(least=0)
+    freeze: int | None = _number(least=0)
+    head: Literal["linear", "bilstm"] | None = None
+    layers: list[int] | None = None
+    combine: Literal["join", "sum", "weighted"] | None = None
+    document_context: bool | None = None
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"The settings file {path} cannot be read: {error}") from error
+    return {name.replace("-", "_"): value for name, value in stored.items()}
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers and tuples as the built-in types that JSON and TOML have."""
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    if get_origin(hint) is Literal:
+        return value in get_args(hint)
+    if get_origin(hint) is list:
+        items = _options(get_args(hint)[0])
+        filled = isinstance(value, list) and bool(value)
+        return filled and all(any(_fits(item, kind) for kind in items) for item in value)
+    if isinstance(value, bool):
+        return hint is bool
+    if hint is float:
+        return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, hint)
+
+
+def _check(name: str, value: Any, hint: Any, limits: Mapping[str, float]) -> None:
+    kinds = _options(hint)
+    if not any(_fits(value, kind) for kind in kinds):
+        wanted = [
+            ", ".join(get_args(kind))
+            if get_origin(kind) is Literal
+            else _KINDS.get(get_origin(kind) or kind, "a path")
+            for kind in kinds
+            if kind is not NoneType
+        ]
+        raise InputError(f"{flag(name)} takes {' or '.join(wanted)}, not {value!r}.")
+    for word, limit in limits.items() if value is not None else ():
+        holds = {
+            "least": value >= limit,
+            "above": value > limit,
+            "most": value <= limit,
+            "below": value < limit,
+        }
+        if not holds[word]:
+            relation = f"at {word}" if word in ("least", "most") else word
+            raise InputError(f"{flag(name)} must be {relation} {limit:g}, not {value:g}.")

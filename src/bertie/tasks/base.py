@@ -1,0 +1,182 @@
+"""What a task is. Each one reads, encodes, tunes, decodes and scores, in NumPy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from bertie.batch import Array, Example, TokenSequence
+from bertie.config import EncoderConfig
+from bertie.errors import InputError, ModelError
+from bertie.formats.columns import choose_columns
+from bertie.formats.records import Dataset, Record, Table
+from bertie.outputs import Output
+from bertie.settings import FinetuneSettings, LongText, ReadSettings
+from bertie.tokenizer import Tokenizer
+
+Prediction = dict[str, Any]
+Metrics = dict[str, Any]
+Arrays = Mapping[str, Array]
+
+# The name of a task's output where it has one, stored as transformers' `classifier`.
+LOGITS = "logits"
+
+
+@dataclass(slots=True)
+class Encoded:
+    """A record as the encoder sees it: one sequence, or one for each window or choice."""
+
+    record: Record
+    sequences: list[TokenSequence]
+    truncated: bool = False
+    empty: bool = False
+    layout: Any = None  # whatever else the task needs to set targets and to decode
+
+
+@dataclass(frozen=True)
+class PaperSettings:
+    """The paper's fine-tuning settings for a task. The defaults are GLUE's."""
+
+    batch_size: int = 32
+    lr: float = 2e-5
+    epochs: float = 3
+    max_length: int = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC):
+    """All that is needed to run a model. The fields of a trained one are saved with it."""
+
+    name: ClassVar[str]
+    max_length: int = 512
+    long_text: LongText = "cut"
+    stride: int | None = None
+    top_k: int | None = None
+
+    @classmethod
+    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
+        """Texts or pairs, without labels."""
+        columns = choose_columns(table, settings, labelled=False)
+        return table.records(lambda cells: columns.record(cells, True), **columns.by_setting())
+
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        """Refuses settings that cannot work with this model."""
+        if self.max_length > config.max_position_embeddings:
+            raise InputError(
+                f"--max-length {self.max_length} is more than the model's "
+                f"{config.max_position_embeddings} positions. Lower it; to read longer texts "
+                "whole, use --long-text windows."
+            )
+        if self.stride is not None and self.stride > (room := self.window_room(tokenizer)):
+            raise InputError(
+                f"--stride {self.stride} would skip tokens, as a window may hold only {room}. "
+                "Lower it, or raise --max-length."
+            )
+
+    def window_room(self, tokenizer: Tokenizer) -> int:
+        """The fewest tokens of a long text that a window may hold."""
+        return self.max_length - 2
+
+    def accept(self, records: Sequence[Record], source: str) -> None:  # noqa: B027
+        """Refuses records of the wrong shape, and matches their labels to the model's by name."""
+
+    @abstractmethod
+    def outputs(self, config: EncoderConfig) -> tuple[Output, ...]: ...
+
+    @abstractmethod
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]: ...
+
+    def reduce(self, arrays: Arrays) -> Arrays:
+        """What to keep of one sequence's outputs, where all of them would be too much."""
+        return arrays
+
+    @abstractmethod
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        """`results` has one entry for each of the item's sequences."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainableTask(Task):
+    architecture: ClassVar[str]  # the transformers class that computes the same
+    problem_type: ClassVar[str | None] = None
+    metric: ClassVar[str]  # picks the best checkpoint
+    default_model: ClassVar[str] = "base"
+    paper: ClassVar[PaperSettings] = PaperSettings()
+    labels: tuple[str, ...] = ()
+
+    @classmethod
+    def recognises(cls, table: Table) -> bool:
+        """True where the table's columns could only be for this task."""
+        return False
+
+    @classmethod
+    @abstractmethod
+    def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
+        """The task with the labels, and whatever else, that the training data determine."""
+
+    @classmethod
+    def from_config(cls, labels: tuple[str, ...], own: Mapping[str, Any]) -> Self:
+        """`own` is the `bertie` key of config.json, and is empty for others' models."""
+        stored = {f.name: own[f.name] for f in fields(cls) if f.name in own.keys() - _NOT_OWN}
+        values: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()
+        }
+        return cls(labels=labels, **values)
+
+    def to_config(self) -> dict[str, Any]:
+        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _NOT_OWN}
+        return {
+            "architectures": [self.architecture],
+            "id2label": dict(enumerate(self.labels)),
+            "label2id": {label: index for index, label in enumerate(self.labels)},
+            **({"problem_type": self.problem_type} if self.problem_type else {}),
+            "bertie": {"task": self.name, **own},
+        }
+
+    def continuing(self, earlier: "TrainableTask", config: EncoderConfig) -> Self | None:
+        """This task in the label order of an earlier model, if that one's head can be kept."""
+        unnamed = len(self.labels) == len(earlier.labels) == 1
+        if type(earlier) is not type(self):
+            return None
+        if not unnamed and sorted(self.labels) != sorted(earlier.labels):
+            return None
+        ours, theirs = (
+            [replace(output, scale=1, shift=0) for output in task.outputs(config)]
+            for task in (self, earlier)
+        )
+        if ours != theirs:
+            return None
+        return self if unnamed else replace(self, labels=earlier.labels)
+
+    def strata(self, records: Sequence[Record]) -> list[str]:
+        """Each record's kind. A held-out part has the kinds in the shares of the whole."""
+        return [""] * len(records)
+
+    @abstractmethod
+    def examples(self, item: Encoded) -> list[Example]: ...
+
+    def tuned(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> Self:
+        """The task with its thresholds set from validation data."""
+        return self
+
+    @abstractmethod
+    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics: ...
+
+    def doubt(self, metrics: Metrics) -> str | None:
+        """Why these scores show a model that has not learnt the task, if they do."""
+        return None
+
+
+_NOT_OWN = ("labels", "top_k")
+
+
+def softmax(logits: Array) -> Array:
+    exponentials = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+    return exponentials / exponentials.sum(-1, keepdims=True)
+
+
+def require_segments(config: EncoderConfig) -> None:
+    if config.type_vocab_size < 2:
+        raise ModelError("This model has one segment type, so it cannot read pairs. Use another.")

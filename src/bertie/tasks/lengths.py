@@ -1,0 +1,79 @@
+"""Making token lists fit: cutting, keeping both ends, or sliding windows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.formats.records import Record
+from bertie.tasks.base import Task
+from bertie.tokenizer import Tokenizer
+
+Ids = list[int]
+Part = tuple[Ids, Ids | None]
+
+
+def pair_lengths(first: int, second: int, room: int) -> tuple[int, int]:
+    """What is left after taking tokens from the longer side, and from the second on a tie."""
+    kept_first = min(first, max(room - second, (room + 1) // 2))
+    return kept_first, min(second, room - kept_first)
+
+
+def window_starts(length: int, room: int, stride: int) -> range:
+    """Windows `stride` apart, up to the first that reaches the end."""
+    return range(0, max(length - room, 0) + stride, stride)
+
+
+def best_windows(length: int, starts: Sequence[int], room: int) -> Array:
+    """For each token, the window in which it has the most context, by the original's rule."""
+    owners, best = np.zeros(length, dtype=np.int64), np.full(length, -1.0)
+    for index, start in enumerate(starts):
+        size = min(room, length - start)
+        place, span = np.arange(size), slice(start, start + size)
+        context = np.minimum(place, size - 1 - place) + 0.01 * size
+        owners[span][context > best[span]] = index
+        best[span] = np.maximum(best[span], context)
+    return owners
+
+
+def tokenise_pairs(records: Sequence[Record], tokenizer: Tokenizer) -> list[Part]:
+    firsts = tokenizer.ids([record.text for record in records])
+    seconds = iter(tokenizer.ids([record.pair for record in records if record.pair is not None]))
+    return [
+        (first, None if record.pair is None else next(seconds))
+        for record, first in zip(records, firsts, strict=True)
+    ]
+
+
+def fit(part: Part, task: Task, tokenizer: Tokenizer) -> tuple[list[Part], bool]:
+    """The parts that stand for a text or a pair, and whether any token was lost."""
+    first, second = part
+    room = task.max_length - (2 if second is None else tokenizer.pair_markers)
+    lengths = len(first), len(second or ())
+    if sum(lengths) <= room:
+        return [part], False
+    kept = pair_lengths(*lengths, room)
+    if task.long_text != "windows":
+        shorten = _both_ends if task.long_text == "head-tail" else _start
+        return [(shorten(first, kept[0]), second and shorten(second, kept[1]))], True
+
+    # In a pair, the longer side slides past the other, which is cut only beyond half the room.
+    slides = 1 if lengths[1] >= lengths[0] else 0
+    width, long = kept[slides], second if slides and second else first
+    starts = window_starts(len(long), width, min(task.stride or max(width // 2, 1), width))
+    windows = [long[start : start + width] for start in starts]
+    parts: list[Part] = [
+        (first[: kept[0]], window) if slides else (window, second and second[: kept[1]])
+        for window in windows
+    ]
+    return parts, kept[1 - slides] < lengths[1 - slides]
+
+
+def _start(ids: Ids, length: int) -> Ids:
+    return ids[:length]
+
+
+def _both_ends(ids: Ids, length: int) -> Ids:
+    """A quarter of the room for the head and the rest for the tail."""
+    head = length // 4
+    return ids[:head] + ids[len(ids) - (length - head) :]

@@ -1,0 +1,84 @@
+"""One number for each text or pair."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.config import EncoderConfig
+from bertie.errors import InputError
+from bertie.formats.columns import TextColumns
+from bertie.formats.numbers import decimal_mark, parse_number
+from bertie.formats.records import Dataset, Record
+from bertie.outputs import Output
+from bertie.settings import FinetuneSettings
+from bertie.tasks.base import Arrays, Encoded, Metrics, Prediction
+from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
+
+_STRATA = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Regress(PooledTask):
+    name = "regress"
+    problem_type = "regression"
+    metric = "r2"
+    loss = "squared"
+    labels: tuple[str, ...] = ("value",)
+    # Training sees standardised targets, so that prices learn as well as ratings do.
+    target_mean: float = 0.0
+    target_deviation: float = 1.0
+
+    @classmethod
+    def label_reader(cls, columns: TextColumns) -> Callable[[list[Any]], float]:
+        column = single_label_column(columns)
+        mark = decimal_mark(columns.table, column)
+        return lambda cells: parse_number(cells[column], mark)
+
+    @classmethod
+    def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
+        values = np.array([record.label for record in dataset.records])
+        if not np.ptp(values):
+            raise InputError(
+                f"Every row of {dataset.source} has the value {values[0]:g}, so there is nothing "
+                "to learn. Check --label."
+            )
+        task = cls(paired=dataset.records[0].pair is not None)
+        if settings.recipe == "paper":
+            return task
+        return replace(task, target_mean=float(values.mean()), target_deviation=float(values.std()))
+
+    def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
+        (output,) = super().outputs(config)
+        return (replace(output, scale=self.target_deviation, shift=self.target_mean),)
+
+    def strata(self, records: Sequence[Record]) -> list[str]:
+        ranks = np.argsort(np.argsort([record.label for record in records], kind="stable"))
+        return [str(rank * _STRATA // len(records)) for rank in ranks]
+
+    def target(self, label: float) -> Array:
+        return np.array([[label]], dtype=np.float32)
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        return {"value": float(mean_logits(results)[0])}
+
+    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
+        from scipy import stats
+
+        gold = np.array([record.label for record in records])
+        guessed = np.array([prediction["value"] for prediction in predictions], dtype=np.float64)
+        # A constant has no correlation, and is given 0.
+        varies = np.ptp(gold) > 0 and np.ptp(guessed) > 0
+        squared_error = float(np.mean((gold - guessed) ** 2))
+        return {
+            "pearson": float(np.corrcoef(gold, guessed)[0, 1]) if varies else 0.0,
+            "spearman": float(stats.spearmanr(gold, guessed).statistic) if varies else 0.0,
+            "rmse": squared_error**0.5,
+            "mae": float(np.mean(np.abs(gold - guessed))),
+            "r2": 1 - squared_error / float(gold.var()) if np.ptp(gold) else 0.0,
+        }
+
+    def doubt(self, metrics: Metrics) -> str | None:
+        return "it is no closer than always giving the mean" if metrics["r2"] <= 0 else None

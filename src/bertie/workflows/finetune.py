@@ -1,0 +1,110 @@
+"""Fine-tuning, from the user's files to a model folder. All input is checked before torch loads."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from bertie.errors import InputError, counted
+from bertie.files import write_json
+from bertie.folder import ModelFolder, claim_folder
+from bertie.formats.records import Dataset, Record
+from bertie.formats.sources import Source
+from bertie.notes import note, warn
+from bertie.settings import FinetuneSettings, PathLike
+from bertie.tasks.base import TrainableTask
+from bertie.tasks.reading import read_for, read_labelled
+from bertie.tasks.splitting import hold_out, report_conflicts, report_overlap
+from bertie.workflows.heads import adjusted
+from bertie.workflows.model import Model
+from bertie.workflows.recipes import held_out_share
+
+RUN_FORMAT_VERSION = 1
+_FEWEST_HELD_OUT = 5
+
+
+def finetune(
+    data: Source,
+    out: PathLike,
+    *,
+    valid: Source = None,
+    test: Source = None,
+    config: PathLike | None = None,
+    **settings: Any,
+) -> Model:
+    """Trains a model on `data`, writes it to the folder `out`, and returns it.
+
+    `valid` picks the best checkpoint. `test` is scored once, at the end, and steers nothing.
+    `settings` are the fields of `FinetuneSettings`, and beat those in the TOML file `config`.
+    The returned model's `summary` holds the scores.
+    """
+    options = FinetuneSettings.of(settings, config)
+    out = Path(out).expanduser()
+    claim_folder(out, options.overwrite)
+
+    kind, training = read_labelled(data, options)
+    task = kind.for_training(training, options)
+    report_conflicts(training)
+    validation, testing = (
+        None if source is None else _read_beside(training, source, task, options)
+        for source in (valid, test)
+    )
+    records, held = training.records, [] if validation is None else validation.records
+    if validation is None:
+        records, held = _split(training, task, options)
+
+    folder = ModelFolder(options.model or kind.default_model)
+    task = adjusted(_with_length(task, options, folder), options, folder)
+    if (options.freeze or 0) > folder.config.num_hidden_layers:
+        layers = counted(folder.config.num_hidden_layers, "layer")
+        raise InputError(f"--freeze {options.freeze} is more than the model's {layers}.")
+
+    from bertie.workflows.fitting import Fitting
+
+    fitting = Fitting(folder, task, options)
+    summary = fitting.train(records, held, out)
+    fitting.save(out, training.columns)
+    note(f"Saved the model to {out}.")
+    if testing is not None:
+        summary["test"] = fitting.score(testing.records)
+    judged = summary.get("test") or summary.get("valid") or fitting.score(records[:1000])
+    if doubt := fitting.task.doubt(judged):
+        warn(
+            f"The model has not learnt the task: {doubt}. Try a lower --lr, more --epochs or "
+            "more rows."
+        )
+    run = {"format": RUN_FORMAT_VERSION, "recipe": options.recipe, "plan": asdict(fitting.plan)}
+    write_json(out / "run.json", run | summary)
+    model = Model(out, device=options.device)
+    model.summary = summary
+    return model
+
+
+def _read_beside(
+    training: Dataset, source: Source, task: TrainableTask, options: FinetuneSettings
+) -> Dataset:
+    _, dataset = read_for(task, source, options, training.columns, labelled=True)
+    report_overlap(training, dataset)
+    return dataset
+
+
+def _split(
+    training: Dataset, task: TrainableTask, options: FinetuneSettings
+) -> tuple[list[Record], list[Record]]:
+    records = training.records
+    share = held_out_share(options, len(records))
+    if not share:
+        return records, []
+    kept, held = hold_out(records, task.strata(records), share, options.seed)
+    if len(held) < _FEWEST_HELD_OUT:
+        note("Too few rows to hold any out: training on all of them, without validation.")
+        return records, []
+    note(f"Holding out {len(held):,} of {len(records):,} rows for validation.")
+    return kept, held
+
+
+def _with_length(
+    task: TrainableTask, options: FinetuneSettings, folder: ModelFolder
+) -> TrainableTask:
+    """Without padding, a high limit costs nothing on short texts."""
+    wanted = task.paper.max_length if options.recipe == "paper" else task.max_length
+    return replace(task, max_length=min(wanted, folder.config.max_position_embeddings))

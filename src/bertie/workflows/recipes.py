@@ -1,0 +1,81 @@
+"""The fine-tuning recipes: from the sizes of the model and the data to a plan."""
+
+import math
+from typing import Any
+
+from bertie.config import EncoderConfig
+from bertie.errors import InputError
+from bertie.settings import FinetuneSettings, TrainSettings
+from bertie.tasks.base import TrainableTask
+from bertie.training.plan import Plan
+
+_BASE = EncoderConfig.of_size("base")
+_DIRECT_SETTINGS = (
+    "weight_decay",
+    "clip_norm",
+    "beta1",
+    "beta2",
+    "epsilon",
+    "bias_correction",
+    "validate_every",
+)
+_MOST_HELD_OUT = 2000
+
+
+def default_rate(config: EncoderConfig) -> float:
+    return 5e-5 * (_BASE.dense_weights / config.dense_weights) ** 0.5
+
+
+def default_steps(config: EncoderConfig, examples: int, batch_size: int) -> int:
+    return max(200, math.ceil(4 * examples / batch_size))
+
+
+def held_out_share(settings: FinetuneSettings, rows: int) -> float:
+    if settings.valid_share is not None:
+        return settings.valid_share
+    return 0.0 if settings.recipe == "paper" else min(0.1, _MOST_HELD_OUT / rows)
+
+
+def plan_finetuning(
+    settings: FinetuneSettings,
+    task: TrainableTask,
+    config: EncoderConfig,
+    examples: int,
+    token_budget: int,
+) -> Plan:
+    paper = settings.recipe == "paper"
+    batch_size = settings.batch_size or (task.paper.batch_size if paper else min(32, examples))
+    if epochs := settings.epochs or (task.paper.epochs if paper else None):
+        steps = int(examples / batch_size * epochs)
+    else:
+        steps = default_steps(config, examples, batch_size)
+    if settings.max_steps:
+        steps = min(steps, settings.max_steps) if settings.epochs else settings.max_steps
+    if steps < 1:
+        raise InputError(
+            f"{examples:,} examples for {epochs:g} epochs do not fill one batch of {batch_size}. "
+            "Raise --epochs or lower --batch-size."
+        )
+
+    epoch = math.ceil(examples / batch_size)
+    recipe: dict[str, Any] = {
+        "bias_correction": not paper,
+        # About ten times a run, and at least once an epoch unless epochs are very short.
+        "validate_every": epoch if paper else max(min(epoch, math.ceil(steps / 10)), 20),
+    }
+    return Plan(
+        steps=steps,
+        warmup_steps=int(steps * (0.1 if settings.warmup is None else settings.warmup)),
+        lr=settings.lr or (task.paper.lr if paper else default_rate(config)),
+        batch_size=batch_size,
+        seed=settings.seed,
+        token_budget=settings.token_budget or token_budget,
+        keep_best=not paper,
+        patience=0 if paper else 4 if settings.patience is None else settings.patience,
+        **(recipe | given_directly(settings)),
+    )
+
+
+def given_directly(settings: TrainSettings) -> dict[str, Any]:
+    """The settings that go into a plan as they are."""
+    return {n: value for n in _DIRECT_SETTINGS if (value := getattr(settings, n)) is not None}

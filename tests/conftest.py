@@ -1,0 +1,67 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+from support import VOCABULARY, reference_config, topic_rows
+
+import bertie
+from bertie.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)  # the models here are too small to share out
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """A very small BERT with random weights, written by transformers."""
+    folder = tmp_path_factory.mktemp("pretrained")
+    torch.manual_seed(0)
+    model = transformers.BertForPreTraining(reference_config())
+    with torch.no_grad():
+        for parameter in model.parameters():
+            # Biases of 0 and norms of 1 would hide a swapped or missing tensor.
+            parameter.add_(torch.randn_like(parameter) * 0.02)
+    model.save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n", encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": True}))
+    return folder
+
+
+@pytest.fixture
+def copy_of_pretrained(pretrained, tmp_path):
+    return shutil.copytree(pretrained, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def classifier(pretrained, tmp_path_factory):
+    out = tmp_path_factory.mktemp("classifier")
+    return bertie.finetune(topic_rows(90), out, model=pretrained, lr=3e-3, max_steps=80)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(name, content, encoding="utf-8"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+        return path
+
+    return write_file
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. Gives its exit code, output and error output."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run

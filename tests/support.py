@@ -1,0 +1,98 @@
+"""Small invented data, and helpers that several test files use."""
+
+import csv
+import json
+import random
+import string
+
+import numpy as np
+import torch
+import transformers
+
+from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Example, TokenSequence
+from bertie.config import EncoderConfig
+from bertie.nn import Encoder
+from bertie.nn.network import Network
+from bertie.outputs import Output
+
+TOPICS = {
+    "billing": ["invoice", "charge", "refund"],
+    "bug": ["crash", "error", "freeze"],
+    "delivery": ["parcel", "courier", "van"],
+}
+FILLERS = ["the", "my", "was", "is", "today", "again", "please", "help", "we", "saw", "from", "to"]
+NAMES = ["acme", "ltd", "oslo", "leeds", "ada", "claim", "approved", "refused", "where", "who"]
+_CHARACTERS = [*string.ascii_lowercase, *string.digits]
+VOCABULARY = [
+    *["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"],
+    *_CHARACTERS,
+    *string.punctuation,
+    *("##" + character for character in _CHARACTERS),
+    *FILLERS,
+    *NAMES,
+    *(word for words in TOPICS.values() for word in words),
+]
+SHAPE = {
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 64,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+THREE_CLASSES = Output(name="logits", size=3, mixer="pooler", dropout=True, loss="softmax")
+
+
+def reference_config(**changes):
+    return transformers.BertConfig(**(SHAPE | changes))
+
+
+def small_network(outputs=(THREE_CLASSES,), **changes):
+    torch.manual_seed(0)
+    return Network(Encoder(EncoderConfig(**(SHAPE | changes))), outputs)
+
+
+def random_examples(count, seed=0, longest=20):
+    generator = np.random.default_rng(seed)
+    examples = []
+    for length in generator.integers(3, longest, count):
+        sequence = TokenSequence(
+            generator.integers(5, 60, length), length // 2, {"logits": FIRST_ROW}
+        )
+        targets = {"logits": generator.integers(0, 3, 1)}
+        examples.append(Example([sequence], targets, {"logits": UNIT_WEIGHT}))
+    return examples
+
+
+def sentence(generator, *words, fillers=4):
+    mixed = [*generator.choices(FILLERS, k=fillers), *words]
+    generator.shuffle(mixed)
+    return " ".join(mixed)
+
+
+def topic_rows(count, seed=0):
+    generator = random.Random(seed)
+    labels = [list(TOPICS)[index % len(TOPICS)] for index in range(count)]
+    return [
+        {"text": sentence(generator, generator.choice(TOPICS[label])), "label": label}
+        for label in labels
+    ]
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, rows[0].keys())
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def edit_json(path, drop=(), **changes):
+    stored = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in stored.items() if key not in drop}))
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.split("\n") if line]
