@@ -1,0 +1,103 @@
+"""Timing rivals fairly: a process each, for its own peak memory, taking turns step by step."""
+
+import multiprocessing
+import platform
+import resource
+import sys
+import time
+from dataclasses import dataclass
+
+
+@dataclass
+class Result:
+    seconds: float = 0.0
+    peak_bytes: int = 0
+
+
+def _serve(pipe, make_steps, arguments):
+    """`make_steps` is a generator that sets up, yields, and then yields after each step."""
+    steps = make_steps(*arguments)
+    next(steps)
+    pipe.send("ready")
+    while pipe.recv():
+        started = time.perf_counter()
+        next(steps)
+        pipe.send(time.perf_counter() - started)
+    unit = 1 if sys.platform == "darwin" else 1024
+    pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
+
+
+def _matrix_products(size, repeats):
+    import torch
+
+    a, b, out = torch.randn(size, size), torch.randn(size, size), torch.empty(size, size)
+    while True:
+        yield
+        for _ in range(repeats):
+            torch.mm(a, b, out=out)
+
+
+def compete(rivals, steps, warmup=1, turn=1):
+    """Runs `rivals`, {name: (generator function, arguments)}, for `turn` steps at a time.
+
+    Returns each one's result, and the CPU's fp32 matrix-product rate, measured between turns.
+    """
+    size, repeats = 2048, 2
+    context = multiprocessing.get_context("spawn")
+    pipes = {}
+    for name, rival in (rivals | {"ceiling": (_matrix_products, (size, repeats))}).items():
+        pipes[name], far_end = context.Pipe()
+        context.Process(target=_serve, args=(far_end, *rival), daemon=True).start()
+        far_end.close()
+        pipes[name].recv()
+
+    def take_turn(name, count):
+        time.sleep(0.25)  # the last rival's threads spin for a moment before they rest
+        seconds = 0.0
+        for _ in range(1 if name == "ceiling" else count):
+            pipes[name].send(True)
+            seconds += pipes[name].recv()
+        return seconds
+
+    results = {name: Result() for name in pipes}
+    for name in pipes:
+        take_turn(name, warmup)
+    turns = range(0, steps, turn)
+    for done in turns:
+        for name in pipes:
+            results[name].seconds += take_turn(name, min(turn, steps - done))
+    for name, pipe in pipes.items():
+        pipe.send(False)
+        results[name].peak_bytes = pipe.recv()
+    return results, 2 * size**3 * repeats * len(turns) / results.pop("ceiling").seconds
+
+
+def report(results, amount, unit, useful_operations, ceiling):
+    import torch
+    import transformers
+
+    print(
+        f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}, "
+        f"transformers {transformers.__version__}\n"
+    )
+    print(f"| | {unit}/s | bertie's speed-up | peak memory |\n|---|---|---|---|")
+    ours = results["bertie"].seconds
+    for name, result in results.items():
+        print(
+            f"| {name} | {amount / result.seconds:,.1f} | {result.seconds / ours:.2f} "
+            f"| {result.peak_bytes / 2**30:.2f} GiB |"
+        )
+    rate = useful_operations / ours
+    print(
+        f"\nbertie's useful arithmetic: {rate / 1e9:.0f} GFLOP/s, {rate / ceiling:.0%} of the "
+        f"matrix-product ceiling of {ceiling / 1e9:.0f}."
+    )
+
+
+def encoder_operations(config, length, rows_read):
+    """The products that one sequence's forward and backward passes need, and no others."""
+    width, layers = config.hidden_size, config.num_hidden_layers
+    layer_weights, key_value_weights = config.dense_weights // layers, 2 * width * width
+    asking = (layers - 1) * length + rows_read
+    dense = asking * (layer_weights - key_value_weights) + layers * length * key_value_weights
+    return 6 * dense + 12 * asking * length * width

@@ -1,0 +1,134 @@
+"""Fine-tuning speed on a CPU, against transformers, on the same examples with the same dropout.
+
+    python benchmarks/finetune_speed.py TRAIN_FILE [--model base] [--steps 16]
+
+The examples are whole batches taken at even intervals from the file sorted by length. So they
+have the file's spread of lengths, and the sorted peer gets its best case: almost no padding.
+"""
+
+import argparse
+import itertools
+import logging
+
+import numpy as np
+from contest import compete, encoder_operations, report
+
+from bertie.cli.process import keep_freed_memory
+from bertie.folder import ModelFolder
+from bertie.settings import FinetuneSettings
+from bertie.tasks.base import LOGITS
+from bertie.tasks.reading import read_labelled
+
+RATE = 2e-5
+
+
+def bertie_steps(model, task, batches, every_example):
+    from bertie.nn.device import token_budget
+    from bertie.nn.network import Network
+    from bertie.training.loop import seeded
+    from bertie.training.optimizer import Adam
+    from bertie.training.plan import Plan
+    from bertie.training.step import accumulate
+    from bertie.training.word_rows import narrowed_word_table
+
+    logging.getLogger("bertie").setLevel(logging.ERROR)
+    keep_freed_memory()
+    folder = ModelFolder(model)
+    outputs = task.outputs(folder.config)
+    network = Network.from_tensors(folder.config, outputs, folder.tensors(), model, ["heads."])
+    budget = token_budget(folder.config, network.device)
+    plan = Plan(steps=1, warmup_steps=0, lr=RATE, batch_size=0, seed=0, token_budget=budget)
+    # The word rows of the whole file, as in a real run.
+    with narrowed_word_table(network.encoder, (e.sequences[0] for e in every_example)):
+        optimizer = Adam(network.train(), plan)
+        for step, batch in enumerate(itertools.cycle(batches)):
+            yield
+            with seeded(network.device, plan.seed, step):
+                accumulate(network, batch, budget)
+            optimizer.update(step, RATE)
+
+
+def transformers_steps(path, task, batches, tuned_allocator):
+    import torch
+    import transformers
+    from torch.nn.utils.rnn import pad_sequence
+
+    if tuned_allocator:
+        keep_freed_memory()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.BertForSequenceClassification.from_pretrained(
+        path, num_labels=len(task.labels), attn_implementation="sdpa"
+    ).train()
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.01, fused=True)
+
+    def padded(batch):
+        sequences = [example.sequences[0] for example in batch]
+        fields = {
+            "input_ids": [s.ids for s in sequences],
+            "token_type_ids": [np.arange(len(s)) >= s.second_start for s in sequences],
+            "attention_mask": [np.ones(len(s)) for s in sequences],
+        }
+        inputs = {
+            name: pad_sequence([torch.tensor(row).long() for row in rows], batch_first=True)
+            for name, rows in fields.items()
+        }
+        return inputs | {"labels": torch.tensor(np.concatenate([e.targets[LOGITS] for e in batch]))}
+
+    for inputs in itertools.cycle([padded(batch) for batch in batches]):
+        yield
+        model(**inputs).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file")
+    parser.add_argument("--model", default="base")
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--turn", type=int, default=1, help="steps before the next rival's turn")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument(
+        "--stock-allocator",
+        action="store_true",
+        help="deny transformers the malloc setting that the bertie command uses",
+    )
+    arguments = parser.parse_args()
+    size, steps = arguments.batch_size, arguments.steps
+
+    settings = FinetuneSettings()
+    kind, dataset = read_labelled(arguments.file, settings)
+    task = kind.for_training(dataset, settings)
+    folder = ModelFolder(arguments.model)
+    folder.tensors()  # downloads them
+    items = task.encode(dataset.records, folder.tokenizer)
+    examples = sorted((task.examples(item)[0] for item in items), key=lambda e: e.tokens)
+    starts = [int((index + 0.5) / steps * (len(examples) - size)) for index in range(steps)]
+    generator = np.random.default_rng(0)
+    by_length = [examples[start : start + size] for start in generator.permutation(starts)]
+    chosen = [example for batch in by_length for example in batch]
+    shuffled = [
+        [chosen[i] for i in row] for row in generator.permutation(steps * size).reshape(steps, size)
+    ]
+
+    tuned = not arguments.stock_allocator
+    rivals = {
+        "bertie": (bertie_steps, (arguments.model, task, shuffled, examples)),
+        "transformers, padded per batch": (
+            transformers_steps,
+            (folder.path, task, shuffled, tuned),
+        ),
+        "transformers, sorted by length": (
+            transformers_steps,
+            (folder.path, task, by_length, tuned),
+        ),
+    }
+    results, ceiling = compete(rivals, steps, turn=arguments.turn)
+    operations = sum(encoder_operations(folder.config, example.tokens, 1) for example in chosen)
+    report(results, len(chosen), "examples", operations, ceiling)
+
+
+if __name__ == "__main__":
+    main()
