@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 
@@ -6,9 +7,11 @@ import torch
 import transformers
 from hypothesis import settings
 from support import VOCABULARY, reference_config, topic_rows
+from task_data import ROWS
 
 import bertie
 from bertie.cli import main
+from bertie.folder import ModelFolder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -65,3 +68,21 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tokenizer(pretrained):
+    return ModelFolder(pretrained).tokenizer
+
+
+@pytest.fixture(scope="session")
+def trained(pretrained, tmp_path_factory):
+    """A model for the named task, trained once on that task's rows."""
+
+    @functools.cache
+    def model(task):
+        rows, out = ROWS[task](64), tmp_path_factory.mktemp(task)
+        settings = {"lr": 5e-3, "max_steps": 150, "batch_size": 16, "patience": 0}
+        return bertie.finetune(rows, out, model=pretrained, valid=rows, **settings)
+
+    return model

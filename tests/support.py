@@ -96,3 +96,24 @@ def edit_json(path, drop=(), **changes):
 
 def json_lines(text):
     return [json.loads(line) for line in text.split("\n") if line]
+
+
+class RuleRunner:
+    """Stands in for a network, so that a test of windows does not depend on what one has learnt.
+
+    `rule(batch)` gives a row of outputs for each token.
+    """
+
+    token_budget = 600
+
+    def __init__(self, rule):
+        self.rule, self.tokens = rule, 0
+
+    def __call__(self, batch):
+        self.tokens += len(batch.ids)
+        values = np.asarray(self.rule(batch), dtype=np.float32)
+        return {name: values[rows] for name, rows in batch.rows.items()}
+
+
+def is_word(batch, word):
+    return batch.ids == VOCABULARY.index(word)

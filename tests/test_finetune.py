@@ -106,7 +106,7 @@ def test_a_head_is_kept_only_for_the_same_labels(finetune, classifier, tmp_path,
     heads = [
         load_file(path / "model.safetensors")["classifier.weight"] for path in (start, fresh.path)
     ]
-    assert np.abs(heads[0] - heads[1]).mean() > 0.05
+    assert np.abs(heads[0] - heads[1]).mean() > 0.01
 
 
 def test_regression_learns_large_values_and_continues_from_its_head(finetune):

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from bertie.config import EncoderConfig
     from bertie.errors import BadRowsError, BertieError, InputError, ModelError, TrainingError
     from bertie.workflows.finetune import finetune
+    from bertie.workflows.glue import glue
     from bertie.workflows.model import Model
+    from bertie.workflows.score import score
     from bertie.workflows.verbs import embed, evaluate, load, predict
 
 __all__ = [
@@ -26,12 +28,21 @@ __all__ = [
     "embed",
     "evaluate",
     "finetune",
+    "glue",
     "load",
     "predict",
+    "score",
 ]
 
 # Searched in this order, on first use, so that `import bertie` and `--help` stay instant.
-_HOMES = ("errors", "config", "workflows.verbs", "workflows.finetune")
+_HOMES = (
+    "errors",
+    "config",
+    "workflows.verbs",
+    "workflows.finetune",
+    "workflows.score",
+    "workflows.glue",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -29,7 +29,9 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, value: Any) -> None:
     with whole_file(path) as partial:
-        partial.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        partial.write_text(
+            json.dumps(value, indent=2, ensure_ascii=False) + "\n", "utf-8", "backslashreplace"
+        )
 
 
 @contextmanager

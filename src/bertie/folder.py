@@ -115,7 +115,10 @@ def write_folder(
             write_weights(staging / "model.safetensors", tensors)
             # safetensors makes its file private, whatever the umask.
             shutil.copymode(staging / "config.json", staging / "model.safetensors")
-            tokenizer.save(staging, stored["bertie"]["max_length"])
+            # transformers cuts texts at the tokeniser's limit, so it gets ours only if we cut too.
+            own = stored["bertie"]
+            cuts = own.get("long_text") == "cut"
+            tokenizer.save(staging, own["max_length"] if cuts else config.max_position_embeddings)
             # config.json goes first and comes back last, so a mix of two models never loads.
             new_files = sorted(staging.iterdir(), key=lambda path: path.name == "config.json")
             for path in new_files:

@@ -104,11 +104,14 @@ class RunSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(ReadSettings, RunSettings):
-    pass
+    always_answer: bool | None = None
+    no_answer_threshold: float | None = None
+    max_answer_length: int | None = _number(least=1)
+    document_context: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictSettings(ReadSettings, RunSettings):
+class PredictSettings(EvaluateSettings):
     top_k: int | None = _number(least=1)
 
 
@@ -118,6 +121,7 @@ class EmbedSettings(ReadSettings, RunSettings):
     layers: list[int] | None = None
     combine: Literal["join", "sum"] = "join"
     normalize: bool | None = None
+    format: Literal["bertie", "original"] = "bertie"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +156,7 @@ class FinetuneSettings(ReadSettings, TrainSettings):
     layers: list[int] | None = None
     combine: Literal["join", "sum", "weighted"] | None = None
     document_context: bool | None = None
+    max_answer_length: int | None = _number(least=1)
 
 
 def flag(name: str) -> str:

@@ -1,13 +1,13 @@
 """The commands. Each hands its flags, by name, to the function of the same name."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
 import bertie
 from bertie.cli import options as o
-from bertie.cli.printing import print_json, print_metrics, print_summary
+from bertie.cli.printing import print_glue, print_json, print_metrics, print_summary
 from bertie.errors import InputError
 
 app = typer.Typer(
@@ -58,6 +58,10 @@ def finetune(
     batch_size: o.BatchSize = None,
     seed: o.Seed = None,
     freeze: o.Freeze = None,
+    head: o.Head = None,
+    layers: o.Layers = None,
+    combine: o.Combine = None,
+    document_context: o.DocumentContext = None,
     device: o.Device = None,
     max_length: o.MaxLength = None,
     long_text: o.LongText = None,
@@ -86,6 +90,9 @@ def evaluate(
     max_length: o.MaxLength = None,
     long_text: o.LongText = None,
     stride: o.Stride = None,
+    always_answer: o.AlwaysAnswer = None,
+    no_answer_threshold: o.NoAnswerThreshold = None,
+    document_context: o.DocumentContext = None,
 ) -> None:
     """Score a model on a labelled file."""
     metrics = bertie.evaluate(**_arguments(locals()))
@@ -97,6 +104,8 @@ def predict(
     model: o.ModelName,
     texts: o.Texts = None,
     pair: o.Pair = None,
+    context: o.Context = None,
+    choice: o.Choice = None,
     input: o.Input = None,
     out: o.OutFile = None,
     json: o.Json = False,
@@ -112,6 +121,9 @@ def predict(
     max_length: o.MaxLength = None,
     long_text: o.LongText = None,
     stride: o.Stride = None,
+    always_answer: o.AlwaysAnswer = None,
+    no_answer_threshold: o.NoAnswerThreshold = None,
+    document_context: o.DocumentContext = None,
 ) -> None:
     """Predict for texts or a file: one JSON object a line, or a .csv, .tsv or .jsonl --out."""
     predictions = bertie.predict(**_arguments(locals()))
@@ -133,6 +145,7 @@ def embed(
     delimiter: o.Delimiter = None,
     header: o.Header = None,
     skip_bad_rows: o.SkipBadRows = None,
+    format: o.Format = None,
     pooling: o.Pooling = None,
     layers: o.Layers = None,
     combine: o.Combine = None,
@@ -148,20 +161,59 @@ def embed(
         print_json(results)
 
 
-_LISTS: dict[str, Callable[[str], Any]] = {"layers": int}
+@app.command()
+def score(
+    gold: o.Gold,
+    predictions: o.Predictions = None,
+    json: o.Json = False,
+    task: o.Task = None,
+    text: o.Text = None,
+    text_pair: o.TextPair = None,
+    label: o.Label = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    header: o.Header = None,
+    skip_bad_rows: o.SkipBadRows = None,
+) -> None:
+    """Score a predictions file against a gold file. No model is needed."""
+    metrics = bertie.score(**_arguments(locals()))
+    print_json([metrics]) if json else print_metrics(metrics)
+
+
+@app.command()
+def glue(
+    data: o.GlueFolders,
+    out: o.OutFolder,
+    model: o.StartingModel = None,
+    tasks: o.Tasks = None,
+    overwrite: o.Overwrite = None,
+    config: o.Config = None,
+    json: o.Json = False,
+    skip_bad_rows: o.SkipBadRows = None,
+    recipe: o.Recipe = None,
+    lrs: o.Lrs = None,
+    seeds: o.Seeds = None,
+    epochs: o.Epochs = None,
+    max_steps: o.MaxSteps = None,
+    lr: o.Lr = None,
+    batch_size: o.BatchSize = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    max_length: o.MaxLength = None,
+) -> None:
+    """Fine-tune on the GLUE tasks, score on dev, and write the leaderboard's files."""
+    results = bertie.glue(**_arguments(locals()))
+    print_json([results]) if json else print_glue(results["tasks"])
 
 
 def _arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that were given, as the library takes them."""
     given = {name: value for name, value in flags.items() if value is not None and name != "json"}
-    for name, kind in _LISTS.items():
-        if name in given:
-            try:
-                given[name] = [kind(part.strip()) for part in given[name].split(",")]
-            except ValueError:
-                raise InputError(
-                    f"--{name} takes numbers and commas, not {given[name]!r}."
-                ) from None
+    if layers := given.get("layers"):
+        try:
+            given["layers"] = [int(layer) for layer in layers.split(",")]
+        except ValueError:
+            raise InputError(f"--layers takes numbers and commas, not {layers!r}.") from None
     if texts := given.pop("texts", None):
         given["inputs"] = texts
     return given

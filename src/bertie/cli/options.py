@@ -34,7 +34,14 @@ Test = Annotated[Path | None, _main("Scored once, at the end.", metavar="FILE")]
 Overwrite = Annotated[bool | None, _main("Replace what is in --out.", "--overwrite")]
 Config = Annotated[Path | None, _main("A TOML file of settings. Flags beat it.", metavar="FILE")]
 
-Task = Annotated[str | None, _reading("classify or regress.", metavar="NAME")]
+Task = Annotated[
+    str | None,
+    _reading(
+        "classify, multilabel, regress, tag, qa or choice. "
+        "A pre-trained model predicts fill-mask or next-sentence.",
+        metavar="NAME",
+    ),
+]
 Text = Annotated[
     list[str] | None,
     _reading(
@@ -42,7 +49,10 @@ Text = Annotated[
     ),
 ]
 TextPair = Annotated[str | None, _reading("The second text's column.", metavar="COL")]
-Label = Annotated[list[str] | None, _reading("The label's column.", metavar="COL")]
+Label = Annotated[
+    list[str] | None,
+    _reading("The label's column. Repeat it for 0/1 columns, one a label.", metavar="COL"),
+]
 Encoding = Annotated[str | None, _reading("Such as utf-8 or cp1252.", metavar="NAME")]
 Delimiter = Annotated[str | None, _reading("One character, or tab.", metavar="CHAR")]
 Header = Annotated[
@@ -57,12 +67,17 @@ MaxLength = Annotated[int | None, _running("The most tokens in a sequence.", met
 LongText = Annotated[str | None, _running("cut, head-tail or windows.", metavar="HOW")]
 Stride = Annotated[int | None, _running("Tokens from one window to the next.", metavar="N")]
 TopK = Annotated[int | None, _running("How many of the best to list.", metavar="N")]
-Pooling = Annotated[str | None, _running("cls, mean or max.", metavar="HOW")]
+Pooling = Annotated[
+    str | None, _running("cls, mean or max for a text; none for tokens; words.", metavar="HOW")
+]
 Layers = Annotated[
     str | None,
     _running("The layers to read, as in --layers=-1,-2. 0 is the embeddings.", metavar="LIST"),
 ]
-Combine = Annotated[str | None, _running("How to combine layers: join or sum.", metavar="HOW")]
+Combine = Annotated[
+    str | None,
+    _running("How to combine layers: join, sum, or in training weighted.", metavar="HOW"),
+]
 Normalize = Annotated[
     bool | None, _running("Scale vectors to length 1.", "--normalize/--no-normalize")
 ]
@@ -78,3 +93,32 @@ Seed = Annotated[int | None, _training("0 unless given.", metavar="N")]
 Freeze = Annotated[
     int | None, _training("Freeze the embeddings and the lowest N layers.", metavar="N")
 ]
+
+Head = Annotated[
+    str | None, _training("For tagging: linear, or bilstm on a frozen encoder.", metavar="NAME")
+]
+DocumentContext = Annotated[
+    bool | None,
+    _running("Tag each sentence amid its document.", "--document-context/--no-document-context"),
+]
+
+Context = Annotated[str | None, _main("The passage that answers the question.", metavar="TEXT")]
+Choice = Annotated[list[str] | None, _main("One of the choices. Repeat it.", metavar="TEXT")]
+AlwaysAnswer = Annotated[bool | None, _running("Never abstain from answering.", "--always-answer")]
+NoAnswerThreshold = Annotated[float | None, _running("Abstain above these null odds.", metavar="X")]
+Format = Annotated[
+    str | None, _main("bertie, or original for extract_features.py's.", metavar="NAME")
+]
+
+Gold = Annotated[Path, Argument(help="The labelled file.")]
+Predictions = Annotated[
+    Path | None, Argument(help="Leave it out for one CoNLL file with both tags.")
+]
+GlueFolders = Annotated[
+    list[Path], Argument(metavar="DATA_DIR...", help="Folders that hold CoLA, MRPC and the rest.")
+]
+Tasks = Annotated[
+    str | None, _main("Such as mrpc,rte. By default, all that are found.", metavar="LIST")
+]
+Lrs = Annotated[str | None, _training("Rates to try, such as 2e-5,3e-5; or paper.", metavar="LIST")]
+Seeds = Annotated[int | None, _training("Runs for each rate.", metavar="N")]

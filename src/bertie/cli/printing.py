@@ -47,6 +47,19 @@ def print_metrics(metrics: Mapping[str, Any], per_class: bool = True) -> None:
     print_table([["label", *_PER_CLASS], *rows])
 
 
+def print_glue(tasks: Mapping[str, Mapping[str, Any]]) -> None:
+    rows: list[list[Any]] = [
+        ["dev set", "score", "deviation", "majority accuracy", "rate", "metrics"]
+    ]
+    for name, row in tasks.items():
+        metrics = ", ".join(f"{key} {value:.4f}" for key, value in row["metrics"].items())
+        rate = f"{row['lr']:g}" if row["lr"] else "recipe"
+        rows.append([name, row["score"], row["deviation"], row["majority_accuracy"], rate, metrics])
+    print_table(rows)
+    if any(row["optimistic"] for row in tasks.values()):
+        print("\nEach rate was picked on the same dev set, so the scores are optimistic.")
+
+
 def print_table(rows: list[list[Any]]) -> None:
     cells = [[_shown(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -55,6 +68,8 @@ def print_table(rows: list[list[Any]]) -> None:
 
 
 def _shown(value: Any) -> str:
+    if value is None:
+        return "-"
     if isinstance(value, float):
         return f"{value:.4f}"
     return f"{value:,}" if isinstance(value, int) else str(value)

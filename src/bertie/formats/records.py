@@ -1,7 +1,9 @@
 """A table is what a file holds. A record is one example that a task has read out of it."""
 
+import json
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -51,6 +53,7 @@ class Dataset:
     records: list[Record]
     problems: list[Problem] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)  # by the setting that names each
+    plain_tags: bool = False  # tags that label single words, not entities
 
     def settle_problems(self, skip: bool) -> None:
         """Refuses bad rows, or skips them and says so."""
@@ -94,6 +97,11 @@ class Table:
         hint = suggestion(name, self.columns)
         raise InputError(f"{self.source} has no column {name!r} for {flag}. {hint}")
 
+    def require_whole(self) -> None:
+        """For a table from which no row may be skipped."""
+        if self.problems:
+            raise BadRowsError(self.source, self.problems, "Correct them.")
+
     def values(self, index: int) -> list[Any]:
         """The column's cells that are not empty."""
         return [row.cells[index] for row in self.rows if not is_empty(row.cells[index])]
@@ -135,6 +143,14 @@ def cell_text(cell: Any, what: str = "text") -> str:
     if isinstance(cell, bool):
         return str(cell).lower()
     return "" if is_empty(cell) else str(cell)
+
+
+def as_structure(cell: Any) -> Any:
+    """A list or an object, which a CSV cell holds as JSON text."""
+    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
 
 
 def required_text(cell: Any, what: str) -> str:

@@ -18,8 +18,9 @@ TABLE_SUFFIXES = tuple(_TABLE_DELIMITERS)
 
 
 def check_destination(out: Path, suffixes: Sequence[str], source: Any) -> None:
-    if out.suffix.lower() not in suffixes or out.is_dir():
-        raise InputError(f"--out must be a file that ends in {', '.join(suffixes)}, not {out}.")
+    if out.suffix.lower() not in suffixes or (out.is_dir() if out.suffix else out.is_file()):
+        kinds = ", ".join(filter(None, suffixes)) + ", or a folder" * ("" in suffixes)
+        raise InputError(f"--out must be a file that ends in {kinds}, not {out}.")
     if isinstance(source, str | Path) and Path(source).resolve() == out.resolve():
         raise InputError(f"--out would replace the input, {out}. Choose another name.")
 
@@ -30,9 +31,14 @@ def to_json(value: Any) -> str:
     return text.encode("utf-8", "backslashreplace").decode("utf-8")
 
 
-def write_json_lines(out: Path, results: Iterable[Mapping[str, Any]]) -> None:
+def write_objects(out: Path, results: Iterable[Mapping[str, Any]]) -> None:
+    """An object a line. In a `.json` file they also form one list, so that it is valid JSON."""
+    as_list = out.suffix.lower() == ".json"
     with whole_file(out) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(to_json(result) + "\n" for result in results)
+        file.write("[\n" * as_list)
+        for index, result in enumerate(results):
+            file.write("," * (as_list and index > 0) + to_json(result) + "\n")
+        file.write("]\n" * as_list)
 
 
 def write_matrix(out: Path, matrix: np.ndarray[Any, Any]) -> None:

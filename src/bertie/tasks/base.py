@@ -50,6 +50,7 @@ class Task(ABC):
     """All that is needed to run a model. The fields of a trained one are saved with it."""
 
     name: ClassVar[str]
+    long_text_options: ClassVar[tuple[LongText, ...]] = ("cut", "head-tail", "windows")
     max_length: int = 512
     long_text: LongText = "cut"
     stride: int | None = None
@@ -69,6 +70,11 @@ class Task(ABC):
                 f"{config.max_position_embeddings} positions. Lower it; to read longer texts "
                 "whole, use --long-text windows."
             )
+        if self.long_text not in self.long_text_options:
+            ways = " or ".join(self.long_text_options)
+            raise InputError(f"For {self.name}, --long-text takes {ways}, not {self.long_text}.")
+        if self.stride is not None and self.long_text != "windows":
+            raise InputError("--stride is the step between windows. Add --long-text windows.")
         if self.stride is not None and self.stride > (room := self.window_room(tokenizer)):
             raise InputError(
                 f"--stride {self.stride} would skip tokens, as a window may hold only {room}. "
@@ -102,7 +108,9 @@ class TrainableTask(Task):
     architecture: ClassVar[str]  # the transformers class that computes the same
     problem_type: ClassVar[str | None] = None
     metric: ClassVar[str]  # picks the best checkpoint
+    answer_key: ClassVar[str]  # the part of a prediction that is scored
     default_model: ClassVar[str] = "base"
+    own_settings: ClassVar[tuple[str, ...]] = ()  # fine-tuning settings that only it takes
     paper: ClassVar[PaperSettings] = PaperSettings()
     labels: tuple[str, ...] = ()
 
@@ -115,6 +123,11 @@ class TrainableTask(Task):
     @abstractmethod
     def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
         """The task with the labels, and whatever else, that the training data determine."""
+
+    @classmethod
+    def for_gold(cls, dataset: Dataset) -> Self:
+        """The task as far as a gold file shows it, for scoring without a model."""
+        return cls()
 
     @classmethod
     def from_config(cls, labels: tuple[str, ...], own: Mapping[str, Any]) -> Self:
@@ -161,6 +174,14 @@ class TrainableTask(Task):
         """The task with its thresholds set from validation data."""
         return self
 
+    def for_scoring(self, records: Sequence[Record]) -> Self:
+        """The task under the rules that these labelled records imply."""
+        return self
+
+    @abstractmethod
+    def parse(self, answer: Any, record: Record) -> Any:
+        """The value of `answer_key`, from a predictions file's cell."""
+
     @abstractmethod
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics: ...
 
@@ -180,3 +201,12 @@ def softmax(logits: Array) -> Array:
 def require_segments(config: EncoderConfig) -> None:
     if config.type_vocab_size < 2:
         raise ModelError("This model has one segment type, so it cannot read pairs. Use another.")
+
+
+def check_layers(layers: Sequence[int], config: EncoderConfig) -> None:
+    depth = config.num_hidden_layers
+    if wrong := [layer for layer in layers if not -depth - 1 <= layer <= depth]:
+        raise InputError(
+            f"The model has no layer {wrong[0]}. --layers takes 0 (the embeddings) to {depth}, "
+            f"or -1 (the last) to {-depth - 1}."
+        )

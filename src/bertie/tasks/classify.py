@@ -16,7 +16,7 @@ from bertie.formats.records import Dataset, Record, required_text
 from bertie.settings import FinetuneSettings
 from bertie.tasks.base import Arrays, Encoded, Metrics, Prediction, softmax
 from bertie.tasks.metrics import class_scores
-from bertie.tasks.names import match_names, report_rare
+from bertie.tasks.names import match_names, report_rare, spelt_as_in
 from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
 
 
@@ -26,6 +26,7 @@ class Classify(PooledTask):
     problem_type = "single_label_classification"
     metric = "accuracy"
     loss = "softmax"
+    answer_key = "label"
 
     @classmethod
     def label_reader(cls, columns: TextColumns) -> Callable[[list[Any]], str]:
@@ -44,6 +45,10 @@ class Classify(PooledTask):
             )
         report_rare(names, dataset.source)
         return cls(labels=sorted_names(names), paired=dataset.records[0].pair is not None)
+
+    @classmethod
+    def for_gold(cls, dataset: Dataset) -> Self:
+        return cls(labels=sorted_names(record.label for record in dataset.records))
 
     def accept(self, records: Sequence[Record], source: str) -> None:
         super().accept(records, source)
@@ -64,6 +69,9 @@ class Classify(PooledTask):
         scores = {self.labels[index]: float(probabilities[index]) for index in ranked}
         label = self.labels[ranked[0]]
         return {"label": label, "score": scores[label], "scores": scores}
+
+    def parse(self, answer: Any, record: Record) -> Any:
+        return spelt_as_in(self.labels, required_text(answer, "label"))
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
         from sklearn import metrics

@@ -9,12 +9,12 @@ import numpy as np
 
 from bertie.batch import FIRST_ROW, Array
 from bertie.config import EncoderConfig
-from bertie.errors import InputError, ModelError, listed
+from bertie.errors import ModelError, listed
 from bertie.files import read_json, read_json_object
 from bertie.formats.records import Record
 from bertie.outputs import Output
 from bertie.settings import Pooling
-from bertie.tasks.base import Arrays, Encoded, Prediction, Task
+from bertie.tasks.base import Arrays, Encoded, Prediction, Task, check_layers
 from bertie.tasks.lengths import fit, tokenise_pairs
 from bertie.tokenizer import Tokenizer
 
@@ -101,15 +101,6 @@ class Embed(Task):
         if self.normalize:
             vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
         return vectors.astype(np.float32)
-
-
-def check_layers(layers: Sequence[int], config: EncoderConfig) -> None:
-    depth = config.num_hidden_layers
-    if wrong := [layer for layer in layers if not -depth - 1 <= layer <= depth]:
-        raise InputError(
-            f"The model has no layer {wrong[0]}. --layers takes 0 (the embeddings) to {depth}, "
-            f"or -1 (the last) to {-depth - 1}."
-        )
 
 
 def _sentence_pooling(options: dict[str, Any], has_prompt: bool, name: str) -> Pooling:

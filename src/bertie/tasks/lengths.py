@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bertie.batch import Array
+from bertie.batch import Array, TokenSequence
 from bertie.formats.records import Record
 from bertie.tasks.base import Task
 from bertie.tokenizer import Tokenizer
@@ -77,3 +77,39 @@ def _both_ends(ids: Ids, length: int) -> Ids:
     """A quarter of the room for the head and the rest for the tail."""
     head = length // 4
     return ids[:head] + ids[len(ids) - (length - head) :]
+
+
+def read_each_once(
+    part: Part, wanted: Array, output: str, task: Task, tokenizer: Tokenizer
+) -> tuple[list[TokenSequence], list[int], bool]:
+    """Sequences that read each `wanted` position of the uncut input where it has most context.
+
+    Also gives the positions in the order in which they are read, and whether any token was lost.
+    """
+    whole = tokenizer.sequence(*part, {}).ids
+    first, second = len(part[0]), len(part[1] or ())
+    end = len(whole) - 1
+    # Fitting positions in place of ids tells where each token of each window came from.
+    numbered = (
+        list(range(1, first + 1)),
+        None if part[1] is None else list(range(end - second, end)),
+    )
+    parts, truncated = fit(numbered, task, tokenizer)
+    between = range(first + 1, end - second)
+    windows = [np.array([0, *a, *between, *(b or ()), end]) for a, b in parts]
+
+    owners, best = np.full(len(whole), -1), np.full(len(whole), -1)
+    for index, places in enumerate(windows):
+        context = np.minimum(np.arange(len(places)), np.arange(len(places))[::-1])
+        owners[places[context > best[places]]] = index
+        best[places] = np.maximum(best[places], context)
+    owners[end] = len(windows) - 1
+
+    sequences, read = [], []
+    for index, ((a, b), places) in enumerate(zip(parts, windows, strict=True)):
+        rows = np.flatnonzero((owners[places] == index) & wanted[places])
+        if len(rows) or not index:
+            ids = whole[a].tolist(), None if b is None else whole[b].tolist()
+            sequences.append(tokenizer.sequence(*ids, {output: rows}))
+            read += places[rows].tolist()
+    return sequences, read, truncated

@@ -32,6 +32,12 @@ def match_names(found: Iterable[str], labels: Sequence[str], source: str) -> dic
     return {name: label or name for name, label in matched.items()}
 
 
+def spelt_as_in(labels: Sequence[str], name: str) -> str:
+    if name in labels:
+        return name
+    return next((label for label in labels if label_key(label) == label_key(name)), name)
+
+
 def report_rare(names: Iterable[str], source: str) -> None:
     rare = [f"{name} ({count})" for name, count in Counter(names).most_common() if count < _RARE]
     if rare:

@@ -7,7 +7,7 @@ from typing import Any
 from bertie.errors import InputError, counted, listed, suggestion
 from bertie.formats.columns import as_list, choose_columns
 from bertie.formats.labels import kind_of_labels
-from bertie.formats.records import Dataset, Record, Table
+from bertie.formats.records import Dataset, Table
 from bertie.formats.sources import Source, read_table
 from bertie.notes import note
 from bertie.settings import ReadSettings
@@ -31,7 +31,7 @@ def read_labelled(source: Source, settings: ReadSettings) -> tuple[type[Trainabl
 
 
 def read_for(
-    task: Task,
+    kind: type[Task],
     source: Source,
     settings: ReadSettings,
     remembered: Mapping[str, Any],
@@ -39,22 +39,9 @@ def read_for(
 ) -> tuple[Table, Dataset]:
     """Reads a file for a model, through the columns that it was trained on where they are there."""
     names = [str(name) for columns in remembered.values() for name in as_list(columns)]
-    table = read_table(source, replace(settings, task=task.name), labelled, names)
-    dataset = _records(type(task), table, _with_columns(settings, remembered, table), labelled)
-    task.accept(dataset.records, dataset.source)
+    table = read_table(source, replace(settings, task=kind.name), labelled, names)
+    dataset = _records(kind, table, _with_columns(settings, remembered, table), labelled)
     return table, dataset
-
-
-def record_of(value: Any) -> Record:
-    """A string is a text, a tuple is a pair, and a dict holds named fields."""
-    if isinstance(value, str):
-        return Record(value)
-    if isinstance(value, tuple) and len(value) == 2 and all(isinstance(v, str) for v in value):
-        return Record(*value)
-    raise InputError(
-        f"Cannot read {value!r:.80}. An input is a text, a tuple of two texts, or a dict of "
-        "named fields; many inputs go in a list."
-    )
 
 
 def _with_columns(

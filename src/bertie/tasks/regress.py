@@ -26,6 +26,7 @@ class Regress(PooledTask):
     problem_type = "regression"
     metric = "r2"
     loss = "squared"
+    answer_key = "value"
     labels: tuple[str, ...] = ("value",)
     # Training sees standardised targets, so that prices learn as well as ratings do.
     target_mean: float = 0.0
@@ -63,6 +64,9 @@ class Regress(PooledTask):
 
     def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         return {"value": float(mean_logits(results)[0])}
+
+    def parse(self, answer: Any, record: Record) -> Any:
+        return parse_number(answer)
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
         from scipy import stats

@@ -49,7 +49,9 @@ def report_conflicts(dataset: Dataset) -> None:
     conflicts: dict[int, int] = {}
     for record in dataset.records:
         earlier = first.setdefault(record.content, record)
-        if earlier.label != record.label:
+        # Spans are places in a text, so only an exact copy can contradict them.
+        comparable = not isinstance(record.label, list) or earlier.text == record.text
+        if comparable and earlier.label != record.label:
             conflicts.setdefault(earlier.line, record.line)
     if conflicts:
         lines = next(iter(conflicts.items()))

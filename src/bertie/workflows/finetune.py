@@ -10,7 +10,8 @@ from bertie.folder import ModelFolder, claim_folder
 from bertie.formats.records import Dataset, Record
 from bertie.formats.sources import Source
 from bertie.notes import note, warn
-from bertie.settings import FinetuneSettings, PathLike
+from bertie.settings import FinetuneSettings, PathLike, flag
+from bertie.tasks import TASKS
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.reading import read_for, read_labelled
 from bertie.tasks.splitting import hold_out, report_conflicts, report_overlap
@@ -42,6 +43,7 @@ def finetune(
     claim_folder(out, options.overwrite)
 
     kind, training = read_labelled(data, options)
+    _refuse_foreign_settings(kind, options)
     task = kind.for_training(training, options)
     report_conflicts(training)
     validation, testing = (
@@ -54,6 +56,8 @@ def finetune(
 
     folder = ModelFolder(options.model or kind.default_model)
     task = adjusted(_with_length(task, options, folder), options, folder)
+    if options.head == "bilstm" and options.freeze is None:
+        options = replace(options, freeze=folder.config.num_hidden_layers)
     if (options.freeze or 0) > folder.config.num_hidden_layers:
         layers = counted(folder.config.num_hidden_layers, "layer")
         raise InputError(f"--freeze {options.freeze} is more than the model's {layers}.")
@@ -79,10 +83,20 @@ def finetune(
     return model
 
 
+def _refuse_foreign_settings(kind: type[TrainableTask], options: FinetuneSettings) -> None:
+    for other in TASKS.values():
+        for name in set(other.own_settings) - set(kind.own_settings):
+            if getattr(options, name) not in (None, False, "linear"):
+                raise InputError(
+                    f"{flag(name)} is for {other.name}, not {kind.name}. Leave it out."
+                )
+
+
 def _read_beside(
     training: Dataset, source: Source, task: TrainableTask, options: FinetuneSettings
 ) -> Dataset:
-    _, dataset = read_for(task, source, options, training.columns, labelled=True)
+    _, dataset = read_for(type(task), source, options, training.columns, labelled=True)
+    task.accept(dataset.records, dataset.source)
     report_overlap(training, dataset)
     return dataset
 
@@ -106,5 +120,9 @@ def _with_length(
     task: TrainableTask, options: FinetuneSettings, folder: ModelFolder
 ) -> TrainableTask:
     """Without padding, a high limit costs nothing on short texts."""
-    wanted = task.paper.max_length if options.recipe == "paper" else task.max_length
+    wanted = (
+        min(task.paper.max_length, task.max_length)
+        if options.recipe == "paper"
+        else task.max_length
+    )
     return replace(task, max_length=min(wanted, folder.config.max_position_embeddings))

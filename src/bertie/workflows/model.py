@@ -1,19 +1,15 @@
 """A loaded model, and the three things that it does."""
 
-import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from bertie.errors import InputError, counted
+from bertie.errors import InputError
 from bertie.folder import ModelFolder
-from bertie.formats import writing
-from bertie.formats.records import Record, Table
 from bertie.formats.sources import Source
+from bertie.formats.writing import JSON_SUFFIXES, check_destination
 from bertie.notes import note, warn
 from bertie.outputs import Output
 from bertie.predictor import Predictor, score_all
@@ -25,11 +21,15 @@ from bertie.settings import (
     ReadSettings,
     RunSettings,
 )
-from bertie.tasks.base import Metrics, Prediction, Task, TrainableTask
-from bertie.tasks.embed import Embed
-from bertie.tasks.reading import read_for, record_of
+from bertie.tasks.base import Metrics, Task, TrainableTask
+from bertie.tasks.features import Features, split_at_separator
+from bertie.tasks.pretrained import PRETRAINED_TASKS
+from bertie.tasks.qa import N_BEST
+from bertie.tasks.reading import read_for
 from bertie.weights import Tensors
-from bertie.workflows.heads import adjusted, no_head, trained_task
+from bertie.workflows import results
+from bertie.workflows.heads import adjusted, embedding_task, no_head, pretrained_task, trained_task
+from bertie.workflows.inputs import Inputs
 
 if TYPE_CHECKING:
     from bertie.nn import Encoder
@@ -82,28 +82,46 @@ class Model:
         inputs: Any = None,
         *,
         pair: str | None = None,
+        context: str | None = None,
+        choice: Sequence[str] = (),
         input: Source = None,
         out: PathLike | None = None,
         **settings: Any,
     ) -> Any:
-        """One prediction for one input; a list for a list, a data frame or an `input` file."""
+        """One prediction for one input; a list for a list, a data frame or an `input` file.
+
+        A `pair`, a `context` or the `choice` list goes with every text of `inputs`.
+        """
         options = PredictSettings.of(self._merged(settings))
-        task = adjusted(self._task_for(options), options, self._folder)
+        given = Inputs(inputs, input, pair if context is None else context, choice)
+        task: Task
+        if self._trained is None and (context is not None or choice):
+            raise no_head(self._folder)
+        if self._trained is None:
+            table, records = given.read(PRETRAINED_TASKS["fill-mask"], options, {})
+            task = pretrained_task(self._folder, options.task, records)
+        else:
+            task = self._trained_for(options)
+            table, records = given.read(type(task), options, self._columns)
+        if choice and task.name != "choice":
+            raise InputError(f"--choice does not apply to {task.name}. Leave it out.")
+        task = adjusted(task, options, self._folder)
+        task.accept(records, table.source if table else "the input")
         if out is not None:
-            suffixes = (*writing.JSON_SUFFIXES, *writing.TABLE_SUFFIXES)
-            writing.check_destination(Path(out), suffixes, inputs if input is None else input)
-        table, records = self._read(task, inputs, pair, input, options)
+            check_destination(Path(out), results.prediction_suffixes(task), given.source)
+            task = task if Path(out).suffix else replace(task, top_k=task.top_k or N_BEST)
         predictions = list(self._predictor(task, options).predict(records))
         if out is not None:
-            _write_predictions(Path(out), table, records, predictions)
-        return predictions[0] if _is_single(inputs) else predictions
+            results.write_predictions(Path(out), task, table, records, predictions)
+        return predictions[0] if given.is_single else predictions
 
     def evaluate(self, data: Source, **settings: Any) -> Metrics:
         """The task's metrics on a labelled file, list of dicts or data frame."""
         options = EvaluateSettings.of(self._merged(settings))
-        task = adjusted(self._task_for(options), options, self._folder)
-        assert isinstance(task, TrainableTask)
-        _, dataset = read_for(task, data, options, self._columns, labelled=True)
+        task = adjusted(self._trained_for(options), options, self._folder)
+        _, dataset = read_for(type(task), data, options, self._columns, labelled=True)
+        task.accept(dataset.records, dataset.source)
+        task = task.for_scoring(dataset.records)
         predictions = self._predictor(task, options).predict(dataset.records)
         metrics = score_all(task, dataset.records, predictions)
         if doubt := task.doubt(metrics):
@@ -120,22 +138,30 @@ class Model:
         details: bool = False,
         **settings: Any,
     ) -> Any:
-        """A vector for one input, and a matrix for many. With `details`, dicts with the flags."""
+        """A vector for one input and a matrix for many; for tokens or words, a matrix for each.
+
+        With `details`, dicts that also hold the flags and the tokens.
+        """
         options = EmbedSettings.of(self._merged(settings))
-        task = adjusted(self._embedding_task(options), options, self._folder)
+        given, task = Inputs(inputs, input, pair), embedding_task(self._folder, options)
+        original, width = options.format == "original", task.width(self._folder.config)
         if out is not None:
-            suffixes = (*writing.JSON_SUFFIXES, ".npy")
-            writing.check_destination(Path(out), suffixes, inputs if input is None else input)
-        _, records = self._read(task, inputs, pair, input, options)
-        results = list(self._predictor(task, options).predict(records))
-        vectors = [result["embedding"] for result in results]
-        matrix = np.stack(vectors) if vectors else np.zeros((0, task.width(self._folder.config)))
-        if out is not None and Path(out).suffix.lower() == ".npy":
-            writing.write_matrix(Path(out), matrix)
-        elif out is not None:
-            writing.write_json_lines(Path(out), results)
-        answer = results if details else matrix
-        return answer[0] if _is_single(inputs) else answer
+            suffixes = JSON_SUFFIXES if original else results.EMBEDDING_SUFFIXES
+            check_destination(Path(out), suffixes, given.source)
+        _, records = given.read(type(task), options, self._columns)
+        for record in records if original else ():
+            split_at_separator(record)
+        answers: Any = list(self._predictor(task, options).predict(records))
+        if original and isinstance(task, Features):
+            answers = [task.as_original(index, answer) for index, answer in enumerate(answers)]
+        if out is not None:
+            results.write_embeddings(Path(out), answers, width)
+        if not (details or original):
+            pooled = not isinstance(task, Features)
+            answers = (
+                results.stacked(answers, width) if pooled else [a["embedding"] for a in answers]
+            )
+        return answers[0] if given.is_single else answers
 
     @property
     def _columns(self) -> Mapping[str, Any]:
@@ -148,7 +174,7 @@ class Model:
             if value is not None or name not in self._defaults
         }
 
-    def _task_for(self, options: ReadSettings) -> Task:
+    def _trained_for(self, options: ReadSettings) -> TrainableTask:
         if self._trained is None:
             raise no_head(self._folder)
         if options.task not in (None, self._trained.name):
@@ -157,41 +183,6 @@ class Model:
                 "Leave out --task, or fine-tune a model for it."
             )
         return self._trained
-
-    def _embedding_task(self, options: EmbedSettings) -> Embed:
-        folder = self._folder
-        task = Embed(
-            max_length=folder.config.max_position_embeddings,
-            layers=tuple(options.layers or [-1]),
-            combine=options.combine,
-        )
-        if (folder.path / "modules.json").exists():
-            return task.as_sentence_model(folder.path, folder.name, options.pooling is not None)
-        return task
-
-    def _read(
-        self, task: Task, inputs: Any, pair: str | None, file: Source, options: ReadSettings
-    ) -> tuple[Table | None, list[Record]]:
-        if (inputs is None) == (file is None):
-            raise InputError("Give either texts or an --input file, and not both.")
-        if _is_single(inputs):
-            inputs = [inputs]
-        if file is None and (isinstance(inputs, os.PathLike) or _is_frame(inputs)):
-            file = inputs
-        elif file is None:
-            inputs = list(inputs) if isinstance(inputs, Iterable) else [inputs]
-            if inputs and all(isinstance(value, Mapping) for value in inputs):
-                file = inputs
-        if pair is not None:
-            if file is not None:
-                raise InputError("--pair goes with texts. For a file, name a --text-pair column.")
-            inputs = [(text, pair) for text in inputs]
-        if file is not None:
-            table, dataset = read_for(task, file, options, self._columns, labelled=False)
-            return table, dataset.records
-        records = [replace(record_of(value), line=n) for n, value in enumerate(inputs, 1)]
-        task.accept(records, "the input")
-        return None, records
 
     def _predictor(self, task: Task, options: RunSettings) -> Predictor:
         from bertie.nn.device import pick_device
@@ -212,26 +203,3 @@ class Model:
                 self._networks[outputs, str(device)] = network.to(device).eval()
         runner = TorchRunner(self._networks[outputs, str(device)], options.token_budget)
         return Predictor(task, folder.tokenizer, runner)
-
-
-def _is_single(inputs: Any) -> bool:
-    return isinstance(inputs, str | tuple | Mapping)
-
-
-def _is_frame(inputs: Any) -> bool:
-    return hasattr(type(inputs), "columns") or hasattr(type(inputs), "column_names")
-
-
-def _write_predictions(
-    out: Path, table: Table | None, records: list[Record], predictions: list[Prediction]
-) -> None:
-    if out.suffix.lower() in writing.JSON_SUFFIXES:
-        writing.write_json_lines(out, predictions)
-    elif table is None:
-        paired = any(record.pair is not None for record in records)
-        rows = [[record.text, record.pair][: 1 + paired] for record in records]
-        writing.write_table(out, ["text", "text_pair"][: 1 + paired], rows, predictions)
-    else:
-        cells = dict(table.rows)
-        writing.write_table(out, table.columns, [cells[r.line] for r in records], predictions)
-    note(f"Wrote {counted(len(predictions), 'prediction')} to {out}.")

@@ -20,6 +20,8 @@ _DIRECT_SETTINGS = (
     "validate_every",
 )
 _MOST_HELD_OUT = 2000
+# A head on a frozen encoder starts from nothing, and has nothing to forget.
+_HEAD_ONLY_RATE = 2e-3
 
 
 def default_rate(config: EncoderConfig) -> float:
@@ -57,6 +59,8 @@ def plan_finetuning(
             "Raise --epochs or lower --batch-size."
         )
 
+    rate = task.paper.lr if paper else default_rate(config)
+    head_only = settings.freeze == config.num_hidden_layers
     epoch = math.ceil(examples / batch_size)
     recipe: dict[str, Any] = {
         "bias_correction": not paper,
@@ -66,7 +70,7 @@ def plan_finetuning(
     return Plan(
         steps=steps,
         warmup_steps=int(steps * (0.1 if settings.warmup is None else settings.warmup)),
-        lr=settings.lr or (task.paper.lr if paper else default_rate(config)),
+        lr=settings.lr or (_HEAD_ONLY_RATE if head_only else rate),
         batch_size=batch_size,
         seed=settings.seed,
         token_budget=settings.token_budget or token_budget,

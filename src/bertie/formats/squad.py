@@ -1,0 +1,165 @@
+"""Questions with passages: SQuAD's nested JSON, flat rows, and the original's prediction files."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from bertie.errors import InputError, counted, listed
+from bertie.formats.columns import as_list
+from bertie.formats.objects import table_of_objects
+from bertie.formats.records import (
+    BadRowError,
+    Dataset,
+    Record,
+    Table,
+    as_structure,
+    cell_text,
+    is_empty,
+    required_text,
+)
+from bertie.notes import note, warn
+from bertie.settings import ReadSettings
+
+_ROLES = {
+    "text": ("question", "query", "text"),
+    "text_pair": ("context", "passage", "paragraph", "text_pair"),
+    "label": ("answers", "answer", "answer_text"),
+}
+
+
+class Answer(NamedTuple):
+    text: str
+    start: int | None  # None where the passage does not hold the text
+
+
+def is_squad(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(a, dict) and "paragraphs" in a for a in value)
+
+
+def flatten_squad(articles: list[Any], source: str) -> Table:
+    """A row for each question, numbered from 1."""
+
+    def questions() -> Iterator[dict[str, Any]]:
+        for number, article in enumerate(articles):
+            title = article.get("title", str(number))
+            for paragraph in article["paragraphs"]:
+                for entry in paragraph["qas"]:
+                    yield {"title": title, "context": paragraph["context"], **entry}
+
+    try:
+        return table_of_objects(source, enumerate(questions(), 1))
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{source} is not in SQuAD's layout ({error!r}). Each article needs 'paragraphs', and "
+            "each paragraph a 'context' and 'qas'."
+        ) from None
+
+
+def holds_questions(table: Table) -> bool:
+    has_choices = table.find("choices", "options") is not None
+    return not has_choices and all(table.find(*names) is not None for names in _ROLES.values())
+
+
+def read_questions(table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
+    """A record's text is its question, its pair the passage, and its label a list of `Answer`."""
+    columns = {
+        role: _column(table, settings, role) for role in _ROLES if labelled or role != "label"
+    }
+    identity, title = table.find("id", "qid"), table.find("title")
+    start_column, impossible = table.find("answer_start"), table.find("is_impossible")
+    repaired = 0
+
+    def read_row(cells: list[Any]) -> Record:
+        nonlocal repaired
+        question = cells[columns["text"]]
+        question = required_text(question, "question") if labelled else cell_text(question)
+        context = cell_text(cells[columns["text_pair"]], "context")
+        record = Record(question, context)
+        record.id = None if identity is None else cell_text(cells[identity], "id") or None
+        record.document = context if title is None else cell_text(cells[title], "title") or context
+        if labelled:
+            start = None if start_column is None else cells[start_column]
+            given = _given_answers(cells[columns["label"]], start)
+            if impossible is not None and str(cells[impossible]).lower() in ("true", "1"):
+                given = []
+            record.label = [_located(answer, context) for answer in given]
+            pairs = zip(given, record.label, strict=True)
+            repaired += sum(a != b and None not in (a.start, b.start) for a, b in pairs)
+        return record
+
+    dataset = table.records(read_row, **{role: table.columns[i] for role, i in columns.items()})
+    if repaired:
+        note(f"{table.source}: repaired the offsets of {counted(repaired, 'answer')}.")
+    if lost := [r.id or f"line {r.line}" for r in dataset.records if labelled and is_lost(r)]:
+        warn(f"{table.source}: the answer is not in the passage for {listed(lost, 5)}.")
+    return dataset
+
+
+def is_lost(record: Record) -> bool:
+    """True for a question that has answers, none of which is in its passage."""
+    return bool(record.label) and all(answer.start is None for answer in record.label)
+
+
+def prediction_files(predictions: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The original's three files, by name. A question without an id goes by its number from 1."""
+    by_id = {p.get("id", str(number)): p for number, p in enumerate(predictions, 1)}
+    if len(by_id) < len(predictions):
+        raise InputError("Some questions share an id. Make the ids distinct, or write a .jsonl.")
+
+    def candidates(prediction: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return [
+            {"text": c["answer"] or "", "probability": c["score"]}
+            | {key: c[key] for key in ("start_logit", "end_logit")}
+            for c in prediction.get("answers", ())
+        ]
+
+    return {
+        "predictions.json": {key: p["answer"] or "" for key, p in by_id.items()},
+        "nbest_predictions.json": {key: candidates(p) for key, p in by_id.items()},
+        "null_odds.json": {key: p["null_odds"] for key, p in by_id.items()},
+    }
+
+
+def _column(table: Table, settings: ReadSettings, role: str) -> int:
+    flag = "--" + role.replace("_", "-")
+    named = as_list(getattr(settings, role))
+    found = table.index(named[0], flag) if named else table.find(*_ROLES[role])
+    if found is None:
+        raise InputError(
+            f"{table.source} has no {_ROLES[role][0]!r} among the columns {listed(table.columns)}. "
+            f"Add it, or name its column with {flag}."
+        )
+    return found
+
+
+def _given_answers(cell: Any, start: Any) -> list[Answer]:
+    parsed = as_structure(cell)
+    # An answer may itself look like JSON, as "[1]" does.
+    if isinstance(parsed, dict) or (
+        isinstance(parsed, list) and all(isinstance(a, str | dict) for a in parsed)
+    ):
+        cell = parsed
+    if isinstance(cell, dict):
+        cell, start = cell.get("text", cell), cell.get("answer_start", cell.get("start"))
+    texts = list(cell) if isinstance(cell, list | tuple) else [cell]
+    starts = list(start) if isinstance(start, list | tuple) else [start]
+    answers = []
+    for index, text in enumerate(texts):
+        place = starts[index] if index < len(starts) else None
+        if isinstance(text, dict):
+            text, place = text.get("text", text), text.get("answer_start", text.get("start"))
+        try:
+            offset = None if is_empty(place) else int(float(str(place)))
+        except (ValueError, OverflowError):
+            raise BadRowError(f"the answer's start, {place!r}, is not a number") from None
+        if not is_empty(text):
+            answers.append(Answer(cell_text(text, "answer"), offset))
+    return answers
+
+
+def _located(answer: Answer, context: str) -> Answer:
+    """Without outer spaces, at the occurrence nearest to the stated start."""
+    text = answer.text.strip()
+    stated = max((answer.start or 0) + answer.text.index(text), 0)
+    nearby = (context.find(text, stated), context.rfind(text, 0, stated + len(text)))
+    found = [place for place in nearby if place >= 0]
+    return Answer(text, min(found, key=lambda place: abs(place - stated), default=None))

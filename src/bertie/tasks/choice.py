@@ -1,0 +1,194 @@
+"""Multiple choice: a sequence for each choice, a score from each `[CLS]`, a softmax over them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Example
+from bertie.config import EncoderConfig
+from bertie.errors import InputError, listed
+from bertie.formats.columns import as_list, choose_columns
+from bertie.formats.labels import label_key
+from bertie.formats.records import (
+    BadRowError,
+    Dataset,
+    Record,
+    Table,
+    as_structure,
+    cell_text,
+    column_key,
+    required_text,
+)
+from bertie.notes import note
+from bertie.outputs import Output
+from bertie.settings import FinetuneSettings, ReadSettings
+from bertie.tasks.base import (
+    LOGITS,
+    Arrays,
+    Encoded,
+    Metrics,
+    PaperSettings,
+    Prediction,
+    TrainableTask,
+    require_segments,
+    softmax,
+)
+from bertie.tasks.lengths import fit, tokenise_pairs
+from bertie.tokenizer import Tokenizer
+
+_CHOICE_COLUMN = re.compile(r"(?:ending|choice|option|answer|sol)(\d{1,3}|[a-z])")
+_LIST_NAMES = ("choices", "options", "endings")
+# A first text, and a second that each choice continues.
+_TEXT_NAMES = (("sent1", "sent2"), ("context", "question"), ("premise", "question"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(TrainableTask):
+    name = "choice"
+    architecture = "BertForMultipleChoice"
+    metric = "accuracy"
+    answer_key = "choice"
+    paper = PaperSettings(batch_size=16)
+    long_text_options = ("cut", "head-tail")
+    labels: tuple[str, ...] = ("score",)
+
+    @classmethod
+    def recognises(cls, table: Table) -> bool:
+        return bool(_choice_columns(table))
+
+    @classmethod
+    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
+        choice_columns = _choice_columns(table)
+        if not choice_columns:
+            raise InputError(
+                f"{table.source} has no choices among the columns {listed(table.columns)}. Add a "
+                "list called 'choices', or columns such as 'choice0' and 'choice1'."
+            )
+        for first, second in () if settings.text else _TEXT_NAMES:
+            if None not in (table.find(first), table.find(second)):
+                settings = replace(settings, text=first, text_pair=settings.text_pair or second)
+                break
+        answer = table.find("label", "answer", "answer_key", "correct")
+        if not as_list(settings.label) and answer is not None:
+            settings = replace(settings, label=answer + 1)
+        columns = choose_columns(table, settings, labelled)
+
+        def read_row(cells: list[Any]) -> Record:
+            record = columns.record(cells, allow_empty=True)
+            record.choices = _choices([cells[index] for index in choice_columns])
+            if labelled:
+                record.label = _index(cells[columns.label[0]], record.choices, first_number)
+            return record
+
+        first_number = labelled and _counts_from_one(table, columns.label[0], choice_columns)
+        return table.records(read_row, **columns.by_setting())
+
+    @classmethod
+    def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
+        return cls()
+
+    @classmethod
+    def from_config(cls, labels: tuple[str, ...], own: Any) -> Self:
+        return super().from_config(cls.labels, own)
+
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        super().check(config, tokenizer)
+        require_segments(config)
+
+    def accept(self, records: Sequence[Record], source: str) -> None:
+        if any(len(record.choices) < 2 for record in records):
+            raise InputError(
+                "This model picks among choices. Give two or more with --choice, or in Python a "
+                "dict with 'text' and 'choices'."
+            )
+
+    def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
+        return (Output(name=LOGITS, size=1, mixer="pooler", dropout=True, loss="group"),)
+
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
+        pairs = [
+            Record(record.text, f"{record.pair or ''} {choice}".lstrip())
+            for record in records
+            for choice in record.choices
+        ]
+        fitted = (fit(pair, self, tokenizer) for pair in tokenise_pairs(pairs, tokenizer))
+        items = []
+        for record in records:
+            own = [next(fitted) for _ in record.choices]
+            sequences = [tokenizer.sequence(*parts[0], {LOGITS: FIRST_ROW}) for parts, _ in own]
+            truncated = any(was_cut for _, was_cut in own)
+            items.append(Encoded(record, sequences, truncated, empty=not record.text.strip()))
+        return items
+
+    def examples(self, item: Encoded) -> list[Example]:
+        target = np.array([[item.record.label]], dtype=np.int64)
+        return [Example(item.sequences, {LOGITS: target}, {LOGITS: UNIT_WEIGHT})]
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        scores = softmax(np.array([result[LOGITS][0, 0] for result in results]))
+        return {"choice": int(scores.argmax()), "scores": scores.tolist()}
+
+    def parse(self, answer: Any, record: Record) -> Any:
+        return _index(answer, record.choices, 0)
+
+    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
+        right = sum(r.label == p["choice"] for r, p in zip(records, predictions, strict=True))
+        chance = sum(1 / len(record.choices) for record in records)
+        return {"accuracy": right / len(records), "chance_accuracy": chance / len(records)}
+
+    def doubt(self, metrics: Metrics) -> str | None:
+        guessing = metrics["accuracy"] <= metrics["chance_accuracy"]
+        return "it does no better than guessing" if guessing else None
+
+
+def _choice_columns(table: Table) -> list[int]:
+    """One column of lists, or a column for each choice, in the order of their names."""
+    if (column := table.find(*_LIST_NAMES)) is not None:
+        return [column]
+    matches = enumerate(_CHOICE_COLUMN.fullmatch(column_key(name)) for name in table.columns)
+    ordered = sorted((found[1].zfill(3), index) for index, found in matches if found)
+    return [index for _, index in ordered] if len(ordered) > 1 else []
+
+
+def _choices(cells: list[Any]) -> tuple[str, ...]:
+    values = as_structure(cells[0]) if len(cells) == 1 else cells
+    if not isinstance(values, list | tuple):
+        raise BadRowError("the choices should be a list")
+    choices = [cell_text(value, "choice") for value in values]
+    while choices and not choices[-1].strip():
+        choices.pop()
+    if len(choices) < 2 or not all(choice.strip() for choice in choices):
+        raise BadRowError("needs two or more choices, with no empty one between them")
+    return tuple(choices)
+
+
+def _counts_from_one(table: Table, label: int, choice_columns: list[int]) -> bool:
+    """True where no answer is 0, and the columns' names or the largest answer start from 1."""
+    numbers = {label_key(str(cell)) for cell in table.values(label)}
+    if "0" in numbers or not all(number.isdecimal() for number in numbers):
+        return False
+    from_one = column_key(table.columns[choice_columns[0]]).endswith("1")
+    for _, cells in table.rows:
+        values = (
+            as_structure(cells[choice_columns[0]]) if len(choice_columns) == 1 else choice_columns
+        )
+        from_one |= isinstance(values, list) and label_key(str(cells[label])) == str(len(values))
+    if from_one:
+        note(f"{table.source}: its answers count from 1. Predictions count from 0.")
+    return from_one
+
+
+def _index(cell: Any, choices: Sequence[str], first_number: int) -> int:
+    """The answer as a number, as the choice's own text, or as a letter."""
+    answer = required_text(cell, "label").strip()
+    key, texts = label_key(answer), [choice.strip() for choice in choices]
+    if key.isdecimal() and 0 <= int(key) - first_number < len(choices):
+        return int(key) - first_number
+    if answer in texts:
+        return texts.index(answer)
+    if len(key) == 1 and 0 <= ord(key) - ord("a") < len(choices):
+        return ord(key) - ord("a")
+    raise BadRowError(f"the label {answer!r} names none of the {len(choices)} choices")

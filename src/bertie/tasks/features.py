@@ -1,0 +1,89 @@
+"""The feature-based approach: hidden states for each token, or for each word's first piece."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bertie.formats.records import Dataset, Record, Table
+from bertie.formats.tagged import read_tagged, word_column
+from bertie.settings import ReadSettings
+from bertie.tasks.base import Arrays, Encoded, Prediction
+from bertie.tasks.embed import STATES, Embed
+from bertie.tasks.lengths import read_each_once
+from bertie.tasks.words import split_words
+from bertie.tokenizer import Tokenizer
+
+PAIR_SEPARATOR = " ||| "
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features(Embed):
+    """Pooling `none` gives every token, markers included, and `words` every word."""
+
+    name = "features"
+
+    @classmethod
+    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
+        if word_column(table, settings) is not None:
+            return read_tagged(table, settings, labelled)
+        return super().read(table, settings, labelled)
+
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
+        seconds = [Record(record.pair or "") for record in records]
+        split = zip(split_words(records, tokenizer), split_words(seconds, tokenizer), strict=True)
+        items = []
+        for record, (first, second) in zip(records, split, strict=True):
+            part = (first.ids, None if record.pair is None else second.ids)
+            ids = tokenizer.sequence(*part, {}).ids.tolist()
+            if self.pooling == "none":
+                names = dict(enumerate(map(tokenizer.token, ids)))
+            else:
+                sides = (
+                    (first, record.text, 1),
+                    (second, record.pair or "", len(ids) - 1 - len(second.ids)),
+                )
+                names = {
+                    shift + piece: text[start:end]
+                    for words, text, shift in sides
+                    for piece, (start, end) in zip(
+                        words.firsts.tolist(), words.offsets, strict=True
+                    )
+                }
+            wanted = np.isin(np.arange(len(ids)), list(names))
+            sequences, places, truncated = read_each_once(part, wanted, STATES, self, tokenizer)
+            items.append(Encoded(record, sequences, truncated, not any(part), (names, places)))
+        return items
+
+    def reduce(self, arrays: Arrays) -> Arrays:
+        return arrays
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        names, places = item.layout
+        vectors = np.concatenate([result[STATES] for result in results])[np.argsort(places)]
+        return {
+            self._unit: [names[place] for place in sorted(places)],
+            "embedding": self.finished(vectors),
+        }
+
+    @property
+    def _unit(self) -> str:
+        return "tokens" if self.pooling == "none" else "words"
+
+    def as_original(self, index: int, result: Prediction) -> dict[str, Any]:
+        """One line of the original's `extract_features.py`."""
+        names = result[self._unit]
+        features = []
+        for name, vector in zip(names, result["embedding"], strict=True):
+            values = np.split(vector.astype(np.float64).round(6), len(self.layers))
+            layers = [{"index": i, "values": v} for i, v in zip(self.layers, values, strict=True)]
+            features.append({"token": name, "layers": layers})
+        flags = {key: result[key] for key in ("truncated", "empty") if key in result}
+        return {"linex_index": index, "features": features} | flags
+
+
+def split_at_separator(record: Record) -> None:
+    """The original's input has ` ||| ` between the halves of a pair."""
+    if record.pair is None and record.words is None and PAIR_SEPARATOR in record.text:
+        record.text, _, record.pair = record.text.rpartition(PAIR_SEPARATOR)

@@ -1,0 +1,142 @@
+"""Any number of labels for each text or pair."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.errors import InputError, counted
+from bertie.formats.columns import TextColumns
+from bertie.formats.labels import flag_value, label_set, one_spelling, sorted_names
+from bertie.formats.records import BadRowError, Dataset, Record, is_empty
+from bertie.notes import note
+from bertie.settings import FinetuneSettings
+from bertie.tasks.base import Arrays, Encoded, Metrics, Prediction
+from bertie.tasks.metrics import micro_scores
+from bertie.tasks.names import match_names, report_rare, spelt_as_in
+from bertie.tasks.pooled import PooledTask, mean_logits
+
+# With fewer validation rows than this, a label's own threshold would fit their noise.
+_FEWEST_FOR_OWN_THRESHOLD = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multilabel(PooledTask):
+    name = "multilabel"
+    problem_type = "multi_label_classification"
+    metric = "f1"
+    loss = "sigmoid"
+    answer_key = "labels"
+    thresholds: tuple[float, ...] = ()  # one a label; without them, 0.5
+
+    @classmethod
+    def label_reader(cls, columns: TextColumns) -> Callable[[list[Any]], tuple[str, ...]]:
+        table = columns.table
+        if len(columns.label) > 1:
+            names = {index: table.columns[index] for index in columns.label}
+            return lambda cells: sorted_names(n for i, n in names.items() if _is_on(cells[i], n))
+        found: list[str] = []
+        for cell in table.values(columns.label[0]):
+            with suppress(BadRowError):  # reported when its row is read
+                found += label_set(cell)
+        spelling = one_spelling(found, table.source)
+        return lambda cells: sorted_names(spelling[n] for n in label_set(cells[columns.label[0]]))
+
+    @classmethod
+    def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
+        names = [name for record in dataset.records for name in record.label]
+        if not names:
+            raise InputError(f"No row of {dataset.source} has a label. Check --label.")
+        if bare := sum(not record.label for record in dataset.records):
+            note(
+                f"{dataset.source}: {counted(bare, 'row')} without a label, learnt as having none."
+            )
+        report_rare(names, dataset.source)
+        return cls(labels=sorted_names(names), paired=dataset.records[0].pair is not None)
+
+    @classmethod
+    def for_gold(cls, dataset: Dataset) -> Self:
+        return cls(labels=sorted_names(name for record in dataset.records for name in record.label))
+
+    def accept(self, records: Sequence[Record], source: str) -> None:
+        super().accept(records, source)
+        labelled = [record for record in records if record.label]
+        names = match_names((name for r in labelled for name in r.label), self.labels, source)
+        for record in labelled:
+            record.label = sorted_names(names[name] for name in record.label)
+
+    def strata(self, records: Sequence[Record]) -> list[str]:
+        """Each record's rarest label."""
+        counts = Counter(name for record in records for name in record.label)
+        return [min(record.label, key=counts.__getitem__, default="") for record in records]
+
+    def target(self, label: Sequence[str]) -> Array:
+        return np.array([[name in label for name in self.labels]], dtype=np.float32)
+
+    def tuned(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> Self:
+        """One threshold for the best micro F1, and its own for each label that is common enough."""
+        gold = np.concatenate([self.target(item.record.label) for item in items])
+        scores = np.stack([_probabilities(result) for result in results])
+        shared = _best_threshold(gold.ravel(), scores.ravel())
+        thresholds = [
+            _best_threshold(own, own_scores) if own.sum() >= _FEWEST_FOR_OWN_THRESHOLD else shared
+            for own, own_scores in zip(gold.T, scores.T, strict=True)
+        ]
+        return replace(self, thresholds=tuple(thresholds))
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        scores = _probabilities(results)
+        chosen = scores >= (self.thresholds or 0.5)
+        ranked = np.argsort(-scores, kind="stable")
+        return {
+            "labels": [self.labels[index] for index in ranked if chosen[index]],
+            "scores": {self.labels[index]: float(scores[index]) for index in ranked[: self.top_k]},
+        }
+
+    def parse(self, answer: Any, record: Record) -> Any:
+        return [spelt_as_in(self.labels, name) for name in label_set(answer)]
+
+    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
+        pairs = [
+            (set(r.label), set(p["labels"])) for r, p in zip(records, predictions, strict=True)
+        ]
+        gold = Counter(name for labels, _ in pairs for name in labels)
+        guessed = Counter(name for _, labels in pairs for name in labels)
+        right = Counter(name for labels, guess in pairs for name in labels & guess)
+        overall = {
+            "exact_match": sum(labels == guess for labels, guess in pairs) / len(pairs),
+            # Of always naming the commonest label, and no other.
+            "majority_f1": 2 * max(gold.values(), default=0) / (len(pairs) + gold.total()),
+        }
+        return overall | micro_scores(right, guessed, gold)
+
+    def doubt(self, metrics: Metrics) -> str | None:
+        if 0 < metrics["majority_f1"] < 1 and metrics["f1"] <= metrics["majority_f1"]:
+            return "its F1 is no better than that of always naming the commonest label"
+        return None
+
+
+def _is_on(cell: Any, column: str) -> bool:
+    value = False if is_empty(cell) else flag_value(cell)
+    if value is None:
+        raise BadRowError(f"column {column!r} should be 0 or 1, not {cell!r}")
+    return value
+
+
+def _probabilities(results: Sequence[Arrays]) -> Array:
+    return np.exp(-np.logaddexp(0, -mean_logits(results)))
+
+
+def _best_threshold(gold: Array, scores: Array) -> float:
+    """The middle of the gap between scores at which F1 is highest."""
+    if not gold.any():
+        return 0.5
+    order = np.argsort(-scores, kind="stable")
+    ranked = np.append(scores[order], 0.0)
+    f1 = 2 * np.cumsum(gold[order]) / (np.arange(1, len(gold) + 1) + gold.sum())
+    last = np.argmax(np.where(ranked[:-1] > ranked[1:], f1, -1))
+    return float(ranked[last] + ranked[last + 1]) / 2

@@ -1,0 +1,113 @@
+"""What a pre-trained checkpoint does as it is: fill in `[MASK]`, and judge the next sentence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bertie.batch import FIRST_ROW
+from bertie.config import EncoderConfig
+from bertie.errors import InputError, ModelError
+from bertie.formats.records import Record
+from bertie.outputs import Output
+from bertie.settings import LongText
+from bertie.tasks.base import Arrays, Encoded, Prediction, Task, require_segments, softmax
+from bertie.tasks.lengths import fit, read_each_once, tokenise_pairs
+from bertie.tokenizer import Tokenizer
+
+MASK = "[MASK]"
+WORDS, IS_NEXT = "words", "is_next"
+NEXT_SENTENCE_OUTPUT = Output(name=IS_NEXT, size=2, mixer="pooler", loss="softmax")
+
+
+def words_output(config: EncoderConfig) -> Output:
+    return Output(name=WORDS, size=config.vocab_size, mixer="transform", loss="softmax")
+
+
+def has_mask(record: Record) -> bool:
+    return MASK in record.text or MASK in (record.pair or "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FillMask(Task):
+    name = "fill-mask"
+    long_text_options = ("windows",)
+    long_text: LongText = "windows"
+    top_k: int | None = 5
+
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        super().check(config, tokenizer)
+        if tokenizer.mask_id is None:
+            raise ModelError(f"The model's vocabulary has no {MASK}. Use another model.")
+
+    def accept(self, records: Sequence[Record], source: str) -> None:
+        if bare := [record.line for record in records if not has_mask(record)]:
+            raise InputError(f"{source}, line {bare[0]}: there is no {MASK} to fill. Add one.")
+
+    def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
+        return (words_output(config),)
+
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
+        def with_masks(text: str) -> list[int]:
+            parts = tokenizer.ids(text.split(MASK))
+            return [piece for ids in parts for piece in (*ids, tokenizer.mask_id or 0)][:-1]
+
+        items = []
+        for record in records:
+            pair = None if record.pair is None else with_masks(record.pair)
+            part = (with_masks(record.text), pair)
+            masks = tokenizer.sequence(*part, {}).ids == tokenizer.mask_id
+            sequences, places, truncated = read_each_once(part, masks, WORDS, self, tokenizer)
+            layout = (tokenizer, np.flatnonzero(masks), places)
+            items.append(Encoded(record, sequences, truncated, layout=layout))
+        return items
+
+    def reduce(self, arrays: Arrays) -> Arrays:
+        best = np.argsort(-arrays[WORDS], kind="stable")[:, : self.top_k].copy()
+        return {"ids": best, "scores": np.take_along_axis(softmax(arrays[WORDS]), best, 1)}
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        """A mask that was cut off has no candidates."""
+        tokenizer, masks, places = item.layout
+        rows = (
+            row
+            for r in results
+            for row in zip(r["ids"].tolist(), r["scores"].tolist(), strict=True)
+        )
+        candidates = {
+            place: [{"token": tokenizer.token(i), "score": s} for i, s in zip(*row, strict=True)]
+            for place, row in zip(places, rows, strict=True)
+        }
+        return {"masks": [candidates.get(place, []) for place in masks]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class NextSentence(Task):
+    name = "next-sentence"
+    long_text_options = ("cut", "head-tail")
+
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        super().check(config, tokenizer)
+        require_segments(config)
+
+    def accept(self, records: Sequence[Record], source: str) -> None:
+        if any(record.pair is None for record in records):
+            raise InputError("Next-sentence prediction needs a second text. Give it with --pair.")
+
+    def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
+        return (NEXT_SENTENCE_OUTPUT,)
+
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
+        items = []
+        for record, whole in zip(records, tokenise_pairs(records, tokenizer), strict=True):
+            (part,), truncated = fit(whole, self, tokenizer)
+            sequence = tokenizer.sequence(*part, {IS_NEXT: FIRST_ROW})
+            items.append(Encoded(record, [sequence], truncated, empty=not all(whole)))
+        return items
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        # Class 0 is the true next segment.
+        return {"is_next": float(softmax(results[0][IS_NEXT][0])[0])}
+
+
+PRETRAINED_TASKS: dict[str, type[Task]] = {"fill-mask": FillMask, "next-sentence": NextSentence}

@@ -1,0 +1,278 @@
+"""Extractive question answering over sliding windows, decoded as in the original."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from bertie.batch import UNIT_WEIGHT, Array, Example
+from bertie.config import EncoderConfig
+from bertie.errors import InputError, Problem
+from bertie.formats.records import Dataset, Record, Table, cell_text
+from bertie.formats.squad import holds_questions, is_lost, read_questions
+from bertie.notes import note
+from bertie.outputs import Output
+from bertie.settings import FinetuneSettings, LongText, ReadSettings
+from bertie.tasks.base import (
+    Arrays,
+    Encoded,
+    Metrics,
+    PaperSettings,
+    Prediction,
+    TrainableTask,
+    require_segments,
+    softmax,
+)
+from bertie.tasks.lengths import best_windows, window_starts
+from bertie.tasks.words import piece_offsets
+from bertie.tokenizer import Tokenizer
+
+SPAN = "span"
+N_BEST = 20
+_LONGEST_QUESTION = 64
+_STRIDE = 128
+
+
+class _Layout(NamedTuple):
+    offsets: Array  # [pieces, 2] in the passage
+    starts: range  # each window's first piece
+    room: int  # pieces in a full window
+    shift: int  # where the passage begins in each sequence
+
+
+class _Candidate(NamedTuple):
+    start_logit: float
+    end_logit: float
+    start: int | None = None  # None for "no answer"
+    end: int | None = None
+
+    @property
+    def total(self) -> float:
+        return self.start_logit + self.end_logit
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuestionAnswering(TrainableTask):
+    name = "qa"
+    architecture = "BertForQuestionAnswering"
+    metric = "f1"
+    answer_key = "answer"
+    long_text_options = ("windows",)
+
+    labels: tuple[str, ...] = ("start", "end")
+    max_length: int = 384
+    long_text: LongText = "windows"
+    max_answer_length: int = 30  # pieces
+    always_answer: bool | None = None  # others' models do not say
+    no_answer_threshold: float = 0.0
+
+    @property
+    def paper(self) -> PaperSettings:  # type: ignore[override]
+        squad_1 = PaperSettings(lr=5e-5, max_length=384)
+        return squad_1 if self.always_answer else replace(squad_1, batch_size=48, epochs=2)
+
+    @classmethod
+    def recognises(cls, table: Table) -> bool:
+        return holds_questions(table)
+
+    @classmethod
+    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
+        return read_questions(table, settings, labelled)
+
+    @classmethod
+    def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
+        dataset.problems = [
+            Problem(r.line, f"the answer to {r.id or r.text!r} is not in its passage")
+            for r in filter(is_lost, dataset.records)
+        ]
+        dataset.records = [record for record in dataset.records if not is_lost(record)]
+        dataset.settle_problems(settings.skip_bad_rows)
+        if not any(record.label for record in dataset.records):
+            raise InputError(f"No question in {dataset.source} has an answer. Check --label.")
+        return cls(always_answer=all(record.label for record in dataset.records))
+
+    @classmethod
+    def from_config(cls, labels: tuple[str, ...], own: Any) -> Self:
+        return super().from_config(cls.labels, own)
+
+    def for_scoring(self, records: Sequence[Record]) -> Self:
+        if self.always_answer is None and all(record.label for record in records):
+            note("Every question has an answer, so the model must give one, as in SQuAD 1.1.")
+            return replace(self, always_answer=True)
+        return self
+
+    def window_room(self, tokenizer: Tokenizer) -> int:
+        return self.max_length - tokenizer.pair_markers - self._question_room
+
+    @property
+    def _question_room(self) -> int:
+        return min(_LONGEST_QUESTION, self.max_length // 2 - 1)
+
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        super().check(config, tokenizer)
+        require_segments(config)
+
+    def accept(self, records: Sequence[Record], source: str) -> None:
+        if any(record.pair is None for record in records):
+            raise InputError(
+                "A question needs a passage. Give it with --context, or in Python a dict with "
+                "'question' and 'context'."
+            )
+
+    def strata(self, records: Sequence[Record]) -> list[str]:
+        return [str(bool(record.label)) for record in records]
+
+    def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
+        return (Output(name=SPAN, size=2, loss="group"),)
+
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
+        contexts = list(dict.fromkeys(record.pair or "" for record in records))
+        passages = {
+            context: (pieces.ids, np.array(piece_offsets(context, pieces.offsets)).reshape(-1, 2))
+            for context, pieces in zip(contexts, tokenizer.pieces(contexts), strict=True)
+        }
+        every_row, items = np.arange(self.max_length), []
+        for record, whole in zip(records, tokenizer.ids([r.text for r in records]), strict=True):
+            question, (ids, offsets) = whole[: self._question_room], passages[record.pair or ""]
+            room = self.max_length - tokenizer.pair_markers - len(question)
+            starts = window_starts(len(ids), room, self.stride or min(_STRIDE, (room + 1) // 2))
+            windows = [tokenizer.sequence(question, ids[s : s + room], {}) for s in starts]
+            for window in windows:
+                window.rows = {SPAN: every_row[: len(window)]}
+            layout = _Layout(offsets, starts, room, len(question) + tokenizer.pair_markers - 1)
+            items.append(Encoded(record, windows, whole != question, not (ids and whole), layout))
+        return items
+
+    def examples(self, item: Encoded) -> list[Example]:
+        """A window without the whole answer learns to point at `[CLS]`."""
+        offsets, starts, room, shift = item.layout
+        first = last = -1
+        for answer in [answer for answer in item.record.label if answer.start is not None][:1]:
+            first = int(np.searchsorted(offsets[:, 1], answer.start, "right"))
+            last = int(np.searchsorted(offsets[:, 0], answer.start + len(answer.text))) - 1
+        examples = []
+        for start, window in zip(starts, item.sequences, strict=True):
+            inside = start <= first <= last < start + room
+            target = (np.array([[first, last]], dtype=np.int64) - start + shift) * inside
+            examples.append(Example([window], {SPAN: target}, {SPAN: UNIT_WEIGHT}))
+        return examples
+
+    def tuned(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> Self:
+        """The threshold with the best F1. It needs questions both with and without answers."""
+        if self.always_answer or len({bool(item.record.label) for item in items}) < 2:
+            return self
+        answering, odds, gains = replace(self, always_answer=True), [], []
+        for item, result in zip(items, results, strict=True):
+            prediction, gold = answering.decode(item, result), _gold_answers(item.record, False)
+            odds.append(prediction["null_odds"])
+            gains.append(_f1(prediction["answer"], gold) - _f1(None, gold))
+        order = np.argsort(odds)
+        # Answering the first n questions in this order, for each n from none to all.
+        totals = np.append(0, np.cumsum(np.array(gains)[order]))
+        edges = np.concatenate([[min(odds) - 2], np.sort(odds), [max(odds) + 2]])
+        best = np.argmax(np.where(np.diff(edges) > 0, totals, -np.inf))
+        return replace(self, no_answer_threshold=float(edges[best] + edges[best + 1]) / 2)
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        context = item.record.pair or ""
+        nothing = min((_Candidate(*r[SPAN][0].tolist()) for r in results), key=lambda c: c.total)
+        distinct: dict[str, _Candidate] = {}
+        for candidate in self._spans(item.layout, results):
+            distinct.setdefault(context[candidate.start : candidate.end], candidate)
+            if len(distinct) >= max(N_BEST, self.top_k or 0):
+                break
+        spans = list(distinct.values())
+        null_odds = nothing.total - spans[0].total if spans else 0.0
+        abstains = not spans or (not self.always_answer and null_odds > self.no_answer_threshold)
+        ranked = spans if spans and self.always_answer else [*spans, nothing]
+        ranked.sort(key=lambda candidate: -candidate.total)
+        answers = [
+            {"answer": None if c.start is None else context[c.start : c.end]}
+            | {"start": c.start, "end": c.end, "score": score}
+            for c, score in zip(
+                ranked, softmax(np.array([c.total for c in ranked])).tolist(), strict=True
+            )
+        ]
+        prediction: Prediction = answers[ranked.index(nothing if abstains else spans[0])] | {
+            "null_odds": null_odds
+        }
+        if self.top_k:
+            pairs = zip(answers[: self.top_k], ranked, strict=False)
+            prediction["answers"] = [
+                a | {"start_logit": c.start_logit, "end_logit": c.end_logit} for a, c in pairs
+            ]
+        return prediction
+
+    def _spans(self, layout: _Layout, results: Sequence[Arrays]) -> Iterator[_Candidate]:
+        """Best first: each window's top starts paired with its top ends."""
+        offsets, starts, room, shift = layout
+        owners = best_windows(len(offsets), starts, room)
+        found = []
+        for window, (start, result) in enumerate(zip(starts, results, strict=True)):
+            logits = result[SPAN]
+            firsts, lasts = np.argsort(-logits, axis=0, kind="stable")[:N_BEST].T - shift + start
+            stop = min(start + room, len(offsets))
+            firsts, lasts = (p[(p >= start) & (p < stop)] for p in (firsts, lasts))
+            firsts = firsts[owners[firsts] == window]
+            lengths = lasts - firsts[:, None] + 1
+            valid = np.nonzero((lengths > 0) & (lengths <= self.max_answer_length))
+            firsts, lasts = firsts[valid[0]], lasts[valid[1]]
+            scores = (logits[firsts - start + shift, 0], logits[lasts - start + shift, 1])
+            found.append(np.column_stack([*scores, offsets[firsts, 0], offsets[lasts, 1]]))
+        table = np.concatenate(found)
+        for row in table[np.argsort(-table[:, :2].sum(1), kind="stable")]:
+            yield _Candidate(float(row[0]), float(row[1]), int(row[2]), int(row[3]))
+
+    def parse(self, answer: Any, record: Record) -> Any:
+        return cell_text(answer, "answer")
+
+    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
+        """The official scorers. A prediction that lacks an `answer` key is wrong."""
+        answerable = np.array([bool(record.label) for record in records])
+        squad_1 = bool(answerable.all())
+        exact, f1 = np.zeros((2, len(records)))
+        for index, (record, prediction) in enumerate(zip(records, predictions, strict=True)):
+            if "answer" in prediction:
+                gold, words = _gold_answers(record, squad_1), _words(prediction["answer"])
+                exact[index] = words in gold
+                f1[index] = _f1(prediction["answer"], gold) if words or not squad_1 else 0
+        scores = {"exact_match": float(exact.mean()), "f1": float(f1.mean())}
+        if answerable.any() and not squad_1:
+            scores |= {
+                "has_answer_exact_match": float(exact[answerable].mean()),
+                "has_answer_f1": float(f1[answerable].mean()),
+                "no_answer_accuracy": float(exact[~answerable].mean()),
+                "never_answering_f1": float(1 - answerable.mean()),
+            }
+        return scores
+
+    def doubt(self, metrics: Metrics) -> str | None:
+        useless = metrics["f1"] <= metrics.get("never_answering_f1", 0) + 1e-9
+        return "it does no better than never answering" if useless else None
+
+
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def _words(answer: str | None) -> list[str]:
+    """SQuAD's normalisation: lower case, without punctuation or articles."""
+    return re.sub(
+        r"\b(?:an?|the)\b", " ", (answer or "").lower().translate(_NO_PUNCTUATION)
+    ).split()
+
+
+def _gold_answers(record: Record, squad_1: bool) -> list[list[str]]:
+    """Only the 2.0 scorer drops answers that normalise to nothing."""
+    answers = [_words(answer.text) for answer in record.label]
+    return [words for words in answers if words or squad_1] or [[]]
+
+
+def _f1(answer: str | None, gold: list[list[str]]) -> float:
+    words = _words(answer)
+    if not words:
+        return float([] in gold)
+    return max(2 * (Counter(words) & Counter(g)).total() / (len(words) + len(g)) for g in gold)

@@ -1,0 +1,254 @@
+"""Tagging: a tag from the first piece of each word, and whole entities out."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Self
+
+import numpy as np
+
+from bertie.batch import Array, Example, TokenSequence
+from bertie.config import EncoderConfig
+from bertie.errors import InputError
+from bertie.folder import OWN_MODEL_TYPE
+from bertie.formats.labels import sorted_names
+from bertie.formats.records import Dataset, Record, Span, Table
+from bertie.formats.tagged import holds_tagged_text, read_spans, read_tagged
+from bertie.formats.tags import OUTSIDE, chunks_of, has_prefix, split_tag, tags_of
+from bertie.outputs import Combine, Mixer, Output
+from bertie.settings import FinetuneSettings, LongText, ReadSettings
+from bertie.tasks.base import (
+    LOGITS,
+    Arrays,
+    Encoded,
+    Metrics,
+    PaperSettings,
+    Prediction,
+    TrainableTask,
+    check_layers,
+    softmax,
+)
+from bertie.tasks.lengths import best_windows, window_starts
+from bertie.tasks.metrics import micro_scores
+from bertie.tasks.names import match_names, report_rare
+from bertie.tasks.words import Words, has_compounds, split_words
+from bertie.tokenizer import Tokenizer
+
+# A model that has seen only sentences tags poorly far into a long window.
+_SENTENCE_WINDOW = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tag(TrainableTask):
+    name = "tag"
+    architecture = "BertForTokenClassification"
+    metric = "f1"
+    answer_key = "entities"
+    default_model = "base-cased"
+    paper = PaperSettings(lr=5e-5, max_length=512)
+    own_settings = ("head", "layers", "combine", "document_context")
+    long_text_options = ("windows",)
+
+    long_text: LongText = "windows"
+    plain: bool = False  # each word has a tag of its own, as with parts of speech
+    # Ours learn IOB2 and are held to it. Others' may use IOB1, where an entity opens with I-.
+    strict: bool = False
+    compounds: bool = True  # raw text keeps `a-b` as one word, as the training corpus did
+    document_context: bool = False
+    head: str = "linear"
+    layers: tuple[int, ...] = (-1,)
+    combine: Combine = "join"
+
+    @classmethod
+    def recognises(cls, table: Table) -> bool:
+        return holds_tagged_text(table)
+
+    @classmethod
+    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
+        return read_tagged(table, settings, labelled)
+
+    @classmethod
+    def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
+        records, plain = dataset.records, dataset.plain_tags
+        found = [span.label for record in records for span in record.label]
+        if not found:
+            raise InputError(f"{dataset.source} marks no entity, so there is nothing to learn.")
+        if settings.document_context and records[0].document is None:
+            raise InputError(
+                "--document-context needs sentences in documents: a CoNLL file, or word lists with "
+                "a 'document' field. A text with spans is its own context."
+            )
+        report_rare(found, dataset.source)
+        types = sorted_names(found)
+        return cls(
+            labels=types if plain else (OUTSIDE, *(f"{r}-{kind}" for kind in types for r in "BI")),
+            plain=plain,
+            strict=not plain,
+            compounds=has_compounds(records),
+            document_context=bool(settings.document_context),
+            max_length=512 if settings.document_context else _SENTENCE_WINDOW,
+            head=settings.head or "linear",
+            layers=tuple(settings.layers or [-1]),
+            combine=settings.combine or "join",
+        )
+
+    @classmethod
+    def for_gold(cls, dataset: Dataset) -> Self:
+        return cls(plain=dataset.plain_tags)
+
+    @classmethod
+    def from_config(cls, labels: tuple[str, ...], own: Mapping[str, Any]) -> Self:
+        plain = OUTSIDE not in labels and not any(map(has_prefix, labels))
+        return super().from_config(labels, {"plain": plain, **own})
+
+    def to_config(self) -> dict[str, Any]:
+        config = super().to_config()
+        if self.head == "linear" and self.layers == (-1,) and self.combine != "weighted":
+            return config
+        return config | {"model_type": OWN_MODEL_TYPE, "architectures": ["BertieFeatureTagger"]}
+
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        super().check(config, tokenizer)
+        check_layers(self.layers, config)
+
+    def accept(self, records: Sequence[Record], source: str) -> None:
+        if any(record.pair is not None for record in records):
+            raise InputError(f"Tagging takes single texts, but {source} has pairs. Give one text.")
+        types = self.labels if self.plain else [split_tag(label)[1] for label in self.labels]
+        labelled = [record for record in records if record.label]
+        found = (span.label for record in labelled for span in record.label)
+        names = match_names(found, sorted_names(filter(None, types)), source)
+        for record in labelled:
+            record.label = [span._replace(label=names[span.label]) for span in record.label]
+
+    def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
+        output = Output(name=LOGITS, size=len(self.labels), dropout=True, loss="softmax")
+        mixer: Mixer | None = None if self.head == "linear" else "bilstm"
+        return (replace(output, layers=self.layers, combine=self.combine, mixer=mixer),)
+
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
+        split = split_words(records, tokenizer, self.compounds)
+        contexts = self._contexts(records, split)
+        return [
+            Encoded(
+                record, self._windows(words, *around, tokenizer), empty=not words.ids, layout=words
+            )
+            for record, words, around in zip(records, split, contexts, strict=True)
+        ]
+
+    def _contexts(
+        self, records: Sequence[Record], split: Sequence[Words]
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        """For each sentence, as much of its document as fits, evenly before and after."""
+        for document, members in groupby(zip(records, split, strict=True), lambda m: m[0].document):
+            sentences = [words.ids for _, words in members]
+            in_context = self.document_context and document is not None
+            whole, start = [piece for ids in sentences for piece in ids], 0
+            for ids in sentences:
+                end, spare = start + len(ids), max(self.max_length - 2 - len(ids), 0) * in_context
+                before = min(start, max(spare // 2, spare - (len(whole) - end)))
+                yield whole[start - before : start], whole[end : end + spare - before]
+                start = end
+
+    def _windows(
+        self, words: Words, before: list[int], after: list[int], tokenizer: Tokenizer
+    ) -> list[TokenSequence]:
+        """Each word is read once, in the window where it has the most context."""
+        ids, firsts, room = (
+            before + words.ids + after,
+            words.firsts + len(before),
+            self.max_length - 2,
+        )
+        if len(ids) <= room:
+            return [tokenizer.sequence(ids, None, {LOGITS: firsts + 1})] if len(firsts) else []
+        starts = window_starts(len(ids), room, self.stride or room // 2)
+        owners = np.maximum.accumulate(best_windows(len(ids), starts, room)[firsts])
+        owned = np.split(firsts, np.searchsorted(owners, np.arange(1, len(starts))))
+        return [
+            tokenizer.sequence(ids[start : start + room], None, {LOGITS: rows - start + 1})
+            for start, rows in zip(starts, owned, strict=True)
+            if len(rows)
+        ]
+
+    def examples(self, item: Encoded) -> list[Example]:
+        starts, ends = ([place[side] for place in item.layout.offsets] for side in (0, 1))
+        chunks = [
+            (bisect_right(ends, span.start), bisect_left(starts, span.end), span.label)
+            for span in item.record.label
+        ]
+        tags = tags_of(chunks, len(starts), self.plain)
+        targets = np.array([self._numbers[tag] for tag in tags], dtype=np.int64)
+        parts = np.split(targets, np.cumsum([len(s.rows[LOGITS]) for s in item.sequences]))
+        return [
+            Example([sequence], {LOGITS: part}, {LOGITS: np.ones(len(part), dtype=np.float32)})
+            for sequence, part in zip(item.sequences, parts, strict=False)
+        ]
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        logits = np.concatenate([np.zeros((0, len(self.labels))), *(r[LOGITS] for r in results)])
+        path = _best_valid_path(logits, self._forbidden) if self.strict else logits.argmax(1)
+        confidence = softmax(logits)[np.arange(len(path)), path]
+        chunks = chunks_of([self.labels[index] for index in path], self.plain)
+        entities = []
+        for first, last, label in chunks:
+            start, end = item.layout.offsets[first][0], item.layout.offsets[last - 1][1]
+            place = {
+                "text": item.record.text[start:end],
+                "label": label,
+                "start": start,
+                "end": end,
+            }
+            entities.append(place | {"score": float(confidence[first:last].mean())})
+        if item.record.words is None:
+            return {"entities": entities}
+        return {"entities": entities, "tags": tags_of(chunks, len(path), self.plain)}
+
+    def parse(self, answer: Any, record: Record) -> Any:
+        return [span._asdict() for span in read_spans(answer, record.text)]
+
+    def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
+        gold = {(row, span) for row, record in enumerate(records) for span in record.label}
+        guessed = {
+            (row, Span(entity["start"], entity["end"], entity["label"]))
+            for row, prediction in enumerate(predictions)
+            for entity in prediction["entities"]
+        }
+        right, guesses, truths = (
+            Counter(span.label for _, span in spans) for spans in (gold & guessed, guessed, gold)
+        )
+        scores = {"entities": len(gold)} | micro_scores(right, guesses, truths)
+        return ({"accuracy": scores["recall"]} if self.plain else {}) | scores
+
+    def doubt(self, metrics: Metrics) -> str | None:
+        return "it finds no entity correctly" if metrics["entities"] and not metrics["f1"] else None
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {label: index for index, label in enumerate(self.labels)}
+
+    @cached_property
+    def _forbidden(self) -> Array:
+        """[previous, next]: I-X follows only B-X or I-X. The last row is the start of the text."""
+        tags = [split_tag(label) for label in self.labels]
+        before = [*(kind for _, kind in tags), ""]
+        return np.array([[role == "I" and kind != last for role, kind in tags] for last in before])
+
+
+def _best_valid_path(logits: Array, forbidden: Array) -> Array:
+    """Viterbi, with no transition scores but the bans."""
+    path = logits.argmax(1)
+    if not forbidden[np.append(-1, path)[:-1], path].any():
+        return path
+    penalty = np.where(forbidden, -np.inf, 0.0)
+    totals, origins = penalty[-1] + logits[0], []
+    for row in logits[1:]:
+        candidates = totals[:, None] + penalty[:-1]
+        origins.append(candidates.argmax(0))
+        totals = candidates.max(0) + row
+    path[-1] = totals.argmax()
+    for index in reversed(range(len(origins))):
+        path[index] = origins[index][path[index + 1]]
+    return path

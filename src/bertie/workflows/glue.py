@@ -1,0 +1,169 @@
+"""GLUE: train each task that is found, pick its rate on dev, and write the submission."""
+
+import os
+import shutil
+import statistics
+import zipfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bertie.errors import InputError, listed, suggestion
+from bertie.files import whole_file, write_json
+from bertie.formats.glue import GLUE_TASKS, GlueTask, find_tasks, read_glue, write_submission
+from bertie.formats.records import Table, column_key
+from bertie.notes import note
+from bertie.settings import FinetuneSettings, PathLike
+from bertie.workflows.finetune import finetune
+from bertie.workflows.model import Model
+
+RESULTS_FORMAT_VERSION = 1
+PAPER_RATES = (2e-5, 3e-5, 4e-5, 5e-5)
+
+
+@dataclass(frozen=True)
+class _Data:
+    task: GlueTask
+    train: Table
+    dev: dict[str, Table]
+    test: dict[str, Table]
+
+
+def glue(
+    data: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    tasks: Sequence[str] | str | None = None,
+    lrs: Sequence[float] | str | None = None,
+    seeds: int = 1,
+    config: PathLike | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Runs the GLUE tasks in the folders `data`, and returns what it writes to `results.json`.
+
+    `lrs` are the rates to try, or "paper" for the paper's four. A task's score is the mean over
+    `seeds` at its best rate. Its first seed at that rate is kept, and makes the submission.
+    """
+    options, out = FinetuneSettings.of(settings, config), Path(out).expanduser()
+    rates = _rates(lrs, options)
+    if not isinstance(seeds, int) or seeds < 1:
+        raise InputError(f"--seeds must be at least 1, not {seeds!r}.")
+    roots = [data] if isinstance(data, str | os.PathLike) else list(data)
+    found = [_read(*entry, options) for entry in _chosen([Path(root) for root in roots], tasks)]
+    ours = ["results.json", "submission", *(entry.task.name for entry in found)]
+    if (present := [name for name in ours if (out / name).exists()]) and not options.overwrite:
+        raise InputError(
+            f"{out} already holds {listed(present)}. Choose another --out, or add --overwrite."
+        )
+    shutil.rmtree(out / "submission", ignore_errors=True)  # so that two runs' files never mix
+
+    results: dict[str, Any] = {"format": RESULTS_FORMAT_VERSION, "tasks": {}, "runs": []}
+    for entry in found:
+        runs: list[dict[str, Any]] = []
+        folders: dict[float | None, Path] = {}
+        for rate in rates:
+            for seed in range(options.seed, options.seed + seeds):
+                folder = out / entry.task.name / f"lr-{rate or 'default'}-seed-{seed}"
+                changes = {"lr": rate, "seed": seed, "task": entry.task.task}
+                model = finetune(entry.train, folder, config=config, **(settings | changes))
+                runs += [_run(entry, part, model, options) | changes for part in entry.dev]
+                if folders.setdefault(rate, folder) != folder:
+                    (folder / "model.safetensors").unlink()
+        best = max(rates, key=lambda lr: statistics.mean(r["score"] for r in runs if r["lr"] == lr))
+        for rate in set(rates) - {best}:
+            (folders[rate] / "model.safetensors").unlink()
+        kept = Model(folders[best], device=options.device)
+        for part, table in entry.test.items():
+            write_submission(out / "submission" / f"{part}.tsv", kept.predict(input=table))
+        results["runs"] += runs
+        for part in entry.dev:
+            chosen = [run for run in runs if (run["part"], run["lr"]) == (part, best)]
+            details = {"optimistic": len(rates) > 1, "model": str(folders[best].relative_to(out))}
+            results["tasks"][part] = _summary(chosen, entry.task) | details
+        write_json(out / "results.json", results)
+    _zip_submission(out)
+    return results
+
+
+def _rates(lrs: Sequence[float] | str | None, options: FinetuneSettings) -> list[float | None]:
+    if lrs is None:
+        return [options.lr]
+    if lrs == "paper":
+        return list(PAPER_RATES)
+    try:
+        rates = [float(rate) for rate in (lrs.split(",") if isinstance(lrs, str) else lrs)]
+    except (ValueError, TypeError):
+        rates = []
+    if not rates:
+        raise InputError(f"--lrs takes rates and commas, or 'paper', not {lrs!r}.")
+    return list(dict.fromkeys(FinetuneSettings(lr=rate).lr for rate in rates))
+
+
+def _chosen(roots: list[Path], wanted: Sequence[str] | str | None) -> list[tuple[GlueTask, Path]]:
+    folders = find_tasks(roots)
+    known = {column_key(task.name): task.name for task in GLUE_TASKS}
+    names = wanted.split(",") if isinstance(wanted, str) else wanted or list(folders)
+    for name in names:
+        if column_key(name) not in known:
+            raise InputError(f"GLUE has no task {name!r}. {suggestion(name.lower(), known)}")
+    chosen = [known[column_key(name)] for name in names]
+    if absent := [name for name in chosen or known.values() if name not in folders]:
+        raise InputError(
+            f"Found no folder with a train.tsv for {listed(absent)} in {listed(roots)}. Name the "
+            "folder that holds GLUE's task folders."
+        )
+    if wanted is None and len(folders) < len(known):
+        note(f"Not found: {listed(name for name in known.values() if name not in folders)}.")
+    return [(task, folders[task.name]) for task in GLUE_TASKS if task.name in chosen]
+
+
+def _read(task: GlueTask, folder: Path, options: FinetuneSettings) -> _Data:
+    """Reads every file now, so that a fault in the last task does not wait for the first."""
+    train = read_glue(task, folder / "train.tsv", labelled=True)
+    dev, test = (
+        {
+            part: read_glue(task, path, split == "dev")
+            for part, path in task.files(folder, split).items()
+        }
+        for split in ("dev", "test")
+    )
+    if not dev:
+        raise InputError(f"{folder} has no dev file to score {task.name} on. Add GLUE's own.")
+    # A submission needs every test row.
+    for table in (*test.values(), *(() if options.skip_bad_rows else (train, *dev.values()))):
+        table.require_whole()
+    return _Data(task, train, dev, test)
+
+
+def _run(data: _Data, part: str, model: Model, options: FinetuneSettings) -> dict[str, Any]:
+    scores = model.evaluate(data.dev[part], skip_bad_rows=options.skip_bad_rows)
+    metrics = {name: scores[name] for name in data.task.metrics}
+    baseline: dict[str, Any] = {
+        key: scores[key] for key in ("examples", "majority_accuracy") if key in scores
+    }
+    return {"part": part, "score": statistics.mean(metrics.values()), **metrics, **baseline}
+
+
+def _summary(runs: list[dict[str, Any]], task: GlueTask) -> dict[str, Any]:
+    scores = [run["score"] for run in runs]
+    return {
+        "score": statistics.mean(scores),
+        "deviation": statistics.stdev(scores) if len(runs) > 1 else None,
+        "metrics": {name: statistics.mean(run[name] for run in runs) for name in task.metrics},
+        "majority_accuracy": runs[0].get("majority_accuracy"),
+        "lr": runs[0]["lr"],
+        "seeds": len(runs),
+    }
+
+
+def _zip_submission(out: Path) -> None:
+    (out / "submission.zip").unlink(missing_ok=True)
+    if files := sorted((out / "submission").glob("*.tsv")):
+        with (
+            whole_file(out / "submission.zip") as partial,
+            zipfile.ZipFile(partial, "w") as archive,
+        ):
+            for path in files:
+                archive.write(path, path.name)
+        note(f"Wrote {out / 'submission.zip'}, with {listed(path.stem for path in files)}.")
