@@ -1,5 +1,6 @@
 """Timing rivals fairly: a process each, for its own peak memory, taking turns step by step."""
 
+import itertools
 import multiprocessing
 import platform
 import resource
@@ -70,6 +71,33 @@ def compete(rivals, steps, warmup=1, turn=1):
         pipe.send(False)
         results[name].peak_bytes = pipe.recv()
     return results, 2 * size**3 * repeats * len(turns) / results.pop("ceiling").seconds
+
+
+def padded_inputs(examples):
+    """The examples as transformers takes them, padded to the longest."""
+    import torch
+    from torch.nn.utils.rnn import pad_sequence
+
+    sequences = [example.sequences[0] for example in examples]
+    fields = {
+        "input_ids": [torch.tensor(s.ids) for s in sequences],
+        "token_type_ids": [torch.arange(len(s)) >= s.second_start for s in sequences],
+        "attention_mask": [torch.ones(len(s)) for s in sequences],
+    }
+    return {name: pad_sequence(rows, batch_first=True).long() for name, rows in fields.items()}
+
+
+def transformers_updates(model, batches, rate):
+    """What `Trainer` does in a step, without its overheads."""
+    import torch
+
+    optimizer = torch.optim.AdamW(model.train().parameters(), rate, weight_decay=0.01, fused=True)
+    for inputs in itertools.cycle(batches):
+        yield
+        model(**inputs).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def report(results, amount, unit, useful_operations, ceiling):

@@ -11,7 +11,7 @@ import itertools
 import logging
 
 import numpy as np
-from contest import compete, encoder_operations, report
+from contest import compete, encoder_operations, padded_inputs, report, transformers_updates
 
 from bertie.cli.process import keep_freed_memory
 from bertie.folder import ModelFolder
@@ -37,7 +37,7 @@ def bertie_steps(model, task, batches, every_example):
     outputs = task.outputs(folder.config)
     network = Network.from_tensors(folder.config, outputs, folder.tensors(), model, ["heads."])
     budget = token_budget(folder.config, network.device)
-    plan = Plan(steps=1, warmup_steps=0, lr=RATE, batch_size=0, seed=0, token_budget=budget)
+    plan = Plan(steps=1, lr=RATE, batch_size=0, seed=0, token_budget=budget)
     # The word rows of the whole file, as in a real run.
     with narrowed_word_table(network.encoder, (e.sequences[0] for e in every_example)):
         optimizer = Adam(network.train(), plan)
@@ -51,7 +51,6 @@ def bertie_steps(model, task, batches, every_example):
 def transformers_steps(path, task, batches, tuned_allocator):
     import torch
     import transformers
-    from torch.nn.utils.rnn import pad_sequence
 
     if tuned_allocator:
         keep_freed_memory()
@@ -59,28 +58,13 @@ def transformers_steps(path, task, batches, tuned_allocator):
     transformers.logging.disable_progress_bar()
     model = transformers.BertForSequenceClassification.from_pretrained(
         path, num_labels=len(task.labels), attn_implementation="sdpa"
-    ).train()
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.01, fused=True)
+    )
 
     def padded(batch):
-        sequences = [example.sequences[0] for example in batch]
-        fields = {
-            "input_ids": [s.ids for s in sequences],
-            "token_type_ids": [np.arange(len(s)) >= s.second_start for s in sequences],
-            "attention_mask": [np.ones(len(s)) for s in sequences],
-        }
-        inputs = {
-            name: pad_sequence([torch.tensor(row).long() for row in rows], batch_first=True)
-            for name, rows in fields.items()
-        }
-        return inputs | {"labels": torch.tensor(np.concatenate([e.targets[LOGITS] for e in batch]))}
+        labels = np.concatenate([example.targets[LOGITS] for example in batch])
+        return padded_inputs(batch) | {"labels": torch.tensor(labels)}
 
-    for inputs in itertools.cycle([padded(batch) for batch in batches]):
-        yield
-        model(**inputs).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
+    yield from transformers_updates(model, list(map(padded, batches)), RATE)
 
 
 def main():

@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 from hypothesis import settings
-from support import VOCABULARY, reference_config, topic_rows
+from support import VOCABULARY, prose_documents, reference_config, topic_rows, write_corpus_file
 from task_data import ROWS
 
 import bertie
 from bertie.cli import main
+from bertie.corpus.shards import Corpus
 from bertie.folder import ModelFolder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -86,3 +87,15 @@ def trained(pretrained, tmp_path_factory):
         return bertie.finetune(rows, out, model=pretrained, valid=rows, **settings)
 
     return model
+
+
+@pytest.fixture(scope="session")
+def corpus_file(tmp_path_factory):
+    return write_corpus_file(tmp_path_factory.mktemp("text") / "corpus.txt", prose_documents(60))
+
+
+@pytest.fixture(scope="session")
+def corpus(corpus_file, pretrained, tmp_path_factory):
+    out = tmp_path_factory.mktemp("corpus")
+    bertie.prepare(corpus_file, out, vocab=pretrained, valid_share=0.1)
+    return Corpus(out)

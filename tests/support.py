@@ -117,3 +117,18 @@ class RuleRunner:
 
 def is_word(batch, word):
     return batch.ids == VOCABULARY.index(word)
+
+
+def prose_documents(count, sentences=8, seed=0):
+    """Each document keeps to one topic, in sentences of one pattern."""
+    generator = random.Random(seed)
+    topics = generator.choices(list(TOPICS.values()), k=count)
+    pattern = "The {} was my {} today."
+    return [
+        [pattern.format(*generator.sample(words, 2)) for _ in range(sentences)] for words in topics
+    ]
+
+
+def write_corpus_file(path, documents):
+    path.write_text("\n\n".join("\n".join(sentences) for sentences in documents))
+    return path

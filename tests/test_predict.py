@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from support import topic_rows, write_csv
 
 import bertie
+from bertie.batch import pair_lengths
 from bertie.hub import SHORT_NAMES
-from bertie.tasks.lengths import pair_lengths
 
 TEXTS = [row["text"] for row in topic_rows(12)]
 

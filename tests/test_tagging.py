@@ -229,7 +229,13 @@ def test_words_given_by_a_file_are_not_split_further(tokenizer):
 )
 def test_a_bilstm_learns_on_frozen_layers(layers, combine, pretrained, tmp_path):
     rows = tag_rows(32)
-    settings = {"head": "bilstm", "layers": layers, "combine": combine, "lr": 3e-2, "max_steps": 120}
+    settings = {
+        "head": "bilstm",
+        "layers": layers,
+        "combine": combine,
+        "lr": 3e-2,
+        "max_steps": 120,
+    }
     model = bertie.finetune(rows, tmp_path, model=pretrained, valid=rows, **settings)
     assert model.evaluate(rows)["f1"] == model.summary["valid"]["f1"] > 0.9
     assert model.predict([row["text"] for row in rows[:2]])[1]["entities"][0] == pytest.approx(

@@ -13,7 +13,7 @@ from bertie.outputs import Output
 from bertie.settings import FinetuneSettings
 from bertie.tasks.classify import Classify
 from bertie.training import monitor
-from bertie.training.loop import train
+from bertie.training.loop import Validation, train
 from bertie.training.monitor import Monitor
 from bertie.training.optimizer import Adam
 from bertie.training.plan import Plan
@@ -146,7 +146,7 @@ def test_keeps_the_best_weights_and_stops_when_validation_stalls():
 
     def validate():
         seen.append(network.encoder.pooler.weight.detach().clone())
-        return next(merits), {}
+        return Validation(next(merits), {})
 
     outcome = run(network, replace(PLAN, validate_every=2, keep_best=True, patience=2), validate)
     assert (outcome.steps, outcome.kept_step) == (8, 4)
@@ -164,5 +164,5 @@ def test_a_loss_that_is_not_finite_stops_with_its_cause():
 def test_a_long_run_shows_its_estimate_once(monkeypatch, capsys):
     clock = iter(range(0, 10_000, 12))
     monkeypatch.setattr(monitor.time, "perf_counter", lambda: next(clock))
-    run(small_network(), watcher=Monitor(advice=lambda seconds: "Try tiny."))
+    run(small_network(), watcher=Monitor(advice="Try tiny."))
     assert capsys.readouterr().err.count("to go. Try tiny.") == 1

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from bertie.workflows.finetune import finetune
     from bertie.workflows.glue import glue
     from bertie.workflows.model import Model
+    from bertie.workflows.prepare import prepare, vocab
+    from bertie.workflows.pretrain import pretrain
     from bertie.workflows.score import score
     from bertie.workflows.verbs import embed, evaluate, load, predict
 
@@ -31,7 +33,10 @@ __all__ = [
     "glue",
     "load",
     "predict",
+    "prepare",
+    "pretrain",
     "score",
+    "vocab",
 ]
 
 # Searched in this order, on first use, so that `import bertie` and `--help` stay instant.
@@ -42,6 +47,8 @@ _HOMES = (
     "workflows.finetune",
     "workflows.score",
     "workflows.glue",
+    "workflows.prepare",
+    "workflows.pretrain",
 )
 
 

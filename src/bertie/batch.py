@@ -106,3 +106,9 @@ def within_budget(
         used += needed
     if run:
         yield run
+
+
+def pair_lengths(first: int, second: int, room: int) -> tuple[int, int]:
+    """What is left after taking tokens from the longer side, and from the second on a tie."""
+    kept_first = min(first, max(room - second, (room + 1) // 2))
+    return kept_first, min(second, room - kept_first)

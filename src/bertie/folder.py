@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,15 @@ class ModelFolder:
         return read_weights(self._location.fetch_weights())
 
 
+def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
+    """A model's tokeniser, or one that `vocab` or `prepare` wrote. No weights are fetched."""
+    path = Path(source).expanduser()
+    if path.name == "vocab.txt" and path.is_file():
+        source = path.parent
+    location = Location(source)
+    return Tokenizer.from_folder(location.path, location.name)
+
+
 def _refuse_other_models(stored: Mapping[str, Any], name: str) -> None:
     architectures = stored.get("architectures") or ["Bert"]
     unnamed = "bert" if architectures[0].startswith("Bert") else architectures[0]
@@ -82,14 +91,14 @@ def _refuse_other_models(stored: Mapping[str, Any], name: str) -> None:
     raise ModelError(f"{name} {fault}. Use a BERT model, such as 'base' or 'minilm'.")
 
 
-def claim_folder(out: Path, overwrite: bool) -> None:
+def claim_folder(out: Path, overwrite: bool, also: Sequence[str] = ()) -> None:
     """Fails, before any work is done, if a model could not or must not be written to `out`."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out the name of a folder.")
-    present = [name for name in _MODEL_FILES if (out / name).exists()]
+    present = [name for name in (*also, *_MODEL_FILES) if (out / name).exists()]
     if present and not overwrite:
         raise InputError(
-            f"{out} already holds a model ({listed(present, 3)}). Choose another --out, or "
+            f"{out} already holds {listed(present, 3)}. Choose another --out, or "
             "replace it with --overwrite."
         )
     existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())

@@ -1,12 +1,12 @@
 """Encode, batch, run, regroup, decode: the one path for validation, evaluation and prediction."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from bertie.batch import Array, Batch, within_budget
+from bertie.batch import Array, Batch, TokenSequence, within_budget
 from bertie.errors import ModelError, counted
 from bertie.formats.records import Record
 from bertie.notes import warn
@@ -45,21 +45,26 @@ class Predictor:
     def run(self, items: Sequence[Encoded]) -> list[list[Arrays]]:
         """For each item, the outputs of each of its sequences."""
         sequences = [sequence for item in items for sequence in item.sequences]
-        order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-        results: dict[int, Arrays] = {}
-        for members in within_budget(order, lambda i: len(sequences[i]), self.runner.token_budget):
-            batch = Batch.of_sequences([sequences[index] for index in members])
-            outputs = self.runner(batch)
-            if not all(np.isfinite(values).all() for values in outputs.values()):
-                raise ModelError("The model's outputs are not finite. Fetch or train it again.")
-            split = {
-                name: np.split(values, batch.row_offsets[name][1:-1])
-                for name, values in outputs.items()
-            }
-            for place, index in enumerate(members):
-                results[index] = self.task.reduce({n: parts[place] for n, parts in split.items()})
-        in_order = (results[index] for index in range(len(sequences)))
-        return [[next(in_order) for _ in item.sequences] for item in items]
+        results = iter(run_sequences(self.runner, sequences, lambda _, out: self.task.reduce(out)))
+        return [[next(results) for _ in item.sequences] for item in items]
+
+
+def run_sequences(
+    runner: Runner, sequences: Sequence[TokenSequence], reduce: Callable[[int, Arrays], Arrays]
+) -> list[Arrays]:
+    """Runs batches of similar length, and keeps what `reduce(index, outputs)` makes of each."""
+    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    results: dict[int, Arrays] = {}
+    for members in within_budget(order, lambda index: len(sequences[index]), runner.token_budget):
+        batch = Batch.of_sequences([sequences[index] for index in members])
+        outputs = runner(batch)
+        if not all(np.isfinite(values).all() for values in outputs.values()):
+            raise ModelError("The model's outputs are not finite. Fetch or train it again.")
+        edges = {name: batch.row_offsets[name].tolist() for name in outputs}
+        for place, index in enumerate(members):
+            own = {n: outputs[n][rows[place] : rows[place + 1]] for n, rows in edges.items()}
+            results[index] = reduce(index, own)
+    return [results[index] for index in range(len(sequences))]
 
 
 def decode_all(

@@ -68,6 +68,7 @@ class ReadSettings(Settings):
     encoding: str | None = None
     delimiter: str | None = None
     header: bool | None = None
+    sheet: Column | None = None
     skip_bad_rows: bool = False
 
     def __post_init__(self) -> None:
@@ -142,6 +143,11 @@ class TrainSettings(RunSettings):
     bias_correction: bool | None = None
     dropout: float | None = _number(least=0, below=1)
     validate_every: int | None = _number(least=1)
+    precision: Literal["fp32", "bf16"] = "fp32"
+    checkpoint_activations: bool = False
+    save_every: int | None = _number(least=1)
+    tensorboard: bool = False
+    resume: bool = False
     overwrite: bool = False
 
 
@@ -157,6 +163,75 @@ class FinetuneSettings(ReadSettings, TrainSettings):
     combine: Literal["join", "sum", "weighted"] | None = None
     document_context: bool | None = None
     max_answer_length: int | None = _number(least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusSettings(ReadSettings):
+    """How to read raw text."""
+
+    lines: Literal["sentences", "paragraphs", "wrapped"] | None = None
+    documents: Literal["blank-line", "line", "file"] | None = None
+    language: str = "en"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusEvaluateSettings(CorpusSettings, RunSettings):
+    max_examples: int | None = _number(least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocabSettings(CorpusSettings):
+    vocab_size: int = _number(30522, least=64)
+    cased: bool = False
+    overwrite: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareSettings(CorpusSettings):
+    vocab: str | Path | None = None
+    valid_share: float | None = _number(least=0, most=0.5)
+    overwrite: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(PrepareSettings, TrainSettings):
+    model: str | Path | None = None
+    size: str | None = None
+    recipe: Literal["default", "paper"] = "default"
+    max_tokens: int | None = _number(least=1)
+    max_minutes: float | None = _number(above=0)
+    lengths: list[int] | None = None
+    length_shares: list[float] | None = None
+    sentence_loss: Literal["nsp", "none"] = "nsp"
+    short_share: float | None = _number(least=0, most=1)
+    mask_rate: float = _number(0.15, above=0, below=1)
+    mask_mix: list[float] = field(default_factory=lambda: [0.8, 0.1, 0.1])
+    whole_word_masking: bool = False
+    masks: Literal["fresh", "static"] | None = None
+    dupe_factor: int = _number(10, least=1)
+    max_examples: int | None = _number(least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        lengths, shares = self.lengths or [], self.length_shares
+        if self.model is not None and (self.size or self.vocab):
+            raise InputError(
+                "--model has its own size and vocabulary. Leave out --size and --vocab."
+            )
+        if len(self.mask_mix) != 3 or not _are_shares(self.mask_mix):
+            raise InputError("mask_mix takes three shares that sum to 1: [MASK], random, same.")
+        if lengths and self.max_length:
+            raise InputError("--max-length sets one length for the whole run. Leave out lengths.")
+        if min(lengths, default=8) < 8 or len(set(lengths)) < len(lengths):
+            raise InputError("lengths takes distinct lengths of at least 8.")
+        if shares and (len(shares) != len(lengths) or not _are_shares(shares) or 0 in shares):
+            raise InputError(
+                "length_shares takes a share above 0 for each of lengths, summing to 1."
+            )
+
+
+def _are_shares(values: list[float]) -> bool:
+    return min(values) >= 0 and math.isclose(sum(values), 1)
 
 
 def flag(name: str) -> str:

@@ -1,7 +1,10 @@
 """Text to WordPiece ids, and ids to the encoder's input."""
 
+import hashlib
+import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -83,6 +86,13 @@ class Tokenizer:
         _add_tokens(backend, _added_tokens(folder, stored, full), name)
         return cls(backend, options | {"tokenizer_class": "BertTokenizer"})
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenisers that give the same ids."""
+        stored = json.loads(self._backend.to_str())
+        rules = [self._backend.get_vocab(), stored["normalizer"], stored["pre_tokenizer"]]
+        return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
+
     def save(self, folder: Path, max_length: int) -> None:
         self._backend.save(str(folder / "tokenizer.json"))
         options = self._options | {"model_max_length": max_length}
@@ -94,12 +104,16 @@ class Tokenizer:
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's pieces, without markers."""
-        encodings = self._backend.encode_batch_fast(_encodable(texts), add_special_tokens=False)
+        encodings = self._backend.encode_batch_fast(
+            list(map(encodable, texts)), add_special_tokens=False
+        )
         return [encoding.ids for encoding in encodings]
 
     def pieces(self, texts: Sequence[str]) -> list[Encoding]:
         """As `ids`, with each piece's word and its offsets in code points."""
-        return list(self._backend.encode_batch(_encodable(texts), add_special_tokens=False))
+        return list(
+            self._backend.encode_batch(list(map(encodable, texts)), add_special_tokens=False)
+        )
 
     def token(self, index: int) -> str:
         return self._backend.id_to_token(index) or f"[unassigned{index}]"
@@ -142,9 +156,9 @@ def wordpiece(
     return backend
 
 
-def _encodable(texts: Sequence[str]) -> list[str]:
+def encodable(text: str) -> str:
     # Half a surrogate pair, as from a cut emoji in JSON, is not UTF-8. One for one keeps offsets.
-    return [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def _content(token: str | dict[str, str] | None) -> str | None:

@@ -7,7 +7,7 @@ import typer
 
 import bertie
 from bertie.cli import options as o
-from bertie.cli.printing import print_glue, print_json, print_metrics, print_summary
+from bertie.cli.printing import print_glue, print_json, print_metrics, print_run
 from bertie.errors import InputError
 
 app = typer.Typer(
@@ -50,6 +50,7 @@ def finetune(
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     header: o.Header = None,
+    sheet: o.Sheet = None,
     skip_bad_rows: o.SkipBadRows = None,
     recipe: o.Recipe = None,
     epochs: o.Epochs = None,
@@ -57,6 +58,11 @@ def finetune(
     lr: o.Lr = None,
     batch_size: o.BatchSize = None,
     seed: o.Seed = None,
+    save_every: o.SaveEvery = None,
+    resume: o.Resume = None,
+    precision: o.Precision = None,
+    checkpoint_activations: o.CheckpointActivations = None,
+    tensorboard: o.Tensorboard = None,
     freeze: o.Freeze = None,
     head: o.Head = None,
     layers: o.Layers = None,
@@ -68,15 +74,13 @@ def finetune(
     stride: o.Stride = None,
 ) -> None:
     """Train a model on a labelled file. It starts from BERT-base unless --model names another."""
-    summary = bertie.finetune(**_arguments(locals())).summary
-    assert summary is not None
-    print_json([summary]) if json else print_summary(summary)
+    print_run(bertie.finetune(**_arguments(locals())).summary, json)
 
 
 @app.command()
 def evaluate(
     model: o.ModelName,
-    data: o.LabelledFile,
+    data: o.ScoredFile,
     json: o.Json = False,
     task: o.Task = None,
     text: o.Text = None,
@@ -85,6 +89,7 @@ def evaluate(
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     header: o.Header = None,
+    sheet: o.Sheet = None,
     skip_bad_rows: o.SkipBadRows = None,
     device: o.Device = None,
     max_length: o.MaxLength = None,
@@ -93,8 +98,9 @@ def evaluate(
     always_answer: o.AlwaysAnswer = None,
     no_answer_threshold: o.NoAnswerThreshold = None,
     document_context: o.DocumentContext = None,
+    max_examples: o.MaxExamples = None,
 ) -> None:
-    """Score a model on a labelled file."""
+    """Score a model on a labelled file, or a pre-trained model on a corpus."""
     metrics = bertie.evaluate(**_arguments(locals()))
     print_json([metrics]) if json else print_metrics(metrics)
 
@@ -115,6 +121,7 @@ def predict(
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     header: o.Header = None,
+    sheet: o.Sheet = None,
     skip_bad_rows: o.SkipBadRows = None,
     top_k: o.TopK = None,
     device: o.Device = None,
@@ -144,6 +151,7 @@ def embed(
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     header: o.Header = None,
+    sheet: o.Sheet = None,
     skip_bad_rows: o.SkipBadRows = None,
     format: o.Format = None,
     pooling: o.Pooling = None,
@@ -173,6 +181,7 @@ def score(
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     header: o.Header = None,
+    sheet: o.Sheet = None,
     skip_bad_rows: o.SkipBadRows = None,
 ) -> None:
     """Score a predictions file against a gold file. No model is needed."""
@@ -198,12 +207,102 @@ def glue(
     lr: o.Lr = None,
     batch_size: o.BatchSize = None,
     seed: o.Seed = None,
+    resume: o.Resume = None,
     device: o.Device = None,
     max_length: o.MaxLength = None,
 ) -> None:
     """Fine-tune on the GLUE tasks, score on dev, and write the leaderboard's files."""
     results = bertie.glue(**_arguments(locals()))
     print_json([results]) if json else print_glue(results["tasks"])
+
+
+@app.command()
+def vocab(
+    corpus: o.Corpus,
+    out: o.OutFolder,
+    vocab_size: o.VocabSize = None,
+    cased: o.Cased = None,
+    overwrite: o.Overwrite = None,
+    config: o.Config = None,
+    json: o.Json = False,
+    text: o.Text = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    header: o.Header = None,
+    sheet: o.Sheet = None,
+    skip_bad_rows: o.SkipBadRows = None,
+    lines: o.Lines = None,
+    documents: o.Documents = None,
+    language: o.Language = None,
+) -> None:
+    """Train a WordPiece vocabulary on raw text."""
+    result = bertie.vocab(**_arguments(locals()))
+    print_json([result] * json)
+
+
+@app.command()
+def prepare(
+    corpus: o.Corpus,
+    out: o.OutFolder,
+    vocab: o.Vocab = None,
+    overwrite: o.Overwrite = None,
+    config: o.Config = None,
+    json: o.Json = False,
+    text: o.Text = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    header: o.Header = None,
+    sheet: o.Sheet = None,
+    skip_bad_rows: o.SkipBadRows = None,
+    lines: o.Lines = None,
+    documents: o.Documents = None,
+    language: o.Language = None,
+) -> None:
+    """Tokenise a corpus once, for any number of pre-training runs."""
+    manifest = bertie.prepare(**_arguments(locals()))
+    print_json([manifest] * json)
+
+
+@app.command()
+def pretrain(
+    corpus: o.Corpus,
+    out: o.OutFolder,
+    size: o.Size = None,
+    model: o.StartingModel = None,
+    vocab: o.Vocab = None,
+    overwrite: o.Overwrite = None,
+    config: o.Config = None,
+    json: o.Json = False,
+    text: o.Text = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    header: o.Header = None,
+    sheet: o.Sheet = None,
+    skip_bad_rows: o.SkipBadRows = None,
+    lines: o.Lines = None,
+    documents: o.Documents = None,
+    language: o.Language = None,
+    recipe: o.Recipe = None,
+    epochs: o.Epochs = None,
+    max_steps: o.MaxSteps = None,
+    max_tokens: o.MaxTokens = None,
+    max_minutes: o.MaxMinutes = None,
+    lr: o.Lr = None,
+    batch_size: o.BatchSize = None,
+    seed: o.Seed = None,
+    mask_rate: o.MaskRate = None,
+    sentence_loss: o.SentenceLoss = None,
+    whole_word_masking: o.WholeWordMasking = None,
+    save_every: o.SaveEvery = None,
+    resume: o.Resume = None,
+    precision: o.Precision = None,
+    checkpoint_activations: o.CheckpointActivations = None,
+    tensorboard: o.Tensorboard = None,
+    device: o.Device = None,
+    max_length: o.MaxLength = None,
+) -> None:
+    """Pre-train on raw text: a new model of some --size, or an existing --model further."""
+    print_run(bertie.pretrain(**_arguments(locals())).summary, json)
 
 
 def _arguments(flags: Mapping[str, Any]) -> dict[str, Any]:

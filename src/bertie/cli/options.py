@@ -19,6 +19,7 @@ _running, _training = _panel("Running the model"), _panel("Training (the recipe 
 _MODEL_HELP = "A folder, a Hub name, or tiny, minilm, base, base-cased, multilingual or large."
 ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
 LabelledFile = Annotated[Path, Argument(metavar="FILE", help="A labelled file.")]
+ScoredFile = Annotated[Path, Argument(metavar="FILE", help="A labelled file, or a corpus.")]
 Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", show_default=False)]
 
 Json = Annotated[bool, _main("Print only JSON.", "--json")]
@@ -58,6 +59,7 @@ Delimiter = Annotated[str | None, _reading("One character, or tab.", metavar="CH
 Header = Annotated[
     bool | None, _reading("Whether the first row names the columns.", "--header/--no-header")
 ]
+Sheet = Annotated[str | None, _reading("A workbook's sheet: a name or a number.", metavar="NAME")]
 SkipBadRows = Annotated[
     bool | None, _reading("Leave out bad rows, and count them.", "--skip-bad-rows")
 ]
@@ -122,3 +124,45 @@ Tasks = Annotated[
 ]
 Lrs = Annotated[str | None, _training("Rates to try, such as 2e-5,3e-5; or paper.", metavar="LIST")]
 Seeds = Annotated[int | None, _training("Runs for each rate.", metavar="N")]
+
+SaveEvery = Annotated[
+    int | None, _training("Steps between checkpoints. By default, ten minutes.", metavar="STEPS")
+]
+Resume = Annotated[bool | None, _training("Go on from the checkpoint in --out.", "--resume")]
+Precision = Annotated[str | None, _training("fp32 or bf16.", metavar="NAME")]
+CheckpointActivations = Annotated[
+    bool | None, _training("Use less memory and more time.", "--checkpoint-activations")
+]
+Tensorboard = Annotated[bool | None, _training("Also log for TensorBoard.", "--tensorboard")]
+
+Corpus = Annotated[
+    list[str],
+    Argument(metavar="CORPUS...", help="Files, folders or patterns, or a prepared corpus."),
+]
+Lines = Annotated[
+    str | None,
+    _reading("What a text file's lines are: sentences, paragraphs or wrapped.", metavar="KIND"),
+]
+Documents = Annotated[
+    str | None, _reading("Where a document ends: blank-line, line or file.", metavar="KIND")
+]
+Language = Annotated[
+    str | None, _reading("For splitting sentences; en unless given.", metavar="CODE")
+]
+VocabSize = Annotated[int | None, _main("30,522 unless given.", metavar="N")]
+Cased = Annotated[bool | None, _main("Keep capitals and accents.", "--cased")]
+Vocab = Annotated[
+    str | None,
+    _main("A model, or a folder from vocab. By default, BERT's uncased one.", metavar="MODEL"),
+]
+Size = Annotated[
+    str | None, _main("tiny, mini, small, medium, base (the default) or large.", metavar="NAME")
+]
+MaxTokens = Annotated[int | None, _training("Stop after so many tokens.", metavar="N")]
+MaxMinutes = Annotated[float | None, _training("Fit the schedule into this time.", metavar="N")]
+MaskRate = Annotated[float | None, _training("The share of tokens to predict.", metavar="SHARE")]
+SentenceLoss = Annotated[str | None, _training("nsp or none.", metavar="NAME")]
+WholeWordMasking = Annotated[bool | None, _training("Select whole words.", "--whole-word-masking")]
+MaxExamples = Annotated[
+    int | None, _running("How many examples of a corpus to score.", metavar="N")
+]

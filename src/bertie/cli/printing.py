@@ -14,7 +14,14 @@ def print_json(values: Iterable[Any]) -> None:
         print(to_json(value))
 
 
-def print_summary(summary: Mapping[str, Any]) -> None:
+def print_run(summary: Mapping[str, Any] | None, as_json: bool) -> None:
+    from bertie.training.group import is_main_process
+
+    if summary is not None and is_main_process():
+        print_json([summary]) if as_json else _print_summary(summary)
+
+
+def _print_summary(summary: Mapping[str, Any]) -> None:
     from bertie.progress import duration
 
     kept = summary.get("kept_step", summary["steps"])
@@ -24,7 +31,11 @@ def print_summary(summary: Mapping[str, Any]) -> None:
         + f" Kept step {kept:,}."
         * (kept != summary["steps"])
     )
-    if valid := summary.get("valid"):
+    if before := summary.get("valid_before"):
+        after = summary["valid"]
+        print("\nTraining text (optimistic)" if after["optimistic"] else "\nHeld-out text")
+        print_table([["", "before", "after"], *([key, before[key], after[key]] for key in before)])
+    elif valid := summary.get("valid"):
         caveat = " (optimistic: these rows also steered training)" * valid.get("optimistic", False)
         print(f"\nValidation{caveat}")
         print_metrics(valid, per_class="test" not in summary)

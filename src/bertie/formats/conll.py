@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import groupby
 
 from bertie.errors import Problem, counted
@@ -40,9 +41,9 @@ def looks_like_conll(text: str) -> bool:
     return 1 < sentences <= len(words) / 2 and len(set(tags)) < len(tags)
 
 
-def read_conll(text: str, source: str) -> Table:
+def read_conll(text_lines: Iterable[str], source: str) -> Table:
     """A row for each sentence. Its cells are lists, one for each column, then its document."""
-    lines = [_fields(line) for line in text.split("\n")]
+    lines = [_fields(line) for line in text_lines]
     widths = Counter(len(f) for f in lines if f and f[0] not in ("#", _DOCUMENT_START))
     width = widths.most_common(1)[0][0] if widths else 1
     names = [str(number) for number in range(1, width + 1)]

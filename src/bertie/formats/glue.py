@@ -7,7 +7,7 @@ from typing import Any
 
 from bertie.errors import InputError, Problem, counted
 from bertie.files import whole_file
-from bertie.formats.decoding import read_text
+from bertie.formats.decoding import InputFile
 from bertie.formats.delimited import split_literally
 from bertie.formats.records import Row, Table, column_key
 
@@ -60,7 +60,7 @@ def find_tasks(roots: Sequence[Path]) -> dict[str, Path]:
 
 def read_glue(task: GlueTask, path: Path, labelled: bool) -> Table:
     """The texts and the label, under the standard names. GLUE's files have no quoting."""
-    lines = split_literally(read_text(path).split("\n"), "\t")
+    lines = split_literally(InputFile(path).lines(), "\t")
     rows = [row for row in lines if row.cells != [""]]
     headless = not rows or (task.name == "CoLA" and labelled and "sentence" not in rows[0].cells)
     whole = Table(str(path), _COLA_COLUMNS if headless else rows.pop(0).cells, rows)

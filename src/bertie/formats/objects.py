@@ -1,47 +1,77 @@
 """Rows that name their own fields: JSON, JSON Lines, lists of dicts and data frames."""
 
 import json
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from bertie.errors import InputError, Problem
-from bertie.formats.records import Row, Table
+from bertie.formats.decoding import InputFile
+from bertie.formats.limits import DEEPEST_NESTING, check_width
+from bertie.formats.records import OpenTable, Row
+
+Numbered = Iterable[tuple[int, Any]]
+_TOO_DEEP = f"is nested more than {DEEPEST_NESTING} deep"
 
 
-def table_of_objects(
-    source: str, numbered: Iterable[tuple[int, Any]], problems: Iterable[Problem] = ()
-) -> Table:
-    table = Table(source, [], [], list(problems))
-    objects = []
-    for line, value in numbered:
+def table_of_objects(source: str, read: Callable[[], Numbered]) -> OpenTable:
+    """`read` gives each row's line and value. The columns are every field that any row has."""
+    keys: dict[Any, None] = {}
+    for _, value in read():
         if isinstance(value, Mapping):
-            objects.append((line, value))
-        else:
-            fault = f"is a {type(value).__name__}, not an object with named fields"
-            table.problems.append(Problem(line, fault))
-    keys = list(dict.fromkeys(key for _, value in objects for key in value))
-    table.columns = [str(key) for key in keys]
-    table.rows = [Row(line, [_plain(value.get(key)) for key in keys]) for line, value in objects]
-    return table
+            keys |= dict.fromkeys(value)
+            check_width(source, len(keys))
+
+    def rows() -> Iterator[Row | Problem]:
+        for line, value in read():
+            if isinstance(value, Problem):
+                yield value
+            elif not isinstance(value, Mapping):
+                yield Problem(line, f"is a {type(value).__name__}, not an object with named fields")
+            elif _is_too_deep(value):
+                yield Problem(line, _TOO_DEEP)
+            else:
+                yield Row(line, [_plain(value.get(key)) for key in keys])
+
+    return OpenTable(source, [str(key) for key in keys], rows)
 
 
-def parse_json(text: str, source: str) -> Any:
+def table_of_list(source: str, values: Iterable[Any]) -> OpenTable:
+    kept = list(values)
+    return table_of_objects(source, lambda: enumerate(kept, 1))
+
+
+def is_json_lines(head: str, suffix: str) -> bool:
+    """Whether a JSON file has an object on each line, whatever its name says."""
+    first, _, rest = head.strip().partition("\n")
+    if first.startswith("[") or first.strip() == "{":
+        return False
+    return suffix in (".jsonl", ".ndjson") or bool(re.search(r"^\{.*\}\s*$", rest, re.MULTILINE))
+
+
+def parse_json(file: InputFile) -> Any:
+    """One document. Indented objects that follow one another are read as a list."""
+    text, decoder, values, place = file.text(), json.JSONDecoder(strict=False), [], 0
     try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{source} is not valid JSON ({error}). Correct that place.") from None
+        while start := re.compile(r"\S").search(text, place):
+            value, place = decoder.raw_decode(text, start.start())
+            values.append(value)
+    except RecursionError:
+        raise InputError(f"{file.name} {_TOO_DEEP}. Check that it is the right file.") from None
+    except ValueError as error:
+        raise InputError(f"{file.name} is not valid JSON ({error}). Correct that place.") from None
+    return values[0] if len(values) == 1 else values
 
 
-def read_json_lines(text: str, source: str) -> Table:
-    numbered, problems = [], []
-    for line, content in enumerate(text.split("\n"), 1):
-        try:
-            if content.strip():
-                numbered.append((line, json.loads(content, strict=False)))
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "too deep or too large")
-            problems.append(Problem(line, f"is not valid JSON ({cause})"))
-    return table_of_objects(source, numbered, problems)
+def json_lines(file: InputFile) -> Numbered:
+    for line, content in enumerate(file.lines(), 1):
+        if content.strip():
+            try:
+                yield line, json.loads(content.strip().removesuffix(","), strict=False)
+            except RecursionError:
+                yield line, Problem(line, _TOO_DEEP)
+            except ValueError as error:
+                yield line, Problem(line, f"is not valid JSON ({getattr(error, 'msg', error)})")
 
 
 def rows_of_frame(frame: Any) -> Iterable[Any]:
@@ -55,6 +85,17 @@ def rows_of_frame(frame: Any) -> Iterable[Any]:
         kind = type(frame).__name__
         raise InputError(f"Cannot read a {kind}. Give a path, a list of dicts or a data frame.")
     return frame
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST_NESTING):
+        inner = (
+            x for item in level for x in (item.values() if isinstance(item, Mapping) else item)
+        )
+        if not (level := [x for x in inner if isinstance(x, dict | list)]):
+            return False
+    return True
 
 
 def _plain(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from bertie.errors import BadRowsError, InputError, Problem, counted, listed, suggestion
 from bertie.notes import warn
 from bertie.settings import Column
+
+_PART_CHARACTERS = 2**22
 
 
 class Row(NamedTuple):
@@ -56,6 +58,11 @@ class Dataset:
     plain_tags: bool = False  # tags that label single words, not entities
 
     def settle_problems(self, skip: bool) -> None:
+        self.report_problems(skip)
+        if not self.records:
+            raise InputError(f"{self.source} has no usable rows. Check that it is the right file.")
+
+    def report_problems(self, skip: bool) -> None:
         """Refuses bad rows, or skips them and says so."""
         if self.problems and not skip:
             remedy = "Correct them, or leave them out with --skip-bad-rows."
@@ -65,8 +72,6 @@ class Dataset:
             more = " and more" * (len(self.problems) > 10)
             skipped = counted(len(self.problems), "bad row")
             warn(f"{self.source}: skipped {skipped} (line {lines}{more}).")
-        if not self.records:
-            raise InputError(f"{self.source} has no usable rows. Check that it is the right file.")
 
 
 @dataclass
@@ -97,6 +102,10 @@ class Table:
         hint = suggestion(name, self.columns)
         raise InputError(f"{self.source} has no column {name!r} for {flag}. {hint}")
 
+    def reopened(self) -> "OpenTable":
+        rows: list[Row | Problem] = [*self.problems, *self.rows]
+        return OpenTable(self.source, self.columns, lambda: rows, self.named, self.delimiter)
+
     def require_whole(self) -> None:
         """For a table from which no row may be skipped."""
         if self.problems:
@@ -122,6 +131,43 @@ class Table:
                 record.line = line
                 dataset.records.append(record)
         return dataset
+
+
+@dataclass(frozen=True)
+class OpenTable:
+    """A table whose rows are still in their file, and can be read any number of times."""
+
+    source: str
+    columns: list[str]
+    rows: Callable[[], Iterable[Row | Problem]]
+    named: bool = True
+    delimiter: str | None = None
+    schema: Any = None  # Arrow's, where the file has types
+
+    def parts(self, most_rows: int | None = None) -> Iterator[Table]:
+        """The rows as one table, or as many that stay within `most_rows` and a few megabytes."""
+
+        def empty() -> Table:
+            return Table(self.source, self.columns, [], [], self.named, self.delimiter)
+
+        part, size, found = empty(), 0, False
+        for row in self.rows():
+            if isinstance(row, Problem):
+                part.problems.append(row)
+                continue
+            if most_rows and (len(part.rows) >= most_rows or size > _PART_CHARACTERS):
+                yield part
+                part, size = empty(), 0
+            part.rows.append(row)
+            found = True
+            size += (
+                sum(len(cell) for cell in row.cells if isinstance(cell, str)) if most_rows else 0
+            )
+        if not found and part.problems:
+            raise BadRowsError(self.source, part.problems, "No row is usable. Check the format.")
+        if not found:
+            raise InputError(f"{self.source} has no rows. Check that it is the right file.")
+        yield part
 
 
 def column_key(name: str) -> str:

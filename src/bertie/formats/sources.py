@@ -6,71 +6,98 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from bertie.errors import BadRowsError, InputError
+from bertie.errors import InputError
 from bertie.formats import conll
-from bertie.formats.columns import as_list
-from bertie.formats.decoding import STANDARD_INPUT, read_text
-from bertie.formats.delimited import read_delimited
-from bertie.formats.objects import parse_json, read_json_lines, rows_of_frame, table_of_objects
-from bertie.formats.records import Row, Table
+from bertie.formats.binary import HUB_PREFIX, open_hub_dataset, open_parquet, open_workbook
+from bertie.formats.columns import KNOWN_NAMES, as_list
+from bertie.formats.decoding import InputFile
+from bertie.formats.delimited import open_delimited
+from bertie.formats.objects import (
+    is_json_lines,
+    json_lines,
+    parse_json,
+    rows_of_frame,
+    table_of_list,
+    table_of_objects,
+)
+from bertie.formats.records import OpenTable, Row, Table, column_key
 from bertie.formats.squad import flatten_squad, is_squad
 from bertie.settings import ReadSettings
 
-# A path, a list of dicts, or a data frame.
+# A path, `hf:NAME`, a list of dicts, or a data frame.
 Source = Any
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 def read_table(
     source: Source, settings: ReadSettings, labelled: bool, known_names: Collection[str] = ()
 ) -> Table:
+    return next(open_table(source, settings, labelled, known_names).parts())
+
+
+def open_table(
+    source: Source, settings: ReadSettings, labelled: bool, known_names: Collection[str] = ()
+) -> OpenTable:
     """`known_names` are columns that a model remembers: they help to recognise a header."""
+    if isinstance(source, OpenTable):
+        return source
     if isinstance(source, Table):
-        table = source
-    elif isinstance(source, str | os.PathLike):
-        table = _read_file(Path(source).expanduser(), settings, labelled, known_names)
-    else:
-        table = table_of_objects("the data", enumerate(rows_of_frame(source), 1))
-    if not table.rows and table.problems:
-        raise BadRowsError(table.source, table.problems, "No row is usable. Check the format.")
-    if not table.rows:
-        raise InputError(f"{table.source} has no rows. Check that it is the right file.")
-    return table
-
-
-def _read_file(
-    path: Path, settings: ReadSettings, labelled: bool, known_names: Collection[str]
-) -> Table:
-    text = read_text(path, settings.encoding)
-    source = "standard input" if str(path) == STANDARD_INPUT else str(path)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text) and suffix not in (".csv", ".tsv")
-    if suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
-        return _read_json(text, source)
-
-    may_be_tagged = settings.task in (None, "tag", "features") and suffix != ".csv"
-    is_tagged_text = labelled and settings.task == "tag"
-    if may_be_tagged and (
-        suffix in conll.SUFFIXES or is_tagged_text or conll.looks_like_conll(text)
-    ):
-        return conll.read_conll(text, source)
+        return source.reopened()
+    if isinstance(source, str | os.PathLike):
+        if str(source).startswith(HUB_PREFIX):
+            return open_hub_dataset(str(source))
+        source = InputFile(Path(source).expanduser(), settings.encoding)
+    if not isinstance(source, InputFile):
+        return table_of_list("the data", rows_of_frame(source))
 
     given = [*as_list(settings.text), *as_list(settings.text_pair), *as_list(settings.label)]
-    if not (labelled or given or settings.delimiter or settings.header) and suffix in (".txt", ""):
-        lines = text.removesuffix("\n").split("\n") if text else []
-        return Table(source, ["text"], [Row(n, [line]) for n, line in enumerate(lines, 1)])
-    names = [name for name in (*map(str, given), *known_names) if not name.isdecimal()]
-    likely = "\t" if suffix in (".tsv", ".tab") else ","
-    return read_delimited(text, source, settings.delimiter, settings.header, names, likely)
+    expected = {
+        column_key(name) for name in (*map(str, given), *known_names) if not name.isdecimal()
+    }
+    if source.kind == "workbook":
+        return open_workbook(source, settings, KNOWN_NAMES | expected)
+    if settings.sheet is not None:
+        raise InputError(f"{source.name} is not a workbook. Leave out --sheet.")
+    if source.kind == "Parquet file":
+        return open_parquet(source)
+
+    head, suffix = source.head(), source.suffix
+    if holds_json(head, suffix):
+        return _open_json(source, head)
+    may_be_tagged = settings.task in (None, "tag", "features") and suffix != ".csv"
+    said_to_be = suffix in conll.SUFFIXES or (labelled and settings.task == "tag")
+    if may_be_tagged and (said_to_be or conll.looks_like_conll(head)):
+        return conll.read_conll(source.lines(), source.name).reopened()
+    is_table = labelled or given or settings.delimiter or settings.header
+    if not is_table and suffix in (".txt", "") and not _starts_with_header(head, expected):
+        return OpenTable(
+            source.name, ["text"], lambda: (Row(n, [x]) for n, x in enumerate(source.lines(), 1))
+        )
+    return open_delimited(source, settings, KNOWN_NAMES | expected)
 
 
-def _read_json(text: str, source: str) -> Table:
-    stripped = text.strip()
-    one_object_a_line = re.search(r"\}[ \t]*\n\s*\{", stripped) and stripped[0] != "["
-    if one_object_a_line or not stripped:
-        return read_json_lines(text, source)
-    value = parse_json(text, source)
-    if isinstance(value, dict) and isinstance(value.get("data"), list):
-        value = value["data"]
+def holds_json(head: str, suffix: str) -> bool:
+    looks_like_it = re.match(r'\s*(\[\s*)?\{\s*"', head) and suffix not in (".csv", ".tsv")
+    return suffix in JSON_SUFFIXES or bool(looks_like_it)
+
+
+def _starts_with_header(head: str, expected: Collection[str]) -> bool:
+    """Tells a piped or misnamed table from a text on each line."""
+    cells = [column_key(cell.strip('"')) for cell in re.split("[,;\t|]", head.partition("\n")[0])]
+    known = [cell in expected or cell in KNOWN_NAMES for cell in cells]
+    return len(cells) > 1 and any(known) and all(len(cell) < 20 for cell in cells)
+
+
+def _open_json(file: InputFile, head: str) -> OpenTable:
+    if is_json_lines(head, file.suffix):
+        return table_of_objects(file.name, lambda: json_lines(file))
+    value = parse_json(file)
+    if isinstance(value, dict):
+        # An export often wraps its rows in one key, beside a count or a version.
+        lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+        is_one_row = any(column_key(key) in KNOWN_NAMES - {"id"} for key in value)
+        value = lists[0] if len(lists) == 1 and not is_one_row else [value]
     if is_squad(value):
-        return flatten_squad(value, source)
-    return table_of_objects(source, enumerate(value if isinstance(value, list) else [value], 1))
+        return flatten_squad(value, file.name)
+    return table_of_list(file.name, value if isinstance(value, list) else [value])

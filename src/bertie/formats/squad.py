@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from bertie.errors import InputError, counted, listed
 from bertie.formats.columns import as_list
-from bertie.formats.objects import table_of_objects
+from bertie.formats.objects import table_of_list
 from bertie.formats.records import (
     BadRowError,
     Dataset,
+    OpenTable,
     Record,
     Table,
     as_structure,
@@ -35,7 +36,7 @@ def is_squad(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(a, dict) and "paragraphs" in a for a in value)
 
 
-def flatten_squad(articles: list[Any], source: str) -> Table:
+def flatten_squad(articles: list[Any], source: str) -> OpenTable:
     """A row for each question, numbered from 1."""
 
     def questions() -> Iterator[dict[str, Any]]:
@@ -46,7 +47,7 @@ def flatten_squad(articles: list[Any], source: str) -> Table:
                     yield {"title": title, "context": paragraph["context"], **entry}
 
     try:
-        return table_of_objects(source, enumerate(questions(), 1))
+        return table_of_list(source, questions())
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{source} is not in SQuAD's layout ({error!r}). Each article needs 'paragraphs', and "

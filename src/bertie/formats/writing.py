@@ -13,7 +13,6 @@ from bertie.files import whole_file
 from bertie.formats.numbers import looks_numeric
 
 _TABLE_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = tuple(_TABLE_DELIMITERS)
 
 

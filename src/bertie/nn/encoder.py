@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from bertie.batch import Array
 from bertie.config import ACTIVATIONS, EncoderConfig
@@ -80,6 +81,7 @@ class Encoder(nn.Module):
         self.embeddings = Embeddings(config)
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_hidden_layers))
         self.pooler = nn.Linear(config.hidden_size, config.hidden_size)
+        self.checkpoint_activations = False  # run each layer twice, to keep only its input
         initialise(self, config.initializer_range)
 
     def forward(self, batch: Packed, rows: Array | Tensor | None = None) -> Tensor:
@@ -103,8 +105,11 @@ class Encoder(nn.Module):
             return [x[:0] for _ in depths]
         states = {0: take_rows(x, rows)} if 0 in depths else {}
         for depth in range(1, max(depths) + 1):
-            is_top = depth == max(depths)
-            x = self.layers[depth - 1](x, grid, rows if is_top else None)
+            layer, is_top = self.layers[depth - 1], depth == max(depths)
+            if self.checkpoint_activations and torch.is_grad_enabled():
+                x = checkpoint(layer, x, grid, rows if is_top else None, use_reentrant=False)
+            else:
+                x = layer(x, grid, rows if is_top else None)
             if depth in depths:
                 states[depth] = x if is_top else take_rows(x, rows)
         return [states[depth] for depth in depths]

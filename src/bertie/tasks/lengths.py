@@ -4,19 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bertie.batch import Array, TokenSequence
+from bertie.batch import Array, TokenSequence, pair_lengths
 from bertie.formats.records import Record
 from bertie.tasks.base import Task
 from bertie.tokenizer import Tokenizer
 
 Ids = list[int]
 Part = tuple[Ids, Ids | None]
-
-
-def pair_lengths(first: int, second: int, room: int) -> tuple[int, int]:
-    """What is left after taking tokens from the longer side, and from the second on a tie."""
-    kept_first = min(first, max(room - second, (room + 1) // 2))
-    return kept_first, min(second, room - kept_first)
 
 
 def window_starts(length: int, room: int, stride: int) -> range:

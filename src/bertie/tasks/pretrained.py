@@ -13,15 +13,10 @@ from bertie.outputs import Output
 from bertie.settings import LongText
 from bertie.tasks.base import Arrays, Encoded, Prediction, Task, require_segments, softmax
 from bertie.tasks.lengths import fit, read_each_once, tokenise_pairs
+from bertie.tasks.masked_lm import IS_NEXT, NEXT_SENTENCE_OUTPUT, WORDS, words_output
 from bertie.tokenizer import Tokenizer
 
 MASK = "[MASK]"
-WORDS, IS_NEXT = "words", "is_next"
-NEXT_SENTENCE_OUTPUT = Output(name=IS_NEXT, size=2, mixer="pooler", loss="softmax")
-
-
-def words_output(config: EncoderConfig) -> Output:
-    return Output(name=WORDS, size=config.vocab_size, mixer="transform", loss="softmax")
 
 
 def has_mask(record: Record) -> bool:

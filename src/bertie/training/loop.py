@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,61 +13,121 @@ import torch
 from bertie.errors import TrainingError
 from bertie.nn.network import Network
 from bertie.notes import note
-from bertie.training.best import BestWeights
+from bertie.training.group import ALONE, Group
 from bertie.training.monitor import Monitor
 from bertie.training.optimizer import Adam
 from bertie.training.plan import Plan
-from bertie.training.step import accumulate
+from bertie.training.signals import StopRequest
+from bertie.training.state import Checkpoints, State
+from bertie.training.step import accumulate, weightless
 from bertie.training.stream import Stream
 
-# Returns the figure to maximise, and the metrics to log.
-Validate = Callable[[], tuple[float, Mapping[str, Any]]]
+
+class Validation(NamedTuple):
+    merit: float  # the higher the better
+    metrics: Mapping[str, Any]
+    has_learnt: bool = True  # beats the trivial baseline
 
 
 @dataclass(frozen=True)
 class Outcome:
     steps: int
     kept_step: int
+    tokens: int
     seconds: float
     tokens_per_second: float
 
 
+class _AbandonedStepError(Exception):
+    pass
+
+
 def train(
-    network: Network, stream: Stream, plan: Plan, monitor: Monitor, validate: Validate | None = None
+    network: Network,
+    stream: Stream,
+    plan: Plan,
+    monitor: Monitor,
+    validate: Callable[[], Validation] | None = None,
+    checkpoints: Checkpoints | None = None,
+    group: Group = ALONE,
 ) -> Outcome:
-    """Trains in place, and leaves the network with the weights that the plan keeps."""
+    """Trains in place, from any checkpoint, and leaves the weights that the plan keeps."""
     network.freeze_unused()
-    optimizer = Adam(network, plan)
-    best = BestWeights(optimizer.parameters)
-    started, done = time.perf_counter(), 0
-    network.train()
-    with monitor.running(plan.steps, stream.tokens(plan.steps)):
-        for step in range(plan.steps):
-            rate, done = plan.rate(step), step + 1
-            with seeded(network.device, plan.seed, step):
-                loss = accumulate(network, stream.examples(step), plan.token_budget, monitor.tokens)
-            norm = optimizer.update(step, rate)
+    state = State(Adam(network, plan), stream)
+    if checkpoints:
+        checkpoints.restore(state)
+    model, count = group.wrap(network.train()), state.counters
+    started, stopping = time.perf_counter() - count.seconds, 0.0
+
+    def on_tokens(tokens: int) -> None:
+        # One step of a large model can take minutes, and has changed nothing until its end.
+        if stop.received and group.size == 1:
+            raise _AbandonedStepError
+        monitor.tokens(tokens * group.size)
+
+    def is_stalled() -> bool:
+        return 0 < plan.patience <= count.stalled
+
+    with StopRequest(insistent=group.size == 1) as stop, monitor.running(plan, stream, count):
+        progress = plan.progress(count.step, count.tokens, count.seconds)
+        while progress < 1 and not is_stalled() and not stopping:
+            step, rate = count.step, plan.rate(count.step, progress)
+            examples = stream.examples(step, progress, group.share)
+            tokens = sum(example.tokens for example in examples)
+            examples = examples or [weightless(stream.examples(step, progress, slice(1))[0])]
+            try:
+                with seeded(network.device, plan.seed, step, group.rank):
+                    loss = accumulate(
+                        model, examples, plan.token_budget, on_tokens, group, plan.precision
+                    )
+            except _AbandonedStepError:
+                stopping = True
+                break
+            norm = state.optimizer.update(step, rate)
+
+            # Every process must see the same clock and the same signals, or they would part ways.
+            clock = (time.perf_counter() - started) * group.is_main
+            loss, all_tokens, seconds, stopping = group.sum(
+                [loss, tokens, clock, bool(stop.received)]
+            )
             if not math.isfinite(loss + norm):
                 raise TrainingError(
-                    f"Training diverged at step {done}: the loss is {loss:.3g} and the gradient's "
-                    f"norm {norm:.3g}. Try a lower --lr than {plan.lr:g}."
+                    f"Training diverged at step {step + 1}: the loss is {loss:.3g} and the "
+                    f"gradient's norm {norm:.3g}. Try a lower --lr than {plan.lr:g}."
                 )
-            monitor.step(done, loss, rate, norm)
+            count.step, count.tokens, count.seconds = (
+                step + 1,
+                count.tokens + int(all_tokens),
+                seconds,
+            )
+            before, progress = progress, plan.progress(count.step, count.tokens, count.seconds)
+            monitor.step(loss, rate, norm, is_last=progress == 1)
 
-            if validate and plan.validates_after(done):
+            if validate and plan.validates_after(count.step, before, progress):
                 with monitor.paused():
-                    merit, metrics = validate()
+                    merit, metrics, has_learnt = validate()
                 network.train()
-                monitor.validation(done, metrics)
+                monitor.validation(metrics)
                 if plan.keep_best:
-                    best.offer(done, merit)
-                if plan.stops_after(done, best.stalled):
-                    note(f"Validation has stalled: stopping at step {done:,} of {plan.steps:,}.")
-                    break
-    best.restore()
+                    state.offer(merit, has_learnt, warming_up=step < plan.warmup_steps)
+            if checkpoints and group.is_main and checkpoints.is_due(count.step):
+                with monitor.paused():
+                    checkpoints.save(state)
+
+        if stopping:
+            if checkpoints:
+                group.on_main(lambda: checkpoints.save(state))
+                note(f"Stopped after step {count.step:,}. To go on, add --resume to the command.")
+            raise TrainingError("The run was told to stop.")
+
+    if is_stalled() and progress < 1:
+        note(f"Validation has stalled: stopped at step {count.step:,}, {1 - progress:.0%} early.")
+    state.restore_best()
     network.eval()
     seconds = time.perf_counter() - started
-    return Outcome(done, best.step or done, seconds, monitor.tokens_per_second)
+    return Outcome(
+        count.step, count.best_step or count.step, count.tokens, seconds, monitor.tokens_per_second
+    )
 
 
 @contextmanager

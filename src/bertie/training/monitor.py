@@ -1,15 +1,16 @@
 """What a run shows while it trains: the progress bar, the estimate and the metrics log."""
 
-import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from bertie.files import unwritable
 from bertie.notes import note
 from bertie.progress import Bar, duration
+from bertie.training.log import MetricsLog
+from bertie.training.plan import Plan
+from bertie.training.state import Counters
+from bertie.training.stream import Stream
 
 LOG_EVERY = 10
 _ESTIMATE_AFTER_SECONDS = 10
@@ -19,27 +20,42 @@ _LONG_RUN_SECONDS = 60
 class Monitor:
     def __init__(
         self,
-        log: Path | None = None,
+        log: MetricsLog | None = None,
         metric: str = "",
-        advice: Callable[[float], str] = lambda seconds: "",
+        advice: str = "",
+        before: Mapping[str, Any] | None = None,
     ) -> None:
-        """`metric` is shown at each validation, and `advice` follows a long run's estimate."""
-        self._log, self._metric, self._advice = log, metric, advice
-        self._tokens = 0
+        """`metric` is shown at each validation, and `advice` follows a long run's estimate.
+
+        `before` holds the validation metrics of the starting weights.
+        """
+        self._log, self._metric, self._advice, self._before = log, metric, advice, before
         self._paused_seconds = 0.0
         self._losses: list[float] = []  # since the last line of the log
         self._recent_loss: float | None = None
-        self._done = 0
         self._estimated = False
         self.tokens_per_second = 0.0
 
     @contextmanager
-    def running(self, steps: int, tokens: float) -> Iterator[None]:
-        self._steps, self._expected_tokens = steps, tokens
-        self._write("", "w")
+    def running(self, plan: Plan, stream: Stream, counters: Counters) -> Iterator[None]:
+        self._plan, self._counters = plan, counters
+        self._tokens_a_step = stream.tokens(1)
+        self._tokens = self._first_tokens = counters.tokens
+        self._first_seconds = counters.seconds
+        self._first_share = self._share(0)
+        if self._log:
+            self._log.open(counters.step)
+        if counters.step:
+            note(f"Resuming after step {counters.step:,}.")
+        elif self._before:
+            self.validation(self._before)
         self._started = time.perf_counter()
-        with Bar("Training") as self._bar:
-            yield
+        try:
+            with Bar("Training") as self._bar:
+                yield
+        finally:
+            if self._log:
+                self._log.close()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -52,42 +68,50 @@ class Monitor:
         """Called after each micro-batch, since one step of a large model can take minutes."""
         self._tokens += count
         elapsed = time.perf_counter() - self._started
-        self.tokens_per_second = self._tokens / (elapsed - self._paused_seconds)
-        share = min(self._tokens / self._expected_tokens, 1.0)
-        left = elapsed * (1 - share) / share
+        self._measure_speed(elapsed)
+        share = self._share(elapsed)
+        left = elapsed * (1 - share) / max(share - self._first_share, 1e-12)
         if not self._estimated and elapsed >= _ESTIMATE_AFTER_SECONDS:
             self._estimated = True
             if left >= _LONG_RUN_SECONDS:
-                note(f"About {duration(left)} to go. {self._advice(elapsed + left)}".strip())
+                note(f"About {duration(left)} to go. {self._advice}".strip())
+        step = f"step {self._counters.step:,}" + (
+            f"/{self._plan.steps:,}" if self._plan.steps else ""
+        )
         loss = "" if self._recent_loss is None else f"loss {self._recent_loss:.3f}, "
         speed = f"{self.tokens_per_second:,.0f} tokens/s, {duration(left)} left"
-        self._bar.show(share, f"step {self._done:,}/{self._steps:,}, {loss}{speed}")
+        self._bar.show(share, f"{step}, {loss}{speed}")
 
-    def step(self, done: int, loss: float, rate: float, norm: float) -> None:
-        self._done = done
+    def step(self, loss: float, rate: float, norm: float, is_last: bool) -> None:
+        done, self._tokens = self._counters.step, self._counters.tokens
+        self._measure_speed(time.perf_counter() - self._started)
         recent = loss if self._recent_loss is None else self._recent_loss
         self._recent_loss = recent + (loss - recent) / min(done, 20)
         self._losses.append(loss)
-        if done % LOG_EVERY == 0 or done == self._steps:
+        if done % LOG_EVERY == 0 or is_last:
             mean = sum(self._losses) / len(self._losses)
             self._losses.clear()
-            self._record(done, loss=mean, lr=rate, gradient_norm=norm, tokens=self._tokens)
+            self._record(loss=mean, lr=rate, gradient_norm=norm, tokens=self._tokens)
 
-    def validation(self, done: int, metrics: Mapping[str, Any]) -> None:
-        self._record(done, valid={key: value for key, value in metrics.items() if "/" not in key})
+    def validation(self, metrics: Mapping[str, Any]) -> None:
+        self._record(valid={key: value for key, value in metrics.items() if "/" not in key})
         if self._metric in metrics:
-            note(f"Step {done:,}: validation {self._metric} {metrics[self._metric]:.4f}")
+            value = metrics[self._metric]
+            note(f"Step {self._counters.step:,}: validation {self._metric} {value:.4f}")
 
-    def _record(self, done: int, **values: Any) -> None:
-        seconds = round(time.perf_counter() - self._started, 3)
-        self._write(json.dumps({"step": done, "seconds": seconds, **values}) + "\n", "a")
+    def _measure_speed(self, elapsed: float) -> None:
+        self.tokens_per_second = (self._tokens - self._first_tokens) / (
+            elapsed - self._paused_seconds
+        )
 
-    def _write(self, text: str, mode: str) -> None:
-        if self._log is None:
-            return
-        try:
-            self._log.parent.mkdir(parents=True, exist_ok=True)
-            with self._log.open(mode, encoding="utf-8") as file:
-                file.write(text)
-        except OSError as error:
-            raise unwritable(self._log, error) from error
+    def _share(self, elapsed: float) -> float:
+        # By tokens, not steps: a step at length 512 may be four of those at 128.
+        steps = self._tokens / self._tokens_a_step
+        return self._plan.progress(steps, self._tokens, self._first_seconds + elapsed)
+
+    def _record(self, **values: Any) -> None:
+        if self._log:
+            counters = self._counters
+            self._log.write(
+                {"step": counters.step, "seconds": round(counters.seconds, 3), **values}
+            )

@@ -1,38 +1,50 @@
 """The numbers that define a run, and the learning-rate schedule."""
 
+import math
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What a recipe, the settings and the data come to."""
+    """What a recipe, the settings and the data come to. A run ends at the first budget spent."""
 
-    steps: int
-    warmup_steps: int
+    steps: int | None
+    max_tokens: int | None = None
+    max_seconds: float | None = None
+    warmup_steps: int = 0
+    warmup_share: float = 0.0  # of the budget, where the number of steps is not known
     lr: float
     batch_size: int
     seed: int
     token_budget: int
+    precision: str = "fp32"
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-6
     weight_decay: float = 0.01
     clip_norm: float = 1.0  # 0 for none
     bias_correction: bool = False
-    validate_every: int = 0  # 0 for never
+    validate_every: int = 0  # steps; 0 spreads `validations` over the budget
+    validations: int = 1
     keep_best: bool = False
     patience: int = 0  # validations without a gain before stopping; 0 never stops
 
-    def rate(self, step: int) -> float:
+    def progress(self, steps: float, tokens: float = 0, seconds: float = 0) -> float:
+        """The share of the budget that has been spent."""
+        spent = ((steps, self.steps), (tokens, self.max_tokens), (seconds, self.max_seconds))
+        return min(max(used / budget for used, budget in spent if budget), 1.0)
+
+    def rate(self, step: int, progress: float | None = None) -> float:
         """The original's schedule: its line of decay starts at step 0, not after the warm-up."""
+        progress = self.progress(step) if progress is None else progress
         if step < self.warmup_steps:
             return self.lr * step / self.warmup_steps
-        return self.lr * (1 - step / self.steps)
+        if progress < self.warmup_share:
+            return self.lr * progress / self.warmup_share
+        return self.lr * (1 - progress)
 
-    def validates_after(self, done: int) -> bool:
-        return self.validate_every > 0 and (done % self.validate_every == 0 or done == self.steps)
-
-    def stops_after(self, done: int, stalled: int) -> bool:
-        """Only validations after the warm-up count as stalled."""
-        since_warmup = (done - self.warmup_steps) // self.validate_every
-        return 0 < self.patience <= min(stalled, since_warmup) and done < self.steps
+    def validates_after(self, done: int, before: float, after: float) -> bool:
+        """`before` and `after` are the progress at the two ends of the step."""
+        if self.validate_every:
+            return done % self.validate_every == 0 or after == 1
+        return math.floor(after * self.validations) > math.floor(before * self.validations)

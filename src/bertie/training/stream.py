@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,11 +10,16 @@ from bertie.batch import Array, Example
 
 
 class Stream(Protocol):
-    def examples(self, step: int) -> Sequence[Example]:
-        """A pure function of the step, so that a run can be repeated or resumed."""
+    def examples(self, step: int, progress: float, share: slice = ...) -> Sequence[Example]:
+        """A `share` of the step's examples. They depend on the seed and the step alone."""
 
     def tokens(self, steps: int) -> float:
-        """About how many tokens the first `steps` steps hold."""
+        """About how many tokens a run of so many steps holds."""
+
+    def position(self) -> Any:
+        """Plain data for a checkpoint, from which `seek` goes on without a replay."""
+
+    def seek(self, position: Any) -> None: ...
 
 
 class ShuffledEpochs:
@@ -25,13 +30,19 @@ class ShuffledEpochs:
         self._mean_tokens = sum(example.tokens for example in examples) / len(examples)
         self._order = lru_cache(maxsize=2)(self._shuffle)
 
-    def examples(self, step: int) -> list[Example]:
+    def examples(self, step: int, progress: float = 0, share: slice = slice(None)) -> list[Example]:
         draws = range(step * self._batch_size, (step + 1) * self._batch_size)
-        places = (divmod(draw, len(self._examples)) for draw in draws)
+        places = (divmod(draw, len(self._examples)) for draw in draws[share])
         return [self._examples[self._order(epoch)[index]] for epoch, index in places]
 
     def tokens(self, steps: int) -> float:
         return steps * self._batch_size * self._mean_tokens
+
+    def position(self) -> None:
+        """The step says it all."""
+
+    def seek(self, position: None) -> None:
+        pass
 
     def _shuffle(self, epoch: int) -> Array:
         return np.random.default_rng([self._seed, epoch]).permutation(len(self._examples))

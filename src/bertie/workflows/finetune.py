@@ -1,12 +1,10 @@
 """Fine-tuning, from the user's files to a model folder. All input is checked before torch loads."""
 
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from bertie.errors import InputError, counted
-from bertie.files import write_json
-from bertie.folder import ModelFolder, claim_folder
+from bertie.folder import ModelFolder
 from bertie.formats.records import Dataset, Record
 from bertie.formats.sources import Source
 from bertie.notes import note, warn
@@ -18,8 +16,8 @@ from bertie.tasks.splitting import hold_out, report_conflicts, report_overlap
 from bertie.workflows.heads import adjusted
 from bertie.workflows.model import Model
 from bertie.workflows.recipes import held_out_share
+from bertie.workflows.run import Run, started_run
 
-RUN_FORMAT_VERSION = 1
 _FEWEST_HELD_OUT = 5
 
 
@@ -39,9 +37,16 @@ def finetune(
     The returned model's `summary` holds the scores.
     """
     options = FinetuneSettings.of(settings, config)
-    out = Path(out).expanduser()
-    claim_folder(out, options.overwrite)
+    with started_run(out, options) as run:
+        summary = _finetune(data, valid, test, options, run)
+    model = Model(run.out, device=options.device)
+    model.summary = summary
+    return model
 
+
+def _finetune(
+    data: Source, valid: Source, test: Source, options: FinetuneSettings, run: Run
+) -> dict[str, Any]:
     kind, training = read_labelled(data, options)
     _refuse_foreign_settings(kind, options)
     task = kind.for_training(training, options)
@@ -64,10 +69,12 @@ def finetune(
 
     from bertie.workflows.fitting import Fitting
 
-    fitting = Fitting(folder, task, options)
-    summary = fitting.train(records, held, out)
-    fitting.save(out, training.columns)
-    note(f"Saved the model to {out}.")
+    fitting = Fitting(folder, task, options, run)
+    if (ended := fitting.prepare(records, held)) is not None:
+        return ended
+    summary = fitting.train()
+    run.group.on_main(lambda: fitting.save(training.columns))
+    note(f"Saved the model to {run.out}.")
     if testing is not None:
         summary["test"] = fitting.score(testing.records)
     judged = summary.get("test") or summary.get("valid") or fitting.score(records[:1000])
@@ -76,11 +83,8 @@ def finetune(
             f"The model has not learnt the task: {doubt}. Try a lower --lr, more --epochs or "
             "more rows."
         )
-    run = {"format": RUN_FORMAT_VERSION, "recipe": options.recipe, "plan": asdict(fitting.plan)}
-    write_json(out / "run.json", run | summary)
-    model = Model(out, device=options.device)
-    model.summary = summary
-    return model
+    run.end(options.recipe, summary)
+    return summary
 
 
 def _refuse_foreign_settings(kind: type[TrainableTask], options: FinetuneSettings) -> None:

@@ -1,11 +1,11 @@
 """The part of fine-tuning that needs torch: building the network, training it and saving it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
 
-from bertie.config import EncoderConfig
+import numpy as np
+
 from bertie.errors import counted
 from bertie.folder import ModelFolder, write_folder
 from bertie.formats.records import Record
@@ -15,26 +15,25 @@ from bertie.nn.runner import TorchRunner
 from bertie.notes import note
 from bertie.predictor import Predictor, decode_all, report_truncation, score_all
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Encoded, Metrics, TrainableTask
-from bertie.training.loop import seeded, train
+from bertie.tasks.base import Arrays, Encoded, Metrics, TrainableTask
+from bertie.training.loop import Validation, seeded, train
 from bertie.training.monitor import Monitor
 from bertie.training.stream import ShuffledEpochs
 from bertie.training.word_rows import narrowed_word_table
 from bertie.weights import Tensors
 from bertie.workflows.heads import trained_task
-from bertie.workflows.recipes import plan_finetuning
-
-_QUICKER_MODELS = {
-    "minilm": EncoderConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
-    "tiny": EncoderConfig.of_size("tiny"),
-}
+from bertie.workflows.recipes import plan_finetuning, quicker_choices, with_dropout
+from bertie.workflows.run import Run, digest
 
 
 class Fitting:
-    def __init__(self, folder: ModelFolder, task: TrainableTask, options: FinetuneSettings) -> None:
-        self._folder, self._options = folder, options
-        device = pick_device(options.device)
+    def __init__(
+        self, folder: ModelFolder, task: TrainableTask, options: FinetuneSettings, run: Run
+    ) -> None:
+        self._folder, self._options, self._run = folder, options, run
+        device = pick_device(run.group.device_name(options.device), options.precision)
         self.task, tensors = _starting_point(folder, task)
+        self._starting_digest = digest(tensors[name] for name in sorted(tensors))
         config = with_dropout(folder.config, options.dropout)
         outputs = self.task.outputs(config)
         with seeded(device, options.seed):
@@ -45,80 +44,88 @@ class Fitting:
             note(f"{folder.name} has no pooler, so a new one is trained.")
         if options.freeze is not None:
             network.freeze_below(options.freeze)
+        network.encoder.checkpoint_activations = options.checkpoint_activations
         self.network = network.to(device)
         self._runner = TorchRunner(self.network, options.token_budget)
 
-    def train(self, records: Sequence[Record], held: Sequence[Record], out: Path) -> dict[str, Any]:
-        network, config = self.network, self._folder.config
+    def prepare(self, records: Sequence[Record], held: Sequence[Record]) -> dict[str, Any] | None:
+        """Encodes the data and plans the run. Returns its summary if it has already ended."""
+        options, config = self._options, self.network.encoder.config
         items = self.task.encode(records, self._folder.tokenizer)
-        held_items = self.task.encode(held, self._folder.tokenizer)
-        every = [*items, *held_items]
+        self._held = self.task.encode(held, self._folder.tokenizer)
+        every = [*items, *self._held]
         report_truncation(sum(item.truncated for item in every), len(every), self.task)
-        examples = [example for item in items for example in self.task.examples(item)]
-        budget = token_budget(config, network.device)
-        plan = self.plan = plan_finetuning(self._options, self.task, config, len(examples), budget)
-        note(
-            f"Fine-tuning {self._folder.name} on {network.device}: {counted(plan.steps, 'step')} "
-            f"of {plan.batch_size} ({plan.steps * plan.batch_size / len(examples):.3g} epochs), "
-            f"peak rate {plan.lr:.2g}."
+        self._sequences = [sequence for item in every for sequence in item.sequences]
+        self._examples = [example for item in items for example in self.task.examples(item)]
+        budget = token_budget(config, self.network.device, options.checkpoint_activations)
+        self._plan = plan_finetuning(options, self.task, config, len(self._examples), budget)
+        return self._run.begin(
+            self._plan,
+            data=digest(sequence.ids for sequence in self._sequences),
+            labels=digest(
+                a for e in self._examples for a in (*e.targets.values(), *e.weights.values())
+            ),
+            validation=digest([np.frombuffer(ascii([r.label for r in held]).encode(), np.uint8)]),
+            model=self._starting_digest,
+            task=self.task.to_config(),
+            freeze=options.freeze,
+            **config.to_json(),
         )
 
-        def validate() -> tuple[float, Metrics]:
-            metrics = self._validate(held_items)[1]
-            return metrics[self.task.metric], metrics
+    def train(self) -> dict[str, Any]:
+        network, plan, run = self.network, self._plan, self._run
+        assert plan.steps is not None
+        epochs = plan.steps * plan.batch_size / len(self._examples)
+        note(
+            f"Fine-tuning {self._folder.name} on {network.device}: {counted(plan.steps, 'step')} "
+            f"of {plan.batch_size} ({epochs:.3g} epochs), peak rate {plan.lr:.2g}."
+        )
 
-        stream = ShuffledEpochs(examples, plan.batch_size, plan.seed)
-        monitor = Monitor(out / "metrics.jsonl", self.task.metric, self._quicker_models)
-        with narrowed_word_table(network.encoder, (s for item in every for s in item.sequences)):
-            outcome = train(network, stream, plan, monitor, validate if held else None)
-        summary: dict[str, Any] = {
-            "steps": outcome.steps,
-            "kept_step": outcome.kept_step,
-            "seconds": outcome.seconds,
-            "tokens_per_second": outcome.tokens_per_second,
-        }
-        if held:
+        def validate() -> Validation:
+            metrics = self._validate()[1]
+            return Validation(metrics[self.task.metric], metrics, not self.task.doubt(metrics))
+
+        stream = ShuffledEpochs(self._examples, plan.batch_size, plan.seed)
+        advice = quicker_choices(self._folder.config) if network.device.type == "cpu" else ""
+        monitor = Monitor(run.log(), self.task.metric, advice)
+        with narrowed_word_table(network.encoder, self._sequences):
+            outcome = train(
+                network,
+                stream,
+                plan,
+                monitor,
+                validate if self._held else None,
+                run.checkpoints(),
+                run.group,
+            )
+        summary = asdict(outcome)
+        if self._held:
             untuned = self.task
-            self.task, metrics = self._validate(held_items)
+            self.task, metrics = self._validate()
             summary["valid"] = metrics | {"optimistic": plan.keep_best or self.task != untuned}
         return summary
 
     def score(self, records: Sequence[Record]) -> Metrics:
-        return score_all(self.task, records, self._predictor().predict(records))
+        items = self.task.encode(records, self._folder.tokenizer)
+        report_truncation(sum(item.truncated for item in items), len(items), self.task)
+        return score_all(self.task, records, decode_all(self.task, items, self._results(items)))
 
-    def save(self, out: Path, columns: Mapping[str, Any]) -> None:
+    def save(self, columns: Mapping[str, Any]) -> None:
         stored = self.task.to_config()
         stored["bertie"]["columns"] = dict(columns)
-        folder = self._folder
-        write_folder(out, folder.config, stored, folder.tokenizer, self.network.to_tensors())
+        folder, tensors = self._folder, self.network.to_tensors()
+        write_folder(self._run.out, folder.config, stored, folder.tokenizer, tensors)
 
-    def _predictor(self) -> Predictor:
-        return Predictor(self.task, self._folder.tokenizer, self._runner)
+    def _results(self, items: Sequence[Encoded]) -> list[list[Arrays]]:
+        predictor = Predictor(self.task, self._folder.tokenizer, self._runner)
+        return self._run.group.map(predictor.run, items)
 
-    def _validate(self, items: Sequence[Encoded]) -> tuple[TrainableTask, Metrics]:
-        results = self._predictor().run(items)
+    def _validate(self) -> tuple[TrainableTask, Metrics]:
+        items = self._held
+        results = self._results(items)
         task = self.task.tuned(items, results)
         records = [item.record for item in items]
         return task, score_all(task, records, decode_all(task, items, results))
-
-    def _quicker_models(self, seconds: float) -> str:
-        if self.network.device.type != "cpu":
-            return ""
-        size = self._folder.config.dense_weights
-        quicker = [
-            f"--model {name} ({size / config.dense_weights:.0f} times less arithmetic a step)"
-            for name, config in _QUICKER_MODELS.items()
-            if 2 * config.dense_weights <= size
-        ]
-        return f"Quicker on a CPU, for English: {' or '.join(quicker)}." if quicker else ""
-
-
-def with_dropout(config: EncoderConfig, rate: float | None) -> EncoderConfig:
-    if rate is None:
-        return config
-    return replace(
-        config, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate, classifier_dropout=None
-    )
 
 
 def _starting_point(folder: ModelFolder, task: TrainableTask) -> tuple[TrainableTask, Tensors]:

@@ -13,6 +13,7 @@ from bertie.errors import InputError, listed, suggestion
 from bertie.files import whole_file, write_json
 from bertie.formats.glue import GLUE_TASKS, GlueTask, find_tasks, read_glue, write_submission
 from bertie.formats.records import Table, column_key
+from bertie.hub import TOKENIZER_FILES
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, PathLike
 from bertie.workflows.finetune import finetune
@@ -52,7 +53,9 @@ def glue(
     roots = [data] if isinstance(data, str | os.PathLike) else list(data)
     found = [_read(*entry, options) for entry in _chosen([Path(root) for root in roots], tasks)]
     ours = ["results.json", "submission", *(entry.task.name for entry in found)]
-    if (present := [name for name in ours if (out / name).exists()]) and not options.overwrite:
+    if (present := [name for name in ours if (out / name).exists()]) and not (
+        options.overwrite or options.resume
+    ):
         raise InputError(
             f"{out} already holds {listed(present)}. Choose another --out, or add --overwrite."
         )
@@ -69,10 +72,10 @@ def glue(
                 model = finetune(entry.train, folder, config=config, **(settings | changes))
                 runs += [_run(entry, part, model, options) | changes for part in entry.dev]
                 if folders.setdefault(rate, folder) != folder:
-                    (folder / "model.safetensors").unlink()
+                    _drop_weights(folder)
         best = max(rates, key=lambda lr: statistics.mean(r["score"] for r in runs if r["lr"] == lr))
         for rate in set(rates) - {best}:
-            (folders[rate] / "model.safetensors").unlink()
+            _drop_weights(folders[rate])
         kept = Model(folders[best], device=options.device)
         for part, table in entry.test.items():
             write_submission(out / "submission" / f"{part}.tsv", kept.predict(input=table))
@@ -84,6 +87,12 @@ def glue(
         write_json(out / "results.json", results)
     _zip_submission(out)
     return results
+
+
+def _drop_weights(folder: Path) -> None:
+    """Without its config the folder holds no model, so --resume trains it again."""
+    for name in ("config.json", "model.safetensors", *TOKENIZER_FILES):
+        (folder / name).unlink(missing_ok=True)
 
 
 def _rates(lrs: Sequence[float] | str | None, options: FinetuneSettings) -> list[float | None]:

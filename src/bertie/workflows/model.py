@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from bertie.errors import InputError
 from bertie.folder import ModelFolder
-from bertie.formats.sources import Source
-from bertie.formats.writing import JSON_SUFFIXES, check_destination
+from bertie.formats.sources import JSON_SUFFIXES, Source
+from bertie.formats.writing import check_destination
 from bertie.notes import note, warn
 from bertie.outputs import Output
-from bertie.predictor import Predictor, score_all
+from bertie.predictor import Predictor, Runner, score_all
 from bertie.settings import (
+    CorpusEvaluateSettings,
     EmbedSettings,
     EvaluateSettings,
     PathLike,
@@ -23,6 +24,7 @@ from bertie.settings import (
 )
 from bertie.tasks.base import Metrics, Task, TrainableTask
 from bertie.tasks.features import Features, split_at_separator
+from bertie.tasks.masked_lm import IS_NEXT, WORDS
 from bertie.tasks.pretrained import PRETRAINED_TASKS
 from bertie.tasks.qa import N_BEST
 from bertie.tasks.reading import read_for
@@ -49,7 +51,7 @@ class Model:
         self._tensors: Tensors | None = None
         self._networks: dict[tuple[tuple[Output, ...], str], Network] = {}
         self._lock = threading.Lock()
-        self.summary: dict[str, Any] | None = None  # what `finetune` measured
+        self.summary: dict[str, Any] | None = None  # what training measured
 
     def __repr__(self) -> str:
         return f"<bertie.Model {self._folder.name!r}, task {self.task}>"
@@ -116,7 +118,12 @@ class Model:
         return predictions[0] if given.is_single else predictions
 
     def evaluate(self, data: Source, **settings: Any) -> Metrics:
-        """The task's metrics on a labelled file, list of dicts or data frame."""
+        """The task's metrics on a labelled file, list of dicts or data frame.
+
+        A model that is only pre-trained is scored on a corpus.
+        """
+        if self._trained is None:
+            return self._evaluate_on_corpus(data, CorpusEvaluateSettings.of(self._merged(settings)))
         options = EvaluateSettings.of(self._merged(settings))
         task = adjusted(self._trained_for(options), options, self._folder)
         _, dataset = read_for(type(task), data, options, self._columns, labelled=True)
@@ -184,22 +191,38 @@ class Model:
             )
         return self._trained
 
+    def _evaluate_on_corpus(self, data: Source, options: CorpusEvaluateSettings) -> Metrics:
+        from bertie.workflows.corpus_scoring import evaluate_on_corpus
+
+        if options.task or options.label or not self._has_head(WORDS):
+            raise no_head(self._folder)
+        return evaluate_on_corpus(
+            self._folder, data, options, self._has_head(IS_NEXT), lambda o: self._runner(o, options)
+        )
+
     def _predictor(self, task: Task, options: RunSettings) -> Predictor:
+        runner = self._runner(task.outputs(self._folder.config), options)
+        return Predictor(task, self._folder.tokenizer, runner)
+
+    def _weights(self) -> Tensors:
+        with self._lock:
+            self._tensors = self._tensors or self._folder.tensors()
+            return self._tensors
+
+    def _has_head(self, output: str) -> bool:
+        return f"heads.{output}.projection.bias" in self._weights()
+
+    def _runner(self, outputs: tuple[Output, ...], options: RunSettings) -> Runner:
         from bertie.nn.device import pick_device
         from bertie.nn.network import Network
         from bertie.nn.runner import TorchRunner
 
         folder, device = self._folder, pick_device(options.device)
-        outputs = task.outputs(folder.config)
+        if not all(self._has_head(output.name) for output in outputs if output.size):
+            raise no_head(folder)
+        tensors = self._weights()
         with self._lock:
             if (outputs, str(device)) not in self._networks:
-                tensors = self._tensors = self._tensors or folder.tensors()
-                heads = [
-                    f"heads.{output.name}.projection.bias" for output in outputs if output.size
-                ]
-                if not all(name in tensors for name in heads):
-                    raise no_head(folder)
                 network = Network.from_tensors(folder.config, outputs, tensors, folder.name)
                 self._networks[outputs, str(device)] = network.to(device).eval()
-        runner = TorchRunner(self._networks[outputs, str(device)], options.token_budget)
-        return Predictor(task, folder.tokenizer, runner)
+        return TorchRunner(self._networks[outputs, str(device)], options.token_budget)

@@ -1,6 +1,7 @@
 """The fine-tuning recipes: from the sizes of the model and the data to a plan."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from bertie.config import EncoderConfig
@@ -18,10 +19,43 @@ _DIRECT_SETTINGS = (
     "epsilon",
     "bias_correction",
     "validate_every",
+    "precision",
 )
 _MOST_HELD_OUT = 2000
 # A head on a frozen encoder starts from nothing, and has nothing to forget.
 _HEAD_ONLY_RATE = 2e-3
+_QUICKER_MODELS = {
+    "minilm": EncoderConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
+    "tiny": EncoderConfig.of_size("tiny"),
+}
+
+
+def size_ratio(config: EncoderConfig) -> float:
+    """How many times less arithmetic a token takes than in base."""
+    return _BASE.dense_weights / config.dense_weights
+
+
+def with_dropout(config: EncoderConfig, rate: float | None) -> EncoderConfig:
+    if rate is None:
+        return config
+    return replace(
+        config, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate, classifier_dropout=None
+    )
+
+
+def quicker_choices(config: EncoderConfig, from_scratch: bool = False) -> str:
+    """Advice for a long run on a CPU."""
+    if from_scratch:
+        choices = {f"--size {name}": EncoderConfig.of_size(name) for name in ("mini", "tiny")}
+    else:
+        choices = {f"--model {name}": smaller for name, smaller in _QUICKER_MODELS.items()}
+    quicker = [
+        f"{choice} ({size_ratio(smaller) / size_ratio(config):.0f} times less arithmetic a step)"
+        for choice, smaller in choices.items()
+        if 2 * smaller.dense_weights <= config.dense_weights
+    ]
+    language = "" if from_scratch else ", for English"
+    return f"Quicker on a CPU{language}: {' or '.join(quicker)}." if quicker else ""
 
 
 def default_rate(config: EncoderConfig) -> float:

@@ -11,18 +11,19 @@ from bertie.errors import counted
 from bertie.files import write_json
 from bertie.formats import writing
 from bertie.formats.records import Record, Table
+from bertie.formats.sources import JSON_SUFFIXES
 from bertie.formats.squad import prediction_files
 from bertie.notes import note
 from bertie.tasks.base import Prediction, Task
 from bertie.tasks.qa import QuestionAnswering
 
-EMBEDDING_SUFFIXES = (*writing.JSON_SUFFIXES, ".npy")
+EMBEDDING_SUFFIXES = (*JSON_SUFFIXES, ".npy")
 
 
 def prediction_suffixes(task: Task) -> tuple[str, ...]:
     """No suffix is a folder, for SQuAD's three files."""
     folder = ("",) if isinstance(task, QuestionAnswering) else ()
-    return (*writing.JSON_SUFFIXES, *writing.TABLE_SUFFIXES, *folder)
+    return (*JSON_SUFFIXES, *writing.TABLE_SUFFIXES, *folder)
 
 
 def write_predictions(
@@ -34,7 +35,7 @@ def write_predictions(
     elif not suffix:
         for name, content in prediction_files(predictions).items():
             write_json(out / name, content)
-    elif suffix in writing.JSON_SUFFIXES:
+    elif suffix in JSON_SUFFIXES:
         writing.write_objects(out, predictions)
     elif table is None:
         paired = any(record.pair is not None for record in records)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bertie.errors import BadRowsError, InputError, Problem, counted, listed
-from bertie.formats.decoding import read_text
+from bertie.formats.decoding import InputFile
 from bertie.formats.records import BadRowError, Dataset, Table
 from bertie.formats.sources import Source, read_table
 from bertie.formats.tagged import read_tagged, word_column
@@ -29,6 +29,9 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
         _is_path(gold) and _is_path(predictions) and Path(gold) == Path(predictions)
     ):
         options, predictions = _gold_second_to_last(gold, options), gold
+
+    if _is_path(predictions):
+        predictions = InputFile(Path(predictions))
 
     if (by_id := _answers_by_id(predictions)) is not None:
         kind, dataset = read_labelled(gold, replace(options, task="qa"))
@@ -64,10 +67,10 @@ def _gold_second_to_last(source: Source, options: ReadSettings) -> ReadSettings:
 
 
 def _answers_by_id(source: Source) -> dict[str, Any] | None:
-    if _is_path(source) and str(source) != "-":
+    if isinstance(source, InputFile) and source.kind == "text":
         try:
-            source = json.loads(read_text(Path(source)))
-        except json.JSONDecodeError:
+            source = json.loads(source.text())
+        except (ValueError, RecursionError):
             return None
     if not isinstance(source, dict) or any(kind.answer_key in source for kind in TASKS.values()):
         return None

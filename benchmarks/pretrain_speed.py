@@ -1,0 +1,112 @@
+"""Pre-training speed on a CPU, against transformers' BertForPreTraining, with the paper's dropout.
+
+    python benchmarks/pretrain_speed.py PREPARED_CORPUS [--size tiny] [--steps 8]
+
+bertie's time includes drawing and masking its examples. The peer gets the same ones ready-made.
+"""
+
+import argparse
+import itertools
+import time
+from pathlib import Path
+
+import numpy as np
+from contest import compete, encoder_operations, padded_inputs, report, transformers_updates
+
+from bertie.cli.process import keep_freed_memory
+from bertie.config import EncoderConfig
+from bertie.corpus.shards import Corpus
+from bertie.settings import PretrainSettings
+from bertie.tasks.masked_lm import IS_NEXT, WORDS, MaskedLm
+from bertie.workflows.pretrain_recipes import plan_pretraining
+
+
+def planned(folder, config, settings, budget=1):
+    return plan_pretraining(settings, config, Corpus(folder), "cpu", budget)
+
+
+def bertie_steps(folder, config, settings):
+    import torch
+
+    from bertie.nn import Encoder
+    from bertie.nn.device import token_budget
+    from bertie.nn.network import Network
+    from bertie.training.loop import seeded
+    from bertie.training.optimizer import Adam
+    from bertie.training.step import accumulate
+
+    keep_freed_memory()
+    stream, plan = planned(folder, config, settings, token_budget(config, torch.device("cpu")))
+    network = Network(Encoder(config), MaskedLm(next_sentence=True).outputs(config)).train()
+    optimizer = Adam(network, plan)
+    for step in itertools.count():
+        yield
+        with seeded(network.device, plan.seed, step):
+            accumulate(network, stream.examples(step, 0), plan.token_budget)
+        optimizer.update(step, plan.lr)
+
+
+def transformers_steps(config, batches, rate, tuned_allocator):
+    import torch
+    import transformers
+
+    def padded(batch):
+        inputs = padded_inputs(batch)
+        labels = torch.full_like(inputs["input_ids"], -100)
+        for row, example in zip(labels, batch, strict=True):
+            row[example.sequences[0].rows[WORDS]] = torch.tensor(example.targets[WORDS])
+        is_random = torch.tensor(np.concatenate([example.targets[IS_NEXT] for example in batch]))
+        return inputs | {"labels": labels, "next_sentence_label": is_random}
+
+    if tuned_allocator:
+        keep_freed_memory()
+    shape = transformers.BertConfig(**config.to_json(), attn_implementation="sdpa")
+    model = transformers.BertForPreTraining(shape)
+    yield from transformers_updates(model, list(map(padded, batches)), rate)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--size", default="tiny")
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--turn", type=int, default=1, help="steps before the next rival's turn")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--length", type=int, default=128)
+    arguments = parser.parse_args()
+    folder, steps = arguments.corpus, arguments.steps
+    config = EncoderConfig.of_size(arguments.size, vocab_size=Corpus(folder).tokenizer.size)
+    settings = PretrainSettings(
+        recipe="paper", batch_size=arguments.batch_size, max_length=arguments.length
+    )
+
+    # Long enough to include the planning of new blocks of pairs.
+    stream, plan = planned(folder, config, settings)
+    started, timed_steps = time.perf_counter(), 2000
+    for step in range(timed_steps):
+        stream.examples(step, 0)
+    drawing = (time.perf_counter() - started) / timed_steps
+
+    batches = [stream.examples(step, 0) for step in range(steps + 1)]
+    rivals = {
+        "bertie": (bertie_steps, (folder, config, settings)),
+        "transformers": (transformers_steps, (config, batches, plan.lr, False)),
+        "transformers, with bertie's malloc setting": (
+            transformers_steps,
+            (config, batches, plan.lr, True),
+        ),
+    }
+    results, ceiling = compete(rivals, steps, turn=arguments.turn)
+    examples = [example for batch in batches[1:] for example in batch]  # the first warms up
+    selected = [len(example.targets[WORDS]) for example in examples]
+    head = 6 * sum(selected) * config.hidden_size * (config.hidden_size + config.vocab_size)
+    encoder = sum(
+        encoder_operations(config, e.tokens, rows + 1)
+        for e, rows in zip(examples, selected, strict=True)
+    )
+    report(results, sum(example.tokens for example in examples), "tokens", encoder + head, ceiling)
+    print(f"Drawing the examples is {drawing * steps / results['bertie'].seconds:.1%} of its step.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""A group of processes under `torchrun`, over gloo or NCCL."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from bertie.errors import BertieError, InputError, TrainingError
+from bertie.nn.device import pick_device
+from bertie.notes import logger
+from bertie.training.group import Group, Result
+
+# The others wait while the main process prepares a corpus or writes a checkpoint.
+_PATIENCE = timedelta(hours=2)
+
+
+class TorchGroup(Group):
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self._device = device
+        # Small messages go over gloo even beside NCCL, so that they never wait for a GPU.
+        is_gloo = distributed.get_backend() == "gloo"
+        self._host = None if is_gloo else distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        # Only the host on which a worker failed counts the restart.
+        self.restarted = any(self.gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))))
+
+    def device_name(self, wanted: str) -> str:
+        return str(self._device)
+
+    def wrap(self, network: Any) -> Any:
+        return DistributedDataParallel(network)
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(totals, group=self._host)
+        return totals.tolist()
+
+    def gather(self, value: Result) -> list[Result]:
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value, group=self._host)
+        return values
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        result: Any = None
+        try:
+            result = work() if self.is_main else None
+        except BertieError as error:
+            self.gather((None, InputError if isinstance(error, InputError) else TrainingError))
+            raise
+        result, failure = self.gather((result, None))[0]
+        if failure is not None:
+            raise failure("The main process has stopped. Its own output says why.")
+        return result
+
+
+@contextmanager
+def torch_group(device_name: str) -> Iterator[TorchGroup]:
+    device = pick_device(device_name)
+    if device.type == "cuda":
+        index = os.environ.get("LOCAL_RANK", "0") if device.index is None else device.index
+        device = pick_device(f"cuda:{index}")
+        torch.cuda.set_device(device)
+    elif device.type == "mps":
+        raise InputError("MPS cannot train in several processes. Use --device cpu, or one process.")
+    is_ours = not distributed.is_initialized()
+    if is_ours:
+        distributed.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
+        )
+    level = logger.level
+    try:
+        group = TorchGroup(device)
+        logger.setLevel(level if group.is_main else logging.ERROR)
+        yield group
+    finally:
+        logger.setLevel(level)
+    if is_ours:
+        distributed.destroy_process_group()

@@ -1,0 +1,146 @@
+"""Everything that changes in a run, and the checkpoints that hold it."""
+
+import json
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from bertie.errors import InputError, TrainingError, listed
+from bertie.files import flush_to_disk
+from bertie.training.optimizer import Adam
+from bertie.training.stream import Stream
+
+FORMAT_VERSION = 1
+_SAVE_EVERY_SECONDS = 600
+
+
+@dataclass
+class Counters:
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    best_step: int = 0
+    best_merit: float | None = None
+    best_has_learnt: bool = False
+    stalled: int = 0  # validations since the last gain
+
+
+class State:
+    def __init__(self, optimizer: Adam, stream: Stream) -> None:
+        self.optimizer, self.stream = optimizer, stream
+        self.counters = Counters()
+        self.best: dict[str, Tensor] = {}
+
+    def offer(self, merit: float, has_learnt: bool, warming_up: bool) -> None:
+        """Keeps the weights if they are the best so far, and counts how long that has not been."""
+        counters = self.counters
+        gained = counters.best_merit is None or merit > counters.best_merit
+        # The flat stretch before a model starts to learn is no stall.
+        patient = gained or warming_up or not counters.best_has_learnt
+        counters.stalled = 0 if patient else counters.stalled + 1
+        # A small validation set ties often, and the longer-trained of two equals is the safer.
+        if gained or merit == counters.best_merit:
+            counters.best_step, counters.best_merit = counters.step, merit
+            counters.best_has_learnt = has_learnt
+            self.best.clear()
+            for name, parameter in self.optimizer.parameters.items():
+                self.best[name] = parameter.detach().to("cpu", copy=True)
+
+    @torch.no_grad()
+    def restore_best(self) -> None:
+        for name, weight in self.best.items():
+            self.optimizer.parameters[name].copy_(weight)
+
+    def tensors(self) -> dict[str, Mapping[str, Tensor]]:
+        adam = self.optimizer
+        return {
+            "weight": adam.parameters,
+            "mean": adam.means,
+            "square": adam.squares,
+            "best": self.best,
+        }
+
+
+class Checkpoints:
+    """One file, replaced only by a whole successor: never more than two are on disk."""
+
+    def __init__(
+        self, folder: Path, identity: Mapping[str, Any], every_steps: int | None = None
+    ) -> None:
+        """`identity` is whatever must be the same for a resumed run to be the same run."""
+        self.path = folder / "state.safetensors"
+        self._identity, self._every_steps = identity, every_steps
+        self._last_saved = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        if self._every_steps:
+            return step % self._every_steps == 0
+        return time.monotonic() - self._last_saved >= _SAVE_EVERY_SECONDS
+
+    def save(self, state: State) -> None:
+        tensors = {
+            f"{role}/{name}": tensor.detach().cpu().contiguous()
+            for role, named in state.tensors().items()
+            for name, tensor in named.items()
+        }
+        facts = {
+            "format": FORMAT_VERSION,
+            "identity": self._identity,
+            "counters": asdict(state.counters),
+            "stream": state.stream.position(),
+        }
+        scratch = self.path.with_name("partial")
+        try:
+            shutil.rmtree(scratch, ignore_errors=True)  # what a killed run left
+            scratch.mkdir(parents=True)
+            save_file(tensors, scratch / self.path.name, {"bertie": json.dumps(facts)})
+            flush_to_disk(scratch / self.path.name)
+            (scratch / self.path.name).replace(self.path)
+        except (OSError, SafetensorError) as error:
+            raise TrainingError(
+                f"Cannot write the checkpoint {self.path}: {error}. Any earlier one is whole: "
+                "free some space, and add --resume."
+            ) from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        self._last_saved = time.monotonic()
+
+    @torch.no_grad()
+    def restore(self, state: State) -> None:
+        if not self.path.exists():
+            return
+        try:
+            with safe_open(self.path, "pt") as file:
+                facts = json.loads(file.metadata()["bertie"])
+                if facts["format"] > FORMAT_VERSION:
+                    raise InputError(f"{self.path} is from a newer bertie. Upgrade to resume it.")
+                require_same_run(facts["identity"], self._identity, self.path)
+                for role, named in state.tensors().items():
+                    for name, tensor in named.items():
+                        tensor.copy_(file.get_tensor(f"{role}/{name}"))
+                for name in state.optimizer.parameters if facts["counters"]["best_step"] else ():
+                    state.best[name] = file.get_tensor(f"best/{name}").clone()
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"{self.path} cannot be read ({error}). Start again with --overwrite."
+            ) from error
+        state.counters = Counters(**facts["counters"])
+        state.stream.seek(facts["stream"])
+
+
+def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], path: Path) -> None:
+    # Only the stored keys count, so that a later release may add more.
+    current = json.loads(json.dumps(current))
+    if changed := [name for name, value in stored.items() if current.get(name) != value]:
+        raise InputError(
+            f"Cannot resume from {path}: these have changed since: {listed(changed)}. Use the "
+            "same data and settings, or start again with --overwrite and without --resume."
+        )

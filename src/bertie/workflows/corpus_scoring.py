@@ -1,0 +1,117 @@
+"""Scoring a pre-trained model on a corpus, with masks that never change."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertie.batch import Array, Example
+from bertie.corpus.masking import Masker
+from bertie.corpus.pairs import PairShape
+from bertie.corpus.reading import RawCorpus, as_sources
+from bertie.corpus.shards import Corpus, is_prepared
+from bertie.corpus.stream import ExampleSource
+from bertie.errors import InputError
+from bertie.folder import ModelFolder
+from bertie.notes import note
+from bertie.outputs import Output
+from bertie.predictor import Runner, run_sequences
+from bertie.settings import CorpusEvaluateSettings
+from bertie.tasks.base import Arrays, Metrics
+from bertie.tasks.masked_lm import MaskedLm
+from bertie.tokenizer import Tokenizer
+from bertie.training.group import ALONE, Group
+from bertie.workflows.prepare import tokenise
+
+SCORING_LENGTH = 128
+SCORING_EXAMPLES = 500
+
+
+def pair_shape(
+    tokenizer: Tokenizer, length: int, paired: bool, short_share: float | None = None
+) -> PairShape:
+    usual = 0.1 if paired else 0.0
+    room = length - (tokenizer.pair_markers if paired else 2)
+    return PairShape(room, paired, usual if short_share is None else short_share)
+
+
+def why_no_pairs(corpus: Corpus, documents: Array) -> str | None:
+    """Why these documents cannot make next-sentence pairs, if they cannot."""
+    if len(documents) < 2:
+        return "the corpus is one document, so no second segment can come from another"
+    sentences = np.diff(corpus.document_starts)[documents]
+    if sentences[sentences > 1].sum() < sentences.sum() / 2:
+        return "most of the corpus is in one-sentence documents, which have no next sentence"
+    return None
+
+
+def prepared_corpus(sources: Sequence[Any], tokenizer: Tokenizer | None) -> Corpus | None:
+    """The corpus, if it is already tokenised."""
+    if not any(map(is_prepared, sources)):
+        return None
+    if len(sources) > 1:
+        raise InputError("A prepared corpus goes alone. Prepare all of the text in one command.")
+    corpus = Corpus(Path(sources[0]))
+    if tokenizer is not None and corpus.tokenizer.fingerprint != tokenizer.fingerprint:
+        raise InputError(
+            f"{corpus.folder} was prepared with another vocabulary. Give the raw text, or prepare "
+            "it again with this model as --vocab."
+        )
+    return corpus
+
+
+class FixedExamples:
+    """The paper's masking and a fixed seed, whatever a run trains with, so that scores compare."""
+
+    def __init__(
+        self, corpus: Corpus, documents: Array, length: int, paired: bool, most: int | None
+    ) -> None:
+        self._corpus, self.objective = corpus, MaskedLm(paired)
+        shape = pair_shape(corpus.tokenizer, length, paired)
+        source = ExampleSource(corpus, documents, shape, Masker(corpus.tokenizer), seed=0)
+        self.examples = source.first_pass(most or SCORING_EXAMPLES)
+
+    def score(self, runner: Runner, group: Group = ALONE) -> Metrics:
+        def run(examples: Sequence[Example]) -> list[Arrays]:
+            sequences = [example.sequences[0] for example in examples]
+            return run_sequences(
+                runner, sequences, lambda i, out: self.objective.reduce(examples[i], out)
+            )
+
+        corpus = self._corpus
+        unigram = corpus.unigram if len(corpus.held_out) else None
+        results = group.map(run, self.examples)
+        return self.objective.score(self.examples, results, corpus.tokenizer.mask_id, unigram)
+
+
+def evaluate_on_corpus(
+    folder: ModelFolder,
+    data: Any,
+    options: CorpusEvaluateSettings,
+    has_sentence_head: bool,
+    runner_for: Callable[[tuple[Output, ...]], Runner],
+) -> Metrics:
+    """A prepared corpus is scored on its held-out documents, and raw text on all of them."""
+    trained = folder.own.get("pretraining", {})
+    positions = folder.config.max_position_embeddings
+    length = options.max_length or min(trained.get("scoring_length", SCORING_LENGTH), positions)
+    if length > positions:
+        raise InputError(f"--max-length {length} is more than the model's {positions} positions.")
+    sources = as_sources(data)
+    with tempfile.TemporaryDirectory(prefix="bertie-", ignore_cleanup_errors=True) as scratch:
+        corpus = prepared_corpus(sources, folder.tokenizer)
+        if corpus is None:
+            note(f"{folder.name} is not fine-tuned, so it is scored on filling masks in the text.")
+            tokenise(RawCorpus(sources, options), folder.tokenizer, Path(scratch), share=0)
+            corpus = Corpus(Path(scratch))
+        documents = corpus.held_out if len(corpus.held_out) else corpus.training
+        paired = has_sentence_head and trained.get("sentence_loss") != "none"
+        if paired and (reason := why_no_pairs(corpus, corpus.training)):
+            note(f"No next-sentence score: {reason}.")
+            paired = False
+        fixed = FixedExamples(corpus, documents, length, paired, options.max_examples)
+        if len(fixed.examples) == SCORING_EXAMPLES and options.max_examples is None:
+            note(f"Scoring a fixed sample of {SCORING_EXAMPLES}. For more, use --max-examples.")
+        return fixed.score(runner_for(fixed.objective.outputs(folder.config)))

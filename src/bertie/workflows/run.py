@@ -1,0 +1,123 @@
+"""A training run's output folder: claiming it, resuming in it, and closing it."""
+
+import hashlib
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.errors import InputError
+from bertie.files import read_json_object, unwritable, write_json
+from bertie.folder import claim_folder
+from bertie.notes import note
+from bertie.settings import PathLike, TrainSettings
+from bertie.training.group import Group, joined_group
+from bertie.training.log import MetricsLog
+from bertie.training.plan import Plan
+
+if TYPE_CHECKING:
+    from bertie.training.state import Checkpoints
+
+FORMAT_VERSION = 1
+
+
+class Run:
+    def __init__(self, out: Path, options: TrainSettings, group: Group) -> None:
+        self.out, self.group, self._options = out, group, options
+        self._checkpoint = out / "checkpoint"
+        self.resuming = options.resume or group.restarted
+        if options.tensorboard and find_spec("tensorboard") is None:
+            raise InputError("--tensorboard needs the tensorboard package: pip install tensorboard")
+        self._ended = group.on_main(self._claim)
+        if not all(group.gather(group.size == 1 or out.is_dir())):
+            raise InputError(f"Not every host can see {out}. Put --out on a shared file system.")
+
+    def _claim(self) -> dict[str, Any]:
+        """Returns the record of the run, where there is nothing left to resume."""
+        out, overwrite = self.out, self._options.overwrite
+        stopped = (self._checkpoint / "state.safetensors").exists()
+        has_model = (out / "config.json").exists()
+        may_have_ended = self.resuming and has_model and not (stopped or overwrite)
+        if may_have_ended and (ended := read_json_object(out / "run.json")):
+            return ended
+        if stopped and not (self.resuming or overwrite):
+            raise InputError(
+                f"{out} holds a run that was stopped. Go on with --resume, or start again with "
+                "--overwrite."
+            )
+        # A run that was killed while saving its model has left this folder to say so.
+        claim_folder(out, overwrite or (self.resuming and self._checkpoint.exists()))
+        if self.resuming and not stopped:
+            note(f"{out} has no checkpoint, so the run starts from its first step.")
+        if self.group.size > 1:
+            out.mkdir(parents=True, exist_ok=True)
+        return {}
+
+    def begin(self, plan: Plan, **identity: Any) -> dict[str, Any] | None:
+        """Records what defines the run. Returns its summary if it has already ended."""
+        from bertie.training.state import require_same_run
+
+        self._plan = plan
+        # How a step is split changes only which dropout masks it draws.
+        self._identity = {k: v for k, v in asdict(plan).items() if k != "token_budget"} | identity
+        if any(other != self._identity for other in self.group.gather(self._identity)):
+            raise InputError("The processes have different data or settings. Give all the same.")
+        if self._ended:
+            require_same_run(self._ended["identity"], self._identity, self.out)
+            note(f"The run in {self.out} has already ended.")
+            return dict(self._ended["summary"])
+        self.group.on_main(self._clear)
+        return None
+
+    def _clear(self) -> None:
+        if not self.resuming:
+            (self._checkpoint / "state.safetensors").unlink(missing_ok=True)
+        try:
+            self._checkpoint.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise unwritable(self.out, error) from error
+        for leftover in self.out.glob(".partial-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def checkpoints(self) -> "Checkpoints":
+        from bertie.training.state import Checkpoints
+
+        return Checkpoints(self._checkpoint, self._identity, self._options.save_every)
+
+    def log(self) -> MetricsLog | None:
+        return MetricsLog(self.out, self._options.tensorboard) if self.group.is_main else None
+
+    def end(self, recipe: str, summary: Mapping[str, Any]) -> None:
+        """Called once the model is saved."""
+
+        def write() -> None:
+            record = {"format": FORMAT_VERSION, "recipe": recipe, "plan": asdict(self._plan)}
+            write_json(
+                self.out / "run.json", record | {"identity": self._identity, "summary": summary}
+            )
+            (self._checkpoint / "state.safetensors").unlink(missing_ok=True)
+            shutil.rmtree(self._checkpoint / "partial", ignore_errors=True)
+            if not any(self._checkpoint.iterdir()):
+                self._checkpoint.rmdir()
+
+        self.group.on_main(write)
+
+
+@contextmanager
+def started_run(out: PathLike, options: TrainSettings) -> Iterator[Run]:
+    with joined_group(options.device) as group:
+        yield Run(Path(out).expanduser(), options, group)
+
+
+def digest(arrays: Iterable[Array]) -> str:
+    total = hashlib.sha256()
+    for array in arrays:
+        total.update(len(array).to_bytes(8, "little"))
+        total.update(np.ascontiguousarray(array).data)
+    return total.hexdigest()[:32]

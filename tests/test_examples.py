@@ -1,0 +1,110 @@
+from random import Random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import VOCABULARY
+
+from bertie.batch import pair_lengths
+from bertie.corpus.masking import Masker
+from bertie.corpus.pairs import PairMaker, PairShape
+from bertie.corpus.stream import ExampleSource, Phase, PhasedStream
+
+
+def source(corpus, seed=0, room=29, copies=None):
+    shape = PairShape(room, paired=True, short_share=0.1)
+    return ExampleSource(corpus, corpus.training, shape, Masker(corpus.tokenizer), seed, copies)
+
+
+def contents(examples):
+    return [(e.sequences[0].ids.tolist(), e.targets["words"].tolist()) for e in examples]
+
+
+def document_of(corpus, token):
+    return np.searchsorted(corpus.sentence_starts[corpus.document_starts], token, "right") - 1
+
+
+@given(st.integers(0, 60), st.integers(0, 60), st.integers(2, 50))
+def test_trimming_is_the_originals_one_token_at_a_time(first, second, room):
+    a, b = first, second
+    while a + b > room:
+        a, b = (a - 1, b) if a > b else (a, b - 1)
+    assert pair_lengths(first, second, room) == (a, b)
+
+
+def test_true_pairs_follow_on_and_random_ones_come_from_another_training_document(corpus):
+    maker, random = PairMaker(corpus, corpus.training, PairShape(29, True, 0.1)), Random(0)
+    pairs = [pair for part in range(len(corpus.training)) for pair in maker.pairs(part, random)]
+    for pair in pairs:
+        first, second = document_of(corpus, [pair.first_start, pair.second_end - 1])
+        assert pair.tokens <= 29
+        assert {first, second} <= set(corpus.training)
+        assert pair.is_random == (first != second)
+        assert pair.is_random or pair.first_end <= pair.second_start
+    assert 0.45 < np.mean([pair.is_random for pair in pairs]) < 0.75
+
+
+@pytest.mark.parametrize("room", [5, 30])
+def test_without_pairs_a_pass_holds_every_token_once(corpus, room):
+    maker = PairMaker(corpus, corpus.training, PairShape(room, False, 0.5))
+    segments = list(maker.pairs(0, Random(0)))
+    places = [place for part in segments for place in range(part.first_start, part.first_end)]
+    assert places == list(range(*corpus.token_range(corpus.training[0])))
+    assert max(part.tokens for part in segments) <= room
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.15, 0.4, 0.8])
+@pytest.mark.parametrize("mix", [(0.8, 0.1, 0.1), (1, 0, 0), (0, 0.8, 0.2)])
+def test_selection_is_an_exact_count_with_the_asked_mix(tokenizer, rate, mix):
+    generator, shown = np.random.default_rng(0), []
+    for _ in range(400):
+        ids = tokenizer.sequence([50] * 100, [50] * 97, {}).ids
+        rows, originals = Masker(tokenizer, rate, mix).apply(ids, generator)
+        assert len(rows) == round(rate * 200)
+        assert set(originals) == {50}
+        assert set(np.delete(ids, rows)) == {50, tokenizer.cls_id, tokenizer.sep_id}
+        shown += ids[rows].tolist()
+    masked, same = (shown.count(token) / len(shown) for token in (tokenizer.mask_id, 50))
+    assert [masked, 1 - masked - same, same] == pytest.approx(mix, abs=0.03)
+
+
+@given(
+    st.lists(st.sampled_from(["oslo", "xyz", "qq"]), min_size=1, max_size=30), st.integers(0, 99)
+)
+def test_whole_word_masking_never_splits_a_word(tokenizer, words, seed):
+    ids = tokenizer.sequence(tokenizer.ids([" ".join(words)])[0], None, {}).ids
+    continues = [VOCABULARY[token].startswith("##") for token in ids]
+    rows, _ = Masker(tokenizer, 0.3, whole_words=True).apply(ids, np.random.default_rng(seed))
+    assert len(rows)
+    for place in np.flatnonzero(continues):
+        assert (place in rows) == (place - 1 in rows)
+
+
+def test_a_step_depends_only_on_the_seed_and_its_number(corpus):
+    def stream(seed=0):
+        return PhasedStream([Phase(source(corpus, seed), 7, 1.0)])
+
+    in_order, jumping = stream(), stream()
+    steps = [contents(in_order.examples(step, 0)) for step in range(80)]
+    jumping.examples(0, 0)
+    assert contents(jumping.examples(79, 0)) == steps[79]
+    assert contents(jumping.examples(3, 0, slice(1, None, 2))) == steps[3][1::2]
+    assert contents(stream(seed=1).examples(0, 0)) != steps[0]
+
+
+def test_static_masks_repeat_and_fresh_ones_do_not(corpus):
+    for copies in (1, None):
+        examples = source(corpus, copies=copies)
+        count = examples.examples_a_pass
+        first, second = (
+            sorted(contents(map(examples.example, range(start, start + count))))
+            for start in (0, count)
+        )
+        assert (first == second) == (copies == 1)
+
+
+def test_phases_follow_the_share_of_the_budget(corpus):
+    stream = PhasedStream([Phase(source(corpus, room=13), 8, 0.9), Phase(source(corpus), 8, 0.1)])
+    longest = [max(e.tokens for e in stream.examples(step, step / 10)) for step in range(10)]
+    assert max(longest[:9]) <= 16 < longest[9]
