@@ -50,7 +50,15 @@ def run(job):
 
     with tempfile.TemporaryDirectory() as out:
         settings = {"lr": rate or None, "max_steps": steps or None, "seed": seed, "task": kind.name}
-        trained = bertie.finetune(as_dicts(kept), out, test=as_dicts(held), model=model, **settings)
+        trained = bertie.finetune(
+            as_dicts(kept),
+            out,
+            test=as_dicts(held),
+            model=model,
+            report=False,
+            baseline=False,
+            **settings,
+        )
         plan = json.loads(Path(out, "run.json").read_text())["plan"]
         log = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
         curve = [round(line["valid"][kind.metric], 3) for line in log if "valid" in line]

@@ -48,6 +48,13 @@ def classifier(pretrained, tmp_path_factory):
     return bertie.finetune(topic_rows(90), out, model=pretrained, lr=3e-3, max_steps=80)
 
 
+@pytest.fixture(autouse=True)
+def _skip_plots(request, monkeypatch):
+    """Drawing takes longer than most of these runs, so only the tests of reports do it."""
+    if "report" not in request.module.__name__:
+        monkeypatch.setattr("bertie.reports.plots._Plot.url", lambda plot: "")
+
+
 @pytest.fixture
 def write(tmp_path):
     def write_file(name, content, encoding="utf-8"):
@@ -99,3 +106,15 @@ def corpus(corpus_file, pretrained, tmp_path_factory):
     out = tmp_path_factory.mktemp("corpus")
     bertie.prepare(corpus_file, out, vocab=pretrained, valid_share=0.1)
     return Corpus(out)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        pytest.skip("needs Chromium on the PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=quiet)

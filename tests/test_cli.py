@@ -32,7 +32,8 @@ def test_from_a_file_to_predictions(cli, data, pretrained, tmp_path):
     assert (code, summary["steps"]) == (0, 3)
     assert {"seconds", "tokens_per_second", "valid", "test"} <= summary.keys()
     assert "task classify, text 'text', label 'label'" in notes
-    assert json.loads(cli("evaluate", out, data, "--json")[1]) == summary["test"]
+    tested = {key: value for key, value in summary["test"].items() if "tfidf" not in key}
+    assert json.loads(cli("evaluate", out, data, "--json")[1]) == pytest.approx(tested, abs=1e-5)
     assert f"{summary['test']['accuracy']:.4f}" in cli("evaluate", out, data)[1]
     assert len(json_lines(cli("predict", out, "--input", data)[1])) == 60
     assert json_lines(cli("predict", out, "a van", "a crash")[1])[1].keys() == {

@@ -25,11 +25,12 @@ pytestmark = pytest.mark.parametrize("name", TASKS)
 
 def test_is_inferred_and_overfits(name, trained):
     assert trained(name).task == name
-    assert trained(name).summary["valid"][TASKS[name].metric] > 0.95
+    assert trained(name).summary["valid"][TASKS[name]().metric] > 0.95
 
 
 def test_a_reloaded_model_scores_as_it_did_in_training(name, trained):
-    expected = {k: v for k, v in trained(name).summary["valid"].items() if k != "optimistic"}
+    valid = trained(name).summary["valid"]
+    expected = {k: v for k, v in valid.items() if not k.startswith(("optimistic", "tfidf"))}
     assert bertie.evaluate(trained(name).path, ROWS[name](64)) == pytest.approx(expected, abs=1e-5)
 
 
@@ -82,10 +83,10 @@ def test_the_task_of_someone_elses_model_is_inferred(name, trained, tmp_path):
     edit_json(folder / "config.json", drop=["bertie", *unstated])
     model = bertie.load(folder)
     assert model.task == name
-    assert model.evaluate(ROWS[name](64))[TASKS[name].metric] > 0.9
+    assert model.evaluate(ROWS[name](64))[TASKS[name]().metric] > 0.9
 
 
-@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv"])
+@pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".xlsx", ".parquet"])
 def test_scoring_written_predictions_equals_evaluating(name, suffix, trained, cli, write, tmp_path):
     rows, field = ROWS[name](30), list(ROWS[name](1)[0])[-1]
     if name in ("classify", "multilabel", "regress"):
@@ -94,7 +95,8 @@ def test_scoring_written_predictions_equals_evaluating(name, suffix, trained, cl
     out, model = tmp_path / f"predictions{suffix}", trained(name).path
     assert cli("predict", model, "--input", gold, "--out", out)[0] == 0
     scored, evaluated = cli("score", gold, out, "--json"), cli("evaluate", model, gold, "--json")
-    assert json.loads(scored[1]) == pytest.approx(json.loads(evaluated[1]))
+    expected = {k: v for k, v in json.loads(evaluated[1]).items() if k != "calibration_error"}
+    assert json.loads(scored[1]) == pytest.approx(expected)
 
 
 def test_training_further_keeps_the_head(name, trained, tmp_path):

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import VOCABULARY
 
-from bertie.batch import pair_lengths
 from bertie.corpus.masking import Masker
 from bertie.corpus.pairs import PairMaker, PairShape
 from bertie.corpus.stream import ExampleSource, Phase, PhasedStream
@@ -23,14 +22,6 @@ def contents(examples):
 
 def document_of(corpus, token):
     return np.searchsorted(corpus.sentence_starts[corpus.document_starts], token, "right") - 1
-
-
-@given(st.integers(0, 60), st.integers(0, 60), st.integers(2, 50))
-def test_trimming_is_the_originals_one_token_at_a_time(first, second, room):
-    a, b = first, second
-    while a + b > room:
-        a, b = (a - 1, b) if a > b else (a, b - 1)
-    assert pair_lengths(first, second, room) == (a, b)
 
 
 def test_true_pairs_follow_on_and_random_ones_come_from_another_training_document(corpus):

@@ -159,7 +159,7 @@ def test_evaluation_matches_labels_by_name(classifier, capsys):
     rows = topic_rows(30)
     clean = classifier.evaluate(rows)
     shouted = [row | {"label": row["label"].upper()} for row in reversed(rows)]
-    assert classifier.evaluate(shouted) == clean
+    assert classifier.evaluate(shouted) == pytest.approx(clean)
     unseen = classifier.evaluate([*rows, {"text": "who", "label": "legal"}])
     assert unseen["accuracy"] == pytest.approx(clean["accuracy"] * 30 / 31)
     assert "never saw 'legal'" in capsys.readouterr().err

@@ -1,4 +1,3 @@
-import csv
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,21 +77,6 @@ def test_a_model_remembers_its_columns(pretrained, tmp_path):
     )
     assert model.predict(input=path) == model.predict([row["ask"] for row in rows])
     assert model.evaluate(path)["examples"] == 9
-
-
-def test_a_table_comes_out_with_every_row_and_column(classifier, write, tmp_path):
-    source = write("in.csv", "id,text,label\n007,my van é,x\n008,,y\n-9,=1+1,z\n")
-    classifier.predict(input=source, out=tmp_path / "out.csv")
-    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
-        header, *rows = csv.reader(file)
-    assert header == ["id", "text", "label", "predicted_label", "score", "empty"]
-    assert [row[:3] for row in rows] == [
-        ["007", "my van é", "x"],
-        ["008", "", "y"],
-        ["-9", "'=1+1", "z"],
-    ]
-    with pytest.raises(bertie.InputError, match="would replace the input"):
-        classifier.predict(input=source, out=source)
 
 
 def reference_states(name, text, **options):

@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from bertie.config import EncoderConfig
     from bertie.errors import BadRowsError, BertieError, InputError, ModelError, TrainingError
+    from bertie.workflows.check import check
     from bertie.workflows.finetune import finetune
     from bertie.workflows.glue import glue
     from bertie.workflows.model import Model
@@ -27,6 +28,7 @@ __all__ = [
     "Model",
     "ModelError",
     "TrainingError",
+    "check",
     "embed",
     "evaluate",
     "finetune",
@@ -44,6 +46,7 @@ _HOMES = (
     "errors",
     "config",
     "workflows.verbs",
+    "workflows.check",
     "workflows.finetune",
     "workflows.score",
     "workflows.glue",

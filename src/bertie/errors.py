@@ -29,6 +29,9 @@ class Problem:
     message: str
 
 
+SKIP_REMEDY = "Correct them, or leave them out with --skip-bad-rows."
+
+
 class BadRowsError(InputError):
     """Every bad row of one input, reported together."""
 

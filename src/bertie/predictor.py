@@ -1,6 +1,6 @@
 """Encode, batch, run, regroup, decode: the one path for validation, evaluation and prediction."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -30,17 +30,18 @@ class Predictor:
     tokenizer: Tokenizer
     runner: Runner
 
-    def predict(self, records: Sequence[Record]) -> Iterator[Prediction]:
-        """One prediction for each record, in order."""
+    def predict(self, records: Iterable[Record], total: int | None = None) -> Iterator[Prediction]:
+        """One prediction for each record, in order. `total` is how many a stream will give."""
+        total = len(records) if isinstance(records, Sized) else total
         done = truncated = 0
         with Bar("Predicting") as bar:
-            for chunk in _chunks(records):
+            for chunk in _chunks(records, self.task.reads_documents):
                 items = self.task.encode(chunk, self.tokenizer)
                 truncated += sum(item.truncated for item in items)
                 yield from decode_all(self.task, items, self.run(items))
                 done += len(chunk)
-                bar.show(done / len(records), f"{done:,} of {len(records):,} rows")
-        report_truncation(truncated, len(records), self.task)
+                bar.show(done / (total or done), f"{done:,} of {total or done:,} rows")
+        report_truncation(truncated, done, self.task)
 
     def run(self, items: Sequence[Encoded]) -> list[list[Arrays]]:
         """For each item, the outputs of each of its sequences."""
@@ -93,13 +94,12 @@ def report_truncation(truncated: int, total: int, task: Task) -> None:
         )
 
 
-def _chunks(records: Sequence[Record]) -> Iterator[list[Record]]:
-    """A document stays in one chunk, as its sentences may be one another's context."""
+def _chunks(records: Iterable[Record], whole_documents: bool) -> Iterator[list[Record]]:
     chunk: list[Record] = []
     size = 0
     for record in records:
         if size >= _CHUNK_CHARACTERS and (
-            record.document is None or record.document != chunk[-1].document
+            not whole_documents or record.document is None or record.document != chunk[-1].document
         ):
             yield chunk
             chunk, size = [], 0

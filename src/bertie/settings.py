@@ -109,6 +109,13 @@ class EvaluateSettings(ReadSettings, RunSettings):
     no_answer_threshold: float | None = None
     max_answer_length: int | None = _number(least=1)
     document_context: bool | None = None
+    review_below: float | None = _number(least=0, most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckSettings(ReadSettings):
+    model: str | Path | None = None
+    max_length: int | None = _number(least=8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,6 +154,7 @@ class TrainSettings(RunSettings):
     checkpoint_activations: bool = False
     save_every: int | None = _number(least=1)
     tensorboard: bool = False
+    report: bool = True
     resume: bool = False
     overwrite: bool = False
 
@@ -158,6 +166,10 @@ class FinetuneSettings(ReadSettings, TrainSettings):
     valid_share: float | None = _number(least=0, most=0.5)
     patience: int | None = _number(least=0)
     freeze: int | None = _number(least=0)
+    class_weights: bool = False
+    min_precision: float | None = _number(above=0, below=1)
+    calibrate: bool | None = None
+    baseline: bool = True
     head: Literal["linear", "bilstm"] | None = None
     layers: list[int] | None = None
     combine: Literal["join", "sum", "weighted"] | None = None

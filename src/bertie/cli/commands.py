@@ -7,8 +7,8 @@ import typer
 
 import bertie
 from bertie.cli import options as o
-from bertie.cli.printing import print_glue, print_json, print_metrics, print_run
-from bertie.errors import InputError
+from bertie.cli.printing import print_check, print_glue, print_json, print_metrics, print_run
+from bertie.errors import SKIP_REMEDY, BadRowsError, InputError, Problem
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -31,6 +31,30 @@ def _root(
     ] = False,
 ) -> None:
     """BERT without padding: from a labelled file to a trained model to predictions."""
+
+
+@app.command()
+def check(
+    data: o.LabelledFile,
+    model: o.StartingModel = None,
+    json: o.Json = False,
+    task: o.Task = None,
+    text: o.Text = None,
+    text_pair: o.TextPair = None,
+    label: o.Label = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    header: o.Header = None,
+    sheet: o.Sheet = None,
+    skip_bad_rows: o.SkipBadRows = None,
+    max_length: o.MaxLength = None,
+) -> None:
+    """Show how a labelled file is read, and what is wrong with it. Exits 2 if it has bad rows."""
+    found = bertie.check(**_arguments(locals()))
+    print_json([found]) if json else print_check(found)
+    if found["problems"] and not skip_bad_rows:
+        problems = [Problem(**problem) for problem in found["problems"]]
+        raise BadRowsError(str(data), problems, SKIP_REMEDY)
 
 
 @app.command()
@@ -63,6 +87,8 @@ def finetune(
     precision: o.Precision = None,
     checkpoint_activations: o.CheckpointActivations = None,
     tensorboard: o.Tensorboard = None,
+    class_weights: o.ClassWeights = None,
+    min_precision: o.MinPrecision = None,
     freeze: o.Freeze = None,
     head: o.Head = None,
     layers: o.Layers = None,
@@ -98,6 +124,7 @@ def evaluate(
     always_answer: o.AlwaysAnswer = None,
     no_answer_threshold: o.NoAnswerThreshold = None,
     document_context: o.DocumentContext = None,
+    review_below: o.ReviewBelow = None,
     max_examples: o.MaxExamples = None,
 ) -> None:
     """Score a model on a labelled file, or a pre-trained model on a corpus."""
@@ -124,6 +151,7 @@ def predict(
     sheet: o.Sheet = None,
     skip_bad_rows: o.SkipBadRows = None,
     top_k: o.TopK = None,
+    review_below: o.ReviewBelow = None,
     device: o.Device = None,
     max_length: o.MaxLength = None,
     long_text: o.LongText = None,
@@ -132,10 +160,10 @@ def predict(
     no_answer_threshold: o.NoAnswerThreshold = None,
     document_context: o.DocumentContext = None,
 ) -> None:
-    """Predict for texts or a file: one JSON object a line, or a .csv, .tsv or .jsonl --out."""
-    predictions = bertie.predict(**_arguments(locals()))
-    if out is None:
-        print_json(predictions)
+    """Predict for texts or a file: one JSON object a line, or an --out table of any size."""
+    arguments = _arguments(locals())
+    loaded = bertie.load(arguments.pop("model"))
+    loaded.predict(**arguments) if out else print_json(loaded.stream(**arguments))
 
 
 @app.command()

@@ -25,7 +25,9 @@ Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", show_default=F
 Json = Annotated[bool, _main("Print only JSON.", "--json")]
 StartingModel = Annotated[str | None, _main(_MODEL_HELP, metavar="MODEL")]
 OutFolder = Annotated[Path, _main("The folder to write.", metavar="DIR")]
-OutFile = Annotated[Path | None, _main("Write the results here.", metavar="FILE")]
+OutFile = Annotated[
+    Path | None, _main("Write the results here, in the format of its suffix.", metavar="FILE")
+]
 Input = Annotated[
     Path | None, _main("Read the texts from a file; - is standard input.", metavar="FILE")
 ]
@@ -165,4 +167,15 @@ SentenceLoss = Annotated[str | None, _training("nsp or none.", metavar="NAME")]
 WholeWordMasking = Annotated[bool | None, _training("Select whole words.", "--whole-word-masking")]
 MaxExamples = Annotated[
     int | None, _running("How many examples of a corpus to score.", metavar="N")
+]
+
+ClassWeights = Annotated[
+    bool | None, _training("Make every class count the same.", "--class-weights")
+]
+MinPrecision = Annotated[
+    float | None,
+    _training("Flag rows for review, so that this share of the rest is right.", metavar="P"),
+]
+ReviewBelow = Annotated[
+    float | None, _running("Flag rows up to this score for review.", metavar="SCORE")
 ]

@@ -46,6 +46,13 @@ def _print_summary(summary: Mapping[str, Any]) -> None:
 
 def print_metrics(metrics: Mapping[str, Any], per_class: bool = True) -> None:
     overall = {key: v for key, v in metrics.items() if "/" not in key and key != "optimistic"}
+    if "accuracy_low" in overall:
+        interval = f"{overall.pop('accuracy_low'):.3f} to {overall.pop('accuracy_high'):.3f}"
+        first = {key: overall.pop(key) for key in ("examples", "accuracy")}
+        rivals = {
+            k: overall.pop(k) for k in ("majority_accuracy", "tfidf_accuracy") if k in overall
+        }
+        overall = first | {"  95% interval": interval} | rivals | overall
     print_table([[key, value] for key, value in overall.items()])
     names = [key.removeprefix("f1/") for key in metrics if key.startswith("f1/")]
     if not names or not per_class:
@@ -56,6 +63,34 @@ def print_metrics(metrics: Mapping[str, Any], per_class: bool = True) -> None:
         names = sorted(names, key=lambda name: metrics[f"f1/{name}"])[:_MOST_CLASSES]
     rows = [[name, *(metrics[f"{key}/{name}"] for key in _PER_CLASS)] for name in names]
     print_table([["label", *_PER_CLASS], *rows])
+
+
+def print_check(found: Mapping[str, Any]) -> None:
+    tokens = found["tokens"]
+    columns = [
+        [role.replace("_", " "), names if isinstance(names, str) else ", ".join(names)]
+        for role, names in found["columns"].items()
+    ]
+    print_table(
+        [
+            *([key, found[key]] for key in ("task", "examples")),
+            *columns,
+            ["bad rows", len(found["problems"])],
+            ["duplicate rows", found["duplicates"]],
+            ["texts with two labels", found["conflicts"]],
+            ["model", found["model"]],
+            ["tokens: median, 95%, most", "{median:,}, {p95:,}, {max:,}".format(**tokens)],
+            [f"cut at {found['max_length']} tokens", f"{found['truncated_share']:.1%}"],
+            ["unknown tokens", f"{found['unknown_rate']:.2%}"],
+        ]
+    )
+    counts = [[name, count] for name, count in found["labels"].items()]
+    if len(counts) > 2 * _MOST_CLASSES:
+        hidden = [f"({len(counts) - 2 * _MOST_CLASSES} more; --json has all)", ""]
+        counts = [*counts[:_MOST_CLASSES], hidden, *counts[-_MOST_CLASSES:]]
+    if counts:
+        print()
+        print_table([["label", "count"], *counts])
 
 
 def print_glue(tasks: Mapping[str, Mapping[str, Any]]) -> None:

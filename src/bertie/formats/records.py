@@ -7,7 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from bertie.errors import BadRowsError, InputError, Problem, counted, listed, suggestion
+from bertie.errors import (
+    SKIP_REMEDY,
+    BadRowsError,
+    InputError,
+    Problem,
+    counted,
+    listed,
+    suggestion,
+)
 from bertie.notes import warn
 from bertie.settings import Column
 
@@ -65,8 +73,7 @@ class Dataset:
     def report_problems(self, skip: bool) -> None:
         """Refuses bad rows, or skips them and says so."""
         if self.problems and not skip:
-            remedy = "Correct them, or leave them out with --skip-bad-rows."
-            raise BadRowsError(self.source, self.problems, remedy)
+            raise BadRowsError(self.source, self.problems, SKIP_REMEDY)
         if self.problems:
             lines = ", ".join(str(problem.line) for problem in sorted(self.problems)[:10])
             more = " and more" * (len(self.problems) > 10)

@@ -1,6 +1,5 @@
-"""Results to a file: JSON Lines, a table beside the input's columns, or one matrix."""
+"""Results to a file: JSON Lines, or one matrix."""
 
-import csv
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,10 +9,6 @@ import numpy as np
 
 from bertie.errors import InputError
 from bertie.files import whole_file
-from bertie.formats.numbers import looks_numeric
-
-_TABLE_DELIMITERS = {".csv": ",", ".tsv": "\t"}
-TABLE_SUFFIXES = tuple(_TABLE_DELIMITERS)
 
 
 def check_destination(out: Path, suffixes: Sequence[str], source: Any) -> None:
@@ -25,7 +20,7 @@ def check_destination(out: Path, suffixes: Sequence[str], source: Any) -> None:
 
 
 def to_json(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=lambda array: array.tolist())
+    text = json.dumps(value, ensure_ascii=False, default=_plain)
     # Half a surrogate pair cannot be written as UTF-8, but its escape can.
     return text.encode("utf-8", "backslashreplace").decode("utf-8")
 
@@ -45,32 +40,6 @@ def write_matrix(out: Path, matrix: np.ndarray[Any, Any]) -> None:
         np.save(file, matrix)
 
 
-def write_table(
-    out: Path,
-    columns: Sequence[str],
-    rows: Sequence[Sequence[Any]],
-    results: Sequence[Mapping[str, Any]],
-) -> None:
-    """Every input column, then the results. The scores of all classes are left to JSON."""
-    keys = list(dict.fromkeys(key for result in results for key in result if key != "scores"))
-    header = list(columns)
-    for name in keys:
-        while name in header:
-            name = "predicted_" + name
-        header.append(name)
-    # Excel reads UTF-8 only after a byte-order mark.
-    with (
-        whole_file(out) as partial,
-        partial.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
-    ):
-        writer = csv.writer(file, delimiter=_TABLE_DELIMITERS[out.suffix.lower()])
-        writer.writerow(map(_sheet_cell, header))
-        for cells, result in zip(rows, results, strict=True):
-            writer.writerow(map(_sheet_cell, [*cells, *map(result.get, keys)]))
-
-
-def _sheet_cell(value: Any) -> Any:
-    if isinstance(value, list | dict | bool):
-        return to_json(value)
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return "'" + value if is_formula and not looks_numeric(value) else value
+def _plain(value: Any) -> Any:
+    """Arrays as lists, and a sheet's dates or Parquet's decimals as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -86,6 +86,13 @@ class Network(nn.Module):
             results[output.name] = head(read, batch.row_offsets[output.name], self.encoder)
         return results
 
+    @torch.no_grad()
+    def divide_logits(self, temperature: float) -> None:
+        """In the projections' own weights, so that any program that loads them agrees."""
+        for name, parameter in self.heads.named_parameters():
+            if ".projection." in name:
+                parameter.div_(temperature)
+
     def freeze_unused(self) -> None:
         """Weights that no output depends on are carried along unchanged."""
         depths = range(len(self.encoder.layers) + 1)

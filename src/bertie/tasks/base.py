@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from bertie.batch import Array, Example, TokenSequence
 from bertie.config import EncoderConfig
 from bertie.errors import InputError, ModelError
 from bertie.formats.columns import choose_columns
-from bertie.formats.records import Dataset, Record, Table
+from bertie.formats.records import Dataset, Record, Span, Table
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
 from bertie.tokenizer import Tokenizer
@@ -33,6 +33,16 @@ class Encoded:
     truncated: bool = False
     empty: bool = False
     layout: Any = None  # whatever else the task needs to set targets and to decode
+
+
+class Mistake(NamedTuple):
+    """A wrong prediction, as a report shows it. Each side is a few words, or places in `text`."""
+
+    confidence: float  # or for a number, the size of the error
+    text: str
+    expected: str | Sequence[Span]
+    found: str | Sequence[Span]
+    aside: str | None = None  # a second text, or the question
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,11 @@ class Task(ABC):
                 f"--stride {self.stride} would skip tokens, as a window may hold only {room}. "
                 "Lower it, or raise --max-length."
             )
+
+    @property
+    def reads_documents(self) -> bool:
+        """True where a record's result depends on the others of its document."""
+        return False
 
     def window_room(self, tokenizer: Tokenizer) -> int:
         """The fewest tokens of a long text that a window may hold."""
@@ -174,6 +189,14 @@ class TrainableTask(Task):
         """The task with its thresholds set from validation data."""
         return self
 
+    def temperature(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> float:
+        """What to divide the logits by, for their probabilities to fit validation data."""
+        return 1.0
+
+    def baseline(self, training: Sequence[Record], scored: Sequence[Record]) -> Metrics:
+        """The scores of a simple model that is trained on the same rows."""
+        return {}
+
     def for_scoring(self, records: Sequence[Record]) -> Self:
         """The task under the rules that these labelled records imply."""
         return self
@@ -184,6 +207,10 @@ class TrainableTask(Task):
 
     @abstractmethod
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics: ...
+
+    @abstractmethod
+    def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
+        """None for a prediction that is right."""
 
     def doubt(self, metrics: Metrics) -> str | None:
         """Why these scores show a model that has not learnt the task, if they do."""

@@ -30,6 +30,7 @@ from bertie.tasks.base import (
     Arrays,
     Encoded,
     Metrics,
+    Mistake,
     PaperSettings,
     Prediction,
     TrainableTask,
@@ -138,6 +139,12 @@ class Choice(TrainableTask):
         right = sum(r.label == p["choice"] for r, p in zip(records, predictions, strict=True))
         chance = sum(1 / len(record.choices) for record in records)
         return {"accuracy": right / len(records), "chance_accuracy": chance / len(records)}
+
+    def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
+        if (chosen := prediction["choice"]) == record.label:
+            return None
+        expected, found = record.choices[record.label], record.choices[chosen]
+        return Mistake(prediction["scores"][chosen], record.text, expected, found, record.pair)
 
     def doubt(self, metrics: Metrics) -> str | None:
         guessing = metrics["accuracy"] <= metrics["chance_accuracy"]

@@ -2,8 +2,8 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,19 +14,33 @@ from bertie.formats.columns import TextColumns
 from bertie.formats.labels import label_key, one_spelling, sorted_names
 from bertie.formats.records import Dataset, Record, required_text
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Arrays, Encoded, Metrics, Prediction, softmax
+from bertie.tasks.base import Arrays, Encoded, Metrics, Mistake, Prediction, softmax
+from bertie.tasks.confidence import (
+    calibration_error,
+    fit_temperature,
+    threshold_for,
+    wilson_interval,
+)
 from bertie.tasks.metrics import class_scores
 from bertie.tasks.names import match_names, report_rare, spelt_as_in
 from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
+from bertie.tasks.tfidf import tfidf_guesses
 
 
 @dataclass(frozen=True, kw_only=True)
 class Classify(PooledTask):
     name = "classify"
     problem_type = "single_label_classification"
-    metric = "accuracy"
     loss = "softmax"
     answer_key = "label"
+    own_settings = ("class_weights", "min_precision", "calibrate")
+    class_weights: Mapping[str, float] | None = None
+    min_precision: float | None = None
+    review_below: float | None = None  # rows that score no higher are flagged
+
+    @property
+    def metric(self) -> str:  # type: ignore[override]
+        return "macro_f1" if self.class_weights else "accuracy"
 
     @classmethod
     def label_reader(cls, columns: TextColumns) -> Callable[[list[Any]], str]:
@@ -44,7 +58,14 @@ class Classify(PooledTask):
                 "two or more: add rows, or check --label."
             )
         report_rare(names, dataset.source)
-        return cls(labels=sorted_names(names), paired=dataset.records[0].pair is not None)
+        counts = Counter(names)
+        balanced = {name: len(names) / (len(counts) * count) for name, count in counts.items()}
+        return cls(
+            labels=sorted_names(names),
+            paired=dataset.records[0].pair is not None,
+            class_weights=balanced if settings.class_weights else None,
+            min_precision=settings.min_precision,
+        )
 
     @classmethod
     def for_gold(cls, dataset: Dataset) -> Self:
@@ -63,12 +84,37 @@ class Classify(PooledTask):
     def target(self, label: str) -> Array:
         return np.array([self.labels.index(label)], dtype=np.int64)
 
+    def weight(self, label: str) -> float:
+        return self.class_weights[label] if self.class_weights else 1.0
+
+    def temperature(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> float:
+        logits, gold = self._logits_and_gold(items, results)
+        return fit_temperature(logits[gold >= 0], gold[gold >= 0])
+
+    def tuned(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> Self:
+        if self.min_precision is None:
+            return self
+        logits, gold = self._logits_and_gold(items, results)
+        scores, right = softmax(logits).max(1), logits.argmax(1) == gold
+        return replace(self, review_below=threshold_for(self.min_precision, scores, right))
+
+    def _logits_and_gold(
+        self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]
+    ) -> tuple[Array, Array]:
+        """A label that the model never saw is -1."""
+        numbers = {label: index for index, label in enumerate(self.labels)}
+        gold = np.array([numbers.get(item.record.label, -1) for item in items])
+        return np.stack([mean_logits(result) for result in results]), gold
+
     def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         probabilities = softmax(mean_logits(results))
         ranked = np.argsort(-probabilities, kind="stable")[: self.top_k]
-        scores = {self.labels[index]: float(probabilities[index]) for index in ranked}
-        label = self.labels[ranked[0]]
-        return {"label": label, "score": scores[label], "scores": scores}
+        names = [self.labels[index] for index in ranked.tolist()]
+        scores = dict(zip(names, probabilities[ranked].tolist(), strict=True))
+        prediction: Prediction = {"label": names[0], "score": scores[names[0]], "scores": scores}
+        if self.review_below is not None and (item.empty or scores[names[0]] <= self.review_below):
+            prediction["review"] = True
+        return prediction
 
     def parse(self, answer: Any, record: Record) -> Any:
         return spelt_as_in(self.labels, required_text(answer, "label"))
@@ -83,8 +129,11 @@ class Classify(PooledTask):
             matthews = float(metrics.matthews_corrcoef(gold, guessed))
         right = Counter(label for label, guess in zip(gold, guessed, strict=True) if label == guess)
         macro_f1, per_class = class_scores(right, Counter(guessed), counts)
+        low, high = wilson_interval(right.total(), len(gold))
         scores = {
             "accuracy": right.total() / len(gold),
+            "accuracy_low": low,
+            "accuracy_high": high,
             "macro_f1": macro_f1,
             "matthews": matthews,
             "majority_accuracy": max(counts.values()) / len(gold),
@@ -95,16 +144,40 @@ class Classify(PooledTask):
             positive = named[0] if named else min(reversed(self.labels), key=counts.__getitem__)
             for key in ("f1", "precision", "recall"):
                 scores[key] = per_class.get(f"{key}/{positive}", 0.0)
+        hits = np.array([label == guess for label, guess in zip(gold, guessed, strict=True)])
+        if "score" in predictions[0]:
+            claimed = np.array([prediction["score"] for prediction in predictions])
+            scores["calibration_error"] = calibration_error(claimed, hits)
+        if self.review_below is not None:
+            sure = np.array([not prediction.get("review") for prediction in predictions])
+            scores["coverage"] = float(sure.mean())
+            scores |= {"covered_precision": float(hits[sure].mean())} if sure.any() else {}
         return scores | per_class
+
+    def baseline(self, training: Sequence[Record], scored: Sequence[Record]) -> Metrics:
+        if (guesses := tfidf_guesses(training, scored)) is None:
+            return {}
+        scores = self.score(scored, [{"label": label} for label in guesses])
+        return {f"tfidf_{key}": scores[key] for key in ("accuracy", "macro_f1")}
+
+    def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
+        if prediction["label"] == record.label:
+            return None
+        return Mistake(
+            prediction["score"], record.text, record.label, prediction["label"], record.pair
+        )
 
     def doubt(self, metrics: Metrics) -> str | None:
         if metrics["majority_accuracy"] == 1:
             return None
         if metrics["predicted_classes"] == 1:
             return "it predicts the same class for every row"
-        if metrics["accuracy"] <= metrics["majority_accuracy"]:
+        # Class weights give up accuracy on purpose, so such a model is judged by macro F1.
+        share, classes = metrics["majority_accuracy"], sum(k.startswith("f1/") for k in metrics)
+        trivial = 2 * share / (1 + share) / classes if self.class_weights else share
+        if metrics[self.metric] <= trivial:
             return (
-                f"its accuracy is no better than the {metrics['majority_accuracy']:.3f} of "
-                "always naming the commonest class"
+                f"its {self.metric} is no better than the {trivial:.3f} of always naming the "
+                "commonest class"
             )
         return None

@@ -15,7 +15,7 @@ from bertie.formats.labels import flag_value, label_set, one_spelling, sorted_na
 from bertie.formats.records import BadRowError, Dataset, Record, is_empty
 from bertie.notes import note
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Arrays, Encoded, Metrics, Prediction
+from bertie.tasks.base import Arrays, Encoded, Metrics, Mistake, Prediction
 from bertie.tasks.metrics import micro_scores
 from bertie.tasks.names import match_names, report_rare, spelt_as_in
 from bertie.tasks.pooled import PooledTask, mean_logits
@@ -113,6 +113,15 @@ class Multilabel(PooledTask):
             "majority_f1": 2 * max(gold.values(), default=0) / (len(pairs) + gold.total()),
         }
         return overall | micro_scores(right, guessed, gold)
+
+    def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
+        found, scores = prediction["labels"], prediction["scores"]
+        if not (wrong := set(record.label) ^ set(found)):
+            return None
+        sureness = max(scores[name] if name in found else 1 - scores.get(name, 0) for name in wrong)
+        return Mistake(
+            sureness, record.text, ", ".join(record.label), ", ".join(found), record.pair
+        )
 
     def doubt(self, metrics: Metrics) -> str | None:
         if 0 < metrics["majority_f1"] < 1 and metrics["f1"] <= metrics["majority_f1"]:

@@ -79,10 +79,17 @@ class PooledTask(TrainableTask):
             items.append(Encoded(record, sequences, truncated, empty=not any(whole)))
         return items
 
+    def weight(self, label: Any) -> float:
+        return 1.0
+
     def examples(self, item: Encoded) -> list[Example]:
         """Each window learns the text's label, and a text weighs the same however long it is."""
         targets = {LOGITS: self.target(item.record.label)}
-        weights = {LOGITS: np.array([1 / len(item.sequences)], dtype=np.float32)}
+        weights = {
+            LOGITS: np.array(
+                [self.weight(item.record.label) / len(item.sequences)], dtype=np.float32
+            )
+        }
         return [Example([sequence], targets, weights) for sequence in item.sequences]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from bertie.batch import UNIT_WEIGHT, Array, Example
 from bertie.config import EncoderConfig
 from bertie.errors import InputError, Problem
-from bertie.formats.records import Dataset, Record, Table, cell_text
+from bertie.formats.records import Dataset, Record, Span, Table, cell_text
 from bertie.formats.squad import holds_questions, is_lost, read_questions
 from bertie.notes import note
 from bertie.outputs import Output
@@ -21,6 +21,7 @@ from bertie.tasks.base import (
     Arrays,
     Encoded,
     Metrics,
+    Mistake,
     PaperSettings,
     Prediction,
     TrainableTask,
@@ -249,6 +250,18 @@ class QuestionAnswering(TrainableTask):
                 "never_answering_f1": float(1 - answerable.mean()),
             }
         return scores
+
+    def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
+        if _words(prediction["answer"]) in _gold_answers(record, False):
+            return None
+        gold = [
+            Span(a.start, a.start + len(a.text), "") for a in record.label if a.start is not None
+        ]
+        found = prediction["answer"] and [Span(prediction["start"], prediction["end"], "")]
+        expected = gold[:1] or (record.label[0].text if record.label else "no answer")
+        return Mistake(
+            prediction["score"], record.pair or "", expected, found or "no answer", record.text
+        )
 
     def doubt(self, metrics: Metrics) -> str | None:
         useless = metrics["f1"] <= metrics.get("never_answering_f1", 0) + 1e-9

@@ -1,18 +1,20 @@
 """From a user's source to a task's records, saying what was inferred on the way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bertie.errors import InputError, counted, listed, suggestion
+from bertie.errors import InputError, Problem, counted, listed, suggestion
 from bertie.formats.columns import as_list, choose_columns
 from bertie.formats.labels import kind_of_labels
-from bertie.formats.records import Dataset, Table
-from bertie.formats.sources import Source, read_table
+from bertie.formats.records import Dataset, OpenTable, Record, Table
+from bertie.formats.sources import Source, open_table, read_table
 from bertie.notes import note
 from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
 from bertie.tasks.base import Task, TrainableTask
+
+_PART_ROWS = 2000
 
 
 def task_named(name: str) -> type[TrainableTask]:
@@ -23,25 +25,87 @@ def task_named(name: str) -> type[TrainableTask]:
 
 def read_labelled(source: Source, settings: ReadSettings) -> tuple[type[TrainableTask], Dataset]:
     """Reads a file for the task that the settings name, or else that the file shows."""
+    kind, dataset = read_with_problems(source, settings)
+    dataset.settle_problems(settings.skip_bad_rows)
+    _describe(dataset, len(dataset.records), kind)
+    return kind, dataset
+
+
+def read_with_problems(
+    source: Source, settings: ReadSettings
+) -> tuple[type[TrainableTask], Dataset]:
     kind = None if settings.task is None else task_named(settings.task)
     table = read_table(source, settings, labelled=True)
     kind = kind or next((task for task in TASKS.values() if task.recognises(table)), None)
     kind = kind or task_named(kind_of_labels(table, choose_columns(table, settings, True).label))
-    return kind, _records(kind, table, settings, labelled=True)
+    return kind, kind.read(table, settings, labelled=True)
 
 
 def read_for(
+    kind: type[Task], source: Source, settings: ReadSettings, remembered: Mapping[str, Any]
+) -> Dataset:
+    """Reads a labelled file for a model, through its remembered columns where they are there."""
+    table = next(_open_for(kind, source, settings, remembered, labelled=True).parts())
+    dataset = kind.read(table, _with_columns(settings, remembered, table), labelled=True)
+    dataset.settle_problems(settings.skip_bad_rows)
+    _describe(dataset, len(dataset.records), kind)
+    return dataset
+
+
+class Unlabelled:
+    """A table to predict for, of any size. It is read a part at a time, as often as needed."""
+
+    def __init__(
+        self,
+        kind: type[Task],
+        source: Source,
+        settings: ReadSettings,
+        remembered: Mapping[str, Any],
+    ) -> None:
+        self._kind = kind
+        self.table = _open_for(kind, source, settings, remembered, labelled=False)
+        first = next(self.table.parts(_PART_ROWS))
+        settings = _with_columns(settings, remembered, first)
+        self._first = kind.read(first, settings, labelled=False)
+        # What the first part shows holds for all, or a later one might choose another column.
+        chosen = {r: c for r, c in self._first.columns.items() if getattr(settings, r) is None}
+        self._settings = replace(settings, **chosen)
+
+    @property
+    def sample(self) -> list[Record]:
+        return self._first.records
+
+    def rows(self, problems: list[Problem] | None = None) -> Iterator[tuple[Record, list[Any]]]:
+        """Each good row's record and cells."""
+        for part in self.table.parts(_PART_ROWS):
+            dataset = self._kind.read(part, self._settings, labelled=False)
+            if problems is not None:
+                problems += dataset.problems
+            cells = dict(part.rows)
+            yield from ((record, cells[record.line]) for record in dataset.records)
+
+    def checked_rows(self) -> Iterator[tuple[Record, list[Any]]]:
+        """As `rows`, and at their end all bad ones are reported together."""
+        whole, count = replace(self._first, problems=[]), 0
+        for row in self.rows(whole.problems):
+            count += 1
+            yield row
+        whole.report_problems(self._settings.skip_bad_rows)
+        if not count:
+            raise InputError(f"{whole.source} has no usable rows. Check that it is the right file.")
+        if len(self.table.columns) > 1:
+            _describe(whole, count, self._kind)
+
+
+def _open_for(
     kind: type[Task],
     source: Source,
     settings: ReadSettings,
     remembered: Mapping[str, Any],
     labelled: bool,
-) -> tuple[Table, Dataset]:
-    """Reads a file for a model, through the columns that it was trained on where they are there."""
+) -> OpenTable:
     names = [str(name) for columns in remembered.values() for name in as_list(columns)]
-    table = read_table(source, replace(settings, task=kind.name), labelled, names)
-    dataset = _records(kind, table, _with_columns(settings, remembered, table), labelled)
-    return table, dataset
+    return open_table(source, replace(settings, task=kind.name), labelled, names)
 
 
 def _with_columns(
@@ -65,14 +129,9 @@ def _with_columns(
     return replace(settings, **recalled)
 
 
-def _records(kind: type[Task], table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
-    dataset = kind.read(table, settings, labelled)
-    dataset.settle_problems(settings.skip_bad_rows)
+def _describe(dataset: Dataset, rows: int, kind: type[Task]) -> None:
     roles = [
         f"{role.replace('_', ' ')} {listed(as_list(columns), 4)}"
         for role, columns in dataset.columns.items()
     ]
-    if labelled or len(table.columns) > 1:
-        rows = counted(len(dataset.records), "row")
-        note(f"{dataset.source}: {', '.join([rows, f'task {kind.name}', *roles])}.")
-    return dataset
+    note(f"{dataset.source}: {', '.join([counted(rows, 'row'), f'task {kind.name}', *roles])}.")

@@ -14,7 +14,7 @@ from bertie.formats.numbers import decimal_mark, parse_number
 from bertie.formats.records import Dataset, Record
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Arrays, Encoded, Metrics, Prediction
+from bertie.tasks.base import Arrays, Encoded, Metrics, Mistake, Prediction
 from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
 
 _STRATA = 5
@@ -83,6 +83,10 @@ class Regress(PooledTask):
             "mae": float(np.mean(np.abs(gold - guessed))),
             "r2": 1 - squared_error / float(gold.var()) if np.ptp(gold) else 0.0,
         }
+
+    def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
+        gold, value = record.label, prediction["value"]
+        return Mistake(abs(gold - value), record.text, f"{gold:g}", f"{value:.4g}", record.pair)
 
     def doubt(self, metrics: Metrics) -> str | None:
         return "it is no closer than always giving the mean" if metrics["r2"] <= 0 else None

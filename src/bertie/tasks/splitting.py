@@ -1,13 +1,11 @@
-"""Holding out validation rows, and finding what would make a score lie."""
+"""Holding out validation rows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from bertie.errors import counted
-from bertie.formats.records import Dataset, Record
-from bertie.notes import warn
+from bertie.formats.records import Record
 
 # Documents are held out whole when there are enough of them for a fair sample.
 _FEWEST_DOCUMENTS = 20
@@ -42,29 +40,3 @@ def _groups(records: Sequence[Record]) -> list[list[int]]:
         whole = by_document and record.document is not None
         groups[record.document if whole else record.content].append(index)
     return list(groups.values())
-
-
-def report_conflicts(dataset: Dataset) -> None:
-    first: dict[Hashable, Record] = {}
-    conflicts: dict[int, int] = {}
-    for record in dataset.records:
-        earlier = first.setdefault(record.content, record)
-        # Spans are places in a text, so only an exact copy can contradict them.
-        comparable = not isinstance(record.label, list) or earlier.text == record.text
-        if comparable and earlier.label != record.label:
-            conflicts.setdefault(earlier.line, record.line)
-    if conflicts:
-        lines = next(iter(conflicts.items()))
-        warn(
-            f"{dataset.source}: {counted(len(conflicts), 'text')} with more than one label, "
-            f"as on lines {lines[0]} and {lines[1]}."
-        )
-
-
-def report_overlap(training: Dataset, other: Dataset) -> None:
-    seen = {record.content for record in training.records}
-    if shared := [record.line for record in other.records if record.content in seen]:
-        warn(
-            f"{other.source}: {counted(len(shared), 'row')} also in the training data, as on "
-            f"line {shared[0]}. Such rows flatter the score."
-        )

@@ -25,6 +25,7 @@ from bertie.tasks.base import (
     Arrays,
     Encoded,
     Metrics,
+    Mistake,
     PaperSettings,
     Prediction,
     TrainableTask,
@@ -113,6 +114,10 @@ class Tag(TrainableTask):
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
         check_layers(self.layers, config)
+
+    @property
+    def reads_documents(self) -> bool:
+        return self.document_context
 
     def accept(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is not None for record in records):
@@ -221,6 +226,17 @@ class Tag(TrainableTask):
         )
         scores = {"entities": len(gold)} | micro_scores(right, guesses, truths)
         return ({"accuracy": scores["recall"]} if self.plain else {}) | scores
+
+    def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
+        """As confident as its surest wrong entity. Entities that were only missed come last."""
+        found = {Span(e["start"], e["end"], e["label"]): e["score"] for e in prediction["entities"]}
+        if not (wrong := found.keys() ^ set(record.label)):
+            return None
+        # With a tag on every word, marking them all would hide the wrong ones.
+        shown = [
+            [s for s in side if s in wrong or not self.plain] for side in (record.label, found)
+        ]
+        return Mistake(max(found.get(span, 0.0) for span in wrong), record.text, shown[0], shown[1])
 
     def doubt(self, metrics: Metrics) -> str | None:
         return "it finds no entity correctly" if metrics["entities"] and not metrics["f1"] else None

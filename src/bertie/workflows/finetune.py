@@ -7,18 +7,22 @@ from bertie.errors import InputError, counted
 from bertie.folder import ModelFolder
 from bertie.formats.records import Dataset, Record
 from bertie.formats.sources import Source
-from bertie.notes import note, warn
+from bertie.notes import note
 from bertie.settings import FinetuneSettings, PathLike, flag
 from bertie.tasks import TASKS
 from bertie.tasks.base import TrainableTask
+from bertie.tasks.findings import in_rows, overlap, report_findings, vocabulary_fit
 from bertie.tasks.reading import read_for, read_labelled
-from bertie.tasks.splitting import hold_out, report_conflicts, report_overlap
-from bertie.workflows.heads import adjusted
+from bertie.tasks.splitting import hold_out
+from bertie.workflows.describing import describe_finetuning
+from bertie.workflows.heads import adjusted, with_length
 from bertie.workflows.model import Model
 from bertie.workflows.recipes import held_out_share
 from bertie.workflows.run import Run, started_run
+from bertie.workflows.verdict import verdict
 
 _FEWEST_HELD_OUT = 5
+_SELF_CHECK_ROWS = 1000
 
 
 def finetune(
@@ -50,7 +54,7 @@ def _finetune(
     kind, training = read_labelled(data, options)
     _refuse_foreign_settings(kind, options)
     task = kind.for_training(training, options)
-    report_conflicts(training)
+    report_findings(training, in_rows(training))
     validation, testing = (
         None if source is None else _read_beside(training, source, task, options)
         for source in (valid, test)
@@ -59,8 +63,12 @@ def _finetune(
     if validation is None:
         records, held = _split(training, task, options)
 
+    if options.min_precision and not held:
+        raise InputError("--min-precision needs validation rows. Add --valid, or more rows.")
+
     folder = ModelFolder(options.model or kind.default_model)
-    task = adjusted(_with_length(task, options, folder), options, folder)
+    task = adjusted(with_length(task, folder, options.recipe == "paper"), options, folder)
+    report_findings(training, vocabulary_fit(training.records, folder.tokenizer).findings())
     if options.head == "bilstm" and options.freeze is None:
         options = replace(options, freeze=folder.config.num_hidden_layers)
     if (options.freeze or 0) > folder.config.num_hidden_layers:
@@ -76,13 +84,22 @@ def _finetune(
     run.group.on_main(lambda: fitting.save(training.columns))
     note(f"Saved the model to {run.out}.")
     if testing is not None:
-        summary["test"] = fitting.score(testing.records)
-    judged = summary.get("test") or summary.get("valid") or fitting.score(records[:1000])
-    if doubt := fitting.task.doubt(judged):
-        warn(
-            f"The model has not learnt the task: {doubt}. Try a lower --lr, more --epochs or "
-            "more rows."
-        )
+        part, judged = "test", fitting.judge(testing.records)
+        summary["test"] = judged.metrics
+    elif fitting.validation is not None:
+        part, judged = "valid", fitting.validation
+    else:
+        part, judged = "training", fitting.judge(records[:: len(records) // _SELF_CHECK_ROWS + 1])
+
+    def conclude() -> dict[str, Any]:
+        task = fitting.task
+        if options.baseline and part != "training":
+            judged.metrics.update(task.baseline(records, judged.records))
+        summary["warnings"] = verdict(task, judged.metrics, summary.get("valid"))
+        describe_finetuning(run, options, folder, task, summary, part, judged, len(records))
+        return summary
+
+    summary = run.group.on_main(conclude)
     run.end(options.recipe, summary)
     return summary
 
@@ -99,9 +116,9 @@ def _refuse_foreign_settings(kind: type[TrainableTask], options: FinetuneSetting
 def _read_beside(
     training: Dataset, source: Source, task: TrainableTask, options: FinetuneSettings
 ) -> Dataset:
-    _, dataset = read_for(type(task), source, options, training.columns, labelled=True)
+    dataset = read_for(type(task), source, options, training.columns)
     task.accept(dataset.records, dataset.source)
-    report_overlap(training, dataset)
+    report_findings(dataset, overlap(training, dataset))
     return dataset
 
 
@@ -118,15 +135,3 @@ def _split(
         return records, []
     note(f"Holding out {len(held):,} of {len(records):,} rows for validation.")
     return kept, held
-
-
-def _with_length(
-    task: TrainableTask, options: FinetuneSettings, folder: ModelFolder
-) -> TrainableTask:
-    """Without padding, a high limit costs nothing on short texts."""
-    wanted = (
-        min(task.paper.max_length, task.max_length)
-        if options.recipe == "paper"
-        else task.max_length
-    )
-    return replace(task, max_length=min(wanted, folder.config.max_position_embeddings))

@@ -15,7 +15,7 @@ from bertie.nn.runner import TorchRunner
 from bertie.notes import note
 from bertie.predictor import Predictor, decode_all, report_truncation, score_all
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Arrays, Encoded, Metrics, TrainableTask
+from bertie.tasks.base import Arrays, Encoded, TrainableTask
 from bertie.training.loop import Validation, seeded, train
 from bertie.training.monitor import Monitor
 from bertie.training.stream import ShuffledEpochs
@@ -24,6 +24,7 @@ from bertie.weights import Tensors
 from bertie.workflows.heads import trained_task
 from bertie.workflows.recipes import plan_finetuning, quicker_choices, with_dropout
 from bertie.workflows.run import Run, digest
+from bertie.workflows.verdict import Judged
 
 
 class Fitting:
@@ -33,6 +34,7 @@ class Fitting:
         self._folder, self._options, self._run = folder, options, run
         device = pick_device(run.group.device_name(options.device), options.precision)
         self.task, tensors = _starting_point(folder, task)
+        self.validation: Judged | None = None
         self._starting_digest = digest(tensors[name] for name in sorted(tensors))
         config = with_dropout(folder.config, options.dropout)
         outputs = self.task.outputs(config)
@@ -82,7 +84,8 @@ class Fitting:
         )
 
         def validate() -> Validation:
-            metrics = self._validate()[1]
+            results = self._results(self._held)
+            metrics = _judged(self.task.tuned(self._held, results), self._held, results).metrics
             return Validation(metrics[self.task.metric], metrics, not self.task.doubt(metrics))
 
         stream = ShuffledEpochs(self._examples, plan.batch_size, plan.seed)
@@ -100,15 +103,29 @@ class Fitting:
             )
         summary = asdict(outcome)
         if self._held:
-            untuned = self.task
-            self.task, metrics = self._validate()
-            summary["valid"] = metrics | {"optimistic": plan.keep_best or self.task != untuned}
+            summary |= self._settle()
         return summary
 
-    def score(self, records: Sequence[Record]) -> Metrics:
+    def judge(self, records: Sequence[Record]) -> Judged:
         items = self.task.encode(records, self._folder.tokenizer)
         report_truncation(sum(item.truncated for item in items), len(items), self.task)
-        return score_all(self.task, records, decode_all(self.task, items, self._results(items)))
+        return _judged(self.task, items, self._results(items))
+
+    def _settle(self) -> dict[str, Any]:
+        """Calibrates the kept weights and tunes their thresholds, on the validation rows."""
+        options, untuned, results = self._options, self.task, self._results(self._held)
+        calibrates = options.recipe == "default" if options.calibrate is None else options.calibrate
+        temperature = self.task.temperature(self._held, results) if calibrates else 1.0
+        if temperature != 1:
+            self.network.divide_logits(temperature)
+            results = [[{n: x / temperature for n, x in r.items()} for r in own] for own in results]
+        self.task = self.task.tuned(self._held, results)
+        self.validation = _judged(self.task, self._held, results)
+        steered = self._plan.keep_best or self.task != untuned or temperature != 1
+        self.validation.metrics["optimistic"] = steered
+        return {"valid": self.validation.metrics} | (
+            {"temperature": temperature} if temperature != 1 else {}
+        )
 
     def save(self, columns: Mapping[str, Any]) -> None:
         stored = self.task.to_config()
@@ -120,12 +137,12 @@ class Fitting:
         predictor = Predictor(self.task, self._folder.tokenizer, self._runner)
         return self._run.group.map(predictor.run, items)
 
-    def _validate(self) -> tuple[TrainableTask, Metrics]:
-        items = self._held
-        results = self._results(items)
-        task = self.task.tuned(items, results)
-        records = [item.record for item in items]
-        return task, score_all(task, records, decode_all(task, items, results))
+
+def _judged(
+    task: TrainableTask, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]
+) -> Judged:
+    records, predictions = [item.record for item in items], list(decode_all(task, items, results))
+    return Judged(records, predictions, score_all(task, records, predictions))
 
 
 def _starting_point(folder: ModelFolder, task: TrainableTask) -> tuple[TrainableTask, Tensors]:

@@ -69,7 +69,9 @@ def glue(
             for seed in range(options.seed, options.seed + seeds):
                 folder = out / entry.task.name / f"lr-{rate or 'default'}-seed-{seed}"
                 changes = {"lr": rate, "seed": seed, "task": entry.task.task}
-                model = finetune(entry.train, folder, config=config, **(settings | changes))
+                model = finetune(
+                    entry.train, folder, config=config, **({"baseline": False} | settings | changes)
+                )
                 runs += [_run(entry, part, model, options) | changes for part in entry.dev]
                 if folders.setdefault(rate, folder) != folder:
                     _drop_weights(folder)

@@ -28,6 +28,7 @@ _OVERRIDES = (
     "no_answer_threshold",
     "max_answer_length",
     "document_context",
+    "review_below",
 )
 
 
@@ -99,3 +100,9 @@ def adjusted(task: AnyTask, settings: Settings, folder: ModelFolder) -> AnyTask:
     task = replace(task, **given)
     task.check(folder.config, folder.tokenizer)
     return task
+
+
+def with_length(task: TrainableTask, folder: ModelFolder, paper: bool = False) -> TrainableTask:
+    """Without padding, a high limit costs nothing on short texts."""
+    wanted = min(task.paper.max_length, task.max_length) if paper else task.max_length
+    return replace(task, max_length=min(wanted, folder.config.max_position_embeddings))

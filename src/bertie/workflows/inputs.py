@@ -1,16 +1,30 @@
-"""The many ways to hand a model its input, brought to one list of records."""
+"""The many ways to hand a model its input, brought to one stream of records."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bertie.errors import InputError
-from bertie.formats.records import Record, Table
+from bertie.formats.records import OpenTable, Record
 from bertie.formats.sources import Source
 from bertie.settings import ReadSettings
 from bertie.tasks.base import Task
-from bertie.tasks.reading import read_for
+from bertie.tasks.reading import Unlabelled
+
+
+class Listed:
+    """Inputs that were given one by one, in the shape of a table's."""
+
+    def __init__(self, records: list[Record]) -> None:
+        self.sample = records
+        paired = any(record.pair is not None for record in records)
+        self.table = OpenTable("the input", ["text", "text_pair"][: 1 + paired], list)
+
+    def rows(self) -> Iterator[tuple[Record, list[Any]]]:
+        return ((r, [r.text, r.pair][: len(self.table.columns)]) for r in self.sample)
+
+    checked_rows = rows
 
 
 @dataclass(frozen=True)
@@ -36,14 +50,13 @@ class Inputs:
         is_frame = any(hasattr(type(self.given), name) for name in ("columns", "column_names"))
         return self.given if is_frame or isinstance(self.given, os.PathLike) else self.file
 
-    def read(
+    def open(
         self, kind: type[Task], settings: ReadSettings, remembered: Mapping[str, Any]
-    ) -> tuple[Table | None, list[Record]]:
-        def from_table(source: Source) -> tuple[Table, list[Record]]:
+    ) -> "Unlabelled | Listed":
+        def from_table(source: Source) -> Unlabelled:
             if self.pair is not None or self.choices:
                 raise InputError("--pair, --context and --choice go with texts, not with a table.")
-            table, dataset = read_for(kind, source, settings, remembered, labelled=False)
-            return table, dataset.records
+            return Unlabelled(kind, source, settings, remembered)
 
         if self.source is not None:
             return from_table(self.source)
@@ -51,12 +64,15 @@ class Inputs:
         values = list(self.given) if many else [self.given]
         if values and all(isinstance(value, Mapping) for value in values):
             return from_table(values)
-        records = [
-            from_table([v])[1][0] if isinstance(v, Mapping) else self._record(v) for v in values
-        ]
+        records: list[Record] = []
+        for value in values:
+            if isinstance(value, Mapping):
+                records += [record for record, _ in from_table([value]).checked_rows()]
+            else:
+                records.append(self._record(value))
         for line, record in enumerate(records, 1):
             record.line = line
-        return None, records
+        return Listed(records)
 
     def _record(self, value: Any) -> Record:
         match value:

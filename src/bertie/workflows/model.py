@@ -1,8 +1,8 @@
 """A loaded model, and the three things that it does."""
 
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,14 +22,14 @@ from bertie.settings import (
     ReadSettings,
     RunSettings,
 )
-from bertie.tasks.base import Metrics, Task, TrainableTask
+from bertie.tasks.base import Metrics, Prediction, Task, TrainableTask
 from bertie.tasks.features import Features, split_at_separator
 from bertie.tasks.masked_lm import IS_NEXT, WORDS
 from bertie.tasks.pretrained import PRETRAINED_TASKS
-from bertie.tasks.qa import N_BEST
 from bertie.tasks.reading import read_for
 from bertie.weights import Tensors
-from bertie.workflows import results
+from bertie.workflows import vectors
+from bertie.workflows.bulk import PredictionJob, prediction_suffixes
 from bertie.workflows.heads import adjusted, embedding_task, no_head, pretrained_task, trained_task
 from bertie.workflows.inputs import Inputs
 
@@ -92,30 +92,29 @@ class Model:
     ) -> Any:
         """One prediction for one input; a list for a list, a data frame or an `input` file.
 
-        A `pair`, a `context` or the `choice` list goes with every text of `inputs`.
+        A `pair`, a `context` or the `choice` list goes with every text of `inputs`. With `out`,
+        the predictions are streamed to that file, and nothing is returned.
         """
-        options = PredictSettings.of(self._merged(settings))
         given = Inputs(inputs, input, pair if context is None else context, choice)
-        task: Task
-        if self._trained is None and (context is not None or choice):
-            raise no_head(self._folder)
-        if self._trained is None:
-            table, records = given.read(PRETRAINED_TASKS["fill-mask"], options, {})
-            task = pretrained_task(self._folder, options.task, records)
-        else:
-            task = self._trained_for(options)
-            table, records = given.read(type(task), options, self._columns)
-        if choice and task.name != "choice":
-            raise InputError(f"--choice does not apply to {task.name}. Leave it out.")
-        task = adjusted(task, options, self._folder)
-        task.accept(records, table.source if table else "the input")
+        job = self._job(given, settings, context is not None, out)
         if out is not None:
-            check_destination(Path(out), results.prediction_suffixes(task), given.source)
-            task = task if Path(out).suffix else replace(task, top_k=task.top_k or N_BEST)
-        predictions = list(self._predictor(task, options).predict(records))
-        if out is not None:
-            results.write_predictions(Path(out), task, table, records, predictions)
+            return job.write(Path(out))
+        predictions = list(job.predictions())
         return predictions[0] if given.is_single else predictions
+
+    def stream(
+        self,
+        inputs: Any = None,
+        *,
+        pair: str | None = None,
+        context: str | None = None,
+        choice: Sequence[str] = (),
+        input: Source = None,
+        **settings: Any,
+    ) -> Iterator[Prediction]:
+        """As `predict`, a prediction at a time, in memory that does not grow with the file."""
+        given = Inputs(inputs, input, pair if context is None else context, choice)
+        return self._job(given, settings, context is not None).predictions()
 
     def evaluate(self, data: Source, **settings: Any) -> Metrics:
         """The task's metrics on a labelled file, list of dicts or data frame.
@@ -126,7 +125,7 @@ class Model:
             return self._evaluate_on_corpus(data, CorpusEvaluateSettings.of(self._merged(settings)))
         options = EvaluateSettings.of(self._merged(settings))
         task = adjusted(self._trained_for(options), options, self._folder)
-        _, dataset = read_for(type(task), data, options, self._columns, labelled=True)
+        dataset = read_for(type(task), data, options, self._columns)
         task.accept(dataset.records, dataset.source)
         task = task.for_scoring(dataset.records)
         predictions = self._predictor(task, options).predict(dataset.records)
@@ -153,22 +152,42 @@ class Model:
         given, task = Inputs(inputs, input, pair), embedding_task(self._folder, options)
         original, width = options.format == "original", task.width(self._folder.config)
         if out is not None:
-            suffixes = JSON_SUFFIXES if original else results.EMBEDDING_SUFFIXES
+            suffixes = JSON_SUFFIXES if original else vectors.EMBEDDING_SUFFIXES
             check_destination(Path(out), suffixes, given.source)
-        _, records = given.read(type(task), options, self._columns)
+        records = [r for r, _ in given.open(type(task), options, self._columns).checked_rows()]
         for record in records if original else ():
             split_at_separator(record)
         answers: Any = list(self._predictor(task, options).predict(records))
         if original and isinstance(task, Features):
             answers = [task.as_original(index, answer) for index, answer in enumerate(answers)]
         if out is not None:
-            results.write_embeddings(Path(out), answers, width)
+            vectors.write_embeddings(Path(out), answers, width)
         if not (details or original):
             pooled = not isinstance(task, Features)
             answers = (
-                results.stacked(answers, width) if pooled else [a["embedding"] for a in answers]
+                vectors.stacked(answers, width) if pooled else [a["embedding"] for a in answers]
             )
         return answers[0] if given.is_single else answers
+
+    def _job(
+        self, given: Inputs, settings: Mapping[str, Any], asks: bool, out: PathLike | None = None
+    ) -> PredictionJob:
+        options = PredictSettings.of(self._merged(settings))
+        task: Task
+        if self._trained is None and (asks or given.choices):
+            raise no_head(self._folder)
+        if self._trained is None:
+            rows = given.open(PRETRAINED_TASKS["fill-mask"], options, {})
+            task = pretrained_task(self._folder, options.task, rows.sample)
+        else:
+            task = self._trained_for(options)
+            rows = given.open(type(task), options, self._columns)
+        if given.choices and task.name != "choice":
+            raise InputError(f"--choice does not apply to {task.name}. Leave it out.")
+        task = adjusted(task, options, self._folder)
+        if out is not None:
+            check_destination(Path(out), prediction_suffixes(task), given.source)
+        return PredictionJob(task, rows, lambda task: self._predictor(task, options))
 
     @property
     def _columns(self) -> Mapping[str, Any]:

@@ -18,12 +18,12 @@ from bertie.files import unwritable
 from bertie.folder import claim_folder, load_tokenizer
 from bertie.notes import note, warn
 from bertie.settings import CorpusSettings, PathLike, PrepareSettings, VocabSettings
+from bertie.tasks.findings import POOR_UNKNOWN_RATE
 from bertie.tokenizer import MARKERS, Tokenizer, wordpiece
 
 DEFAULT_VOCABULARY = "base"
 DEFAULT_HELD_OUT_SHARE = 0.02
 _MOST_CHARACTERS = 1000
-_POOR_FIT = 0.05
 
 
 def vocab(
@@ -89,7 +89,7 @@ def tokenise(
     held = f" Held out {counted(manifest['held_out_documents'], 'document')}."
     skipped = ", ".join(f"{kind} {count:,}" for kind, count in manifest["skipped"].items())
     note(f"Found {found}." + held * (share != 0) + f" Skipped: {skipped}." * bool(skipped))
-    if (unknown := manifest["unknown_tokens"] / manifest["tokens"]) > _POOR_FIT:
+    if (unknown := manifest["unknown_tokens"] / manifest["tokens"]) > POOR_UNKNOWN_RATE:
         warn(f"{unknown:.0%} of tokens are [UNK]. Use --vocab multilingual, or bertie vocab.")
     return manifest
 

@@ -10,18 +10,20 @@ from bertie.corpus.reading import RawCorpus, as_sources
 from bertie.corpus.shards import Corpus
 from bertie.errors import InputError, counted
 from bertie.folder import ModelFolder, load_tokenizer, write_folder
-from bertie.notes import note, warn
+from bertie.notes import note
 from bertie.settings import PathLike, PretrainSettings
 from bertie.tasks.base import Metrics, require_segments
 from bertie.tasks.masked_lm import IS_NEXT, WORDS
 from bertie.training.plan import Plan
 from bertie.weights import Tensors
 from bertie.workflows.corpus_scoring import FixedExamples, prepared_corpus, why_no_pairs
+from bertie.workflows.describing import describe_pretraining
 from bertie.workflows.model import Model
 from bertie.workflows.prepare import DEFAULT_VOCABULARY, tokenise
 from bertie.workflows.pretrain_recipes import phase_shares, plan_pretraining, scoring_length
 from bertie.workflows.recipes import quicker_choices, with_dropout
 from bertie.workflows.run import Run, digest, started_run
+from bertie.workflows.verdict import pretraining_verdict
 
 _DEFAULT_SIZE = "base"
 _MASKING_SETTINGS = (
@@ -157,13 +159,7 @@ def _train(
     outcome = train(network, stream, plan, monitor, validate, run.checkpoints(), group)
     after = (latest or fixed.score(runner, group)) | {"optimistic": not len(held)}
     summary = asdict(outcome) | {"valid_before": before, "valid": after}
-    if after["mlm_loss"] >= before["mlm_loss"] or after.get("mask_loss", 0) >= after.get(
-        "unigram_loss", 1e9
-    ):
-        warn(
-            "The model is no better than it was, or than word frequencies. "
-            "Try a larger budget or a lower --lr."
-        )
+    summary["warnings"] = pretraining_verdict(before, after)
     if folder is None and max(shares) < shape.max_position_embeddings:
         note(
             f"Positions beyond {max(shares)} are untrained. "
@@ -186,6 +182,9 @@ def _train(
     }
     group.on_main(lambda: write_folder(run.out, shape, stored, corpus.tokenizer, saved))
     note(f"Saved the model to {run.out}.")
+    group.on_main(
+        lambda: describe_pretraining(run, options, folder, shape, corpus.manifest, summary)
+    )
     run.end(options.recipe, summary)
     return summary
 

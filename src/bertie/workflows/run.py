@@ -63,7 +63,7 @@ class Run:
         """Records what defines the run. Returns its summary if it has already ended."""
         from bertie.training.state import require_same_run
 
-        self._plan = plan
+        self.plan = plan
         # How a step is split changes only which dropout masks it draws.
         self._identity = {k: v for k, v in asdict(plan).items() if k != "token_budget"} | identity
         if any(other != self._identity for other in self.group.gather(self._identity)):
@@ -97,7 +97,7 @@ class Run:
         """Called once the model is saved."""
 
         def write() -> None:
-            record = {"format": FORMAT_VERSION, "recipe": recipe, "plan": asdict(self._plan)}
+            record = {"format": FORMAT_VERSION, "recipe": recipe, "plan": asdict(self.plan)}
             write_json(
                 self.out / "run.json", record | {"identity": self._identity, "summary": summary}
             )

@@ -1,0 +1,95 @@
+"""A run's report and its model card."""
+
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from bertie.files import whole_file
+from bertie.notes import note
+from bertie.progress import duration
+from bertie.reports import tables
+from bertie.reports.facts import RunFacts
+from bertie.tasks.confidence import reliability
+
+REPORT_NAME = "report.html"
+_CARD_MARK = "<!-- written by bertie -->"
+
+
+def write_report(folder: Path, facts: RunFacts) -> None:
+    from bertie.reports import plots
+
+    metrics, figures = facts.metrics, {}
+    if losses := [(line["step"], line["loss"]) for line in facts.log if "loss" in line]:
+        figures["Training loss"] = plots.curve(losses, "loss")
+    if checks := [line for line in facts.log if "valid" in line]:
+        name = "mask_loss" if "unigram_loss" in metrics else facts.metric
+        levels = {"word frequencies": metrics["unigram_loss"]} if name == "mask_loss" else {}
+        kept = facts.summary["kept_step"] if facts.settings["keep_best"] else None
+        points = [(line["step"], line["valid"][name]) for line in checks]
+        figures["Validation"] = plots.curve(points, name, kept, levels)
+
+    extras: dict[str, Any] = {}
+    if facts.task == "classify":
+        guessed = [prediction["label"] for prediction in facts.predictions]
+        claimed = np.array([prediction["score"] for prediction in facts.predictions])
+        right = np.array([a == b for a, b in zip(facts.gold, guessed, strict=True)])
+        extras["confusions"] = tables.confusions(facts.gold, guessed)
+        extras["review"] = tables.review_choices(claimed, right)
+        extras["calibration"] = plots.reliability(*reliability(claimed, right))
+    elif facts.task == "regress":
+        values = [prediction["value"] for prediction in facts.predictions]
+        figures["Predictions against labels"] = plots.scatter(facts.gold, values)
+    mistakes = [tables.mistake(line, wrong) for line, wrong in facts.mistakes]
+    _render(
+        "report.html", folder / REPORT_NAME, facts, figures=figures, mistakes=mistakes, **extras
+    )
+
+
+def write_card(folder: Path, facts: RunFacts) -> None:
+    """It quotes no training text. Someone else's README is never replaced."""
+    path = folder / "README.md"
+    if path.exists() and _CARD_MARK.encode() not in path.read_bytes():
+        path = folder / "MODEL_CARD.md"
+        note(f"{folder} has a README of its own, so the model card is {path.name}.")
+    _render("card.md", path, facts, mark=_CARD_MARK)
+
+
+def _render(template: str, path: Path, facts: RunFacts, **values: Any) -> None:
+    text = (
+        _templates()
+        .get_template(template + ".j2")
+        .render(
+            run=facts,
+            scores=tables.scores(facts),
+            classes=tables.classes(facts.metrics),
+            version=version("bertie"),
+            **values,
+        )
+    )
+    with whole_file(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("bertie.reports"),
+        autoescape=True,  # the card too, as Markdown passes HTML through
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {"figure": _figure, "duration": duration}
+    return environment
+
+
+def _figure(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3f}" if value == 0 or abs(value) >= 0.01 else f"{value:.2g}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return "" if value is None else str(value)

@@ -1,0 +1,103 @@
+"""The tables and marked texts of a report, as plain data for its template."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bertie.formats.labels import sorted_names
+from bertie.formats.records import Span
+from bertie.reports.facts import RunFacts
+from bertie.tasks.base import Metrics, Mistake
+
+_PART_TITLES = {
+    "valid_before": "before",
+    "valid": "validation",
+    "test": "test",
+    "training": "training rows",
+}
+_MOST_IN_A_MATRIX = 12
+_CONFUSIONS_LISTED = 20
+_REVIEW_SCORES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+_EXCERPT = 700  # characters
+
+
+def scores(facts: RunFacts) -> tuple[list[str], list[list[Any]]]:
+    """The columns' titles, and a row for each overall metric."""
+    parts = {key: facts.summary[key] for key in _PART_TITLES if key in facts.summary}
+    parts = parts or {"training": facts.metrics}
+    titles = _PART_TITLES | ({"valid": "after"} if "valid_before" in parts else {})
+    names = dict.fromkeys(name for metrics in reversed(parts.values()) for name in metrics)
+    overall = [name for name in names if "/" not in name and name != "optimistic"]
+    return (
+        [titles[key] + " (optimistic)" * bool(m.get("optimistic")) for key, m in parts.items()],
+        [[name, *(metrics.get(name) for metrics in parts.values())] for name in overall],
+    )
+
+
+def classes(metrics: Metrics) -> list[list[Any]]:
+    """The weakest first."""
+    names = [key.removeprefix("f1/") for key in metrics if key.startswith("f1/")]
+    keys = ("precision", "recall", "f1", "support")
+    rows = [[name, *(metrics[f"{key}/{name}"] for key in keys)] for name in names]
+    return sorted(rows, key=lambda row: row[3])
+
+
+def confusions(gold: Sequence[str], guessed: Sequence[str]) -> dict[str, Any]:
+    """A matrix for a few classes. For many, which no one could read, the commonest mix-ups."""
+    pairs, totals = Counter(zip(gold, guessed, strict=True)), Counter(gold)
+    names = sorted_names([*gold, *guessed])
+    if len(names) <= _MOST_IN_A_MATRIX:
+        cells = [[(pairs[a, b], pairs[a, b] / max(totals[a], 1)) for b in names] for a in names]
+        return {"names": names, "matrix": list(zip(names, cells, strict=True))}
+    wrong = [[a, b, count, count / totals[a]] for (a, b), count in pairs.most_common() if a != b]
+    return {"pairs": wrong[:_CONFUSIONS_LISTED]}
+
+
+def review_choices(claimed: Any, right: Any) -> list[list[float]]:
+    """For some thresholds, the share of rows above it and the share of those that are right."""
+    above = {threshold: claimed > threshold for threshold in _REVIEW_SCORES}
+    return [
+        [t, float(np.mean(sure)), float(np.mean(right[sure]))]
+        for t, sure in above.items()
+        if sure.any()
+    ]
+
+
+def mistake(line: int, wrong: Mistake) -> dict[str, Any]:
+    """Each side is plain words, or an excerpt of the text in parts, some of them marked."""
+    sides = (wrong.expected, wrong.found)
+    marked = [set(side) for side in sides if not isinstance(side, str)]
+    differing = marked[0] ^ marked[1] if len(marked) == 2 else set().union(*marked)
+
+    def shown(side: str | Sequence[Span]) -> Any:
+        if isinstance(side, str):
+            return side
+        own = [span for span in side if span in differing] or differing
+        return _excerpt(wrong.text, side, min((span.start for span in own), default=0))
+
+    return {
+        "line": line,
+        "confidence": wrong.confidence,
+        "text": None if marked else _shortened(wrong.text),
+        "aside": wrong.aside and _shortened(wrong.aside),
+        "expected": shown(wrong.expected),
+        "found": shown(wrong.found),
+    }
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _EXCERPT else text[:_EXCERPT] + "…"
+
+
+def _excerpt(text: str, spans: Sequence[Span], focus: int) -> list[tuple[str, str | None]]:
+    """Parts with their labels. An unmarked part has None."""
+    place = 0 if len(text) <= _EXCERPT else max(focus - _EXCERPT // 3, 0)
+    end = place + _EXCERPT
+    parts: list[tuple[str, str | None]] = [("…" * (place > 0), None)]
+    for span in sorted(spans):
+        if place <= span.start < end:
+            parts += [(text[place : span.start], None), (text[span.start : span.end], span.label)]
+            place = span.end
+    return [*parts, (text[place:end] + "…" * (max(place, end) < len(text)), None)]

@@ -1,0 +1,57 @@
+"""What a labelled file holds and what is wrong with it, without loading a model's weights."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from bertie.folder import ModelFolder
+from bertie.formats.sources import Source
+from bertie.settings import CheckSettings, FinetuneSettings
+from bertie.tasks.findings import in_rows, label_names, repeats, report_findings, vocabulary_fit
+from bertie.tasks.reading import read_with_problems
+from bertie.workflows.heads import adjusted, with_length
+
+_MOST_MEASURED = 20_000
+
+
+def check(data: Source, **settings: Any) -> dict[str, Any]:
+    """Reads `data` as `finetune` would. Bad rows are listed under `problems`, not raised."""
+    options = CheckSettings.of(settings)
+    kind, dataset = read_with_problems(data, options)
+    problems, found = list(dataset.problems), dataset.records
+    if not found:
+        dataset.settle_problems(skip=False)
+    task = kind.for_training(dataset, FinetuneSettings(skip_bad_rows=True))
+    problems = sorted({*problems, *dataset.problems})
+    records = dataset.records
+
+    folder = ModelFolder(options.model or kind.default_model)
+    task = adjusted(with_length(task, folder), options, folder)
+    tokenizer, sample = folder.tokenizer, records[:: len(records) // _MOST_MEASURED + 1]
+    whole = [" ".join([r.text, r.pair or "", max(r.choices, key=len, default="")]) for r in sample]
+    markers = tokenizer.pair_markers if records[0].pair is not None or records[0].choices else 2
+    lengths = np.array([len(ids) + markers for ids in tokenizer.ids(whole)])
+    fit, repeated = vocabulary_fit(records, tokenizer), repeats(records)
+    findings = [*in_rows(dataset), *fit.findings()]
+    report_findings(dataset, findings)
+    return {
+        "task": kind.name,
+        "examples": len(records),
+        "columns": dataset.columns,
+        "labels": dict(Counter(name for r in records for name in label_names(r)).most_common()),
+        "problems": [asdict(problem) for problem in problems],
+        "warnings": [asdict(finding) for finding in findings],
+        "duplicates": len(repeated.duplicates),
+        "conflicts": len(repeated.conflicts),
+        "model": folder.name,
+        "tokens": {
+            name: int(np.percentile(lengths, percent))
+            for name, percent in (("median", 50), ("p95", 95), ("max", 100))
+        },
+        "max_length": task.max_length,
+        "truncated_share": float(np.mean([i.truncated for i in task.encode(sample, tokenizer)])),
+        "unknown_rate": fit.unknown_rate,
+        "pieces_a_word": fit.pieces_a_word,
+    }

@@ -1,0 +1,101 @@
+"""Gathering what a finished run's report and model card say."""
+
+import heapq
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from bertie.config import EncoderConfig
+from bertie.folder import ModelFolder
+from bertie.notes import note
+from bertie.reports.facts import RunFacts
+from bertie.settings import FinetuneSettings, PretrainSettings, TrainSettings
+from bertie.tasks.base import TrainableTask
+from bertie.training.log import read_log
+from bertie.workflows.run import Run
+from bertie.workflows.verdict import Judged
+
+_MISTAKES_SHOWN = 25
+_PRETRAINING_SHOWN = ("sentence_loss", "mask_rate", "mask_mix", "whole_word_masking")
+
+
+def describe_finetuning(
+    run: Run,
+    options: FinetuneSettings,
+    folder: ModelFolder,
+    task: TrainableTask,
+    summary: Mapping[str, Any],
+    part: str,
+    judged: Judged,
+    training_rows: int,
+) -> None:
+    """`part` says which rows were `judged`: test, valid or training."""
+    pairs = list(zip(judged.records, judged.predictions, strict=True))
+    mistakes = [(record.line, wrong) for record, p in pairs if (wrong := task.mistake(record, p))]
+    own = {k: v for k, v in task.to_config()["bertie"].items() if isinstance(v, str | int | float)}
+    facts = replace(
+        _facts(run, options, folder, summary, {"recipe": options.recipe} | own),
+        task=task.name,
+        metric=task.metric,
+        data=f"{training_rows:,} rows",
+        part=part,
+        metrics=judged.metrics,
+        gold=[record.label for record in judged.records],
+        predictions=judged.predictions,
+        mistakes=heapq.nlargest(_MISTAKES_SHOWN, mistakes, lambda entry: entry[1].confidence),
+    )
+    _write(run, options, facts)
+
+
+def describe_pretraining(
+    run: Run,
+    options: PretrainSettings,
+    folder: ModelFolder | None,
+    shape: EncoderConfig,
+    manifest: Mapping[str, Any],
+    summary: Mapping[str, Any],
+) -> None:
+    own = {name: getattr(options, name) for name in ("recipe", *_PRETRAINING_SHOWN)}
+    own |= {"layers": shape.num_hidden_layers, "hidden_size": shape.hidden_size}
+    facts = replace(
+        _facts(run, options, folder, summary, own),
+        data=f"{manifest['documents']:,} documents of {manifest['tokens']:,} tokens",
+        part="training" if summary["valid"]["optimistic"] else "held-out",
+        metrics=summary["valid"],
+    )
+    _write(run, options, facts)
+
+
+def _facts(
+    run: Run,
+    options: TrainSettings,
+    folder: ModelFolder | None,
+    summary: Mapping[str, Any],
+    settings: Mapping[str, Any],
+) -> RunFacts:
+    base, is_local = None, False
+    if folder is not None:
+        # A card is often published, so it names a local model without its path.
+        is_local = Path(folder.name).expanduser().is_dir()
+        base = folder.path.resolve().name if is_local else folder.name
+    plan = {name: value for name, value in asdict(run.plan).items() if value is not None}
+    return RunFacts(
+        name=run.out.resolve().name,
+        base_model=base,
+        base_is_on_hub=folder is not None and not is_local,
+        summary=summary,
+        settings={**settings, **plan},
+        log=read_log(run.out),
+    )
+
+
+def _write(run: Run, options: TrainSettings, facts: RunFacts) -> None:
+    from bertie.reports.pages import REPORT_NAME, write_card, write_report
+
+    write_card(run.out, facts)
+    if options.report:
+        write_report(run.out, facts)
+        note(f"The report is {run.out / REPORT_NAME}.")
+    else:
+        (run.out / REPORT_NAME).unlink(missing_ok=True)  # an earlier model's would mislead
