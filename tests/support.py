@@ -6,6 +6,7 @@ import random
 import string
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -132,3 +133,27 @@ def prose_documents(count, sentences=8, seed=0):
 def write_corpus_file(path, documents):
     path.write_text("\n\n".join("\n".join(sentences) for sentences in documents))
     return path
+
+
+def flattened(value, path=""):
+    """Nested results as one flat dict, which `pytest.approx` can compare."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if not isinstance(value, dict | list):
+        return {path: value}
+    entries = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, item in entries for k, v in flattened(item, f"{path}/{key}").items()}
+
+
+def close(first, second, tolerance=1e-4):
+    return flattened(first) == pytest.approx(flattened(second), abs=tolerance)
+
+
+def as_sentence_model(folder):
+    """Mean pooling, normalisation and a 16-token limit, as sentence-transformers stores them."""
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
+    modules = [{"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in kinds.items()]
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 16}')
+    (folder / "modules.json").write_text(json.dumps(modules))
+    return folder

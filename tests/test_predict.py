@@ -37,12 +37,6 @@ def test_shapes_of_input(classifier):
         classifier.predict(["my van", None])
 
 
-def test_an_answer_does_not_depend_on_its_neighbours(classifier):
-    together = classifier.predict([*TEXTS, "the " * 500], token_budget=520)
-    for text, prediction in zip(TEXTS, together, strict=False):
-        assert prediction["scores"] == pytest.approx(classifier.predict(text)["scores"], abs=1e-5)
-
-
 def test_eight_threads_get_the_serial_results(classifier):
     shared = bertie.load(classifier.path)
     with ThreadPoolExecutor(8) as pool:

@@ -10,8 +10,18 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from bertie.config import EncoderConfig
-    from bertie.errors import BadRowsError, BertieError, InputError, ModelError, TrainingError
+    from bertie.errors import (
+        BadRowsError,
+        BertieError,
+        ExportError,
+        InputError,
+        ModelError,
+        TrainingError,
+    )
+    from bertie.serving.server import serve
     from bertie.workflows.check import check
+    from bertie.workflows.convert import convert
+    from bertie.workflows.export import export
     from bertie.workflows.finetune import finetune
     from bertie.workflows.glue import glue
     from bertie.workflows.model import Model
@@ -24,13 +34,16 @@ __all__ = [
     "BadRowsError",
     "BertieError",
     "EncoderConfig",
+    "ExportError",
     "InputError",
     "Model",
     "ModelError",
     "TrainingError",
     "check",
+    "convert",
     "embed",
     "evaluate",
+    "export",
     "finetune",
     "glue",
     "load",
@@ -38,29 +51,26 @@ __all__ = [
     "prepare",
     "pretrain",
     "score",
+    "serve",
     "vocab",
 ]
 
-# Searched in this order, on first use, so that `import bertie` and `--help` stay instant.
-_HOMES = (
-    "errors",
-    "config",
-    "workflows.verbs",
-    "workflows.check",
-    "workflows.finetune",
-    "workflows.score",
-    "workflows.glue",
-    "workflows.prepare",
-    "workflows.pretrain",
-)
+# Imported on first use, so that `import bertie` and `--help` stay instant.
+_HOMES = {
+    "EncoderConfig": "config",
+    "Model": "workflows.model",
+    "serve": "serving.server",
+    "vocab": "workflows.prepare",
+    **{name: "errors" for name in __all__ if name.endswith("Error")},
+    **dict.fromkeys(("embed", "evaluate", "load", "predict"), "workflows.verbs"),
+}
 
 
 def __getattr__(name: str) -> Any:
     if name == "nn":
         return import_module("bertie.nn")
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := import_module(f"bertie.{home}"), name):
-            return getattr(module, name)
+    if name in __all__:
+        return getattr(import_module("bertie." + _HOMES.get(name, f"workflows.{name}")), name)
     raise AttributeError(f"module 'bertie' has no attribute {name!r}")
 
 

@@ -21,6 +21,14 @@ class TrainingError(BertieError, RuntimeError):
     """A run had to stop before its end."""
 
 
+class ExportError(BertieError, RuntimeError):
+    """An export lost more than it may. `report` holds the measurements."""
+
+    def __init__(self, message: str, report: dict[str, object]) -> None:
+        super().__init__(message)
+        self.report = report
+
+
 @dataclass(frozen=True, order=True)
 class Problem:
     """What is wrong with one row."""

@@ -3,7 +3,8 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,14 @@ from safetensors import SafetensorError
 from bertie.config import EncoderConfig
 from bertie.errors import InputError, ModelError, listed
 from bertie.files import flush_to_disk, read_json_object, unwritable, write_json
-from bertie.hub import SENTENCE_FILES, TOKENIZER_FILES, WEIGHT_FILES, Location
+from bertie.hub import ONNX_FILE, SENTENCE_FILES, TOKENIZER_FILES, WEIGHT_FILES, Location
 from bertie.tokenizer import Tokenizer
 from bertie.weights import Tensors, read_weights, write_weights
 
 FORMAT_VERSION = 1
 # The `model_type` of models that transformers would compute differently, so that it refuses them.
 OWN_MODEL_TYPE = "bertie"
-_MODEL_FILES = ("config.json", *WEIGHT_FILES, *TOKENIZER_FILES, *SENTENCE_FILES)
+_MODEL_FILES = ("config.json", ONNX_FILE, *WEIGHT_FILES, *TOKENIZER_FILES, *SENTENCE_FILES)
 
 
 class ModelFolder:
@@ -58,7 +59,20 @@ class ModelFolder:
         count = len(names) or self.stored.get("num_labels", 2)
         return tuple(str(names.get(index, f"LABEL_{index}")) for index in range(count))
 
+    @property
+    def exported(self) -> dict[str, Any] | None:
+        """What `export` recorded, in a folder that it wrote."""
+        return self.own.get("export")
+
+    def onnx_file(self) -> Path:
+        return self._location.fetch_weights() / ONNX_FILE
+
     def tensors(self) -> Tensors:
+        if self.exported:
+            raise ModelError(
+                f"{self.name} is an export, which only predicts. Use the model that it was made "
+                f"from."
+            )
         return read_weights(self._location.fetch_weights())
 
 
@@ -116,25 +130,38 @@ def write_folder(
     """Writes a model. One already there is untouched until the new one is whole on disk."""
     stored = {"model_type": "bert", **config.to_json(), "dtype": "float32", **task_config}
     stored["bertie"] = {"format": FORMAT_VERSION, **task_config["bertie"]}
+    with staged_model(out) as staging:
+        write_json(staging / "config.json", stored)
+        write_weights(staging / "model.safetensors", tensors)
+        # safetensors makes its file private, whatever the umask.
+        shutil.copymode(staging / "config.json", staging / "model.safetensors")
+        # transformers cuts texts at the tokeniser's limit, so it gets ours only if we cut too.
+        own = stored["bertie"]
+        cuts = own.get("long_text") == "cut"
+        tokenizer.save(staging, own["max_length"] if cuts else config.max_position_embeddings)
+
+
+@contextmanager
+def staged_model(out: Path) -> Iterator[Path]:
+    """A scratch folder, whose files replace the model in `out` only if the block finishes."""
+    is_new = not out.exists()
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
-            staging = Path(scratch)
-            write_json(staging / "config.json", stored)
-            write_weights(staging / "model.safetensors", tensors)
-            # safetensors makes its file private, whatever the umask.
-            shutil.copymode(staging / "config.json", staging / "model.safetensors")
-            # transformers cuts texts at the tokeniser's limit, so it gets ours only if we cut too.
-            own = stored["bertie"]
-            cuts = own.get("long_text") == "cut"
-            tokenizer.save(staging, own["max_length"] if cuts else config.max_position_embeddings)
+            yield Path(scratch)
             # config.json goes first and comes back last, so a mix of two models never loads.
-            new_files = sorted(staging.iterdir(), key=lambda path: path.name == "config.json")
-            for path in new_files:
-                flush_to_disk(path)
+            files = [
+                path.relative_to(scratch) for path in Path(scratch).rglob("*") if path.is_file()
+            ]
+            for path in files:
+                flush_to_disk(scratch / path)
             for name in _MODEL_FILES:
                 (out / name).unlink(missing_ok=True)
-            for path in new_files:
-                path.replace(out / path.name)
+            for path in sorted(files, key=lambda path: str(path) == "config.json"):
+                (out / path).parent.mkdir(exist_ok=True)
+                (scratch / path).replace(out / path)
     except (OSError, SafetensorError) as error:
         raise unwritable(out, error) from error
+    finally:
+        if is_new and out.is_dir() and not any(out.iterdir()):
+            out.rmdir()

@@ -22,6 +22,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ONNX_FILE = "model.onnx"
 TOKENIZER_FILES = (
     "vocab.txt",
     "tokenizer.json",
@@ -70,7 +71,7 @@ class Location:
         if not isinstance(config, str):
             return None
         folder = Path(config).parent
-        has_weights = any((folder / name).exists() for name in WEIGHT_FILES)
+        has_weights = any((folder / name).exists() for name in (*WEIGHT_FILES, ONNX_FILE))
         has_vocabulary = any((folder / name).exists() for name in TOKENIZER_FILES[:2])
         return folder if has_weights and has_vocabulary else None
 
@@ -80,7 +81,9 @@ class Location:
         try:
             if not self._missing_weights:
                 files = list_repo_files(self.name)
-                weights = next((name for name in WEIGHT_FILES if name in files), WEIGHT_FILES[0])
+                weights = next(
+                    (n for n in (*WEIGHT_FILES, ONNX_FILE) if n in files), WEIGHT_FILES[0]
+                )
                 self._missing_weights = [weights, _SHARDS.get(weights, weights)]
             return Path(snapshot_download(self.name, allow_patterns=patterns))
         except Exception as error:  # the client's errors share no base class

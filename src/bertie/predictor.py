@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from bertie.batch import Array, Batch, TokenSequence, within_budget
+from bertie.batch import Array, Batch, TokenSequence
 from bertie.errors import ModelError, counted
 from bertie.formats.records import Record
 from bertie.notes import warn
@@ -56,7 +56,7 @@ def run_sequences(
     """Runs batches of similar length, and keeps what `reduce(index, outputs)` makes of each."""
     order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
     results: dict[int, Arrays] = {}
-    for members in within_budget(order, lambda index: len(sequences[index]), runner.token_budget):
+    for members in _batches(order, sequences, runner.token_budget):
         batch = Batch.of_sequences([sequences[index] for index in members])
         outputs = runner(batch)
         if not all(np.isfinite(values).all() for values in outputs.values()):
@@ -66,6 +66,17 @@ def run_sequences(
             own = {n: outputs[n][rows[place] : rows[place + 1]] for n, rows in edges.items()}
             results[index] = reduce(index, own)
     return [results[index] for index in range(len(sequences))]
+
+
+def _batches(
+    order: list[int], sequences: Sequence[TokenSequence], budget: int
+) -> Iterator[list[int]]:
+    """Attention pads to a batch's longest sequence, so that is what counts against the budget."""
+    start = 0
+    while start < len(order):
+        count = max(budget // len(sequences[order[start]]), 1)
+        yield order[start : start + count]
+        start += count
 
 
 def decode_all(
@@ -104,6 +115,6 @@ def _chunks(records: Iterable[Record], whole_documents: bool) -> Iterator[list[R
             yield chunk
             chunk, size = [], 0
         chunk.append(record)
-        size += 20 + len(record.text) + len(record.pair or "") + sum(map(len, record.choices))
+        size += record.characters
     if chunk:
         yield chunk

@@ -104,7 +104,21 @@ class RunSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(ReadSettings, RunSettings):
+class InferenceSettings(RunSettings):
+    runtime: Literal["auto", "torch", "onnx"] = "auto"
+    int8: bool = False
+    threads: int | None = _number(least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.int8 and self.runtime == "torch":
+            raise InputError("--int8 runs on ONNX Runtime. Leave out --runtime torch.")
+        if (self.int8 or self.runtime == "onnx") and self.device not in ("auto", "cpu"):
+            raise InputError("ONNX Runtime and --int8 run on the CPU. Leave out --device.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(ReadSettings, InferenceSettings):
     always_answer: bool | None = None
     no_answer_threshold: float | None = None
     max_answer_length: int | None = _number(least=1)
@@ -124,7 +138,7 @@ class PredictSettings(EvaluateSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedSettings(ReadSettings, RunSettings):
+class EmbedSettings(ReadSettings, InferenceSettings):
     pooling: Pooling | None = None
     layers: list[int] | None = None
     combine: Literal["join", "sum"] = "join"
@@ -187,7 +201,7 @@ class CorpusSettings(ReadSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorpusEvaluateSettings(CorpusSettings, RunSettings):
+class CorpusEvaluateSettings(CorpusSettings, InferenceSettings):
     max_examples: int | None = _number(least=1)
 
 
@@ -240,6 +254,33 @@ class PretrainSettings(PrepareSettings, TrainSettings):
             raise InputError(
                 "length_shares takes a share above 0 for each of lengths, summing to 1."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(ReadSettings):
+    int8: bool = False
+    max_loss: float = _number(0.01, least=0, most=1)
+    overwrite: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertSettings(Settings):
+    task: Literal["classify", "multilabel", "regress", "tag"] | None = None
+    labels: list[str] | None = None
+    cased: bool | None = None
+    overwrite: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(InferenceSettings):
+    host: str = "127.0.0.1"
+    port: int = _number(8080, least=0, most=65535)
+    api_key: str | None = field(default=None, repr=False)
+    review_below: float | None = _number(least=0, most=1)
+    max_body_bytes: int = _number(2_000_000, least=1)
+    max_inputs: int = _number(256, least=1)  # in one request
+    max_request_tokens: int = _number(131_072, least=1)
+    max_queue: int = _number(1024, least=1)  # inputs that wait, over all requests
 
 
 def _are_shares(values: list[float]) -> bool:

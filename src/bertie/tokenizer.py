@@ -54,7 +54,8 @@ class Tokenizer:
         self.pair_markers = len(markers)
 
     @classmethod
-    def from_folder(cls, folder: Path, name: str) -> Self:
+    def from_folder(cls, folder: Path, name: str, lowercase: bool | None = None) -> Self:
+        """`lowercase` is for a folder that does not state its case."""
         stored = read_json_object(folder / "special_tokens_map.json")
         stored |= read_json_object(folder / "tokenizer_config.json")
         options: dict[str, Any] = {k: _content(stored.get(k)) or v for k, v in MARKERS.items()}
@@ -74,7 +75,7 @@ class Tokenizer:
             )
 
         vocabulary = model["vocab"] if full else _read_vocabulary(folder, name)
-        lowercase = stored.get("do_lower_case", normalizer.get("lowercase"))
+        lowercase = stored.get("do_lower_case", normalizer.get("lowercase", lowercase))
         options |= {
             "do_lower_case": _guess_lowercase(vocabulary, name) if lowercase is None else lowercase,
             "strip_accents": stored.get("strip_accents", normalizer.get("strip_accents")),

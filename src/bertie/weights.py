@@ -9,11 +9,12 @@ import safetensors
 import safetensors.numpy
 
 from bertie.batch import Array
-from bertie.errors import ModelError
+from bertie.errors import ModelError, counted, listed
 from bertie.files import read_json_object
 from bertie.hub import WEIGHT_FILES
 
 Tensors = dict[str, Array]
+POOLER = "encoder.pooler."
 
 # Our module's name, and transformers' name for the same one. `{}` is a layer's number.
 NAMES = {
@@ -85,6 +86,29 @@ def read_weights(folder: Path) -> Tensors:
 def write_weights(path: Path, tensors: Mapping[str, Array]) -> None:
     stored = {stored_name(name): np.ascontiguousarray(t) for name, t in tensors.items()}
     safetensors.numpy.save_file(stored, path, metadata={"format": "pt"})
+
+
+def check_tensors(
+    shapes: Mapping[str, tuple[int, ...]],
+    tensors: Mapping[str, Array],
+    optional: tuple[str, ...],
+    model_name: str,
+) -> None:
+    missing = [name for name in shapes if name not in tensors and not name.startswith(optional)]
+    surplus = [name for name in tensors if name.startswith("encoder.") and name not in shapes]
+    remedy = "Use the config.json and the weights that were saved together."
+    for names, fault in ((missing, "lacks"), (surplus, "has no place in its config for")):
+        if names:
+            raise ModelError(
+                f"{model_name} {fault} {counted(len(names), 'tensor')}: "
+                f"{listed(map(stored_name, names), 4)}. {remedy}"
+            )
+    for name, shape in shapes.items():
+        if name in tensors and tensors[name].shape != shape:
+            raise ModelError(
+                f"{model_name} stores {stored_name(name)} as {list(tensors[name].shape)}, but its "
+                f"config asks for {list(shape)}. {remedy}"
+            )
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -15,6 +15,12 @@ def main(arguments: list[str] | None = None) -> None:
     except BertieError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except ModuleNotFoundError as error:
+        # The slim install leaves out what only training and scoring need.
+        print(
+            f"error: this needs the package {error.name}. Install bertie in full.", file=sys.stderr
+        )
+        sys.exit(2)
     except BrokenPipeError:
         # The reader, such as `head`, has left. Python would complain again while exiting.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

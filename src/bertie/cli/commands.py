@@ -8,7 +8,7 @@ import typer
 import bertie
 from bertie.cli import options as o
 from bertie.cli.printing import print_check, print_glue, print_json, print_metrics, print_run
-from bertie.errors import SKIP_REMEDY, BadRowsError, InputError, Problem
+from bertie.errors import SKIP_REMEDY, BadRowsError, ExportError, InputError, Problem
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -117,6 +117,9 @@ def evaluate(
     header: o.Header = None,
     sheet: o.Sheet = None,
     skip_bad_rows: o.SkipBadRows = None,
+    runtime: o.Runtime = None,
+    int8: o.Int8 = None,
+    threads: o.Threads = None,
     device: o.Device = None,
     max_length: o.MaxLength = None,
     long_text: o.LongText = None,
@@ -152,6 +155,9 @@ def predict(
     skip_bad_rows: o.SkipBadRows = None,
     top_k: o.TopK = None,
     review_below: o.ReviewBelow = None,
+    runtime: o.Runtime = None,
+    int8: o.Int8 = None,
+    threads: o.Threads = None,
     device: o.Device = None,
     max_length: o.MaxLength = None,
     long_text: o.LongText = None,
@@ -186,6 +192,9 @@ def embed(
     layers: o.Layers = None,
     combine: o.Combine = None,
     normalize: o.Normalize = None,
+    runtime: o.Runtime = None,
+    int8: o.Int8 = None,
+    threads: o.Threads = None,
     device: o.Device = None,
     max_length: o.MaxLength = None,
     long_text: o.LongText = None,
@@ -333,6 +342,70 @@ def pretrain(
     print_run(bertie.pretrain(**_arguments(locals())).summary, json)
 
 
+@app.command()
+def export(
+    model: o.ModelName,
+    out: o.OutFolder,
+    int8: o.Int8 = None,
+    check: o.Check = None,
+    max_loss: o.MaxLoss = None,
+    overwrite: o.Overwrite = None,
+    json: o.Json = False,
+    task: o.Task = None,
+    text: o.Text = None,
+    text_pair: o.TextPair = None,
+    label: o.Label = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    header: o.Header = None,
+    sheet: o.Sheet = None,
+    skip_bad_rows: o.SkipBadRows = None,
+) -> None:
+    """Write a folder with one ONNX file, for predict, serve and other programs."""
+    arguments = _arguments(locals())
+    try:
+        report = bertie.export(**arguments)
+    except ExportError as failure:
+        print_json([failure.report]) if json else print_metrics(failure.report)
+        raise
+    print_json([report]) if json else print_metrics(report)
+
+
+@app.command()
+def serve(
+    model: o.ModelName,
+    host: o.Host = None,
+    port: o.Port = None,
+    api_key: o.ApiKey = None,
+    max_body_bytes: o.MaxBodyBytes = None,
+    max_inputs: o.MaxInputs = None,
+    max_queue: o.MaxQueue = None,
+    config: o.Config = None,
+    runtime: o.Runtime = None,
+    int8: o.Int8 = None,
+    threads: o.Threads = None,
+    device: o.Device = None,
+    max_length: o.MaxLength = None,
+    long_text: o.LongText = None,
+    review_below: o.ReviewBelow = None,
+) -> None:
+    """Serve a model over HTTP, with a page to try it."""
+    bertie.serve(**_arguments(locals()))
+
+
+@app.command()
+def convert(
+    checkpoint: o.Checkpoint,
+    out: o.OutFolder,
+    cased: o.StatedCase = None,
+    task: o.HeadTask = None,
+    labels: o.Labels = None,
+    overwrite: o.Overwrite = None,
+) -> None:
+    """Turn a checkpoint in Google's TensorFlow format into a model folder."""
+    bertie.convert(**_arguments(locals()))
+
+
 def _arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that were given, as the library takes them."""
     given = {name: value for name, value in flags.items() if value is not None and name != "json"}
@@ -341,6 +414,8 @@ def _arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
             given["layers"] = [int(layer) for layer in layers.split(",")]
         except ValueError:
             raise InputError(f"--layers takes numbers and commas, not {layers!r}.") from None
+    if labels := given.get("labels"):
+        given["labels"] = [label.strip() for label in labels.split(",")]
     if texts := given.pop("texts", None):
         given["inputs"] = texts
     return given

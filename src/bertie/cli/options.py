@@ -179,3 +179,35 @@ MinPrecision = Annotated[
 ReviewBelow = Annotated[
     float | None, _running("Flag rows up to this score for review.", metavar="SCORE")
 ]
+
+Runtime = Annotated[str | None, _running("auto, torch or onnx.", metavar="NAME")]
+Int8 = Annotated[bool | None, _running("Quicker on a CPU, and slightly less exact.", "--int8")]
+Threads = Annotated[
+    int | None, _running("For ONNX Runtime. By default, the CPU quota.", metavar="N")
+]
+Check = Annotated[Path | None, _main("Compare the export with fp32 on this file.", metavar="FILE")]
+MaxLoss = Annotated[float | None, _main("What --check may lose; 0.01 unless given.", metavar="X")]
+
+Host = Annotated[str | None, _main("127.0.0.1 unless given.", metavar="ADDRESS")]
+Port = Annotated[int | None, _main("8080 unless given; 0 takes a free one.", metavar="N")]
+ApiKey = Annotated[
+    str | None, _main("Require this bearer token.", metavar="KEY", envvar="BERTIE_API_KEY")
+]
+MaxBodyBytes = Annotated[int | None, _main("2,000,000 unless given.", metavar="N")]
+MaxInputs = Annotated[int | None, _main("In one request; 256 unless given.", metavar="N")]
+MaxQueue = Annotated[int | None, _main("Inputs that may wait; 1,024 unless given.", metavar="N")]
+
+Checkpoint = Annotated[
+    Path,
+    Argument(
+        metavar="TF_CHECKPOINT_DIR", help="Or one checkpoint in it, such as DIR/model.ckpt-343."
+    ),
+]
+StatedCase = Annotated[
+    bool | None, _main("By default, what the vocabulary shows.", "--cased/--uncased")
+]
+HeadTask = Annotated[
+    str | None,
+    _main("What a fine-tuned head does: classify, multilabel, regress or tag.", metavar="NAME"),
+]
+Labels = Annotated[str | None, _main("The head's labels, in order.", metavar="LIST")]

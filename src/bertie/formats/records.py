@@ -51,6 +51,11 @@ class Record:
     document: str | None = None  # records that belong together share this
 
     @property
+    def characters(self) -> int:
+        """About its size. Even an empty record costs something."""
+        return 20 + len(self.text) + len(self.pair or "") + sum(map(len, self.choices))
+
+    @property
     def content(self) -> tuple[str, ...]:
         """Equal for records that are duplicates, apart from case and spacing."""
         texts = (self.text, self.pair or "", *self.choices)

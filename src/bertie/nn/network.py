@@ -9,14 +9,11 @@ from torch import Tensor, nn
 
 from bertie.batch import Array, Batch
 from bertie.config import EncoderConfig
-from bertie.errors import ModelError, counted, listed
 from bertie.nn.encoder import Encoder, initialise, take_rows
 from bertie.nn.heads import Head
 from bertie.nn.packed import Packed
 from bertie.outputs import Output
-from bertie.weights import Tensors, stored_name
-
-POOLER = "encoder.pooler."
+from bertie.weights import POOLER, Tensors, check_tensors
 
 
 class Network(nn.Module):
@@ -49,7 +46,7 @@ class Network(nn.Module):
 
         optional = (*may_be_new, *(() if network.uses_pooler else (POOLER,)))
         shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
-        _check_tensors(shapes, tensors, optional, model_name)
+        check_tensors(shapes, tensors, optional, model_name)
         found = {name: tensors[name] for name in shapes if name in tensors}
         for output in outputs:
             _rescale(found, output.name, 1 / output.scale, -output.shift / output.scale)
@@ -121,26 +118,3 @@ def _rescale(tensors: Tensors, head: str, scale: float, shift: float) -> None:
     if (scale, shift) != (1, 0) and weight in tensors:
         tensors[weight] = tensors[weight] * np.float32(scale)
         tensors[bias] = tensors[bias] * np.float32(scale) + np.float32(shift)
-
-
-def _check_tensors(
-    shapes: Mapping[str, tuple[int, ...]],
-    tensors: Mapping[str, Array],
-    optional: tuple[str, ...],
-    model_name: str,
-) -> None:
-    missing = [name for name in shapes if name not in tensors and not name.startswith(optional)]
-    surplus = [name for name in tensors if name.startswith("encoder.") and name not in shapes]
-    remedy = "Use the config.json and the weights that were saved together."
-    for names, fault in ((missing, "lacks"), (surplus, "has no place in its config for")):
-        if names:
-            raise ModelError(
-                f"{model_name} {fault} {counted(len(names), 'tensor')}: "
-                f"{listed(map(stored_name, names), 4)}. {remedy}"
-            )
-    for name, shape in shapes.items():
-        if name in tensors and tensors[name].shape != shape:
-            raise ModelError(
-                f"{model_name} stores {stored_name(name)} as {list(tensors[name].shape)}, but its "
-                f"config asks for {list(shape)}. {remedy}"
-            )

@@ -70,7 +70,10 @@ class FillMask(Task):
             for row in zip(r["ids"].tolist(), r["scores"].tolist(), strict=True)
         )
         candidates = {
-            place: [{"token": tokenizer.token(i), "score": s} for i, s in zip(*row, strict=True)]
+            place: [
+                {"token": tokenizer.token(i), "score": s, "id": i}
+                for i, s in zip(*row, strict=True)
+            ]
             for place, row in zip(places, rows, strict=True)
         }
         return {"masks": [candidates.get(place, []) for place in masks]}

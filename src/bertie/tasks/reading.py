@@ -93,7 +93,7 @@ class Unlabelled:
         whole.report_problems(self._settings.skip_bad_rows)
         if not count:
             raise InputError(f"{whole.source} has no usable rows. Check that it is the right file.")
-        if len(self.table.columns) > 1:
+        if len(self.table.columns) > 1 and count > 1:
             _describe(whole, count, self._kind)
 
 

@@ -10,7 +10,7 @@ from bertie.errors import counted
 from bertie.folder import ModelFolder, write_folder
 from bertie.formats.records import Record
 from bertie.nn.device import pick_device, token_budget
-from bertie.nn.network import POOLER, Network
+from bertie.nn.network import Network
 from bertie.nn.runner import TorchRunner
 from bertie.notes import note
 from bertie.predictor import Predictor, decode_all, report_truncation, score_all
@@ -20,7 +20,7 @@ from bertie.training.loop import Validation, seeded, train
 from bertie.training.monitor import Monitor
 from bertie.training.stream import ShuffledEpochs
 from bertie.training.word_rows import narrowed_word_table
-from bertie.weights import Tensors
+from bertie.weights import POOLER, Tensors
 from bertie.workflows.heads import trained_task
 from bertie.workflows.recipes import plan_finetuning, quicker_choices, with_dropout
 from bertie.workflows.run import Run, digest

@@ -1,6 +1,5 @@
 """A loaded model, and the three things that it does."""
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -11,31 +10,30 @@ from bertie.folder import ModelFolder
 from bertie.formats.sources import JSON_SUFFIXES, Source
 from bertie.formats.writing import check_destination
 from bertie.notes import note, warn
-from bertie.outputs import Output
-from bertie.predictor import Predictor, Runner, score_all
+from bertie.predictor import Predictor, score_all
 from bertie.settings import (
     CorpusEvaluateSettings,
     EmbedSettings,
     EvaluateSettings,
+    InferenceSettings,
     PathLike,
     PredictSettings,
     ReadSettings,
-    RunSettings,
 )
 from bertie.tasks.base import Metrics, Prediction, Task, TrainableTask
 from bertie.tasks.features import Features, split_at_separator
 from bertie.tasks.masked_lm import IS_NEXT, WORDS
 from bertie.tasks.pretrained import PRETRAINED_TASKS
 from bertie.tasks.reading import read_for
-from bertie.weights import Tensors
+from bertie.weights import POOLER
 from bertie.workflows import vectors
 from bertie.workflows.bulk import PredictionJob, prediction_suffixes
 from bertie.workflows.heads import adjusted, embedding_task, no_head, pretrained_task, trained_task
 from bertie.workflows.inputs import Inputs
+from bertie.workflows.runners import Runners
 
 if TYPE_CHECKING:
     from bertie.nn import Encoder
-    from bertie.nn.network import Network
 
 
 class Model:
@@ -45,16 +43,19 @@ class Model:
     """
 
     def __init__(self, model: PathLike, **settings: Any) -> None:
-        self._defaults = asdict(RunSettings.of(settings))
+        self._defaults = asdict(InferenceSettings.of(settings))
         self._folder = ModelFolder(model)
         self._trained = trained_task(self._folder)
-        self._tensors: Tensors | None = None
-        self._networks: dict[tuple[tuple[Output, ...], str], Network] = {}
-        self._lock = threading.Lock()
+        self._runners = Runners(self._folder)
         self.summary: dict[str, Any] | None = None  # what training measured
 
     def __repr__(self) -> str:
         return f"<bertie.Model {self._folder.name!r}, task {self.task}>"
+
+    @property
+    def name(self) -> str:
+        """The Hub name or the path that it was loaded from."""
+        return self._folder.name
 
     @property
     def path(self) -> Path:
@@ -71,7 +72,7 @@ class Model:
 
     def encoder(self) -> "Encoder":
         """A copy of the encoder as a plain `torch.nn.Module`, on the CPU and in eval mode."""
-        from bertie.nn.network import POOLER, Network
+        from bertie.nn.network import Network
 
         folder = self._folder
         tensors = folder.tensors()
@@ -213,35 +214,16 @@ class Model:
     def _evaluate_on_corpus(self, data: Source, options: CorpusEvaluateSettings) -> Metrics:
         from bertie.workflows.corpus_scoring import evaluate_on_corpus
 
-        if options.task or options.label or not self._has_head(WORDS):
+        runners = self._runners
+        if options.task or options.label or not runners.has_head(WORDS):
             raise no_head(self._folder)
         return evaluate_on_corpus(
-            self._folder, data, options, self._has_head(IS_NEXT), lambda o: self._runner(o, options)
+            self._folder,
+            data,
+            options,
+            runners.has_head(IS_NEXT),
+            lambda o: runners.get(o, options),
         )
 
-    def _predictor(self, task: Task, options: RunSettings) -> Predictor:
-        runner = self._runner(task.outputs(self._folder.config), options)
-        return Predictor(task, self._folder.tokenizer, runner)
-
-    def _weights(self) -> Tensors:
-        with self._lock:
-            self._tensors = self._tensors or self._folder.tensors()
-            return self._tensors
-
-    def _has_head(self, output: str) -> bool:
-        return f"heads.{output}.projection.bias" in self._weights()
-
-    def _runner(self, outputs: tuple[Output, ...], options: RunSettings) -> Runner:
-        from bertie.nn.device import pick_device
-        from bertie.nn.network import Network
-        from bertie.nn.runner import TorchRunner
-
-        folder, device = self._folder, pick_device(options.device)
-        if not all(self._has_head(output.name) for output in outputs if output.size):
-            raise no_head(folder)
-        tensors = self._weights()
-        with self._lock:
-            if (outputs, str(device)) not in self._networks:
-                network = Network.from_tensors(folder.config, outputs, tensors, folder.name)
-                self._networks[outputs, str(device)] = network.to(device).eval()
-        return TorchRunner(self._networks[outputs, str(device)], options.token_budget)
+    def _predictor(self, task: Task, options: InferenceSettings) -> Predictor:
+        return self._runners.predictor(task, options)

@@ -15,7 +15,7 @@ from bertie.settings import PathLike, PretrainSettings
 from bertie.tasks.base import Metrics, require_segments
 from bertie.tasks.masked_lm import IS_NEXT, WORDS
 from bertie.training.plan import Plan
-from bertie.weights import Tensors
+from bertie.weights import POOLER, Tensors
 from bertie.workflows.corpus_scoring import FixedExamples, prepared_corpus, why_no_pairs
 from bertie.workflows.describing import describe_pretraining
 from bertie.workflows.model import Model
@@ -95,7 +95,7 @@ def _train(
 ) -> dict[str, Any]:
     from bertie.nn.device import pick_device, token_budget
     from bertie.nn.encoder import Encoder
-    from bertie.nn.network import POOLER, Network
+    from bertie.nn.network import Network
     from bertie.nn.runner import TorchRunner
     from bertie.training.loop import Validation, seeded, train
     from bertie.training.monitor import Monitor

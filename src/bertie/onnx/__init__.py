@@ -1,0 +1,1 @@
+"""BERT on ONNX Runtime: graphs written straight from the weights, without torch."""

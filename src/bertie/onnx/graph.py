@@ -1,0 +1,78 @@
+"""Writing an ONNX graph an operator at a time."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from bertie.batch import Array
+
+_OPSET, _IR_VERSION = 17, 8
+_RUNTIME_DOMAIN = "com.microsoft"
+_RUNTIME_OPERATORS = (
+    "BiasGelu",
+    "MatMulIntegerToFloat",
+    "MultiHeadAttention",
+    "SkipLayerNormalization",
+)
+_LARGE_BYTES = 2**12
+
+
+class Graph:
+    """Values are names. An array or a number among an operator's inputs becomes a constant."""
+
+    def __init__(self) -> None:
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._outputs: list[onnx.ValueInfoProto] = []
+        self._constants: dict[int, tuple[str, Array]] = {}  # by identity, so a tied table is one
+
+    def input(self, name: str, dtype: Any, *shape: str | int) -> str:
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        self._inputs.append(helper.make_tensor_value_info(name, kind, shape))
+        return name
+
+    def output(self, name: str, value: str, *shape: str | int) -> None:
+        self._nodes.append(helper.make_node("Identity", [value], [name]))
+        self._outputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+
+    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        result = f"{operator}_{len(self._nodes)}"
+        if "to" in attributes:
+            attributes["to"] = helper.np_dtype_to_tensor_dtype(np.dtype(attributes["to"]))
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        domain = _RUNTIME_DOMAIN if operator in _RUNTIME_OPERATORS else None
+        self._nodes.append(
+            helper.make_node(operator, names, [result], result, None, domain, **attributes)
+        )
+        return result
+
+    def model(self, whole: bool) -> tuple[onnx.ModelProto, dict[str, Array]]:
+        """Unless `whole`, large constants are returned beside it, which saves copying them."""
+        inside, outside = [], {}
+        for name, array in self._constants.values():
+            if whole or array.nbytes < _LARGE_BYTES:
+                inside.append(numpy_helper.from_array(array, name))
+                continue
+            outside[name] = np.ascontiguousarray(array)
+            kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+            stub = onnx.TensorProto(
+                name=name, data_type=kind, dims=array.shape, data_location=onnx.TensorProto.EXTERNAL
+            )
+            stub.external_data.add(key="location", value="memory")
+            inside.append(stub)
+        versions = [helper.make_opsetid("", _OPSET)]
+        if any(node.domain for node in self._nodes):
+            versions.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
+        graph = helper.make_graph(self._nodes, "bert", self._inputs, self._outputs, inside)
+        model = helper.make_model(
+            graph, opset_imports=versions, ir_version=_IR_VERSION, producer_name="bertie"
+        )
+        return model, outside
+
+    def _constant(self, value: Any) -> str:
+        if not isinstance(value, np.ndarray | np.generic):
+            value = np.array(value, np.float32 if isinstance(value, float) else np.int64)
+        array = np.asarray(value)
+        return self._constants.setdefault(id(array), (f"constant_{len(self._constants)}", array))[0]

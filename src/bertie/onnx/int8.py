@@ -1,0 +1,108 @@
+"""int8 products that keep BERT's answers.
+
+Each token has its own scale, so a row never depends on its neighbours. The few channels that are
+huge in every BERT would set that scale and leave the rest no precision, so they stay in fp32.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from bertie.batch import Array, Batch
+from bertie.config import ACTIVATIONS, EncoderConfig
+from bertie.onnx.graph import Graph
+from bertie.onnx.kernels import Fused
+from bertie.onnx.network import NetworkWriter
+from bertie.onnx.packed import packed_feeds, write_packed
+from bertie.onnx.session import Session
+from bertie.outputs import Output
+from bertie.tokenizer import Tokenizer
+
+# Without VNNI, two products of a byte and a weight are summed in 16 bits: 2 * 255 * 64 fits.
+LARGEST_WEIGHT = 64
+_OUTLIERS = 16
+# GELU and ReLU are never far below zero, so most of a byte can go to their positive side.
+_ONE_SIDED_ZERO, _LEAST_ACTIVATION = 32, -0.171
+# Which channels are huge depends on the weights, and hardly on the text.
+_PROBES = (
+    ("Could you tell me why my card was declined at the station yesterday?", None),
+    ("thanks, that's all", None),
+    (
+        "In 1912 the Lisbon Observatory reported 3.5 million stars (most of them faint).",
+        "Who counted them, and how long did it take? Nobody knows; the records were lost.",
+    ),
+)
+
+
+class Int8(Fused):
+    def __init__(self, graph: Graph, config: EncoderConfig, sizes: Mapping[str, Array]) -> None:
+        """`sizes` holds each site's `channel_sizes`."""
+        super().__init__(graph, config)
+        self._sizes = sizes
+
+    def lookup(self, table: Array, ids: str) -> str:
+        return self.graph("Cast", super().lookup(table.astype(np.float16), ids), to=np.float32)
+
+    def products(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
+        op, sizes = self.graph, self._sizes[site]
+        outliers = np.sort(np.argsort(-sizes)[: min(_OUTLIERS, len(sizes) // 8)])
+        usual = np.ones(len(sizes), np.float32)
+        usual[outliers] = 0
+        rest, apart = op("Mul", x, usual), op("Gather", x, outliers, axis=1)
+
+        highest = op("ReduceMax", rest, axes=[1])
+        if site.endswith("contract") and ACTIVATIONS[self.config.hidden_act] != "silu":
+            zero, least_step = _ONE_SIDED_ZERO, -_LEAST_ACTIVATION / _ONE_SIDED_ZERO
+        else:
+            zero, least_step = 128, 1e-12
+            highest = op("Max", highest, op("Neg", op("ReduceMin", rest, axes=[1])))
+        steps = op("Max", op("Div", highest, 255.0 - zero), least_step)  # [rows, 1]
+        flat_steps = op("Reshape", steps, [-1])
+        zeros = op("Expand", np.uint8(zero), op("Shape", flat_steps))
+        as_bytes = op("QuantizeLinear", rest, flat_steps, zeros, axis=0)
+
+        results = []
+        for weight in weights:
+            rounded, weight_steps = quantised(weight * usual)
+            whole = op(
+                "MatMulIntegerToFloat", as_bytes, rounded.T, steps, weight_steps, np.uint8(zero)
+            )
+            results.append(op("Gemm", apart, weight[:, outliers], whole, transB=1))
+        return results
+
+
+def quantised(weight: Array) -> tuple[Array, Array]:
+    """Whole numbers [out, in], and the step of each output channel."""
+    steps = np.maximum(np.abs(weight).max(1) / LARGEST_WEIGHT, np.float32(1e-12))
+    return np.rint(weight / steps[:, None]).astype(np.int8), steps
+
+
+def channel_sizes(
+    config: EncoderConfig, tensors: Mapping[str, Array], tokenizer: Tokenizer
+) -> dict[str, Array]:
+    """For each product's input, how large each channel gets on a few texts."""
+    kernels = _Watched(Graph(), config)
+    write_packed(NetworkWriter(kernels, tensors), [Output(name="states")])
+    sequences, room = [], config.max_position_embeddings // 2 - 2
+    for first, second in _PROBES:
+        ids = [pieces[:room] for pieces in tokenizer.ids([first, second or ""])]
+        paired = second is not None and config.type_vocab_size > 1
+        sequence = tokenizer.sequence(ids[0], ids[1] if paired else None, {})
+        sequence.rows = {"states": np.arange(len(sequence))}
+        sequences.append(sequence)
+    inputs = Session(kernels.graph, None).run(
+        kernels.sites, packed_feeds(Batch.of_sequences(sequences))
+    )
+    return {site: np.abs(x).max(0) for site, x in zip(kernels.sites, inputs, strict=True)}
+
+
+class _Watched(Fused):
+    def __init__(self, graph: Graph, config: EncoderConfig) -> None:
+        super().__init__(graph, config)
+        self.sites: list[str] = []
+
+    def products(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
+        if site not in self.sites:
+            self.sites.append(site)
+            self.graph.output(site, x, f"{site}_rows", weights[0].shape[1])
+        return super().products(site, x, weights)

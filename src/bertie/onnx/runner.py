@@ -1,0 +1,80 @@
+"""The ONNX Runtime runners: a batch in, named arrays out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bertie.batch import Array, Batch
+from bertie.config import EncoderConfig
+from bertie.folder import ModelFolder
+from bertie.onnx.graph import Graph
+from bertie.onnx.int8 import Int8, channel_sizes
+from bertie.onnx.kernels import Fused, Standard
+from bertie.onnx.network import NetworkWriter, expected_shapes
+from bertie.onnx.packed import packed_feeds, write_packed
+from bertie.onnx.padded import output_names, padded_feeds, read_rows
+from bertie.onnx.session import Session
+from bertie.outputs import Output
+from bertie.weights import POOLER, Tensors, check_tensors
+
+# Hidden values in a batch. Beyond this the products gain nothing, and the rest leaves the cache.
+_BATCH_VALUES = 2**20
+
+
+class OnnxRunner:
+    """The graph is written anew at each load, so no cached copy can be stale."""
+
+    def __init__(
+        self,
+        folder: ModelFolder,
+        tensors: Tensors,
+        outputs: Sequence[Output],
+        int8: bool,
+        threads: int | None,
+    ) -> None:
+        writer = network_writer(folder, tensors, outputs, int8)
+        write_packed(writer, outputs)
+        self._session = Session(writer.graph, threads)
+        self._names = [output.name for output in outputs]
+        self.token_budget = _token_budget(folder.config)
+
+    def __call__(self, batch: Batch) -> dict[str, Array]:
+        results = self._session.run(self._names, packed_feeds(batch))
+        return {
+            name: x[: len(batch.rows[name])] for name, x in zip(self._names, results, strict=True)
+        }
+
+
+class ExportedRunner:
+    """Runs the very file that other programs get."""
+
+    def __init__(
+        self, path: Path, config: EncoderConfig, output: Output, threads: int | None
+    ) -> None:
+        self._session, self._output = Session(path, threads), output
+        self.token_budget = _token_budget(config)
+
+    def __call__(self, batch: Batch) -> dict[str, Array]:
+        output, feeds = self._output, padded_feeds(batch)
+        results = self._session.run(list(output_names(output)), feeds)
+        return {output.name: read_rows(output, results, batch, feeds)}
+
+
+def network_writer(
+    folder: ModelFolder,
+    tensors: Tensors,
+    outputs: Sequence[Output],
+    int8: bool,
+    portable: bool = False,
+) -> NetworkWriter:
+    config = folder.config
+    optional = () if any(output.mixer == "pooler" for output in outputs) else (POOLER,)
+    check_tensors(expected_shapes(config, outputs), tensors, optional, folder.name)
+    if int8:
+        return NetworkWriter(
+            Int8(Graph(), config, channel_sizes(config, tensors, folder.tokenizer)), tensors
+        )
+    return NetworkWriter((Standard if portable else Fused)(Graph(), config), tensors)
+
+
+def _token_budget(config: EncoderConfig) -> int:
+    return min(_BATCH_VALUES // config.hidden_size, 4096)

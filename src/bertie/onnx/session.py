@@ -1,0 +1,44 @@
+"""Starting ONNX Runtime on a graph."""
+
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from bertie.batch import Array
+from bertie.cpu import thread_count
+from bertie.errors import ModelError
+from bertie.onnx.graph import Graph
+
+onnxruntime.disable_telemetry_events()
+
+
+class Session:
+    def __init__(self, source: Graph | Path, threads: int | None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = thread_count(threads) or 0
+        options.log_severity_level = 4  # failures are raised, and need no second copy
+        # Shapes change with every batch, so a plan of memory for each would never be used again.
+        options.enable_mem_pattern = False
+        # Between batches the cores are needed for tokenising and for HTTP.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if isinstance(source, Graph):
+            model, arrays = source.model(whole=False)
+            self._weights = [onnxruntime.OrtValue.ortvalue_from_numpy(a) for a in arrays.values()]
+            if arrays:
+                options.add_external_initializers(list(arrays), self._weights)
+            self._session = _start(model.SerializeToString(), options)
+            return
+        try:
+            self._session = _start(str(source), options)
+        except Exception as error:  # the library's errors share no base class
+            raise ModelError(
+                f"{source} cannot be loaded ({error}). Export the model again."
+            ) from error
+
+    def run(self, names: list[str], feeds: dict[str, Array]) -> list[Array]:
+        return self._session.run(names, feeds)
+
+
+def _start(model: str | bytes, options: Any) -> Any:
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

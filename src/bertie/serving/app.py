@@ -1,0 +1,224 @@
+"""The routes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib import metadata, resources
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from bertie.formats.records import Record
+from bertie.predictor import Predictor, decode_all
+from bertie.serving import shapes
+from bertie.serving.batcher import Batcher, Computed, Job
+from bertie.serving.gate import Gate, Metrics
+from bertie.serving.refusals import RefusalError, json_response
+from bertie.serving.service import EMBED, Service, as_batch
+from bertie.tasks.base import Prediction
+from bertie.tasks.pretrained import MASK
+
+_PAGE_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; "
+    "style-src 'unsafe-inline'; frame-ancestors 'none'"
+)
+
+
+class Routes:
+    def __init__(self, service: Service, batcher: Batcher, metrics: Metrics) -> None:
+        self._service, self._batcher, self._metrics = service, batcher, metrics
+        folder = service.folder
+        # Clients have no need of the server's paths.
+        self._name = folder.path.resolve().name if Path(folder.name).is_dir() else folder.name
+
+    async def predict(self, body: shapes.PredictRequest) -> Response:
+        inputs, is_single = as_batch(body.inputs)
+        predictor, records = self._service.prediction(inputs)
+        if body.raw_scores and not self._service.gives_label_list:
+            raise RefusalError(422, f"raw_scores does not apply to {predictor.task.name}.")
+        computed = await self._compute(predictor, records, body.truncate)
+        answers: list[Any] = _decoded(predictor, computed)
+        headers = _headers(computed, answers)
+        if self._service.gives_label_list:
+            answers = shapes.label_lists(predictor.task, computed, body.raw_scores)
+        return json_response(answers[0] if is_single else answers, headers=headers)
+
+    async def embed(self, body: shapes.EmbedRequest) -> Response:
+        computed, answers = await self._embedded(body.inputs, body.truncate)
+        matrix = shapes.vectors(answers, body.normalize, body.dimensions)
+        return json_response(matrix.tolist(), headers=_headers(computed, answers))
+
+    async def openai_embeddings(self, body: shapes.OpenAiRequest) -> Response:
+        computed, answers = await self._embedded(body.input, None)
+        matrix = shapes.vectors(answers, True, body.dimensions)
+        reply = shapes.openai_embeddings(matrix, body.encoding_format, self._name, computed.tokens)
+        return json_response(reply, headers=_headers(computed, answers))
+
+    async def rerank(self, body: shapes.RerankRequest) -> Response:
+        if not self._service.is_reranker:
+            raise RefusalError(424, "Reranking needs a model that gives one number for a pair.")
+        predictor, records = self._service.prediction([(body.query, text) for text in body.texts])
+        computed = await self._compute(predictor, records, body.truncate)
+        ranks: list[dict[str, Any]] = [
+            {"index": index, "score": scores[0]["score"]}
+            | ({"text": body.texts[index]} if body.return_text else {})
+            for index, scores in enumerate(
+                shapes.label_lists(predictor.task, computed, body.raw_scores)
+            )
+        ]
+        ranks.sort(key=lambda rank: -rank["score"])
+        return json_response(ranks, headers=_headers(computed, _decoded(predictor, computed)))
+
+    def tokenize(self, body: shapes.TokenizeRequest) -> Response:
+        texts, tokenizer = shapes.as_texts(body.inputs), self._service.folder.tokenizer
+        self._service.check_count(len(texts))
+        return json_response(shapes.tokens(texts, tokenizer, body.add_special_tokens))
+
+    async def hub(self, body: shapes.HubRequest) -> Response:
+        """For huggingface_hub's client. Here a list of texts is a batch."""
+        service, is_batch = self._service, isinstance(body.inputs, list)
+        inputs = body.inputs if is_batch else [body.inputs]
+        are_texts = all(isinstance(value, str) for value in inputs)
+        fills = (
+            are_texts and "fill-mask" in service.predictors and any(MASK in text for text in inputs)
+        )
+        if service.task.name == EMBED and are_texts and not fills:
+            options = body.model_dump(include={"inputs", "normalize", "dimensions", "truncate"})
+            return await self.embed(shapes.EmbedRequest(**options))
+        predictor, records = service.prediction(inputs if are_texts else as_batch(inputs)[0])
+        computed = await self._compute(predictor, records, body.truncate)
+        predictions, task = _decoded(predictor, computed), predictor.task
+        answers = [
+            shapes.hub_answer(task, record.text, prediction, body.parameters.top_k)
+            for record, prediction in zip(records, predictions, strict=True)
+        ]
+        nested = is_batch or task.name in ("classify", "multilabel")
+        return json_response(
+            answers if nested else answers[0], headers=_headers(computed, predictions)
+        )
+
+    async def info(self) -> Response:
+        service, task = self._service, self._service.task
+        options, exported = service.options, service.folder.exported or {}
+        labels = getattr(task, "labels", ())
+        names = {
+            "id2label": dict(enumerate(labels)),
+            "label2id": {n: i for i, n in enumerate(labels)},
+        }
+        kind = "reranker" if service.is_reranker else "classifier"
+        return json_response(
+            {
+                "model_id": self._name,
+                "model_sha": None,
+                "served_model_name": self._name,
+                "model_dtype": "int8" if options.int8 or exported.get("int8") else "float32",
+                "model_type": {kind: names}
+                if labels
+                else {"embedding": {"pooling": getattr(task, "pooling", None)}},
+                "max_concurrent_requests": options.max_queue,
+                "max_input_length": task.max_length,
+                "max_batch_tokens": service.predictors[task.name].runner.token_budget,
+                "max_batch_requests": None,
+                "max_client_batch_size": options.max_inputs,
+                "auto_truncate": True,
+                "tokenization_workers": 1,
+                "version": metadata.version("bertie"),
+                "sha": None,
+                "docker_label": None,
+                "tasks": list(service.predictors),
+                "paired": getattr(task, "paired", None),
+                "max_body_bytes": options.max_body_bytes,
+                "max_request_tokens": options.max_request_tokens,
+            }
+        )
+
+    async def health(self) -> Response:
+        if not self._batcher.is_healthy:
+            raise RefusalError(503, "The worker has stopped.")
+        return Response()
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def page(self) -> Response:
+        page = resources.files("bertie.serving").joinpath("page.html").read_text(encoding="utf-8")
+        return HTMLResponse(page, headers={"content-security-policy": _PAGE_POLICY})
+
+    async def _embedded(
+        self, inputs: str | list[str], truncate: bool | None
+    ) -> tuple[Computed, list[Prediction]]:
+        predictor, records = self._service.embedding(shapes.as_texts(inputs))
+        computed = await self._compute(predictor, records, truncate)
+        return computed, _decoded(predictor, computed)
+
+    async def _compute(
+        self, predictor: Predictor, records: list[Record], truncate: bool | None
+    ) -> Computed:
+        job = Job(predictor, records, may_truncate=truncate is not False)
+        return await asyncio.wrap_future(self._batcher.submit(job))
+
+
+def create_app(service: Service) -> FastAPI:
+    options = service.options
+    metrics = Metrics(lambda: batcher.waiting)
+    batcher: Batcher = Batcher(options.max_queue, options.max_request_tokens, metrics.count_round)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        await asyncio.to_thread(batcher.close)
+
+    # FastAPI's own pages load scripts from elsewhere.
+    app = FastAPI(title="bertie", lifespan=lifespan, docs_url=None, redoc_url=None)
+    routes = Routes(service, batcher, metrics)
+    posted: dict[str, Any] = {
+        "/predict": routes.predict,
+        "/embed": routes.embed,
+        "/rerank": routes.rerank,
+        "/tokenize": routes.tokenize,
+        "/v1/embeddings": routes.openai_embeddings,
+        "/": routes.hub,
+    }
+    fetched = {
+        "/": routes.page,
+        "/info": routes.info,
+        "/health": routes.health,
+        "/metrics": routes.metrics,
+    }
+    for method, table in (("POST", posted), ("GET", fetched)):
+        for path, endpoint in table.items():
+            app.add_api_route(path, endpoint, methods=[method])
+    app.add_exception_handler(RequestValidationError, _refuse)
+    app.add_exception_handler(HTTPException, _refuse)
+    app.add_middleware(Gate, options=options, metrics=metrics, routes={*posted, *fetched})
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    """FastAPI's own errors, in our shape."""
+    if isinstance(error, RequestValidationError):
+        faults = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:3]]
+        if "json" not in request.headers.get("content-type", ""):
+            faults = ["Send JSON, with the header Content-Type: application/json"]
+        return RefusalError(422, "; ".join(faults) + ".").response(request.url.path)
+    assert isinstance(error, HTTPException)
+    status = 422 if error.status_code == 400 else error.status_code
+    return RefusalError(status, error.detail).response(request.url.path)
+
+
+def _decoded(predictor: Predictor, computed: Computed) -> list[Prediction]:
+    return list(decode_all(predictor.task, computed.items, computed.results))
+
+
+def _headers(computed: Computed, predictions: list[Prediction]) -> dict[str, str]:
+    """A list of labels or a vector has no room for flags, so headers list the inputs with each."""
+    headers = {"x-compute-tokens": str(computed.tokens)}
+    for flag in ("truncated", "empty", "review"):
+        if flagged := [str(index) for index, row in enumerate(predictions) if flag in row]:
+            headers[f"x-bertie-{flag}"] = ",".join(flagged)
+    return headers

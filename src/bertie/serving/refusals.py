@@ -1,0 +1,28 @@
+"""The errors of the HTTP interface, with text-embeddings-inference's types and statuses."""
+
+from typing import Any
+
+from starlette.responses import Response
+
+from bertie.formats.writing import to_json
+
+_TYPES = {400: "Empty", 401: "Unauthorized", 424: "Backend", 429: "Overloaded", 503: "Unhealthy"}
+_OPENAI_PREFIX = "/v1/"
+
+
+class RefusalError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    def response(self, path: str) -> Response:
+        kind, message = _TYPES.get(self.status, "Validation"), str(self)
+        body: dict[str, Any] = {"error": message, "error_type": kind}
+        if path.startswith(_OPENAI_PREFIX):
+            body = {"error": {"message": message, "type": kind, "param": None, "code": self.status}}
+        extra = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}
+        return json_response(body, self.status, extra.get(self.status))
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(body), status, headers, "application/json")

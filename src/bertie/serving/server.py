@@ -1,0 +1,94 @@
+"""Running the server until it is told to stop."""
+
+import ipaddress
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from bertie.errors import InputError
+from bertie.folder import ModelFolder
+from bertie.notes import logger, note, warn
+from bertie.settings import PathLike, ServeSettings
+from bertie.workflows.model import Model
+
+_NEEDED = {
+    "fastapi": "fastapi",
+    "uvicorn": "uvicorn[standard]",
+    "prometheus_client": "prometheus-client",
+}
+_GRACE_SECONDS = 30
+
+
+def serve(model: Model | PathLike, *, config: PathLike | None = None, **settings: Any) -> None:
+    """Serves a model over HTTP. On Ctrl-C or SIGTERM it finishes its requests, and returns."""
+    options = ServeSettings.of(settings, config)
+    if missing := [f"'{package}'" for module, package in _NEEDED.items() if not find_spec(module)]:
+        raise InputError(f"Serving needs more packages: pip install {' '.join(missing)}")
+    if options.api_key is not None and not options.api_key.strip():
+        raise InputError("--api-key is empty. Give a key, or leave it out.")
+    import uvicorn
+
+    from bertie.serving.app import create_app
+    from bertie.serving.service import Service
+
+    folder = ModelFolder(model.name if isinstance(model, Model) else model)
+    with _bound(options.host, options.port) as listener:
+        app = create_app(Service(folder, options))
+        listener.listen(2048)
+        host, port = listener.getsockname()[:2]
+        if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
+            warn("Anyone who can reach this address can use the model. Consider --api-key.")
+        # The access log would hold query strings, and so perhaps users' text.
+        setup = uvicorn.Config(
+            app, access_log=False, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS
+        )
+        server = uvicorn.Server(setup)
+        with _stopping_quietly(server):
+            note(f"Serving {folder.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
+            with _errors_only():
+                server.run([listener])
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is reported at once."""
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"Cannot listen on {host}:{port} ({error}). Choose another --port or --host."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+@contextmanager
+def _stopping_quietly(server: Any) -> Iterator[None]:
+    """uvicorn raises a signal again once it has stopped, which would look like a crash."""
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {n: signal.signal(n, stop) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _errors_only() -> Iterator[None]:
+    """Notes about an input may quote it."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

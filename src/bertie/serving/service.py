@@ -1,0 +1,116 @@
+"""What a served model can do, and how a request's inputs become its records."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from bertie.errors import InputError
+from bertie.folder import ModelFolder
+from bertie.formats.records import Record
+from bertie.predictor import Predictor
+from bertie.serving.refusals import RefusalError
+from bertie.settings import EmbedSettings, InferenceSettings, ReadSettings, ServeSettings
+from bertie.tasks.base import Task
+from bertie.tasks.masked_lm import IS_NEXT, WORDS
+from bertie.tasks.pretrained import PRETRAINED_TASKS, has_mask
+from bertie.workflows.heads import adjusted, embedding_task, pretrained_task, trained_task
+from bertie.workflows.inputs import Inputs
+from bertie.workflows.runners import Runners
+
+EMBED = "embed"
+
+
+class Service:
+    """Loads everything at once, so that a fault in the model stops the start and no request."""
+
+    def __init__(self, folder: ModelFolder, options: ServeSettings) -> None:
+        self.folder, self.options = folder, options
+        runners, trained = Runners(folder), trained_task(folder)
+        exported_for = (folder.exported or {}).get("task")
+        tasks: list[Task] = []
+        if trained is not None and exported_for != EMBED:
+            tasks.append(adjusted(trained, options, folder))
+        elif exported_for in (None, EMBED):
+            shared = {
+                field.name: getattr(options, field.name) for field in fields(InferenceSettings)
+            }
+            embed = embedding_task(folder, EmbedSettings(**shared))
+            tasks.append(replace(embed, normalize=False))
+        for name, head in (("fill-mask", WORDS), ("next-sentence", IS_NEXT)):
+            if trained is None and runners.has_head(head):
+                task = pretrained_task(folder, name, [])
+                tasks.append(adjusted(task, replace(options, long_text=None), folder))
+        self.predictors = {task.name: runners.predictor(task, options) for task in tasks}
+        self.task = tasks[0]
+
+    @property
+    def is_reranker(self) -> bool:
+        return self.task.name == "regress" and getattr(self.task, "paired", None) is not False
+
+    @property
+    def gives_label_list(self) -> bool:
+        """Others' one-output models are rerankers. Ours predict a number, which no sigmoid fits."""
+        return self.task.name == "classify" or (self.is_reranker and "task" not in self.folder.own)
+
+    def embedding(self, texts: Sequence[str]) -> tuple[Predictor, list[Record]]:
+        if EMBED not in self.predictors:
+            raise RefusalError(
+                424, f"This model is for {self.task.name}, not embeddings. Use /predict."
+            )
+        self.check_count(len(texts))
+        return self.predictors[EMBED], [Record(text) for text in texts]
+
+    def prediction(self, inputs: Sequence[Any]) -> tuple[Predictor, list[Record]]:
+        """Each input is a text, a tuple of two, or a dict of named fields."""
+        self.check_count(len(inputs))
+        pretrained = [name for name in PRETRAINED_TASKS if name in self.predictors]
+        if self.task.name == EMBED and not pretrained:
+            raise RefusalError(424, "This model gives embeddings. Use /embed.")
+        kind = PRETRAINED_TASKS["fill-mask"] if pretrained else type(self.task)
+        try:
+            source = Inputs(list(inputs)).open(
+                kind, ReadSettings(), self.folder.own.get("columns", {})
+            )
+            records = [record for record, _ in source.checked_rows()]
+            name = self.task.name
+            if pretrained:
+                judges = records[0].pair is not None and not any(map(has_mask, records))
+                name = (
+                    "next-sentence" if judges and "next-sentence" in pretrained else pretrained[0]
+                )
+            self.predictors[name].task.accept(records, "the request")
+        except InputError as error:
+            raise RefusalError(
+                422, f"{error} Over HTTP, a pair is [a, b], and a batch is [[a], [b]]."
+            ) from None
+        return self.predictors[name], records
+
+    def check_count(self, count: int) -> None:
+        if not count:
+            raise RefusalError(400, "The request has no inputs.")
+        if count > self.options.max_inputs:
+            raise RefusalError(
+                413, f"A request may hold {self.options.max_inputs} inputs, not {count}. Split it."
+            )
+
+
+def as_batch(inputs: Any) -> tuple[list[Any], bool]:
+    """The inputs as Python takes them, and whether there was one rather than a batch."""
+
+    def one(value: Any) -> Any:
+        match value:
+            case str() | dict():
+                return value
+            case [str(text)]:
+                return text
+            case [str(first), str(second)]:
+                return first, second
+        raise RefusalError(
+            422,
+            "inputs takes a text, one pair [a, b], an object of named fields, or a batch: a list "
+            "of [a], of [a, b] or of objects.",
+        )
+
+    if isinstance(inputs, list) and not any(isinstance(value, str) for value in inputs):
+        return [one(value) for value in inputs], False
+    return [one(inputs)], True

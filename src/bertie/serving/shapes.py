@@ -1,0 +1,163 @@
+"""The bodies of requests, and the answers in each interface's own shape."""
+
+import base64
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from bertie.batch import Array
+from bertie.serving.batcher import Computed
+from bertie.serving.refusals import RefusalError
+from bertie.tasks.base import Prediction, Task, softmax
+from bertie.tasks.pooled import mean_logits
+from bertie.tokenizer import Tokenizer
+
+
+class Request(BaseModel):
+    """An option that we do not have is refused, since ignoring it would change the answer."""
+
+    model_config = {"extra": "forbid"}
+    truncate: bool | None = None
+    truncation_direction: Literal["Right", "right"] = "Right"
+    prompt_name: None = None
+
+
+class PredictRequest(Request):
+    inputs: Any
+    raw_scores: bool = False
+
+
+class EmbedRequest(Request):
+    inputs: str | list[str]
+    normalize: bool = True
+    dimensions: int | None = Field(default=None, ge=1)
+
+
+class RerankRequest(Request):
+    query: str
+    texts: list[str]
+    raw_scores: bool = False
+    return_text: bool = False
+
+
+class TokenizeRequest(Request):
+    inputs: str | list[str]
+    add_special_tokens: bool = True
+
+
+class OpenAiRequest(BaseModel):
+    input: str | list[str]
+    model: str | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(default=None, ge=1)
+
+
+class HubParameters(BaseModel):
+    model_config = {"extra": "forbid"}
+    top_k: int | None = Field(default=None, ge=1)
+
+
+class HubRequest(Request):
+    """What huggingface_hub's `InferenceClient` posts to the root."""
+
+    inputs: Any
+    normalize: bool = True
+    dimensions: int | None = Field(default=None, ge=1)
+    parameters: HubParameters = HubParameters()
+
+
+def as_texts(inputs: str | list[str]) -> list[str]:
+    return [inputs] if isinstance(inputs, str) else inputs
+
+
+def label_lists(task: Any, computed: Computed, raw: bool) -> list[list[dict[str, Any]]]:
+    """Best first. A single output is put through a sigmoid."""
+    lists = []
+    for results in computed.results:
+        scores = logits = mean_logits(results)
+        if not raw:
+            scores = softmax(logits) if len(logits) > 1 else np.exp(-np.logaddexp(0, -logits))
+        ranked = sorted(zip(task.labels, scores.tolist(), strict=True), key=lambda pair: -pair[1])
+        lists.append([{"label": label, "score": score} for label, score in ranked])
+    return lists
+
+
+def vectors(predictions: list[Prediction], normalize: bool, dimensions: int | None) -> Array:
+    matrix = np.stack([prediction["embedding"] for prediction in predictions])
+    if dimensions and dimensions > matrix.shape[1]:
+        raise RefusalError(422, f"dimensions may be at most {matrix.shape[1]}.")
+    matrix = matrix[:, :dimensions]
+    return (
+        matrix / np.linalg.norm(matrix, axis=1, keepdims=True).clip(min=1e-12)
+        if normalize
+        else matrix
+    )
+
+
+def openai_embeddings(matrix: Array, encoding: str, model: str, tokens: int) -> dict[str, Any]:
+    rows = (
+        matrix.tolist()
+        if encoding == "float"
+        else [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in matrix]
+    )
+    return {
+        "object": "list",
+        "model": model,
+        "data": [
+            {"object": "embedding", "embedding": row, "index": i} for i, row in enumerate(rows)
+        ],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }
+
+
+def tokens(
+    texts: list[str], tokenizer: Tokenizer, with_markers: bool
+) -> list[list[dict[str, Any]]]:
+    def marker(index: int) -> list[dict[str, Any]]:
+        entry = {
+            "id": index,
+            "text": tokenizer.token(index),
+            "special": True,
+            "start": None,
+            "stop": None,
+        }
+        return [entry] * with_markers
+
+    return [
+        marker(tokenizer.cls_id)
+        + [
+            {"id": index, "text": text[start:stop], "special": False, "start": start, "stop": stop}
+            for index, (start, stop) in zip(pieces.ids, pieces.offsets, strict=True)
+        ]
+        + marker(tokenizer.sep_id)
+        for text, pieces in zip(texts, tokenizer.pieces(texts), strict=True)
+    ]
+
+
+def hub_answer(task: Task, text: str, prediction: Prediction, top_k: int | None) -> Any:
+    """A prediction as the Hub's inference interface gives it. Ours, where it has no such task."""
+    if task.name in ("classify", "multilabel"):
+        return [{"label": label, "score": score} for label, score in prediction["scores"].items()][
+            :top_k
+        ]
+    if task.name == "tag":
+        return [
+            {"entity_group": e["label"], "word": e["text"]}
+            | {k: e[k] for k in ("score", "start", "end")}
+            for e in prediction["entities"]
+        ]
+    if task.name == "qa":
+        place = {key: prediction[key] or 0 for key in ("start", "end")}
+        return {"answer": prediction["answer"] or "", "score": prediction["score"]} | place
+    if task.name == "fill-mask" and len(prediction["masks"]) == 1:
+        return [
+            {
+                "score": c["score"],
+                "token": c["id"],
+                "token_str": c["token"],
+                "sequence": text.replace("[MASK]", c["token"]),
+            }
+            for c in prediction["masks"][0][:top_k]
+        ]
+    return prediction

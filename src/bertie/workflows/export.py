@@ -1,0 +1,176 @@
+"""Exporting a model as one ONNX file in a folder of its own, and measuring what that costs."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertie.errors import BadRowsError, ExportError, InputError, ModelError
+from bertie.files import write_json
+from bertie.folder import FORMAT_VERSION, ModelFolder, claim_folder, staged_model
+from bertie.formats.records import Record
+from bertie.formats.sources import Source
+from bertie.hub import ONNX_FILE, SENTENCE_FILES, TOKENIZER_FILES
+from bertie.notes import note
+from bertie.predictor import score_all
+from bertie.settings import EmbedSettings, ExportSettings, InferenceSettings, PathLike
+from bertie.tasks.base import Prediction, Task, TrainableTask
+from bertie.tasks.embed import Embed
+from bertie.tasks.pretrained import PRETRAINED_TASKS
+from bertie.tasks.reading import Unlabelled, read_for
+from bertie.workflows.heads import embedding_task, no_head, pretrained_task, trained_task
+from bertie.workflows.model import Model
+from bertie.workflows.runners import Runners
+
+_LARGEST_FILE = 2**31 - 2**20  # protobuf's limit
+
+
+def export(
+    model: Model | PathLike, out: PathLike, *, check: Source = None, **settings: Any
+) -> dict[str, Any]:
+    """Writes the folder `out`, and returns its size and what `check` measured.
+
+    If it loses more than `max_loss` on the file `check`, nothing is written, and `ExportError`
+    holds the measurements.
+    """
+    from bertie.onnx.network import covers
+    from bertie.onnx.padded import write_padded
+    from bertie.onnx.runner import network_writer
+
+    options, out = ExportSettings.of(settings), Path(out).expanduser()
+    folder = ModelFolder(model.name if isinstance(model, Model) else model)
+    if out.resolve() == folder.path.resolve():
+        raise InputError(f"The export would replace the model in {out}. Choose another --out.")
+    claim_folder(out, options.overwrite)
+    task = _task(folder, options.task)
+    records = [] if check is None else _records(check, task, folder, options)
+    (output,), tensors = task.outputs(folder.config), folder.tensors()
+    if not covers([output]):
+        raise ModelError(
+            f"{folder.name} has a BiLSTM head, which cannot be exported. Serve it as it is."
+        )
+    if output.size and f"heads.{output.name}.projection.bias" not in tensors:
+        raise no_head(folder)
+    fp32_bytes = sum(tensor.nbytes for tensor in tensors.values())
+    if fp32_bytes > _LARGEST_FILE and not options.int8:
+        raise ModelError(f"{folder.name} does not fit in ONNX's 2 GB. Export it with --int8.")
+
+    writer = network_writer(folder, tensors, [output], options.int8, portable=True)
+    write_padded(
+        writer, output, *((task.pooling, task.normalize) if isinstance(task, Embed) else ())
+    )
+    facts = {
+        "task": task.name,
+        "int8": options.int8,
+        "output": output.name,
+        "layers": output.layers,
+    }
+    with staged_model(out) as staging:
+        size = (staging / ONNX_FILE).write_bytes(
+            writer.graph.model(whole=True)[0].SerializeToString()
+        )
+        _copy_small_files(folder.path, staging)
+        own = folder.own | {"format": FORMAT_VERSION, "export": facts}
+        write_json(staging / "config.json", folder.stored | {"bertie": own})
+        report: dict[str, Any] = {
+            "task": task.name,
+            "int8": options.int8,
+            "bytes": size,
+            "fp32_bytes": fp32_bytes,
+        }
+        if records:
+            report |= _compared(task, records, folder, ModelFolder(staging))
+            if report["loss"] > options.max_loss:
+                raise ExportError(
+                    f"The export loses {report['loss']:.4f}, and --max-loss is "
+                    f"{options.max_loss:g}, "
+                    "so nothing was written. Leave out --int8, or allow more.",
+                    report,
+                )
+    note(f"Exported the model to {out}.")
+    return report
+
+
+def _task(folder: ModelFolder, name: str | None) -> Task:
+    """A model that is not fine-tuned gives embeddings, unless one of its heads is named."""
+    trained = trained_task(folder)
+    if name == "embed" or (trained is None and name is None):
+        return embedding_task(folder, EmbedSettings())
+    if trained is None and name in PRETRAINED_TASKS:
+        return pretrained_task(folder, name, [])
+    if trained is None or name not in (None, trained.name):
+        raise InputError(f"{folder.name} cannot be exported for {name}. Leave out --task.")
+    return trained
+
+
+def _copy_small_files(source: Path, staging: Path) -> None:
+    for pattern in (*TOKENIZER_FILES, *SENTENCE_FILES, "*_Pooling/config.json"):
+        for path in source.glob(pattern):
+            (staging / path.relative_to(source)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, staging / path.relative_to(source))
+
+
+def _records(
+    source: Source, task: Task, folder: ModelFolder, options: ExportSettings
+) -> list[Record]:
+    columns, records = folder.own.get("columns", {}), []
+    if isinstance(task, TrainableTask):
+        try:
+            records = read_for(type(task), source, options, columns).records
+        except InputError as error:
+            if isinstance(error, BadRowsError) or options.label:
+                raise
+            note(f"{error} Without labels, only agreement with fp32 is measured.")
+    records = records or [
+        r for r, _ in Unlabelled(type(task), source, options, columns).checked_rows()
+    ]
+    task.accept(records, "the --check file")
+    return records
+
+
+def _compared(
+    task: Task, records: list[Record], original: ModelFolder, exported: ModelFolder
+) -> dict[str, Any]:
+    """The loss is in the task's metric, or without labels in agreement."""
+    report: dict[str, Any] = {"examples": len(records)}
+    answers, metric = [], None
+    if isinstance(task, TrainableTask) and records[0].label is not None:
+        task = task.for_scoring(records)
+        metric = task.metric
+    for prefix, folder in (("fp32_", original), ("", exported)):
+        predictor = Runners(folder).predictor(task, InferenceSettings(device="cpu"))
+        started = time.perf_counter()
+        answers.append(list(predictor.predict(records)))
+        report[f"{prefix}rows_per_second"] = len(records) / (time.perf_counter() - started)
+        if metric and isinstance(task, TrainableTask):
+            report[prefix + metric] = score_all(task, records, answers[-1])[metric]
+    report["agreement"] = _agreement(answers[0], answers[1])
+    lost = report[f"fp32_{metric}"] - report[metric] if metric else 1 - report["agreement"]
+    return report | {"loss": lost}
+
+
+def _agreement(first: Sequence[Prediction], second: Sequence[Prediction]) -> float:
+    """The share of equal answers. For vectors, the mean cosine; for numbers, 1 - the mean gap."""
+    for key in {"embedding", "value", "is_next"} & first[0].keys():
+        a, b = (np.array([row[key] for row in rows], np.float64) for rows in (first, second))
+        if a.ndim == 1:
+            return float(1 - np.abs(a - b).mean() / max(np.ptp(a), 1))
+        return float(
+            np.mean((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
+        )
+    return float(np.mean([_answer(a) == _answer(b) for a, b in zip(first, second, strict=True)]))
+
+
+def _answer(prediction: Prediction) -> Any:
+    return (
+        [prediction.get(key) for key in ("label", "choice", "answer")],
+        set(prediction.get("labels", ())),
+        [
+            (entity["start"], entity["end"], entity["label"])
+            for entity in prediction.get("entities", ())
+        ],
+        [candidates[0]["token"] for candidates in prediction.get("masks", ()) if candidates],
+    )
