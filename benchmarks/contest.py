@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import platform
+import random
 import resource
 import sys
 import time
@@ -71,6 +72,13 @@ def compete(rivals, steps, warmup=1, turn=1):
         pipe.send(False)
         results[name].peak_bytes = pipe.recv()
     return results, 2 * size**3 * repeats * len(turns) / results.pop("ceiling").seconds
+
+
+def spread_batches(examples, count, size):
+    """Whole batches at even intervals from the examples sorted by length, in a random order."""
+    ordered = sorted(examples, key=lambda example: example.tokens)
+    starts = [int((index + 0.5) / count * (len(ordered) - size)) for index in range(count)]
+    return [ordered[start : start + size] for start in random.Random(0).sample(starts, count)]
 
 
 def padded_inputs(examples):

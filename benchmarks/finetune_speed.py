@@ -11,7 +11,14 @@ import itertools
 import logging
 
 import numpy as np
-from contest import compete, encoder_operations, padded_inputs, report, transformers_updates
+from contest import (
+    compete,
+    encoder_operations,
+    padded_inputs,
+    report,
+    spread_batches,
+    transformers_updates,
+)
 
 from bertie.cli.process import keep_freed_memory
 from bertie.folder import ModelFolder
@@ -88,10 +95,8 @@ def main():
     folder = ModelFolder(arguments.model)
     folder.tensors()  # downloads them
     items = task.encode(dataset.records, folder.tokenizer)
-    examples = sorted((task.examples(item)[0] for item in items), key=lambda e: e.tokens)
-    starts = [int((index + 0.5) / steps * (len(examples) - size)) for index in range(steps)]
-    generator = np.random.default_rng(0)
-    by_length = [examples[start : start + size] for start in generator.permutation(starts)]
+    examples = [task.examples(item)[0] for item in items]
+    by_length, generator = spread_batches(examples, steps, size), np.random.default_rng(0)
     chosen = [example for batch in by_length for example in batch]
     shuffled = [
         [chosen[i] for i in row] for row in generator.permutation(steps * size).reshape(steps, size)

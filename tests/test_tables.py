@@ -1,8 +1,10 @@
+import contextlib
 import csv
 import gzip
 import io
 import json
 
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -178,3 +180,85 @@ def test_a_mutated_file_gives_rows_or_our_own_error(tmp_path_factory, name, at, 
     except bertie.InputError as error:
         result = name in str(error)
     assert result
+
+
+def test_a_word_among_decimals_is_a_bad_row_and_not_a_class():
+    with pytest.raises(bertie.BadRowsError, match="line 2: the label 'n/a' is not a number"):
+        read(labelled("0.5", "n/a", "3.25"))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [("1 200,5", "3,5"), ("1.200,5", "3,5"), ("1,200.5", "3.5"), ("1200.5", "\uff13.\uff15")],
+)
+def test_spellings_of_numbers(labels):
+    task, rows = read(labelled(*labels))
+    assert (task, [label for _, label in rows]) == ("regress", [1200.5, 3.5])
+
+
+def test_a_total_row_is_pointed_out(pretrained):
+    rows = [*labelled("0.5", "2.25"), {"text": "Total", "label": "2.75"}]
+    assert "line 3 looks like a sheet's total" in str(
+        bertie.check(rows, model=pretrained)["warnings"]
+    )
+
+
+def test_a_stray_nul_does_not_make_a_file_binary(write):
+    assert read(write("a.csv", "text,label\nvan\0,a\nbug,b\n"))[1] == [("van\0", "a"), ("bug", "b")]
+
+
+def test_workbooks(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    book.active.append(["Read me first"])
+    sheet = book.create_sheet("March")
+    for row in [["Tickets"], [], ["Text", "Label"], *ROWS[:2], [], *ROWS[2:], [404, 7]]:
+        sheet.append(row)
+    book.save(path)
+    assert read(path) == ("classify", [*ROWS, ("404", "7")])
+    book.copy_worksheet(sheet).title = "April"
+    book.save(path)
+    with pytest.raises(bertie.InputError, match=r"'March', 'April'. Choose one with --sheet"):
+        read(path)
+    assert read(path, sheet="april") == read(path, sheet=2)
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".xlsx"])
+@given(at=st.floats(0, 1), lost=st.integers(0, 40), added=st.binary(max_size=8))
+def test_a_mutated_binary_file_gives_rows_or_our_own_error(
+    tmp_path_factory, suffix, at, lost, added
+):
+    path, frame = tmp_path_factory.getbasetemp() / f"mutated{suffix}", pd.DataFrame(OBJECTS)
+    (frame.to_excel if suffix == ".xlsx" else frame.to_parquet)(path, index=False)
+    assert read(path) == ("classify", ROWS)
+    whole = path.read_bytes()
+    place = int(at * len(whole))
+    path.write_bytes(whole[:place] + added + whole[place + lost :])
+    with contextlib.suppress(bertie.InputError):
+        assert read(path)[1]
+
+
+def test_a_data_set_of_the_datasets_library_has_its_class_names(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    rows = datasets.Dataset.from_list(OBJECTS).class_encode_column("label")
+    rows.to_parquet(tmp_path / "set/test.parquet")
+    assert read(f"hf:{tmp_path / 'set'}:test") == ("classify", ROWS)
+    with pytest.raises(bertie.InputError, match="hf:NAME:SPLIT"):
+        read(f"hf:{tmp_path / 'set'}")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("deep.jsonl", '{"text": %s, "label": "a"}\n' % ("[" * 100 + "]" * 100), "nested more"),
+        ("deep.json", "[" * 100_000, "nested more"),
+        ("long.csv", "text,label\n" + "a" * (2**24 + 1), "more than 16,777,216 characters"),
+        ("wide.csv", "a," * 20_000, "more than 16,384 columns"),
+    ],
+    ids=lambda value: value[:10],
+)
+def test_records_beyond_the_limits_are_refused(name, content, message, write):
+    with pytest.raises(bertie.InputError, match=message):
+        read(write(name, content))

@@ -114,7 +114,7 @@ class InputFile:
             if (size := size + len(stretch)) >= characters:
                 break
         head = "".join(parts)
-        if head.count("\0") > len(head) // 100:
+        if head.count("\0") > len(head) // 100 + 3:
             raise InputError(f"{self.name} is not text. Save it as UTF-8, or name its --encoding.")
         return head
 

@@ -81,11 +81,11 @@ def kind_of_labels(table: Table, columns: list[int]) -> str:
 
     numeric = [name for name in names if looks_numeric(name)]
     fractions = [name for name in numeric if not _WHOLE.fullmatch(name)]
-    if fractions and sum(names[name] for name in numeric) >= 0.8 * len(values):
+    if fractions and sum(names[name] for name in numeric) > len(values) / 2:
         with_comma = [name for name in fractions if "," in name]
         if not with_comma or any("." in name or _is_decimal_only(name) for name in with_comma):
             return "regress"
-        if any(name.count(",") > 1 or " " in name for name in with_comma):
+        if any(name.count(",") > 1 or ", " in name for name in with_comma):
             return "multilabel"
         reason = f"has cells like {with_comma[0]!r}: a decimal comma, or two labels"
         doubt(reason, "regress", "multilabel")
@@ -113,6 +113,12 @@ def _is_list_text(cell: Any) -> bool:
 
 
 def _is_decimal_only(name: str) -> bool:
-    """`3,05`, `2,2` and `-1,5` cannot be two label ids."""
+    """`3,05`, `2,2`, `-1,5` and `1 200,5` cannot be two label ids."""
     whole, _, fraction = name.partition(",")
-    return whole == fraction or name[0] in "-\u2212," or bool(re.fullmatch(r"0\d+", fraction))
+    grouped = re.fullmatch(r"\d{1,3}([ ']\d{3})+", whole)
+    return (
+        bool(grouped)
+        or whole == fraction
+        or name[0] in "-\u2212,"
+        or bool(re.fullmatch(r"0\d+", fraction))
+    )

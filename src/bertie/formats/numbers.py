@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,8 +20,8 @@ def looks_numeric(cell: str) -> bool:
 def parse_number(cell: Any, decimal_mark: str = ".") -> float:
     text = required_text(cell, "label").strip()
     if isinstance(cell, str):
-        group = re.escape("," if decimal_mark == "." else ".") + "'\u00a0\u202f "
-        plain = text.replace("\u2212", "-")
+        group = re.escape("," if decimal_mark == "." else ".") + "' "
+        plain = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
         if re.match(rf"[+-]?\d{{1,3}}([{group}]\d{{3}})+($|{re.escape(decimal_mark)})", plain):
             plain = re.sub(f"[{group}]", "", plain)
         if re.search(f"[{group}_]", plain):

@@ -14,6 +14,7 @@ from bertie.tokenizer import Tokenizer
 POOR_UNKNOWN_RATE = 0.02
 _POOR_PIECES_A_WORD = 1.7  # English takes about 1.2 with an English vocabulary
 _MULTILINGUAL_SIZE = 100_000
+_TOTALS = ("total", "totals", "grand total", "sum")
 _SAMPLE_ROWS = 5000
 _MOST_LABELS_COMPARED = 1000
 
@@ -79,6 +80,12 @@ def in_rows(dataset: Dataset) -> list[Problem]:
             later, earlier = lines[0]
             message = f"{counted(len(lines), noun)} {fault}, as on lines {earlier} and {later}."
             findings.append(Problem(later, message))
+    if (last := dataset.records[-1]).content[0].rstrip(":") in _TOTALS:
+        message = (
+            f"line {last.line} looks like a sheet's total, and is read as an example. If it is "
+            f"one, delete it."
+        )
+        findings.append(Problem(last.line, message))
     return findings
 
 
