@@ -20,7 +20,7 @@ from bertie.tokenizer import Tokenizer
 
 # Without VNNI, two products of a byte and a weight are summed in 16 bits: 2 * 255 * 64 fits.
 LARGEST_WEIGHT = 64
-_OUTLIERS = 16
+_OUTLIERS = 8
 # GELU and ReLU are never far below zero, so most of a byte can go to their positive side.
 _ONE_SIDED_ZERO, _LEAST_ACTIVATION = 32, -0.171
 # Which channels are huge depends on the weights, and hardly on the text.

@@ -58,12 +58,16 @@ def quicker_choices(config: EncoderConfig, from_scratch: bool = False) -> str:
     return f"Quicker on a CPU{language}: {' or '.join(quicker)}." if quicker else ""
 
 
-def default_rate(config: EncoderConfig) -> float:
-    return 5e-5 * (_BASE.dense_weights / config.dense_weights) ** 0.5
+def default_rate(config: EncoderConfig, labels: int) -> float:
+    """Smaller models, and heads with more labels, need higher rates. See docs/recipes.md."""
+    ratio = size_ratio(config)
+    return min(3.5e-5 * (ratio * max(labels / 2, 1)) ** 0.4, 1e-4 * ratio**0.5)
 
 
-def default_steps(config: EncoderConfig, examples: int, batch_size: int) -> int:
-    return max(200, math.ceil(4 * examples / batch_size))
+def default_steps(config: EncoderConfig, labels: int, examples: int, batch_size: int) -> int:
+    """The fewer examples a label has, the more passes they need."""
+    epochs = max(2.6 * (5000 / examples * max(labels / 2, 1)) ** 0.3, 1)
+    return math.ceil(max(epochs * examples / batch_size, 100) * max(size_ratio(config), 1) ** 0.08)
 
 
 def held_out_share(settings: FinetuneSettings, rows: int) -> float:
@@ -84,7 +88,7 @@ def plan_finetuning(
     if epochs := settings.epochs or (task.paper.epochs if paper else None):
         steps = int(examples / batch_size * epochs)
     else:
-        steps = default_steps(config, examples, batch_size)
+        steps = default_steps(config, len(task.labels), examples, batch_size)
     if settings.max_steps:
         steps = min(steps, settings.max_steps) if settings.epochs else settings.max_steps
     if steps < 1:
@@ -93,7 +97,7 @@ def plan_finetuning(
             "Raise --epochs or lower --batch-size."
         )
 
-    rate = task.paper.lr if paper else default_rate(config)
+    rate = task.paper.lr if paper else default_rate(config, len(task.labels))
     head_only = settings.freeze == config.num_hidden_layers
     epoch = math.ceil(examples / batch_size)
     recipe: dict[str, Any] = {
