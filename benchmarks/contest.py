@@ -1,6 +1,7 @@
 """Timing rivals fairly: a process each, for its own peak memory, taking turns step by step."""
 
 import itertools
+import math
 import multiprocessing
 import platform
 import random
@@ -29,25 +30,29 @@ def _serve(pipe, make_steps, arguments):
     pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
 
 
-def _matrix_products(size, repeats):
+_PRODUCT = (2000, 768, 3072)
+_PRODUCTS_A_TURN = 8
+
+
+def _matrix_products():
     import torch
 
-    a, b, out = torch.randn(size, size), torch.randn(size, size), torch.empty(size, size)
+    rows, inner, columns = _PRODUCT
+    a, b, out = torch.randn(rows, inner), torch.randn(columns, inner), torch.empty(rows, columns)
     while True:
         yield
-        for _ in range(repeats):
-            torch.mm(a, b, out=out)
+        torch.mm(a, b.T, out=out)
 
 
 def compete(rivals, steps, warmup=1, turn=1):
     """Runs `rivals`, {name: (generator function, arguments)}, for `turn` steps at a time.
 
-    Returns each one's result, and the CPU's fp32 matrix-product rate, measured between turns.
+    Returns each one's result, and the CPU's fp32 matrix-product rate: the mean of the best
+    product after each turn.
     """
-    size, repeats = 2048, 2
     context = multiprocessing.get_context("spawn")
     pipes = {}
-    for name, rival in (rivals | {"ceiling": (_matrix_products, (size, repeats))}).items():
+    for name, rival in (rivals | {"ceiling": (_matrix_products, ())}).items():
         pipes[name], far_end = context.Pipe()
         context.Process(target=_serve, args=(far_end, *rival), daemon=True).start()
         far_end.close()
@@ -55,11 +60,11 @@ def compete(rivals, steps, warmup=1, turn=1):
 
     def take_turn(name, count):
         time.sleep(0.25)  # the last rival's threads spin for a moment before they rest
-        seconds = 0.0
-        for _ in range(1 if name == "ceiling" else count):
+        times = []
+        for _ in range(_PRODUCTS_A_TURN if name == "ceiling" else count):
             pipes[name].send(True)
-            seconds += pipes[name].recv()
-        return seconds
+            times.append(pipes[name].recv())
+        return min(times) if name == "ceiling" else sum(times)
 
     results = {name: Result() for name in pipes}
     for name in pipes:
@@ -71,7 +76,7 @@ def compete(rivals, steps, warmup=1, turn=1):
     for name, pipe in pipes.items():
         pipe.send(False)
         results[name].peak_bytes = pipe.recv()
-    return results, 2 * size**3 * repeats * len(turns) / results.pop("ceiling").seconds
+    return results, 2 * math.prod(_PRODUCT) * len(turns) / results.pop("ceiling").seconds
 
 
 def spread_batches(examples, count, size):

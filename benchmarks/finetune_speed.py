@@ -2,13 +2,15 @@
 
     python benchmarks/finetune_speed.py TRAIN_FILE [--model base] [--steps 16]
 
-The examples are whole batches taken at even intervals from the file sorted by length. So they
-have the file's spread of lengths, and the sorted peer gets its best case: almost no padding.
+There are two contests, each on the same examples for both sides. Against per-batch padding, they
+are a random sample. Against sorted batches, they are whole batches at even intervals from the file
+sorted by length, which is that peer's best case: almost no padding.
 """
 
 import argparse
 import itertools
 import logging
+import random
 
 import numpy as np
 from contest import (
@@ -27,6 +29,7 @@ from bertie.tasks.base import LOGITS
 from bertie.tasks.reading import read_labelled
 
 RATE = 2e-5
+PEERS = ("padded", "sorted")
 
 
 def bertie_steps(model, task, batches, every_example):
@@ -55,12 +58,11 @@ def bertie_steps(model, task, batches, every_example):
             optimizer.update(step, RATE)
 
 
-def transformers_steps(path, task, batches, tuned_allocator):
+def transformers_steps(path, task, batches):
     import torch
     import transformers
 
-    if tuned_allocator:
-        keep_freed_memory()
+    keep_freed_memory()  # as the bertie command does
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model = transformers.BertForSequenceClassification.from_pretrained(
@@ -81,11 +83,7 @@ def main():
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--turn", type=int, default=1, help="steps before the next rival's turn")
     parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument(
-        "--stock-allocator",
-        action="store_true",
-        help="deny transformers the malloc setting that the bertie command uses",
-    )
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     arguments = parser.parse_args()
     size, steps = arguments.batch_size, arguments.steps
 
@@ -96,27 +94,21 @@ def main():
     folder.tensors()  # downloads them
     items = task.encode(dataset.records, folder.tokenizer)
     examples = [task.examples(item)[0] for item in items]
-    by_length, generator = spread_batches(examples, steps, size), np.random.default_rng(0)
-    chosen = [example for batch in by_length for example in batch]
-    shuffled = [
-        [chosen[i] for i in row] for row in generator.permutation(steps * size).reshape(steps, size)
-    ]
-
-    tuned = not arguments.stock_allocator
-    rivals = {
-        "bertie": (bertie_steps, (arguments.model, task, shuffled, examples)),
-        "transformers, padded per batch": (
-            transformers_steps,
-            (folder.path, task, shuffled, tuned),
-        ),
-        "transformers, sorted by length": (
-            transformers_steps,
-            (folder.path, task, by_length, tuned),
-        ),
-    }
-    results, ceiling = compete(rivals, steps, turn=arguments.turn)
-    operations = sum(encoder_operations(folder.config, example.tokens, 1) for example in chosen)
-    report(results, len(chosen), "examples", operations, ceiling)
+    sample = random.Random(0).sample
+    for peer in arguments.peers:
+        by_length = spread_batches(examples, steps, size)
+        chosen = sample(
+            examples if peer == "padded" else list(itertools.chain(*by_length)), steps * size
+        )
+        shuffled = [chosen[start : start + size] for start in range(0, len(chosen), size)]
+        theirs = (folder.path, task, shuffled if peer == "padded" else by_length)
+        rivals = {
+            "bertie": (bertie_steps, (arguments.model, task, shuffled, examples)),
+            f"transformers, {peer}": (transformers_steps, theirs),
+        }
+        results, ceiling = compete(rivals, steps, turn=arguments.turn)
+        operations = sum(encoder_operations(folder.config, example.tokens, 1) for example in chosen)
+        report(results, len(chosen), "examples", operations, ceiling)
 
 
 if __name__ == "__main__":

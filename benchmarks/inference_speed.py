@@ -85,8 +85,10 @@ ENGINES = {
     "ONNX Runtime, fused": (on_onnxruntime,),
     "OpenVINO": (on_openvino,),
     "CTranslate2": (on_ctranslate2, "float32"),
+    "CTranslate2, with bertie's malloc setting": (on_ctranslate2, "float32"),
     "bertie int8": (on_bertie, True),
     "CTranslate2 int8": (on_ctranslate2, "int8"),
+    "CTranslate2 int8, with bertie's malloc setting": (on_ctranslate2, "int8"),
 }
 
 
@@ -95,7 +97,8 @@ def as_arrays(batch):
 
 
 def engine_steps(name, path, work, batches):
-    keep_freed_memory()  # every engine gets it
+    if "bertie" in name:
+        keep_freed_memory()
     start, *options = ENGINES[name]
     run = start(path, work, *options)
     for index, batch in itertools.cycle(enumerate(batches)):

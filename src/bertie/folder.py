@@ -67,13 +67,13 @@ class ModelFolder:
     def onnx_file(self) -> Path:
         return self._location.fetch_weights() / ONNX_FILE
 
-    def tensors(self) -> Tensors:
+    def tensors(self, mapped: bool = False) -> Tensors:
         if self.exported:
             raise ModelError(
                 f"{self.name} is an export, which only predicts. Use the model that it was made "
                 f"from."
             )
-        return read_weights(self._location.fetch_weights())
+        return read_weights(self._location.fetch_weights(), mapped)
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:

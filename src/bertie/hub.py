@@ -1,7 +1,10 @@
 """From a model's name to a folder on disk."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from bertie.errors import ModelError, listed
 from bertie.notes import note
@@ -40,7 +43,7 @@ class Location:
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.name = os.fspath(model)
-        self._missing_weights: list[str] = []
+        self._lacks_weights = False
         local = Path(self.name).expanduser()
         # A stray folder called `base` must not hide the short name.
         if local.is_dir() and (self.name not in SHORT_NAMES or (local / "config.json").exists()):
@@ -51,17 +54,25 @@ class Location:
             raise ModelError(f"There is no folder {self.name}. Check the model's path.")
         else:
             self.name = SHORT_NAMES.get(self.name, self.name)
-            self.path = self._cached() or self._download(list(_SMALL_FILES))
+            self.path = self._cached(with_weights=True) or self._small_files()
 
     def fetch_weights(self) -> Path:
-        if self._missing_weights:
+        if self._lacks_weights:
+            from huggingface_hub import list_repo_files, snapshot_download
+
             note(f"Downloading {self.name}")
-            self.path = self._download(self._missing_weights)
-            self._missing_weights = []
+            with self._explained():
+                files = list_repo_files(self.name)
+                chosen = next(
+                    (n for n in (*WEIGHT_FILES, ONNX_FILE) if n in files), WEIGHT_FILES[0]
+                )
+                patterns = [*_SMALL_FILES, chosen, _SHARDS.get(chosen, chosen)]
+                self.path = Path(snapshot_download(self.name, allow_patterns=patterns))
+            self._lacks_weights = False
         return self.path
 
-    def _cached(self) -> Path | None:
-        """The cached folder, found without touching the network, if a download completed it."""
+    def _cached(self, with_weights: bool) -> Path | None:
+        """The cached folder, found without touching the network."""
         from huggingface_hub import try_to_load_from_cache
 
         try:
@@ -70,22 +81,39 @@ class Location:
             raise self._not_found("it is no valid Hub name") from error
         if not isinstance(config, str):
             return None
-        folder = Path(config).parent
-        has_weights = any((folder / name).exists() for name in (*WEIGHT_FILES, ONNX_FILE))
+        folder, is_export = Path(config).parent, b'"export"' in Path(config).read_bytes()
+        has_weights = any(
+            (folder / name).exists() for name in ([ONNX_FILE] if is_export else WEIGHT_FILES)
+        )
         has_vocabulary = any((folder / name).exists() for name in TOKENIZER_FILES[:2])
-        return folder if has_weights and has_vocabulary else None
+        return folder if has_vocabulary and (has_weights or not with_weights) else None
 
-    def _download(self, patterns: list[str]) -> Path:
-        from huggingface_hub import list_repo_files, snapshot_download
+    def _small_files(self) -> Path:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
 
+        class Hidden(tqdm):
+            def __init__(self, *arguments: Any, **options: Any) -> None:
+                super().__init__(*arguments, **(options | {"disable": True}))
+
+        self._lacks_weights = True
         try:
-            if not self._missing_weights:
-                files = list_repo_files(self.name)
-                weights = next(
-                    (n for n in (*WEIGHT_FILES, ONNX_FILE) if n in files), WEIGHT_FILES[0]
+            with self._explained():
+                return Path(
+                    snapshot_download(
+                        self.name, allow_patterns=list(_SMALL_FILES), tqdm_class=Hidden
+                    )
                 )
-                self._missing_weights = [weights, _SHARDS.get(weights, weights)]
-            return Path(snapshot_download(self.name, allow_patterns=patterns))
+        except ModelError:
+            # Without a network, a vocabulary that was fetched before still serves.
+            if cached := self._cached(with_weights=False):
+                return cached
+            raise
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # the client's errors share no base class
             cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
             raise self._not_found(f"the Hub did not supply it ({cause})") from error

@@ -1,5 +1,7 @@
 """Tensors on disk: the table of their names, and reading and writing them as NumPy arrays."""
 
+import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -66,12 +68,17 @@ def _translate(name: str, table: Mapping[str, str]) -> str | None:
     return found and f"{found.format(*_LAYER_NUMBER.findall(module))}.{leaf}"
 
 
-def read_weights(folder: Path) -> Tensors:
-    """Every tensor that we know, in float32, under our names."""
+def read_weights(folder: Path, mapped: bool = False) -> Tensors:
+    """Every tensor that we know, in float32, under our names.
+
+    If `mapped`, they may be read-only views of the file, for a caller that makes its own copy.
+    """
     tensors: Tensors = {}
     for path in _weight_files(folder):
         try:
-            stored = _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path)
+            stored = (
+                _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path, mapped)
+            )
         except Exception as error:  # a damaged file can fail in any way
             cause = next(iter(str(error).splitlines()), type(error).__name__)
             raise ModelError(f"{path} cannot be read ({cause}). Fetch it again.") from error
@@ -122,9 +129,11 @@ def _weight_files(folder: Path) -> list[Path]:
     raise ModelError(f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin.")
 
 
-def _read_safetensors(path: Path) -> Tensors:
-    with safetensors.safe_open(path, "np") as file:
-        names = file.keys()
+def _read_safetensors(path: Path, mapped: bool) -> Tensors:
+    with safetensors.safe_open(path, "np") as file:  # which also checks the header
+        # Windows cannot replace a file that is mapped.
+        views = _views(path) if mapped and os.name == "posix" else {}
+        names = set(file.keys()) - views.keys()
         narrow = {name for name in names if file.get_slice(name).get_dtype() == "BF16"}
         tensors = {name: file.get_tensor(name) for name in names if name not in narrow}
     # NumPy has no bfloat16, which is the upper half of a float32.
@@ -132,7 +141,18 @@ def _read_safetensors(path: Path) -> Tensors:
         if name in narrow:
             bits = np.frombuffer(raw["data"], dtype="<u2").astype(np.uint32) << 16
             tensors[name] = bits.view(np.float32).reshape(raw["shape"])
-    return tensors
+    return dict(sorted((tensors | views).items()))
+
+
+def _views(path: Path) -> Tensors:
+    """The library has no way to give NumPy a tensor without copying it."""
+    content = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    return {
+        name: content[start:][slice(*entry["data_offsets"])].view("<f4").reshape(entry["shape"])
+        for name, entry in json.loads(content[8:start].tobytes()).items()
+        if name != "__metadata__" and entry["dtype"] == "F32"
+    }
 
 
 def _read_pickle(path: Path) -> Tensors:

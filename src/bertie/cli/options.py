@@ -1,9 +1,12 @@
 """The flags. Each has the name of its setting, and None leaves the choice to the library."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from bertie.errors import InputError
 
 
 def _panel(name: str) -> Any:
@@ -211,3 +214,18 @@ HeadTask = Annotated[
     _main("What a fine-tuned head does: classify, multilabel, regress or tag.", metavar="NAME"),
 ]
 Labels = Annotated[str | None, _main("The head's labels, in order.", metavar="LIST")]
+
+
+def as_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags that were given, as the library takes them."""
+    given = {name: value for name, value in flags.items() if value is not None and name != "json"}
+    if layers := given.get("layers"):
+        try:
+            given["layers"] = [int(layer) for layer in layers.split(",")]
+        except ValueError:
+            raise InputError(f"--layers takes numbers and commas, not {layers!r}.") from None
+    if labels := given.get("labels"):
+        given["labels"] = [label.strip() for label in labels.split(",")]
+    if texts := given.pop("texts", None):
+        given["inputs"] = texts
+    return given

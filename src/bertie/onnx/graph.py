@@ -14,7 +14,6 @@ _RUNTIME_OPERATORS = (
     "BiasGelu",
     "MatMulIntegerToFloat",
     "MultiHeadAttention",
-    "SkipLayerNormalization",
 )
 _LARGE_BYTES = 2**12
 

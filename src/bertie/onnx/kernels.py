@@ -64,9 +64,7 @@ class Standard:
 
 
 class Fused(Standard):
-    def add_and_norm(self, x: str, bias: Array, residual: str, gain: Array, shift: Array) -> str:
-        epsilon = self.config.layer_norm_eps
-        return self.graph("SkipLayerNormalization", x, residual, gain, shift, bias, epsilon=epsilon)
+    """Not SkipLayerNormalization, which on a CPU takes twice as long as its parts."""
 
     def activate(self, x: str, bias: Array) -> str:
         if ACTIVATIONS[self.config.hidden_act] != "gelu":

@@ -24,9 +24,9 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if isinstance(source, Graph):
             model, arrays = source.model(whole=False)
-            self._weights = [onnxruntime.OrtValue.ortvalue_from_numpy(a) for a in arrays.values()]
+            weights = [onnxruntime.OrtValue.ortvalue_from_numpy(a) for a in arrays.values()]
             if arrays:
-                options.add_external_initializers(list(arrays), self._weights)
+                options.add_external_initializers(list(arrays), weights)
             self._session = _start(model.SerializeToString(), options)
             return
         try:

@@ -49,7 +49,7 @@ class Runners:
 
     def _weights(self) -> Tensors:
         with self._lock:
-            self._tensors = self._tensors or self._folder.tensors()
+            self._tensors = self._tensors or self._folder.tensors(mapped=True)
             return self._tensors
 
     def _build(self, outputs: Outputs, options: InferenceSettings) -> Runner:
@@ -68,7 +68,7 @@ class Runners:
         from bertie.nn.runner import TorchRunner
 
         device = pick_device(options.device)
-        network = Network.from_tensors(folder.config, outputs, self._weights(), folder.name)
+        network = Network.from_tensors(folder.config, outputs, folder.tensors(), folder.name)
         return TorchRunner(network.to(device).eval())
 
     def _exported(self, outputs: Outputs, options: InferenceSettings) -> Runner:
