@@ -135,3 +135,20 @@ def test_standard_input(cli, classifier, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
     printed = json_lines(cli("predict", classifier.path, "--input", "-")[1])
     assert [row["label"] for row in printed] == ["billing", "bug", "delivery"]
+
+
+def test_odd_values_and_names_survive(classifier, tmp_path, monkeypatch):
+    frame = pd.DataFrame(
+        {"text": ["van", "bug"], "day": [datetime.date(1850, 1, 1)] * 2},
+        pd.Index(["T1", "T2"], name="ticket"),
+    )
+    monkeypatch.setenv("HOME", str(tmp_path))
+    classifier.predict(frame, out="~/out.xlsx")
+    row = read_back(tmp_path / "out.xlsx")[0]
+    assert (row["ticket"], row["day"]) == ("T1", "1850-01-01")
+    with pytest.raises(bertie.InputError, match="would replace the input"):
+        classifier.predict(input="~/out.xlsx", out=tmp_path / "out.xlsx")
+    rows = [{"text": "van", "n": 2**53 + 1}, {"text": "bug", "n": float("nan")}]
+    for suffix, expected in ((".parquet", [str(2**53 + 1), "nan"]), (".jsonl", [2**53 + 1, None])):
+        classifier.predict(rows, out=(out := tmp_path / ("n" * 240 + suffix)))
+        assert [row["n"] for row in read_back(out)] == expected

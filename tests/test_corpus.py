@@ -150,3 +150,19 @@ def test_vocab_covers_its_corpus_and_loads_in_transformers(cased, write, tmp_pat
     assert theirs(PARAGRAPHS[0], add_special_tokens=False).input_ids == ids
     with pytest.raises(bertie.InputError, match="--overwrite"):
         bertie.vocab(tmp_path / "a.txt", tmp_path / "v")
+
+
+def test_the_text_is_neither_written_over_nor_mixed_with_our_output(pretrained, prepare, tmp_path):
+    texts = tmp_path / "project/corpus"
+    texts.mkdir(parents=True)
+    (texts / "a.txt").write_text(BY_SENTENCE)
+    alone = prepare(texts)
+    bertie.vocab(texts, texts / "vocab", vocab_size=80)
+    assert prepare(texts) == alone
+    with pytest.raises(bertie.InputError, match="holds the text itself"):
+        bertie.prepare(texts, texts, vocab=pretrained)
+    with pytest.raises(bertie.InputError, match="which it did not make"):
+        bertie.pretrain(texts, texts.parent, model=pretrained)
+    (texts / "b.txt.gz").write_bytes(gzip.compress(BY_SENTENCE.encode() * 999)[:-20])
+    with pytest.raises(bertie.InputError, match=r"b\.txt\.gz cannot be read"):
+        prepare(texts)

@@ -164,7 +164,7 @@ def test_added_tokens_survive_loading_and_saving(copy_of_pretrained, tmp_path):
 def test_a_cached_model_loads_without_the_network(monkeypatch):
     online = bertie.embed("tiny", TEXT)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("used the network"))
-    monkeypatch.setattr("huggingface_hub.list_repo_files", pytest.fail)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", pytest.fail)
     assert np.array_equal(bertie.embed("tiny", TEXT), online)
 
 
@@ -172,7 +172,7 @@ def test_an_unknown_name_lists_the_short_names(monkeypatch):
     def offline(name):
         raise OSError("no route")
 
-    monkeypatch.setattr("huggingface_hub.list_repo_files", offline)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
     with pytest.raises(bertie.ModelError, match=r"no such folder.*no route.*'minilm'"):
         bertie.load("my-modle")
 

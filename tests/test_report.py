@@ -79,6 +79,6 @@ def test_many_classes_are_listed_and_a_few_are_a_matrix():
 def test_a_mistake_deep_in_a_long_text_is_shown():
     text = "word " * 2000 + "Oslo" + " word" * 2000
     shown = tables.mistake(1, Mistake(0.0, text, [Span(10_000, 10_004, "LOC")], []))
-    assert ("Oslo", "LOC") in shown["expected"]
+    assert ("Oslo", "LOC", True) in shown["expected"]
     assert "Oslo" in shown["found"][-1][0]
-    assert sum(len(part) for part, _ in shown["expected"]) < 1000
+    assert sum(len(part) for part, *_ in shown["expected"]) < 1000

@@ -154,3 +154,14 @@ def test_a_process_killed_while_saving_resumes_bit_for_bit(
     cli(*command, "--out", tmp_path / "whole")
     weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken")]
     assert weights[0] == weights[1]
+
+
+def test_an_ended_run_never_answers_for_another_test_file_or_model(
+    pretrained, classifier, tmp_path
+):
+    settings = {"model": pretrained, "max_steps": 1, "resume": True}
+    bertie.finetune(topic_rows(9), tmp_path, test=topic_rows(3), **settings)
+    with pytest.raises(bertie.InputError, match="changed since: 'test'"):
+        bertie.finetune(topic_rows(9), tmp_path, test=topic_rows(6), **settings)
+    bertie.export(classifier, tmp_path, overwrite=True)
+    assert not {"run.json", "report.html", "README.md"} & {path.name for path in tmp_path.iterdir()}

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import bertie
 from bertie.formats.sources import read_table
 from bertie.settings import ReadSettings
-from bertie.tasks.reading import read_labelled
+from bertie.tasks.embed import Embed
+from bertie.tasks.reading import Unlabelled, read_labelled
 
 ROWS = [
     ("The café charged me twice, again", "billing"),
@@ -262,3 +263,51 @@ def test_a_data_set_of_the_datasets_library_has_its_class_names(tmp_path, monkey
 def test_records_beyond_the_limits_are_refused(name, content, message, write):
     with pytest.raises(bertie.InputError, match=message):
         read(write(name, content))
+
+
+def unlabelled(source, remembered=None):
+    table = Unlabelled(Embed, source, ReadSettings(), remembered or {})
+    return [record.text for record, _ in table.checked_rows()]
+
+
+def test_two_stray_quotes_that_join_rows_are_pointed_out(write, capsys):
+    read(write("a.csv", 'text,label\n"it broke,a\nfine,b\nmy screen is 15",a\ngood,b\n'))
+    assert capsys.readouterr().err.count("lines 2 to 4 are read as one row") == 1
+    read(write("a.csv", 'text,label\n"Hello, you\nthanks",a\ngood,b\n'))
+    assert "one row" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("frame.csv", ",text\n0,my van\n1, a crash\n"),
+        ("piped", "id,text,Customer Satisfaction Rating\n1,my van,5\n2, a crash,4\n"),
+        ("one-column", "text\nmy van\n a crash\n"),
+        (
+            "wrapped.json",
+            '{"description": "May", "data": [{"text": "my van"}, {"text": " a crash"}]}',
+        ),
+    ],
+)
+def test_no_row_is_taken_for_a_title_or_lost_in_a_wrapper(name, content, write):
+    assert unlabelled(write(name, content)) == ["my van", " a crash"]
+
+
+def test_a_header_that_we_do_not_know_beats_a_value_that_we_do(write):
+    rows = (
+        "Nr;Anliegen;Typ;Notiz\n1;my van;Bug;\n2;a crash;Question;x\n3;a fee;Bug;y\n4;a b;Bug;z\n"
+    )
+    table = read_table(write("a.csv", rows), ReadSettings(), labelled=False)
+    assert (table.columns[1], len(table.rows)) == ("Anliegen", 4)
+
+
+def test_remembered_columns_never_pick_ids_or_half_a_text(write):
+    numbered = {"text": ["1"], "label": ["2"]}
+    assert unlabelled(write("a.csv", "1000,my van\n1001,a crash\n"), numbered) == [
+        "my van",
+        "a crash",
+    ]
+    with pytest.raises(bertie.InputError, match="lacks 'subject'"):
+        unlabelled([{"Subject line": "a", "body": "b"}], {"text": ["subject", "body"]})
+    with pytest.raises(bertie.InputError, match="found no text"):
+        unlabelled([{"id": 7}])

@@ -20,6 +20,8 @@ from bertie.weights import Tensors, read_weights, write_weights
 FORMAT_VERSION = 1
 # The `model_type` of models that transformers would compute differently, so that it refuses them.
 OWN_MODEL_TYPE = "bertie"
+REPORT_NAME, CARD_NAMES = "report.html", ("README.md", "MODEL_CARD.md")
+CARD_MARK = "<!-- written by bertie -->"
 _MODEL_FILES = ("config.json", ONNX_FILE, *WEIGHT_FILES, *TOKENIZER_FILES, *SENTENCE_FILES)
 
 
@@ -155,7 +157,7 @@ def staged_model(out: Path) -> Iterator[Path]:
             ]
             for path in files:
                 flush_to_disk(scratch / path)
-            for name in _MODEL_FILES:
+            for name in (*_MODEL_FILES, *_records_of_its_run(out)):
                 (out / name).unlink(missing_ok=True)
             for path in sorted(files, key=lambda path: str(path) == "config.json"):
                 (out / path).parent.mkdir(exist_ok=True)
@@ -165,3 +167,14 @@ def staged_model(out: Path) -> Iterator[Path]:
     finally:
         if is_new and out.is_dir() and not any(out.iterdir()):
             out.rmdir()
+
+
+def _records_of_its_run(folder: Path) -> list[str]:
+    """The files that describe the model in `folder`, and would mislead beside another."""
+    if not (folder / "config.json").exists():
+        return []
+    return ["run.json", REPORT_NAME, *filter(lambda name: is_our_card(folder / name), CARD_NAMES)]
+
+
+def is_our_card(path: Path) -> bool:
+    return path.is_file() and CARD_MARK.encode() in path.read_bytes()

@@ -27,7 +27,11 @@ def write_start(folder):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "the", "van", "bug", "."]
     shape = {"hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 16}
     config = transformers.BertConfig(
-        len(words), num_hidden_layers=1, num_attention_heads=2, initializer_range=0.5, **shape
+        vocab_size=len(words),
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        initializer_range=0.5,
+        **shape,
     )
     transformers.set_seed(0)
     transformers.BertForPreTraining(config).save_pretrained(folder)

@@ -19,7 +19,7 @@ from bertie.corpus.layouts import (
 from bertie.errors import InputError, counted, listed
 from bertie.formats.binary import HUB_PREFIX
 from bertie.formats.columns import choose_columns
-from bertie.formats.decoding import UNDECODED, InputFile
+from bertie.formats.decoding import UNDECODED, InputFile, NotTextError
 from bertie.formats.records import Dataset
 from bertie.formats.sources import Source, holds_json, open_table
 from bertie.notes import note, warn
@@ -55,10 +55,10 @@ class RawCorpus:
             for index, source in enumerate(self._sources):
                 try:
                     passages = self._open(source)
-                except _NotTextError as error:
+                except NotTextError:
                     if len(self._sources) == 1:
                         raise
-                    not_text.append(error.name)
+                    not_text.append(str(source))
                     continue
                 for count, passage in enumerate(passages):
                     characters += len(passage.text)
@@ -87,10 +87,7 @@ class RawCorpus:
         file = InputFile(source, settings.encoding)
         if file.kind == "Parquet file" or file.suffix in (".xlsx", ".xls", ".xlsm", ".ods"):
             return self._from_table(file)
-        try:
-            head = file.head()
-        except InputError as error:
-            raise _NotTextError(file.name, str(error)) from None
+        head = file.head()
         is_table = (
             file.suffix in _TABLE_SUFFIXES or settings.delimiter or holds_json(head, file.suffix)
         )
@@ -138,12 +135,6 @@ class RawCorpus:
             note(f"{name}{' and files like it' * (len(self._sources) > 1)}: {how}.")
 
 
-class _NotTextError(InputError):
-    def __init__(self, name: str, message: str) -> None:
-        super().__init__(message)
-        self.name = name
-
-
 def _prose(text: str, settings: CorpusSettings) -> Iterable[Passage]:
     parts = (part for line in text.split("\n") for part in cut_text(line))
     return (Passage(part, is_sentence=settings.lines == "sentences") for part in parts)
@@ -160,6 +151,9 @@ def _expanded(source: Source, out: Path | None) -> list[Source]:
     matches = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
     ours = None if out is None or path.resolve().is_relative_to(out.resolve()) else out.resolve()
     files = [m for m in matches if m.is_file() and not (ours and m.resolve().is_relative_to(ours))]
+    # Vocabularies, prepared corpora and models are no part of the text beside them.
+    made = {file.parent for file in files if file.name == "tokenizer_config.json"}
+    files = [file for file in files if made.isdisjoint(file.parents)]
     if not files:
         raise InputError(f"Found no file at {str(source)[:200]}. Check the path or the pattern.")
     return list(files)

@@ -102,23 +102,24 @@ def _last_filled(row: Row) -> int:
 def _first_table_row(rows: list[Row], names: Collection[str]) -> int:
     """Passes over titles: rows at the top that are emptier than the table, or above known names."""
     width, top = usual_width(rows), rows[:_MOST_TITLE_ROWS]
-    filled = [sum(map(bool, _texts(row))) for row in top]
     usual = Counter(sum(map(bool, _texts(row))) for row in rows).most_common(1)[0][0]
+    # A data frame's index has no name, so its header has an empty first cell.
+    filled = [len(cells) if all(cells[1:]) else sum(map(bool, cells)) for cells in map(_texts, top)]
+    full = [
+        i for i, row in enumerate(top) if filled[i] >= min(usual, 2) and len(row.cells) >= width
+    ]
 
     def is_known_header(index: int) -> bool:
-        row = top[index]
-        known = {cell for cell in _texts(row) if column_key(cell) in names}
-        spans_table = filled[index] >= usual or (filled[index] > 1 and len(row.cells) >= width)
+        known = {cell for cell in _texts(top[index]) if column_key(cell) in names}
+        spans_table = filled[index] >= usual or index in full
         if not (known and spans_table) or index == 0:
             return bool(known and spans_table)
-        # Lower down, a known name may be only a label that other rows have too.
+        # Lower down, a known name may be only a value, under a header that we do not know.
         recurs = known <= {cell for later in rows[index + 1 :] for cell in _texts(later)}
-        return not recurs and (len(known) > 1 or filled[index - 1] < usual)
+        is_first_whole_row = all(count < usual for count in filled[:index])
+        return not recurs and (len(known) > 1 or is_first_whole_row)
 
-    full = (
-        i for i, row in enumerate(top) if filled[i] >= min(usual, 2) and len(row.cells) >= width
-    )
-    return next(filter(is_known_header, range(len(top))), next(full, 0))
+    return next(filter(is_known_header, range(len(top))), full[0] if full else 0)
 
 
 def _is_header(first: Row, rest: list[Row], names: Collection[str]) -> bool:

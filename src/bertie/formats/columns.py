@@ -108,14 +108,17 @@ def _by_name(
     return []
 
 
-def _text_by_cells(table: Table, free: list[int]) -> int:
-    def is_prose(index: int) -> bool:
-        cells = [str(cell) for cell in table.values(index)[:_SAMPLE_ROWS]]
-        # Scripts without spaces have no words to count.
-        wordy = sum(" " in cell.strip() or not cell.isascii() for cell in cells)
-        return wordy > len(cells) / 2 and len(set(cells)) > len(cells) / 2
+def is_prose(table: Table, column: int) -> bool:
+    cells = [str(cell) for cell in table.values(column)[:_SAMPLE_ROWS]]
+    # Scripts without spaces have no words to count.
+    wordy = sum(" " in cell.strip() or not cell.isascii() for cell in cells)
+    return wordy > len(cells) / 2 and len(set(cells)) > len(cells) / 2
 
-    return _only(table, free if len(free) == 1 else list(filter(is_prose, free)), "--text")
+
+def _text_by_cells(table: Table, free: list[int]) -> int:
+    if len(free) > 1 or any(column_key(table.columns[index]) in ID_NAMES for index in free):
+        free = [index for index in free if is_prose(table, index)]
+    return _only(table, free, "--text")
 
 
 def _label_by_cells(table: Table, free: list[int]) -> list[int]:

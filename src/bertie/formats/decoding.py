@@ -47,6 +47,10 @@ _SCANNED_BLOCKS = 256
 UNDECODED = re.compile("[\udc80-\udcff]")
 
 
+class NotTextError(InputError):
+    """The file is whole, but of another kind."""
+
+
 class InputFile:
     """Can be read any number of times, even when it is a pipe."""
 
@@ -78,7 +82,7 @@ class InputFile:
     def stretches(self, longest: int) -> Iterator[str]:
         """Lines with their line feeds, a longer one in parts. Bad bytes match `UNDECODED`."""
         if self.kind != "text":
-            raise InputError(f"{self.name} is a {self.kind}. Save its text as UTF-8, or as CSV.")
+            raise NotTextError(f"{self.name} is a {self.kind}. Save its text as UTF-8, or as CSV.")
         # A CRLF that was converted twice is still one line end.
         doubled = b"\r\r\n" in self._start
         with self.open_bytes() as file:
@@ -115,7 +119,9 @@ class InputFile:
                 break
         head = "".join(parts)
         if head.count("\0") > len(head) // 100 + 3:
-            raise InputError(f"{self.name} is not text. Save it as UTF-8, or name its --encoding.")
+            raise NotTextError(
+                f"{self.name} is not text. Save it as UTF-8, or name its --encoding."
+            )
         return head
 
     def undecodable(self, line: int) -> InputError:

@@ -3,18 +3,20 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 
 from bertie.formats.cells import SAMPLE_ROWS, has_names, is_filled, table_of_cells, usual_width
 from bertie.formats.decoding import InputFile
 from bertie.formats.limits import LONGEST_RECORD, too_long
 from bertie.formats.records import OpenTable, Row, column_key
+from bertie.notes import warn
 from bertie.settings import ReadSettings
 
 # The comma is last because on a tie it is the likeliest to belong to the text.
 _DELIMITERS = "\t;|,"
 _MOST_LOOSE_QUOTES = 200  # bounds the time that one broken line can take
+_MOST_DOUBTS = 5
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
 
 
@@ -30,10 +32,21 @@ def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[st
     delimiter = delimiter or _guess_delimiter(sample, likely, names, file.name)
     literal = _quotes_are_text(sample, delimiter)
 
+    padded = _has_spaces_after(sample, delimiter)
+    doubted: set[int] = set()
+
+    def doubt(first: int, last: int) -> None:
+        if first not in doubted and len(doubted) < _MOST_DOUBTS:
+            doubted.add(first)
+            warn(
+                f"{file.name}: lines {first} to {last} are read as one row, since a quote mark "
+                "joins them, but they look like rows of their own. If they are, remove the mark."
+            )
+
     def rows() -> Iterator[Row]:
         if literal:
             return split_literally(lines(), delimiter)
-        return _split_quoted(lines(), delimiter, file.name)
+        return _split_quoted(lines(), delimiter, file.name, padded, doubt)
 
     return table_of_cells(file.name, rows, settings.header, names, delimiter)
 
@@ -50,8 +63,25 @@ def _quotes_are_text(lines: list[str], delimiter: str) -> bool:
     return regular and any('"' in cell and cell[0] != '"' for cells in rows for cell in cells)
 
 
-def _split_quoted(lines: Iterable[str], delimiter: str, source: str) -> Iterator[Row]:
-    """A line whose quoting is broken is split literally, so it cannot swallow those after it."""
+def _has_spaces_after(lines: list[str], delimiter: str) -> bool:
+    """True for the style `a, b`. In any other file, a cell's spaces are its own."""
+    spaced = [
+        line.count(delimiter) == line.count(delimiter + " ") for line in lines if delimiter in line
+    ]
+    return delimiter in ",;" and sum(spaced) > 0.8 * len(spaced)
+
+
+def _split_quoted(
+    lines: Iterable[str],
+    delimiter: str,
+    source: str,
+    padded: bool = True,
+    doubt: Callable[[int, int], None] = lambda first, last: None,
+) -> Iterator[Row]:
+    """A line whose quoting is broken is split literally, so it cannot swallow those after it.
+
+    Two stray marks make valid quoting. `doubt` is told the lines of a row that looks like that.
+    """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_RECORD))
     remaining, number = iter(lines), 1
     put_back: deque[str] = deque()
@@ -69,10 +99,12 @@ def _split_quoted(lines: Iterable[str], delimiter: str, source: str) -> Iterator
     while True:
         try:
             for cells in csv.reader(
-                feed(), delimiter=delimiter, strict=True, skipinitialspace=delimiter in ",;"
+                feed(), delimiter=delimiter, strict=True, skipinitialspace=padded
             ):
                 if len(taken) > 1 and delimiter == "\t" and _are_rows(taken, len(cells)):
                     raise csv.Error
+                if len(taken) > 1 and _resemble_rows(taken, cells, delimiter):
+                    doubt(number, number + len(taken) - 1)
                 yield Row(number, cells)
                 number += len(taken)
                 taken.clear()
@@ -87,6 +119,13 @@ def _split_quoted(lines: Iterable[str], delimiter: str, source: str) -> Iterator
 def _are_rows(lines: list[str], width: int) -> bool:
     """Lines that each have every tab of a row are rows, whatever their quote marks suggest."""
     return width > 1 and all(line.count("\t") == width - 1 for line in lines if line.strip())
+
+
+def _resemble_rows(lines: list[str], cells: list[str], delimiter: str) -> bool:
+    whole = sum(line.count(delimiter) == len(cells) - 1 for line in lines) >= 0.8 * len(lines)
+    # A few lines of prose may well have a comma each, but a space follows those.
+    tight = all(delimiter + " " not in line for line in lines)
+    return len(cells) > 1 and whole and (len(lines) > 3 or tight)
 
 
 def _split_broken(line: str, delimiter: str) -> list[str]:

@@ -77,6 +77,11 @@ def json_lines(file: InputFile) -> Numbered:
 def rows_of_frame(frame: Any) -> Iterable[Any]:
     """The rows of a pandas or polars frame or an Arrow table. Anything else is given back."""
     if hasattr(frame, "notna") and hasattr(frame, "columns"):
+        frame = (
+            frame.reset_index()
+            if set(frame.index.names).isdisjoint([None, *frame.columns])
+            else frame
+        )
         frame = frame.astype(object).where(frame.notna(), None).to_dict("records")
     for method in ("to_dicts", "to_pylist"):
         if hasattr(frame, method):

@@ -44,7 +44,7 @@ class Survey:
             if isinstance(cell, str):
                 self._longest_cell = max(self._longest_cell, len(cell))
             has_zone = getattr(cell, "tzinfo", None) is not None
-            if has_zone or (isinstance(cell, int) and abs(cell) >= 2**63):
+            if has_zone or (isinstance(cell, int) and abs(cell) >= 2**53):
                 types.add(str)
             elif cell is not None:
                 types.add(type(cell))
@@ -122,7 +122,7 @@ def _write_workbook(path: Path, names: list[str], rows: Rows) -> None:
                 sheet.write_boolean(row, column, value)
             elif is_number or (isinstance(value, int) and abs(value) < 10**_SHEET_DIGITS):
                 sheet.write_number(row, column, value)
-            elif type(value) in formats and getattr(value, "tzinfo", None) is None:
+            elif type(value) in formats and _is_sheet_time(value):
                 sheet.write_datetime(row, column, value, formats[type(value)])
             elif len(text := _as_text(value)) > _SHEET_CELL:
                 raise _too_big_for_a_sheet()
@@ -139,6 +139,11 @@ def _write_workbook(path: Path, names: list[str], rows: Rows) -> None:
             book.close()
         except FileCreateError as error:
             raise error.args[0] from None
+
+
+def _is_sheet_time(value: Any) -> bool:
+    """A sheet has no time zones, and no day before 1900."""
+    return getattr(value, "tzinfo", None) is None and getattr(value, "year", 1900) >= 1900
 
 
 def _write_parquet(path: Path, names: list[str], rows: Rows, kinds: list[type], kept: Any) -> None:

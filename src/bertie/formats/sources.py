@@ -22,12 +22,16 @@ from bertie.formats.objects import (
 )
 from bertie.formats.records import OpenTable, Row, Table, column_key
 from bertie.formats.squad import flatten_squad, is_squad
+from bertie.formats.tagged import SPAN_NAMES
+from bertie.notes import note
 from bertie.settings import ReadSettings
 
 # A path, `hf:NAME`, a list of dicts, or a data frame.
 Source = Any
 
+IN_MEMORY = "the data"  # what messages call a list or a frame
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_LISTS_WITHIN_A_ROW = {*SPAN_NAMES, "answers", "choices", "options"}
 
 
 def read_table(
@@ -49,7 +53,7 @@ def open_table(
             return open_hub_dataset(str(source))
         source = InputFile(Path(source).expanduser(), settings.encoding)
     if not isinstance(source, InputFile):
-        return table_of_list("the data", rows_of_frame(source))
+        return table_of_list(IN_MEMORY, rows_of_frame(source))
 
     given = [*as_list(settings.text), *as_list(settings.text_pair), *as_list(settings.label)]
     expected = {
@@ -71,6 +75,7 @@ def open_table(
         return conll.read_conll(source.lines(), source.name).reopened()
     is_table = labelled or given or settings.delimiter or settings.header
     if not is_table and suffix in (".txt", "") and not _starts_with_header(head, expected):
+        note(f"{source.name}: each line is read as a text. If it is a table, add --header.")
         return OpenTable(
             source.name, ["text"], lambda: (Row(n, [x]) for n, x in enumerate(source.lines(), 1))
         )
@@ -84,9 +89,12 @@ def holds_json(head: str, suffix: str) -> bool:
 
 def _starts_with_header(head: str, expected: Collection[str]) -> bool:
     """Tells a piped or misnamed table from a text on each line."""
-    cells = [column_key(cell.strip('"')) for cell in re.split("[,;\t|]", head.partition("\n")[0])]
+    first = head.partition("\n")[0]
+    cells = [column_key(cell.strip('"')) for cell in re.split("[,;\t|]", first)]
     known = [cell in expected or cell in KNOWN_NAMES for cell in cells]
-    return len(cells) > 1 and any(known) and all(len(cell) < 20 for cell in cells)
+    if len(cells) == 1:
+        return cells[0] in expected or cells[0] == "text"
+    return all(known) or (any(known) and not re.search("[,;] ", first))
 
 
 def _open_json(file: InputFile, head: str) -> OpenTable:
@@ -94,10 +102,23 @@ def _open_json(file: InputFile, head: str) -> OpenTable:
         return table_of_objects(file.name, lambda: json_lines(file))
     value = parse_json(file)
     if isinstance(value, dict):
-        # An export often wraps its rows in one key, beside a count or a version.
-        lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        is_one_row = any(column_key(key) in KNOWN_NAMES - {"id"} for key in value)
-        value = lists[0] if len(lists) == 1 and not is_one_row else [value]
+        value = _unwrapped(value)
     if is_squad(value):
         return flatten_squad(value, file.name)
     return table_of_list(file.name, value if isinstance(value, list) else [value])
+
+
+def _unwrapped(value: dict[str, Any]) -> list[Any]:
+    """An export often wraps its rows in one key, beside a count or a description."""
+
+    def has_known_field(row: dict[str, Any]) -> bool:
+        return any(column_key(key) in KNOWN_NAMES - {"id"} for key in row)
+
+    lists = [
+        rows
+        for key, rows in value.items()
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict)
+        if column_key(key) not in _LISTS_WITHIN_A_ROW
+    ]
+    wraps = len(lists) == 1 and (has_known_field(lists[0][0]) or not has_known_field(value))
+    return lists[0] if wraps else [value]

@@ -22,7 +22,7 @@ from bertie.settings import ReadSettings
 
 _WORD_NAMES = ("words", "tokens")
 _TAG_NAMES = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos")
-_SPAN_NAMES = ("entities", "spans", "ents", "annotations", "labels", "label")
+SPAN_NAMES = ("entities", "spans", "ents", "annotations", "labels", "label")
 _TYPE_KEYS = ("label", "type", "entity", "entity_group", "tag")
 
 
@@ -37,7 +37,7 @@ def word_column(table: Table, settings: ReadSettings) -> int | None:
 def holds_tagged_text(table: Table) -> bool:
     if word_column(table, ReadSettings()) is not None and table.find(*_TAG_NAMES) is not None:
         return True
-    column = table.find(*_SPAN_NAMES)
+    column = table.find(*SPAN_NAMES)
     cells = [] if column is None else map(as_structure, table.values(column))
     return any(isinstance(c, list) and c and isinstance(c[0], dict | list | tuple) for c in cells)
 
@@ -45,7 +45,7 @@ def holds_tagged_text(table: Table) -> bool:
 def read_tagged(table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
     """Labels are lists of `Span`, whatever the form or the tagging scheme."""
     words = word_column(table, settings)
-    names = _SPAN_NAMES if words is None else _TAG_NAMES
+    names = SPAN_NAMES if words is None else _TAG_NAMES
     given = as_list(settings.label)
     label = table.index(given[0], "--label") if given and labelled else table.find(*names)
     if labelled and label is None:

@@ -15,7 +15,7 @@ def check_destination(out: Path, suffixes: Sequence[str], source: Any) -> None:
     if out.suffix.lower() not in suffixes or (out.is_dir() if out.suffix else out.is_file()):
         kinds = ", ".join(filter(None, suffixes)) + ", or a folder" * ("" in suffixes)
         raise InputError(f"--out must be a file that ends in {kinds}, not {out}.")
-    if isinstance(source, str | Path) and Path(source).resolve() == out.resolve():
+    if isinstance(source, str | Path) and Path(source).expanduser().resolve() == out.resolve():
         raise InputError(f"--out would replace the input, {out}. Choose another name.")
 
 

@@ -9,14 +9,12 @@ import jinja2
 import numpy as np
 
 from bertie.files import whole_file
+from bertie.folder import CARD_MARK, CARD_NAMES, REPORT_NAME, is_our_card
 from bertie.notes import note
 from bertie.progress import duration
 from bertie.reports import tables
 from bertie.reports.facts import RunFacts
 from bertie.tasks.confidence import reliability
-
-REPORT_NAME = "report.html"
-_CARD_MARK = "<!-- written by bertie -->"
 
 
 def write_report(folder: Path, facts: RunFacts) -> None:
@@ -51,11 +49,11 @@ def write_report(folder: Path, facts: RunFacts) -> None:
 
 def write_card(folder: Path, facts: RunFacts) -> None:
     """It quotes no training text. Someone else's README is never replaced."""
-    path = folder / "README.md"
-    if path.exists() and _CARD_MARK.encode() not in path.read_bytes():
-        path = folder / "MODEL_CARD.md"
+    path = folder / CARD_NAMES[0]
+    if path.exists() and not is_our_card(path):
+        path = folder / CARD_NAMES[1]
         note(f"{folder} has a README of its own, so the model card is {path.name}.")
-    _render("card.md", path, facts, mark=_CARD_MARK)
+    _render("card.md", path, facts, mark=CARD_MARK)
 
 
 def _render(template: str, path: Path, facts: RunFacts, **values: Any) -> None:

@@ -75,7 +75,8 @@ def mistake(line: int, wrong: Mistake) -> dict[str, Any]:
         if isinstance(side, str):
             return side
         own = [span for span in side if span in differing] or differing
-        return _excerpt(wrong.text, side, min((span.start for span in own), default=0))
+        parts = _excerpt(wrong.text, side, min((span.start for span in own), default=0))
+        return [(text, span and span.label, span in differing) for text, span in parts]
 
     return {
         "line": line,
@@ -91,13 +92,13 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _EXCERPT else text[:_EXCERPT] + "…"
 
 
-def _excerpt(text: str, spans: Sequence[Span], focus: int) -> list[tuple[str, str | None]]:
-    """Parts with their labels. An unmarked part has None."""
+def _excerpt(text: str, spans: Sequence[Span], focus: int) -> list[tuple[str, Span | None]]:
+    """Parts with their spans. An unmarked part has None."""
     place = 0 if len(text) <= _EXCERPT else max(focus - _EXCERPT // 3, 0)
     end = place + _EXCERPT
-    parts: list[tuple[str, str | None]] = [("…" * (place > 0), None)]
+    parts: list[tuple[str, Span | None]] = [("…" * (place > 0), None)]
     for span in sorted(spans):
         if place <= span.start < end:
-            parts += [(text[place : span.start], None), (text[span.start : span.end], span.label)]
+            parts += [(text[place : span.start], None), (text[span.start : span.end], span)]
             place = span.end
     return [*parts, (text[place:end] + "…" * (max(place, end) < len(text)), None)]

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from bertie.errors import InputError, Problem, counted, listed, suggestion
-from bertie.formats.columns import as_list, choose_columns
+from bertie.formats.columns import as_list, choose_columns, is_prose
 from bertie.formats.labels import kind_of_labels
 from bertie.formats.records import Dataset, OpenTable, Record, Table
-from bertie.formats.sources import Source, open_table, read_table
+from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
 from bertie.notes import note
 from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
@@ -93,7 +93,7 @@ class Unlabelled:
         whole.report_problems(self._settings.skip_bad_rows)
         if not count:
             raise InputError(f"{whole.source} has no usable rows. Check that it is the right file.")
-        if len(self.table.columns) > 1 and count > 1:
+        if len(self.table.columns) > 1 and (count > 1 or whole.source != IN_MEMORY):
             _describe(whole, count, self._kind)
 
 
@@ -118,6 +118,16 @@ def _with_columns(
     every = [name for columns in remembered.values() for name in as_list(columns)]
     if not table.named and not present(every):
         return settings
+    texts = as_list(remembered.get("text")) if settings.text is None else []
+    if not table.named and texts:
+        prose = {name for index, name in enumerate(table.columns) if is_prose(table, index)}
+        if prose and prose.isdisjoint(texts):
+            return settings
+    if 0 < len(absent := [name for name in texts if not present([name])]) < len(texts):
+        raise InputError(
+            f"The model was trained on the columns {listed(texts)}, and {table.source} lacks "
+            f"{listed(absent)}. Add it, or name the columns to read with --text."
+        )
     # A user who names the text has said all that there is to say of the input.
     roles = ["label"] if settings.text is not None else ["label", "text", "text_pair"]
     recalled = {

@@ -1,5 +1,6 @@
 """Predicting for any number of rows: one pass to check them all, and one to run and write."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -94,7 +95,9 @@ class PredictionJob:
 
         lines = (values(*row) for row in chain(head, rows))
         if as_json:
-            write_objects(out, (dict(zip(names, line, strict=True)) for line in lines))
+            write_objects(
+                out, (dict(zip(names, map(_finite, line), strict=True)) for line in lines)
+            )
             return
         kinds = [int if key in _WHOLE_NUMBERS else type(first[key]) for key in keys]
         kinds = [*self._survey.kinds(), *kinds, *[bool] * len(flags)]
@@ -110,3 +113,8 @@ def _distinct(columns: list[str], added: list[str]) -> list[str]:
             name = "predicted_" + name
         names.append(name)
     return names
+
+
+def _finite(cell: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(cell, float) and not math.isfinite(cell) else cell

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bertie.config import EncoderConfig
-from bertie.folder import ModelFolder
+from bertie.folder import REPORT_NAME, ModelFolder
 from bertie.notes import note
 from bertie.reports.facts import RunFacts
 from bertie.settings import FinetuneSettings, PretrainSettings, TrainSettings
@@ -91,11 +91,9 @@ def _facts(
 
 
 def _write(run: Run, options: TrainSettings, facts: RunFacts) -> None:
-    from bertie.reports.pages import REPORT_NAME, write_card, write_report
+    from bertie.reports.pages import write_card, write_report
 
     write_card(run.out, facts)
     if options.report:
         write_report(run.out, facts)
         note(f"The report is {run.out / REPORT_NAME}.")
-    else:
-        (run.out / REPORT_NAME).unlink(missing_ok=True)  # an earlier model's would mislead

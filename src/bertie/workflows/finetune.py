@@ -78,7 +78,7 @@ def _finetune(
     from bertie.workflows.fitting import Fitting
 
     fitting = Fitting(folder, task, options, run)
-    if (ended := fitting.prepare(records, held)) is not None:
+    if (ended := fitting.prepare(records, held, testing.records if testing else [])) is not None:
         return ended
     summary = fitting.train()
     run.group.on_main(lambda: fitting.save(training.columns))

@@ -50,7 +50,9 @@ class Fitting:
         self.network = network.to(device)
         self._runner = TorchRunner(self.network, options.token_budget)
 
-    def prepare(self, records: Sequence[Record], held: Sequence[Record]) -> dict[str, Any] | None:
+    def prepare(
+        self, records: Sequence[Record], held: Sequence[Record], tested: Sequence[Record]
+    ) -> dict[str, Any] | None:
         """Encodes the data and plans the run. Returns its summary if it has already ended."""
         options, config = self._options, self.network.encoder.config
         items = self.task.encode(records, self._folder.tokenizer)
@@ -67,7 +69,8 @@ class Fitting:
             labels=digest(
                 a for e in self._examples for a in (*e.targets.values(), *e.weights.values())
             ),
-            validation=digest([np.frombuffer(ascii([r.label for r in held]).encode(), np.uint8)]),
+            validation=_digest_of(held),
+            test=_digest_of(tested),
             model=self._starting_digest,
             task=self.task.to_config(),
             freeze=options.freeze,
@@ -136,6 +139,10 @@ class Fitting:
     def _results(self, items: Sequence[Encoded]) -> list[list[Arrays]]:
         predictor = Predictor(self.task, self._folder.tokenizer, self._runner)
         return self._run.group.map(predictor.run, items)
+
+
+def _digest_of(records: Sequence[Record]) -> str:
+    return digest(np.frombuffer(ascii((r.content, r.label)).encode(), np.uint8) for r in records)
 
 
 def _judged(

@@ -99,7 +99,7 @@ class Model:
         given = Inputs(inputs, input, pair if context is None else context, choice)
         job = self._job(given, settings, context is not None, out)
         if out is not None:
-            return job.write(Path(out))
+            return job.write(Path(out).expanduser())
         predictions = list(job.predictions())
         return predictions[0] if given.is_single else predictions
 
@@ -154,7 +154,7 @@ class Model:
         original, width = options.format == "original", task.width(self._folder.config)
         if out is not None:
             suffixes = JSON_SUFFIXES if original else vectors.EMBEDDING_SUFFIXES
-            check_destination(Path(out), suffixes, given.source)
+            check_destination(Path(out).expanduser(), suffixes, given.source)
         records = [r for r, _ in given.open(type(task), options, self._columns).checked_rows()]
         for record in records if original else ():
             split_at_separator(record)
@@ -162,7 +162,7 @@ class Model:
         if original and isinstance(task, Features):
             answers = [task.as_original(index, answer) for index, answer in enumerate(answers)]
         if out is not None:
-            vectors.write_embeddings(Path(out), answers, width)
+            vectors.write_embeddings(Path(out).expanduser(), answers, width)
         if not (details or original):
             pooled = not isinstance(task, Features)
             answers = (
@@ -187,7 +187,7 @@ class Model:
             raise InputError(f"--choice does not apply to {task.name}. Leave it out.")
         task = adjusted(task, options, self._folder)
         if out is not None:
-            check_destination(Path(out), prediction_suffixes(task), given.source)
+            check_destination(Path(out).expanduser(), prediction_suffixes(task), given.source)
         return PredictionJob(task, rows, lambda task: self._predictor(task, options))
 
     @property

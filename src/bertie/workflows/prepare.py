@@ -98,6 +98,11 @@ def _raw(corpus: Any, options: CorpusSettings, out: Path) -> RawCorpus:
     sources = as_sources(corpus)
     if prepared := [source for source in sources if is_prepared(source)]:
         raise InputError(f"{listed(prepared)} is already tokenised. Name the raw text.")
+    if any(
+        isinstance(s, str | Path) and Path(s).expanduser().resolve() == out.resolve()
+        for s in sources
+    ):
+        raise InputError(f"{out} holds the text itself. Choose another --out.")
     return RawCorpus(sources, options, out)
 
 

@@ -9,6 +9,7 @@ from bertie.config import EncoderConfig
 from bertie.corpus.reading import RawCorpus, as_sources
 from bertie.corpus.shards import Corpus
 from bertie.errors import InputError, counted
+from bertie.files import whole_file
 from bertie.folder import ModelFolder, load_tokenizer, write_folder
 from bertie.notes import note
 from bertie.settings import PathLike, PretrainSettings
@@ -26,6 +27,7 @@ from bertie.workflows.run import Run, digest, started_run
 from bertie.workflows.verdict import pretraining_verdict
 
 _DEFAULT_SIZE = "base"
+_OWN_CORPUS_MARK = ".made-by-pretrain"
 _MASKING_SETTINGS = (
     "sentence_loss",
     "mask_rate",
@@ -81,9 +83,19 @@ def _corpus(
         RawCorpus(sources, options, run.out),
         named or load_tokenizer(DEFAULT_VOCABULARY),
     )
-    # Done again on resuming, so that a change in the text is noticed.
-    run.group.on_main(lambda: tokenise(raw, tokenizer, run.out / "corpus", options.valid_share))
-    return Corpus(run.out / "corpus")
+    own = run.out / "corpus"
+
+    def prepare() -> None:
+        if own.exists() and not (own / _OWN_CORPUS_MARK).exists():
+            raise InputError(
+                f"The run would write to {own}, which it did not make. Choose another --out."
+            )
+        with whole_file(own / _OWN_CORPUS_MARK) as mark:
+            mark.touch()
+        tokenise(raw, tokenizer, own, options.valid_share)
+
+    run.group.on_main(prepare)  # again on resuming, so that a change in the text is noticed
+    return Corpus(own)
 
 
 def _train(
