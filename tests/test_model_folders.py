@@ -169,7 +169,7 @@ def test_a_cached_model_loads_without_the_network(monkeypatch):
 
 
 def test_an_unknown_name_lists_the_short_names(monkeypatch):
-    def offline(name):
+    def offline(name, **options):
         raise OSError("no route")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", offline)

@@ -106,7 +106,7 @@ Head = Annotated[
 ]
 DocumentContext = Annotated[
     bool | None,
-    _running("Tag each sentence amid its document.", "--document-context/--no-document-context"),
+    _main("Tag each sentence amid its document.", "--document-context/--no-document-context"),
 ]
 
 Context = Annotated[str | None, _main("The passage that answers the question.", metavar="TEXT")]

@@ -5,6 +5,19 @@ from typing import Any
 
 _PER_CLASS = ("precision", "recall", "f1", "support")
 _MOST_CLASSES = 15
+_MEANINGS = {
+    "majority_accuracy": "baseline: always the commonest label",
+    "majority_f1": "baseline: always the commonest label",
+    "tfidf_accuracy": "baseline: a word-counting model",
+    "tfidf_macro_f1": "baseline: a word-counting model",
+    "chance_accuracy": "baseline: guessing",
+    "never_answering_f1": "baseline",
+    "macro_f1": "every label counts the same",
+    "matthews": "0 is chance, 1 perfect",
+    "calibration_error": "mean gap between a score and how often it is right",
+    "coverage": "share of rows not flagged for review",
+    "covered_precision": "share of those that are right",
+}
 
 
 def print_json(values: Iterable[Any]) -> None:
@@ -36,7 +49,9 @@ def _print_summary(summary: Mapping[str, Any]) -> None:
         print("\nTraining text (optimistic)" if after["optimistic"] else "\nHeld-out text")
         print_table([["", "before", "after"], *([key, before[key], after[key]] for key in before)])
     elif valid := summary.get("valid"):
-        caveat = " (optimistic: these rows also steered training)" * valid.get("optimistic", False)
+        caveat = " (optimistic: these rows also steered training, unlike a --test)" * valid.get(
+            "optimistic", False
+        )
         print(f"\nValidation{caveat}")
         print_metrics(valid, per_class="test" not in summary)
     if test := summary.get("test"):
@@ -53,7 +68,7 @@ def print_metrics(metrics: Mapping[str, Any], per_class: bool = True) -> None:
             k: overall.pop(k) for k in ("majority_accuracy", "tfidf_accuracy") if k in overall
         }
         overall = first | {"  95% interval": interval} | rivals | overall
-    print_table([[key, value] for key, value in overall.items()])
+    print_table([[key, value] for key, value in overall.items()], _MEANINGS)
     names = [key.removeprefix("f1/") for key in metrics if key.startswith("f1/")]
     if not names or not per_class:
         return
@@ -106,11 +121,12 @@ def print_glue(tasks: Mapping[str, Mapping[str, Any]]) -> None:
         print("\nEach rate was picked on the same dev set, so the scores are optimistic.")
 
 
-def print_table(rows: list[list[Any]]) -> None:
+def print_table(rows: list[list[Any]], remarks: Mapping[str, str] | None = None) -> None:
     cells = [[_shown(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for first, *rest in cells:
-        print(f"  {first:{widths[0]}}", *map(str.rjust, rest, widths[1:]), sep="  ")
+        remark = [remarks[first]] if remarks and first in remarks else []
+        print(f"  {first:{widths[0]}}", *map(str.rjust, rest, widths[1:]), *remark, sep="  ")
 
 
 def _shown(value: Any) -> str:

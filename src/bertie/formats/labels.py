@@ -15,6 +15,7 @@ from bertie.notes import note
 _WHOLE = re.compile(r"([+-]?\d+)(?:[.,]0+)?", re.ASCII)
 _SEPARATORS = re.compile(r"[,;|]")
 _MOST_RATINGS = 30
+_MERGES_SHOWN = 8
 
 
 def label_key(name: str) -> str:
@@ -37,8 +38,11 @@ def one_spelling(names: Iterable[str], source: str) -> dict[str, str]:
     for key, group in spellings.items():
         kept = key if _WHOLE.fullmatch(key) else group[0].strip()
         chosen |= dict.fromkeys(group, kept)
-        if len(group) > 1:
-            note(f"{source}: {listed(group)} are read as one label, {kept!r}.")
+    merged = [group for group in spellings.values() if len(group) > 1]
+    for group in merged[:_MERGES_SHOWN]:
+        note(f"{source}: {listed(group)} are read as one label, {chosen[group[0]]!r}.")
+    if len(merged) > _MERGES_SHOWN:
+        note(f"{source}: {len(merged):,} labels in all have several spellings. Is --label right?")
     return chosen
 
 

@@ -135,6 +135,7 @@ def _write_workbook(path: Path, names: list[str], rows: Rows) -> None:
         for row, values in enumerate(chain([names], rows)):
             for column, value in enumerate(values):
                 write(row, column, value)
+        sheet.autofilter(0, 0, row, len(names) - 1)
         try:
             book.close()
         except FileCreateError as error:

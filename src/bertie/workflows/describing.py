@@ -80,6 +80,9 @@ def _facts(
         is_local = Path(folder.name).expanduser().is_dir()
         base = folder.path.resolve().name if is_local else folder.name
     plan = {name: value for name, value in asdict(run.plan).items() if value is not None}
+    # Each of these is given either by steps or as a share of the budget.
+    del plan["warmup_share" if run.plan.warmup_steps else "warmup_steps"]
+    del plan["validations" if run.plan.validate_every else "validate_every"]
     return RunFacts(
         name=run.out.resolve().name,
         base_model=base,

@@ -55,7 +55,9 @@ def quicker_choices(config: EncoderConfig, from_scratch: bool = False) -> str:
         if 2 * smaller.dense_weights <= config.dense_weights
     ]
     language = "" if from_scratch else ", for English"
-    return f"Quicker on a CPU{language}: {' or '.join(quicker)}." if quicker else ""
+    return (
+        f"Quicker on a CPU, and less accurate{language}: {' or '.join(quicker)}." if quicker else ""
+    )
 
 
 def default_rate(config: EncoderConfig, labels: int) -> float:
