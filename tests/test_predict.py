@@ -8,11 +8,12 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import topic_rows, write_csv
+from support import RuleRunner, topic_rows, write_csv
 
 import bertie
 from bertie.batch import pair_lengths
 from bertie.hub import SHORT_NAMES
+from bertie.predictor import run_sequences
 
 TEXTS = [row["text"] for row in topic_rows(12)]
 
@@ -120,3 +121,17 @@ def test_a_sentence_model_with_other_modules(copy_of_pretrained):
     (folder / "modules.json").write_text(json.dumps(modules))
     with pytest.raises(bertie.ModelError, match=r"Dense.*--pooling"):
         bertie.embed(folder, "van")
+
+
+def test_one_long_text_does_not_pad_a_batch_of_short_ones(tokenizer):
+    sequences = [tokenizer.sequence([9] * n, None, {"x": np.arange(1)}) for n in [3] * 30 + [90]]
+    shapes = []
+
+    def rule(batch):
+        shapes.append(np.diff(batch.offsets).tolist())
+        return batch.ids
+
+    runner = RuleRunner(rule)
+    runner.token_budget = 10_000
+    assert len(run_sequences(runner, sequences, lambda _, outputs: outputs)) == 31
+    assert shapes == [[92], [5] * 30]

@@ -16,6 +16,7 @@ from bertie.tokenizer import Tokenizer
 
 # Texts are encoded and sorted this many characters at a time, which bounds the memory used.
 _CHUNK_CHARACTERS = 200_000
+_PADDING_WORTH_A_BATCH = 300  # tokens
 
 
 class Runner(Protocol):
@@ -72,11 +73,15 @@ def _batches(
     order: list[int], sequences: Sequence[TokenSequence], budget: int
 ) -> Iterator[list[int]]:
     """Attention pads to a batch's longest sequence, so that is what counts against the budget."""
-    start = 0
+    lengths, start = [len(sequences[index]) for index in order], 0
     while start < len(order):
-        count = max(budget // len(sequences[order[start]]), 1)
-        yield order[start : start + count]
-        start += count
+        end = min(start + max(budget // lengths[start], 1), len(order))
+        # A few long texts go apart from many short ones, once that saves enough padding.
+        savings = [(lengths[start] - lengths[cut]) * (end - cut) for cut in range(start, end)]
+        if max(savings) > _PADDING_WORTH_A_BATCH:
+            end = start + savings.index(max(savings))
+        yield order[start:end]
+        start = end
 
 
 def decode_all(

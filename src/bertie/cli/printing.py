@@ -132,6 +132,8 @@ def print_table(rows: list[list[Any]], remarks: Mapping[str, str] | None = None)
 def _shown(value: Any) -> str:
     if value is None:
         return "-"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:.4f}"
     return f"{value:,}" if isinstance(value, int) else str(value)

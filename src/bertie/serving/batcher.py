@@ -1,6 +1,7 @@
 """One worker that runs the inputs of all waiting requests together."""
 
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ from bertie.tasks.base import Arrays, Encoded
 
 # A round takes no more than this, so that a short request does not wait for a whole long queue.
 _ROUND_CHARACTERS = 30_000
+_ENOUGH_INPUTS = 64
+_PATIENCE_SHARE, _MOST_PATIENCE = 0.4, 0.05  # of the last round; seconds
 
 
 class Computed(NamedTuple):
@@ -72,11 +75,22 @@ class Batcher:
         self._worker.join()
 
     def _work(self) -> None:
-        while jobs := self._next_round():
+        expected, patience = 1, 0.0
+        while jobs := self._next_round(expected, patience):
+            started = time.monotonic()
             self._attempt([job for job in jobs if job.future.set_running_or_notify_cancel()])
+            # Clients that were just answered tend to ask again. Waiting a moment for them makes one
+            # large batch of two small ones, and leaves the cores to HTTP meanwhile.
+            expected = len(jobs) + len(self._queue)
+            patience = min((time.monotonic() - started) * _PATIENCE_SHARE, _MOST_PATIENCE)
 
-    def _next_round(self) -> list[Job]:
+    def _next_round(self, expected: int, patience: float) -> list[Job]:
+        def is_ready() -> bool:
+            is_full = self.waiting >= min(_ENOUGH_INPUTS, self._max_queue)
+            return len(self._queue) >= expected or is_full or self._closing
+
         with self._changed:
+            self._changed.wait_for(is_ready, patience)
             self._changed.wait_for(lambda: self._queue or self._closing)
             jobs: list[Job] = []
             size = 0

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import pydantic_core
 from starlette.responses import Response
 
 from bertie.formats.writing import to_json
@@ -25,4 +26,9 @@ class RefusalError(Exception):
 
 
 def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(to_json(body), status, headers, "application/json")
+    content: str | bytes
+    try:
+        content = pydantic_core.to_json(body)  # several times quicker on floats
+    except pydantic_core.PydanticSerializationError:
+        content = to_json(body)  # which can escape half a surrogate pair
+    return Response(content, status, headers, "application/json")

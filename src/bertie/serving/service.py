@@ -18,6 +18,7 @@ from bertie.workflows.inputs import Inputs
 from bertie.workflows.runners import Runners
 
 EMBED = "embed"
+_INFER_ALL = ReadSettings()
 
 
 class Service:
@@ -68,9 +69,7 @@ class Service:
             raise RefusalError(424, "This model gives embeddings. Use /embed.")
         kind = PRETRAINED_TASKS["fill-mask"] if pretrained else type(self.task)
         try:
-            source = Inputs(list(inputs)).open(
-                kind, ReadSettings(), self.folder.own.get("columns", {})
-            )
+            source = Inputs(list(inputs)).open(kind, _INFER_ALL, self.folder.own.get("columns", {}))
             records = [record for record, _ in source.checked_rows()]
             name = self.task.name
             if pretrained:

@@ -6,6 +6,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hints
@@ -33,7 +34,7 @@ class Settings:
     """Checks its own fields. None always means "work it out"."""
 
     def __post_init__(self) -> None:
-        hints = get_type_hints(type(self))
+        hints = _hints(type(self))
         for setting in fields(self):
             value = _plain(getattr(self, setting.name))
             object.__setattr__(self, setting.name, value)
@@ -50,6 +51,11 @@ class Settings:
                 where = f" (in {config})" if name in stored else ""
                 raise InputError(f"There is no setting {name!r}{where}. {suggestion(name, known)}")
         return cls(**(stored | given))
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind)
 
 
 def flag(name: str) -> str:

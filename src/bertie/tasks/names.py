@@ -12,11 +12,12 @@ _RARE = 5
 
 def match_names(found: Iterable[str], labels: Sequence[str], source: str) -> dict[str, str]:
     """The model's spelling of each name. One that it never saw is reported, and kept as it is."""
+    if not (counts := Counter(found)):
+        return {}
     known = {label_key(label): label for label in labels}
     if all(label == f"LABEL_{index}" for index, label in enumerate(labels)):
         # transformers' placeholders stand for the class numbers.
         known |= {str(index): label for index, label in enumerate(labels)}
-    counts = Counter(found)
     matched = {name: name if name in labels else known.get(label_key(name)) for name in counts}
     unseen = [name for name, label in matched.items() if label is None]
     if unseen and len(unseen) == len(counts):
