@@ -4,7 +4,7 @@ import math
 import numbers
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,8 @@ from typing import Any, Literal, Self, Union, get_args, get_origin, get_type_hin
 from bertie.errors import InputError, suggestion
 
 PathLike = str | os.PathLike[str]
+
+_hints: Callable[[type], dict[str, Any]] = cache(get_type_hints)
 
 _KINDS = {
     int: "a whole number",
@@ -51,11 +53,6 @@ class Settings:
                 where = f" (in {config})" if name in stored else ""
                 raise InputError(f"There is no setting {name!r}{where}. {suggestion(name, known)}")
         return cls(**(stored | given))
-
-
-@cache
-def _hints(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind)
 
 
 def flag(name: str) -> str:
