@@ -56,7 +56,10 @@ def interrupt_after(monkeypatch):
 
         monkeypatch.setattr(Adam, "update", updating)
 
-    return arm
+    # A test run in the background starts with Ctrl-C ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield arm
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.mark.parametrize("steps", [4, 7, 10])  # an epoch's edge, within one, and the very end

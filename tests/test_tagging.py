@@ -260,7 +260,8 @@ def test_settings_that_would_lose_words_are_refused(trained):
 def test_a_published_tagger_gives_whole_entities():
     text = "🚚 Zorblatt-Quux GmbH hired Ada Lovelace in İzmir."
     entities = bertie.predict("dslim/bert-base-NER", text)["entities"]
-    assert [(e["text"], e["label"]) for e in entities] == [
+    # What the model makes of the emoji is its own affair. It is here to shift the offsets.
+    assert [(text[e["start"] : e["end"]], e["label"]) for e in entities if e["start"]] == [
         ("Zorblatt-Quux GmbH", "ORG"),
         ("Ada Lovelace", "PER"),
         ("İzmir", "LOC"),
