@@ -27,7 +27,8 @@ fail() {
 # launch NUMBER OUT: one host's launcher. The first also serves the rendezvous.
 launch() {
     ip netns exec "${hosts[$1 - 1]}" env GLOO_SOCKET_IFNAME=wire OMP_NUM_THREADS=1 \
-        timeout 300 "$python" -m torch.distributed.run --nnodes 2 --nproc-per-node 1 \
+        TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 timeout -k 5 "${LIMIT:-300}" \
+        "$python" -m torch.distributed.run --nnodes 2 --nproc-per-node 1 \
         --max-restarts 3 --rdzv-backend c10d --rdzv-endpoint 10.77.0.1:29400 --rdzv-id "$2" \
         --rdzv-conf "is_host=$(($1 == 1))" --local-addr "10.77.0.$1" \
         -m bertie pretrain "$work/corpus" --out "$work/$2" --size tiny --sentence-loss none \
