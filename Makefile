@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/.installed
 	$(BIN)/bertie finetune examples/support-train.csv --test examples/support-test.csv \
@@ -12,6 +12,9 @@ demo: .venv/.installed
 
 test: lint
 	$(BIN)/pytest
+
+gpu: .venv/.installed-dev
+	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

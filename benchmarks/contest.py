@@ -86,6 +86,13 @@ def spread_batches(examples, count, size):
     return [ordered[start : start + size] for start in random.Random(0).sample(starts, count)]
 
 
+def labelled_inputs(examples):
+    import torch
+
+    labels = torch.tensor([example.targets["logits"][0] for example in examples])
+    return padded_inputs(examples) | {"labels": labels}
+
+
 def padded_inputs(examples):
     """The examples as transformers takes them, padded to the longest."""
     import torch
@@ -100,16 +107,39 @@ def padded_inputs(examples):
     return {name: pad_sequence(rows, batch_first=True).long() for name, rows in fields.items()}
 
 
-def transformers_updates(model, batches, rate):
+def bertie_updates(network, plan, batches):
+    """What the training loop does in a step."""
+    from bertie.training.optimizer import Adam
+    from bertie.training.state import Counters
+    from bertie.training.stepper import Stepper
+
+    counters = Counters()
+    stepper = Stepper(network, Adam(network, plan), plan, counters)
+    while True:
+        yield
+        started = stepper.start(stepper.pack(batches(counters.step)), plan.lr)
+        counters.step += 1
+        stepper.finish(started)
+
+
+def transformers_updates(model, batches, rate, compiled=False, precision="fp32"):
     """What `Trainer` does in a step, without its overheads."""
     import torch
 
+    from bertie.nn.precision import autocast
+
     optimizer = torch.optim.AdamW(model.train().parameters(), rate, weight_decay=0.01, fused=True)
+    scaler = torch.amp.GradScaler(model.device.type, enabled=precision == "fp16")
+    run = torch.compile(model, dynamic=True) if compiled else model
     for inputs in itertools.cycle(batches):
         yield
-        model(**inputs).loss.backward()
+        with autocast(model.device, precision):
+            loss = run(**inputs).loss
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
 
 

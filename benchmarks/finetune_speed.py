@@ -5,6 +5,8 @@
 There are two contests, each on the same examples for both sides. Against per-batch padding, they
 are a random sample. Against sorted batches, they are whole batches at even intervals from the file
 sorted by length, which is that peer's best case: almost no padding.
+
+The peer runs as it comes, with our malloc setting, and if asked with that and torch.compile.
 """
 
 import argparse
@@ -12,11 +14,11 @@ import itertools
 import logging
 import random
 
-import numpy as np
 from contest import (
+    bertie_updates,
     compete,
     encoder_operations,
-    padded_inputs,
+    labelled_inputs,
     report,
     spread_batches,
     transformers_updates,
@@ -25,20 +27,17 @@ from contest import (
 from bertie.cli.process import keep_freed_memory
 from bertie.folder import ModelFolder
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import LOGITS
 from bertie.tasks.reading import read_labelled
 
 RATE = 2e-5
 PEERS = ("padded", "sorted")
+TUNINGS = ("stock", "malloc", "compiled")
 
 
 def bertie_steps(model, task, batches, every_example):
     from bertie.nn.device import token_budget
     from bertie.nn.network import Network
-    from bertie.training.loop import seeded
-    from bertie.training.optimizer import Adam
     from bertie.training.plan import Plan
-    from bertie.training.step import accumulate
     from bertie.training.word_rows import narrowed_word_table
 
     logging.getLogger("bertie").setLevel(logging.ERROR)
@@ -50,30 +49,21 @@ def bertie_steps(model, task, batches, every_example):
     plan = Plan(steps=1, lr=RATE, batch_size=0, seed=0, token_budget=budget)
     # The word rows of the whole file, as in a real run.
     with narrowed_word_table(network.encoder, (e.sequences[0] for e in every_example)):
-        optimizer = Adam(network.train(), plan)
-        for step, batch in enumerate(itertools.cycle(batches)):
-            yield
-            with seeded(network.device, plan.seed, step):
-                accumulate(network, batch, budget)
-            optimizer.update(step, RATE)
+        yield from bertie_updates(network, plan, lambda step: batches[step % len(batches)])
 
 
-def transformers_steps(path, task, batches):
-    import torch
+def transformers_steps(path, task, batches, tuning):
     import transformers
 
-    keep_freed_memory()  # as the bertie command does
+    if tuning != "stock":
+        keep_freed_memory()  # as the bertie command does
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model = transformers.BertForSequenceClassification.from_pretrained(
         path, num_labels=len(task.labels), attn_implementation="sdpa"
     )
-
-    def padded(batch):
-        labels = np.concatenate([example.targets[LOGITS] for example in batch])
-        return padded_inputs(batch) | {"labels": torch.tensor(labels)}
-
-    yield from transformers_updates(model, list(map(padded, batches)), RATE)
+    inputs = list(map(labelled_inputs, batches))
+    yield from transformers_updates(model, inputs, RATE, compiled=tuning == "compiled")
 
 
 def main():
@@ -84,6 +74,8 @@ def main():
     parser.add_argument("--turn", type=int, default=1, help="steps before the next rival's turn")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--tunings", nargs="+", choices=TUNINGS, default=TUNINGS[:2])
+    parser.add_argument("--warmup", type=int, default=1, help="steps that are not timed")
     arguments = parser.parse_args()
     size, steps = arguments.batch_size, arguments.steps
 
@@ -102,11 +94,10 @@ def main():
         )
         shuffled = [chosen[start : start + size] for start in range(0, len(chosen), size)]
         theirs = (folder.path, task, shuffled if peer == "padded" else by_length)
-        rivals = {
-            "bertie": (bertie_steps, (arguments.model, task, shuffled, examples)),
-            f"transformers, {peer}": (transformers_steps, theirs),
-        }
-        results, ceiling = compete(rivals, steps, turn=arguments.turn)
+        rivals = {"bertie": (bertie_steps, (arguments.model, task, shuffled, examples))}
+        for tuning in arguments.tunings:
+            rivals[f"transformers, {peer}, {tuning}"] = (transformers_steps, (*theirs, tuning))
+        results, ceiling = compete(rivals, steps, arguments.warmup, arguments.turn)
         operations = sum(encoder_operations(folder.config, example.tokens, 1) for example in chosen)
         report(results, len(chosen), "examples", operations, ceiling)
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import bertie
+from bertie.corpus.excerpts import InputShape
 from bertie.corpus.masking import Masker
 from bertie.corpus.shards import Corpus
 from bertie.corpus.stream import ExampleSource
-from bertie.tasks.masked_lm import IS_NEXT, WORDS
-from bertie.workflows.corpus_scoring import pair_shape
+from bertie.tasks.objective import IS_NEXT, WORDS
 
 LENGTH = 128
 
@@ -28,7 +28,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         bertie.prepare(arguments.file, folder, valid_share=0)
         corpus = Corpus(Path(folder))
-        shape, masker = pair_shape(corpus.tokenizer, LENGTH, paired=True), Masker(corpus.tokenizer)
+        shape = InputShape.of(corpus.tokenizer, LENGTH, "segment-pairs", "nsp")
+        masker = Masker(corpus.tokenizer)
         for seed in range(arguments.passes):
             source = ExampleSource(corpus, corpus.training, shape, masker, seed)
             rows += [

@@ -6,23 +6,30 @@ bertie's time includes drawing and masking its examples. The peer gets the same 
 """
 
 import argparse
-import itertools
 import time
 from pathlib import Path
 
 import numpy as np
-from contest import compete, encoder_operations, padded_inputs, report, transformers_updates
+from contest import (
+    bertie_updates,
+    compete,
+    encoder_operations,
+    padded_inputs,
+    report,
+    transformers_updates,
+)
 
 from bertie.cli.process import keep_freed_memory
 from bertie.config import EncoderConfig
 from bertie.corpus.shards import Corpus
 from bertie.settings import PretrainSettings
-from bertie.tasks.masked_lm import IS_NEXT, WORDS, MaskedLm
-from bertie.workflows.pretrain_recipes import plan_pretraining
+from bertie.tasks.objective import IS_NEXT, WORDS, Objective
+from bertie.workflows.pretrain import settled
+from bertie.workflows.pretrain_plan import plan_pretraining
 
 
 def planned(folder, config, settings, budget=1):
-    return plan_pretraining(settings, config, Corpus(folder), "cpu", budget)
+    return plan_pretraining(settled(settings)[0], config, Corpus(folder), "cpu", budget)
 
 
 def bertie_steps(folder, config, settings):
@@ -31,19 +38,12 @@ def bertie_steps(folder, config, settings):
     from bertie.nn import Encoder
     from bertie.nn.device import token_budget
     from bertie.nn.network import Network
-    from bertie.training.loop import seeded
-    from bertie.training.optimizer import Adam
-    from bertie.training.step import accumulate
 
     keep_freed_memory()
-    stream, plan = planned(folder, config, settings, token_budget(config, torch.device("cpu")))
-    network = Network(Encoder(config), MaskedLm(next_sentence=True).outputs(config)).train()
-    optimizer = Adam(network, plan)
-    for step in itertools.count():
-        yield
-        with seeded(network.device, plan.seed, step):
-            accumulate(network, stream.examples(step, 0), plan.token_budget)
-        optimizer.update(step, plan.lr)
+    budget = token_budget(config, torch.device("cpu"), selected_share=0.15)
+    stream, plan = planned(folder, config, settings, budget)
+    network = Network(Encoder(config), Objective().outputs(config))
+    yield from bertie_updates(network, plan, lambda step: stream.examples(step, 0))
 
 
 def transformers_steps(config, batches, rate, tuned_allocator):
@@ -82,7 +82,7 @@ def main():
 
     # Long enough to include the planning of new blocks of pairs.
     stream, plan = planned(folder, config, settings)
-    started, timed_steps = time.perf_counter(), 2000
+    started, timed_steps = time.perf_counter(), 1000
     for step in range(timed_steps):
         stream.examples(step, 0)
     drawing = (time.perf_counter() - started) / timed_steps

@@ -52,7 +52,7 @@ def classifier(pretrained, tmp_path_factory):
 def _skip_plots(request, monkeypatch):
     """Drawing takes longer than most of these runs, so only the tests of reports do it."""
     if "report" not in request.module.__name__:
-        monkeypatch.setattr("bertie.reports.plots._Plot.url", lambda plot: "")
+        monkeypatch.setattr("bertie.reports.plots._Plot.url", lambda plot, *_, **__: "")
 
 
 @pytest.fixture

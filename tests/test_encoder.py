@@ -12,12 +12,13 @@ from bertie.config import ACTIVATIONS
 from bertie.folder import ModelFolder
 from bertie.hub import SHORT_NAMES
 from bertie.nn import Encoder, pack
-from bertie.nn.attention import attention, portable_attention
+from bertie.nn.attention import attention
 from bertie.nn.dropout import add_dropped, dropout
 from bertie.nn.grid import Grid
+from bertie.nn.kernels import portable_attention
 from bertie.nn.network import Network
 from bertie.outputs import Output
-from bertie.training.step import accumulate
+from bertie.training.step import Step, accumulate
 from bertie.weights import our_name
 
 PAIRS = [
@@ -70,7 +71,9 @@ def test_states_logits_and_gradients_match_transformers(name, pretrained):
         states = network.encoder.hidden_states(pack(**inputs), layers)
         close(states, [state[real] for state in expected.hidden_states])
         close(network(batch)["logits"], expected.logits)
-    assert accumulate(network, examples, 512) == pytest.approx(expected.loss.item(), abs=1e-4)
+    assert float(accumulate(network, Step(examples, 512))) == pytest.approx(
+        expected.loss.item(), abs=1e-4
+    )
     close(
         {key: parameter.grad for key, parameter in network.named_parameters()},
         {our_name(key): parameter.grad for key, parameter in reference.named_parameters()},
@@ -124,11 +127,12 @@ def test_last_layer_runs_on_the_rows_that_are_read():
 
 
 @pytest.mark.parametrize("rows", [None, np.array([0, 3, 4, 310, 311])])
-def test_fast_attention_equals_the_portable_kernel(rows):
+@pytest.mark.parametrize("causal", [False, True])
+def test_fast_attention_equals_the_portable_kernel(rows, causal):
     offsets = offsets_of([200, 3, 100, 7, 5, 4, 6, 2, 3])
-    grid = Grid(offsets, 2, 256, torch.device("cpu"))
-    assert len(grid.biases) > 1
-    asking = grid.keys if rows is None else grid.queries(rows)
+    grid = Grid(offsets, 2, 256, torch.device("cpu"), causal)
+    assert len(grid.keys.biases) > 1
+    asking = grid.queries(rows)
     counts = (330 if rows is None else len(rows), 330, 330)
     inputs = [torch.randn(count, 8, requires_grad=True) for count in counts]
     upstream = torch.randn(counts[0], 8)

@@ -17,7 +17,7 @@ from bertie.nn.network import Network
 from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
 from bertie.tasks.reading import read_labelled
-from bertie.training.step import accumulate
+from bertie.training.step import Step, accumulate
 from bertie.workflows.heads import trained_task
 
 pytestmark = pytest.mark.parametrize("name", TASKS)
@@ -73,7 +73,7 @@ def test_transformers_gives_the_same_logits_and_loss(name, trained):
             result = reference(**inputs, labels=targets)
             logits = result.logits
         torch.testing.assert_close(network(batch)[output.name], logits, atol=1e-4, rtol=0)
-        loss = accumulate(network, [example], 512) * output.scale**2
+        loss = float(accumulate(network, Step([example], 512))) * output.scale**2
         assert loss == pytest.approx(result.loss.item(), rel=1e-3, abs=1e-6)
 
 

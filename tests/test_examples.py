@@ -1,4 +1,4 @@
-from random import Random
+import json
 
 import numpy as np
 import pytest
@@ -6,43 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import VOCABULARY
 
+from bertie.corpus.excerpts import InputShape
 from bertie.corpus.masking import Masker
-from bertie.corpus.pairs import PairMaker, PairShape
 from bertie.corpus.stream import ExampleSource, Phase, PhasedStream
 
 
 def source(corpus, seed=0, room=29, copies=None):
-    shape = PairShape(room, paired=True, short_share=0.1)
+    shape = InputShape("segment-pairs", room, "nsp", 0.1)
     return ExampleSource(corpus, corpus.training, shape, Masker(corpus.tokenizer), seed, copies)
 
 
 def contents(examples):
     return [(e.sequences[0].ids.tolist(), e.targets["words"].tolist()) for e in examples]
-
-
-def document_of(corpus, token):
-    return np.searchsorted(corpus.sentence_starts[corpus.document_starts], token, "right") - 1
-
-
-def test_true_pairs_follow_on_and_random_ones_come_from_another_training_document(corpus):
-    maker, random = PairMaker(corpus, corpus.training, PairShape(29, True, 0.1)), Random(0)
-    pairs = [pair for part in range(len(corpus.training)) for pair in maker.pairs(part, random)]
-    for pair in pairs:
-        first, second = document_of(corpus, [pair.first_start, pair.second_end - 1])
-        assert pair.tokens <= 29
-        assert {first, second} <= set(corpus.training)
-        assert pair.is_random == (first != second)
-        assert pair.is_random or pair.first_end <= pair.second_start
-    assert 0.45 < np.mean([pair.is_random for pair in pairs]) < 0.75
-
-
-@pytest.mark.parametrize("room", [5, 30])
-def test_without_pairs_a_pass_holds_every_token_once(corpus, room):
-    maker = PairMaker(corpus, corpus.training, PairShape(room, False, 0.5))
-    segments = list(maker.pairs(0, Random(0)))
-    places = [place for part in segments for place in range(part.first_start, part.first_end)]
-    assert places == list(range(*corpus.token_range(corpus.training[0])))
-    assert max(part.tokens for part in segments) <= room
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.15, 0.4, 0.8])
@@ -99,3 +74,17 @@ def test_phases_follow_the_share_of_the_budget(corpus):
     stream = PhasedStream([Phase(source(corpus, room=13), 8, 0.9), Phase(source(corpus), 8, 0.1)])
     longest = [max(e.tokens for e in stream.examples(step, step / 10)) for step in range(10)]
     assert max(longest[:9]) <= 16 < longest[9]
+
+
+def test_a_ramp_grows_the_batch_and_draws_each_example_once(corpus):
+    examples = source(corpus)
+    stream = PhasedStream([Phase(examples, 64, 1.0)], ramp=0.6)
+    steps = [stream.examples(step, step / 10) for step in range(10)]
+    assert list(map(len, steps)) == [1, 12, 22, 33, 43, 54, 64, 64, 64, 64]
+    assert contents(e for step in steps for e in step) == contents(
+        map(examples.example, range(421))
+    )
+
+    resumed = PhasedStream([Phase(source(corpus), 64, 1.0)], ramp=0.6)
+    resumed.seek(json.loads(json.dumps(stream.position())))
+    assert contents(resumed.examples(9, 0.9)) == contents(steps[9])

@@ -17,7 +17,7 @@ from bertie.onnx.int8 import Int8, quantised
 from bertie.onnx.session import Session
 from bertie.outputs import Output
 from bertie.settings import InferenceSettings
-from bertie.tasks.masked_lm import MaskedLm
+from bertie.tasks.objective import Objective
 from bertie.workflows.runners import Runners
 
 TEXTS = ["my van", "", "the courier was from oslo today, again and again", "we saw " * 200]
@@ -59,7 +59,7 @@ def test_other_activations_match_torch(activation, copy_of_pretrained):
 @pytest.fixture(scope="module")
 def runners(pretrained):
     folder = ModelFolder(pretrained)
-    outputs = (*MaskedLm(True).outputs(folder.config), Output(name="states", layers=(1,)))
+    outputs = (*Objective().outputs(folder.config), Output(name="states", layers=(1,)))
     return [Runners(folder).get(outputs, InferenceSettings(runtime=n)) for n in ("onnx", "torch")]
 
 

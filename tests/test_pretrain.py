@@ -10,7 +10,8 @@ import bertie
 from bertie.folder import ModelFolder
 from bertie.nn.network import Network
 from bertie.nn.runner import TorchRunner
-from bertie.training.step import accumulate
+from bertie.tasks.objective import Objective
+from bertie.training.step import Step, accumulate
 from bertie.workflows.corpus_scoring import FixedExamples
 
 QUICK = {"max_length": 32, "batch_size": 8, "max_examples": 24}
@@ -41,14 +42,17 @@ def as_padded(examples):
 
 
 def test_loss_and_gradients_match_transformers(pretrained, corpus):
-    folder, fixed = ModelFolder(pretrained), FixedExamples(corpus, corpus.training, 40, True, 12)
+    folder = ModelFolder(pretrained)
+    fixed = FixedExamples(corpus, corpus.training, 40, Objective(), "segment-pairs", 12)
     outputs = fixed.objective.outputs(folder.config)
     network = Network.from_tensors(folder.config, outputs, folder.tensors(), "m").eval()
     theirs = transformers.BertForPreTraining.from_pretrained(pretrained)
     expected = theirs(**as_padded(fixed.examples)).loss
     expected.backward()
 
-    assert accumulate(network, fixed.examples, budget=100) == pytest.approx(expected.item(), 1e-5)
+    assert float(accumulate(network, Step(fixed.examples, 100))) == pytest.approx(
+        expected.item(), 1e-5
+    )
     for ours, reference in (
         (network.encoder.embeddings.words.weight, theirs.bert.embeddings.word_embeddings.weight),
         (network.heads["words"].projection.bias, theirs.cls.predictions.bias),

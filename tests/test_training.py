@@ -17,7 +17,7 @@ from bertie.training.loop import Validation, train
 from bertie.training.monitor import Monitor
 from bertie.training.optimizer import Adam
 from bertie.training.plan import Plan
-from bertie.training.step import accumulate, micro_batches
+from bertie.training.step import Step, accumulate, micro_batches
 from bertie.training.stream import ShuffledEpochs
 from bertie.training.word_rows import narrowed_word_table
 from bertie.workflows.recipes import plan_finetuning
@@ -109,8 +109,8 @@ def test_micro_batches_of_1_and_9_targets_give_the_gradient_of_10():
     assert len(micro_batches(examples, 12)) == 2
     for budget in (12, 100):
         network = small_network([Output(name="logits", size=3, loss="softmax")], **NO_DROPOUT)
-        loss = accumulate(network, examples, budget)
-        results.append([torch.tensor(loss), *(p.grad for p in network.parameters())])
+        loss = accumulate(network, Step(examples, budget))
+        results.append([loss, *(p.grad for p in network.parameters())])
     torch.testing.assert_close(*results, atol=1e-6, rtol=1e-5)
 
 

@@ -13,17 +13,20 @@ if TYPE_CHECKING:
     from bertie.errors import (
         BadRowsError,
         BertieError,
+        DivergedError,
         ExportError,
         InputError,
         ModelError,
         TrainingError,
     )
     from bertie.serving.server import serve
+    from bertie.studies.study import study
     from bertie.workflows.check import check
     from bertie.workflows.convert import convert
     from bertie.workflows.export import export
     from bertie.workflows.finetune import finetune
     from bertie.workflows.glue import glue
+    from bertie.workflows.inspect import inspect
     from bertie.workflows.model import Model
     from bertie.workflows.prepare import prepare, vocab
     from bertie.workflows.pretrain import pretrain
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BadRowsError",
     "BertieError",
+    "DivergedError",
     "EncoderConfig",
     "ExportError",
     "InputError",
@@ -46,12 +50,14 @@ __all__ = [
     "export",
     "finetune",
     "glue",
+    "inspect",
     "load",
     "predict",
     "prepare",
     "pretrain",
     "score",
     "serve",
+    "study",
     "vocab",
 ]
 
@@ -60,6 +66,7 @@ _HOMES = {
     "EncoderConfig": "config",
     "Model": "workflows.model",
     "serve": "serving.server",
+    "study": "studies.study",
     "vocab": "workflows.prepare",
     **{name: "errors" for name in __all__ if name.endswith("Error")},
     **dict.fromkeys(("embed", "evaluate", "load", "predict"), "workflows.verbs"),

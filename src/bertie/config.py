@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
-from bertie.errors import ModelError, suggestion
+from bertie.errors import ModelError, listed, suggestion
 
 # Layers, width and attention heads.
 SIZES = {
@@ -28,6 +28,17 @@ ACTIVATIONS = {
     "swish": "silu",
 }
 
+VARIATIONS = (
+    "causal",
+    "pre_norm",
+    "gated_feed_forward",
+    "linear_biases",
+    "sinusoidal_positions",
+    "shared_layers",
+    "embedding_size",
+    "mlm_transform",
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderConfig:
@@ -47,6 +58,15 @@ class EncoderConfig:
     initializer_range: float = 0.02
     layer_norm_eps: float = 1e-12
     tie_word_embeddings: bool = True
+    # Departures from BERT. Any of them makes a model that transformers cannot compute.
+    causal: bool = False
+    pre_norm: bool = False
+    gated_feed_forward: bool = False
+    linear_biases: bool = True
+    sinusoidal_positions: bool = False
+    shared_layers: bool = False
+    embedding_size: int | None = None
+    mlm_transform: bool = True
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -63,6 +83,13 @@ class EncoderConfig:
                 f"hidden_size {self.hidden_size} must be a multiple of "
                 f"num_attention_heads {self.num_attention_heads}."
             )
+        if self.gated_feed_forward and self.intermediate_size % 2:
+            raise ModelError("A gated feed-forward layer needs an even intermediate_size.")
+        if self.embedding_width != self.hidden_size and not self.mlm_transform:
+            raise ModelError(
+                "Factorised embeddings need the masked-LM transform, which narrows the hidden "
+                "states to their width. Leave out embedding_size, or set mlm_transform."
+            )
 
     @classmethod
     def of_size(cls, size: str, **changes: Any) -> Self:
@@ -74,19 +101,51 @@ class EncoderConfig:
             "num_hidden_layers": layers,
             "hidden_size": width,
             "num_attention_heads": heads,
-            "intermediate_size": 4 * width,
+            "intermediate_size": 4 * changes.get("hidden_size", width),
         }
         return cls(**{**shape, **changes})
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
+        """Variations count only under our own key: others' configs use such names loosely."""
+        variations = stored.get("bertie", {}).get("variations", {})
+        if unknown := variations.keys() - set(VARIATIONS):
+            raise ModelError(
+                f"The model varies {listed(sorted(unknown))}. Upgrade bertie to run it."
+            )
+        return cls(
+            **{name: stored[name] for name in cls().to_json() if name in stored}, **variations
+        )
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """The part that transformers knows."""
+        return {name: value for name, value in asdict(self).items() if name not in VARIATIONS}
+
+    @property
+    def variations(self) -> dict[str, Any]:
+        """Where this is not BERT."""
+        values = {name: getattr(self, name) for name in VARIATIONS}
+        return {name: v for name, v in values.items() if v != getattr(EncoderConfig, name)}
+
+    def depth(self, layer: int) -> int:
+        """0 for the embeddings. A negative `layer` counts from the last."""
+        return range(self.num_hidden_layers + 1)[layer]
+
+    @property
+    def distinct_layers(self) -> int:
+        return 1 if self.shared_layers else self.num_hidden_layers
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden_size
+
+    @property
+    def activation_width(self) -> int:
+        """A gate takes half of the feed-forward layer's width."""
+        return self.intermediate_size // (2 if self.gated_feed_forward else 1)
 
     @property
     def dense_weights(self) -> int:
         """Weights that every token is multiplied by: what the time of a step follows."""
-        width = self.hidden_size
-        return self.num_hidden_layers * width * (4 * width + 2 * self.intermediate_size)
+        width, inner = self.hidden_size, self.intermediate_size + self.activation_width
+        return self.num_hidden_layers * width * (4 * width + inner)

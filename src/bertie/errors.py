@@ -21,6 +21,14 @@ class TrainingError(BertieError, RuntimeError):
     """A run had to stop before its end."""
 
 
+class DivergedError(TrainingError):
+    """A run's loss or gradient is no longer finite."""
+
+
+class NotFiniteError(ModelError):
+    """A model's outputs are not finite."""
+
+
 class ExportError(BertieError, RuntimeError):
     """An export lost more than it may. `report` holds the measurements."""
 

@@ -132,6 +132,9 @@ def write_folder(
     """Writes a model. One already there is untouched until the new one is whole on disk."""
     stored = {"model_type": "bert", **config.to_json(), "dtype": "float32", **task_config}
     stored["bertie"] = {"format": FORMAT_VERSION, **task_config["bertie"]}
+    if config.variations:
+        stored |= {"model_type": OWN_MODEL_TYPE}
+        stored["bertie"]["variations"] = config.variations
     with staged_model(out) as staging:
         write_json(staging / "config.json", stored)
         write_weights(staging / "model.safetensors", tensors)

@@ -34,7 +34,7 @@ TOKENIZER_FILES = (
     "added_tokens.json",
 )
 SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-_SMALL_FILES = ("config.json", *TOKENIZER_FILES, *SENTENCE_FILES, "*_Pooling/config.json")
+SMALL_FILES = ("config.json", *TOKENIZER_FILES, *SENTENCE_FILES, "*_Pooling/config.json")
 _SHARDS = {WEIGHT_FILES[1]: "model-*.safetensors", WEIGHT_FILES[3]: "pytorch_model-*.bin"}
 
 
@@ -66,7 +66,7 @@ class Location:
                 chosen = next(
                     (n for n in (*WEIGHT_FILES, ONNX_FILE) if n in files), WEIGHT_FILES[0]
                 )
-                patterns = [*_SMALL_FILES, chosen, _SHARDS.get(chosen, chosen)]
+                patterns = [*SMALL_FILES, chosen, _SHARDS.get(chosen, chosen)]
                 self.path = Path(snapshot_download(self.name, allow_patterns=patterns))
             self._lacks_weights = False
         return self.path
@@ -101,7 +101,7 @@ class Location:
             with self._explained():
                 return Path(
                     snapshot_download(
-                        self.name, allow_patterns=list(_SMALL_FILES), tqdm_class=Hidden
+                        self.name, allow_patterns=list(SMALL_FILES), tqdm_class=Hidden
                     )
                 )
         except ModelError:

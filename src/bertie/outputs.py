@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Loss = Literal["softmax", "sigmoid", "squared", "group"]
-Mixer = Literal["pooler", "transform", "bilstm"]
+Mixer = Literal["pooler", "transform", "bilstm", "pooled-bilstm"]
 Combine = Literal["join", "sum", "weighted"]
 
 
@@ -13,7 +13,9 @@ class Output:
     """One named array: rows of some layers, combined, mixed, then projected.
 
     The rows are named by each sequence (`TokenSequence.rows`). Without a `size` there is no
-    projection, and the hidden states are the output.
+    projection, and the hidden states are the output. The two pooling mixers give one row for each
+    sequence: the pooler from `[CLS]`, or in a causal model the last `[SEP]`; the BiLSTM from its
+    final state in each direction over the whole sequence.
     """
 
     name: str
@@ -26,3 +28,7 @@ class Output:
     # The projection learns (target - shift) / scale. Both are folded into it when it is saved.
     scale: float = 1.0
     shift: float = 0.0
+
+    @property
+    def has_bilstm(self) -> bool:
+        return self.mixer in ("bilstm", "pooled-bilstm")

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from bertie.batch import Array, Batch, TokenSequence
-from bertie.errors import ModelError, counted
+from bertie.errors import NotFiniteError, counted
 from bertie.formats.records import Record
 from bertie.notes import warn
 from bertie.progress import Bar
@@ -61,7 +61,7 @@ def run_sequences(
         batch = Batch.of_sequences([sequences[index] for index in members])
         outputs = runner(batch)
         if not all(np.isfinite(values).all() for values in outputs.values()):
-            raise ModelError("The model's outputs are not finite. Fetch or train it again.")
+            raise NotFiniteError("The model's outputs are not finite. Fetch or train it again.")
         edges = {name: batch.row_offsets[name].tolist() for name in outputs}
         for place, index in enumerate(members):
             own = {n: outputs[n][rows[place] : rows[place + 1]] for n, rows in edges.items()}

@@ -87,6 +87,11 @@ class Tokenizer:
         _add_tokens(backend, _added_tokens(folder, stored, full), name)
         return cls(backend, options | {"tokenizer_class": "BertTokenizer"})
 
+    @property
+    def is_cased(self) -> bool:
+        normaliser = self._backend.normalizer
+        return normaliser is None or "A" in normaliser.normalize_str("A")
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenisers that give the same ids."""

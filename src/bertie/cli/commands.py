@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import bertie
-from bertie.cli import running, training
+from bertie.cli import research, running, training
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -36,7 +36,9 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
     "From raw text": [training.vocab, training.prepare, training.pretrain],
     "Using a model": [running.evaluate, running.predict, running.embed, running.score],
     "Moving a model": [running.export, running.serve, running.convert],
+    "Asking why": [research.study, research.inspect],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
+        _kind = research.PairedDownstream if _command is research.study else None
+        app.command(cls=_kind, rich_help_panel=_panel)(_command)

@@ -102,7 +102,8 @@ Freeze = Annotated[
 ]
 
 Head = Annotated[
-    str | None, _training("For tagging: linear, or bilstm on a frozen encoder.", metavar="NAME")
+    str | None,
+    _training("linear, or bilstm: on a frozen encoder unless --freeze 0.", metavar="NAME"),
 ]
 DocumentContext = Annotated[
     bool | None,
@@ -128,13 +129,15 @@ Tasks = Annotated[
     str | None, _main("Such as mrpc,rte. By default, all that are found.", metavar="LIST")
 ]
 Lrs = Annotated[str | None, _training("Rates to try, such as 2e-5,3e-5; or paper.", metavar="LIST")]
-Seeds = Annotated[int | None, _training("Runs for each rate.", metavar="N")]
+Seeds = Annotated[int | None, _training("How many seeds to run.", metavar="N")]
 
 SaveEvery = Annotated[
     int | None, _training("Steps between checkpoints. By default, ten minutes.", metavar="STEPS")
 ]
 Resume = Annotated[bool | None, _training("Go on from the checkpoint in --out.", "--resume")]
-Precision = Annotated[str | None, _training("fp32 or bf16.", metavar="NAME")]
+Precision = Annotated[str | None, _training("auto, fp32, bf16 or fp16.", metavar="NAME")]
+Compile = Annotated[bool | None, _training("Use torch.compile. It starts slowly.", "--compile")]
+TokenBudget = Annotated[int | None, _training("The most tokens in one pass.", metavar="N")]
 CheckpointActivations = Annotated[
     bool | None, _training("Use less memory and more time.", "--checkpoint-activations")
 ]
@@ -166,11 +169,23 @@ Size = Annotated[
 MaxTokens = Annotated[int | None, _training("Stop after so many tokens.", metavar="N")]
 MaxMinutes = Annotated[float | None, _training("Fit the schedule into this time.", metavar="N")]
 MaskRate = Annotated[float | None, _training("The share of tokens to predict.", metavar="SHARE")]
-SentenceLoss = Annotated[str | None, _training("nsp or none.", metavar="NAME")]
-WholeWordMasking = Annotated[bool | None, _training("Select whole words.", "--whole-word-masking")]
-MaxExamples = Annotated[
-    int | None, _running("How many examples of a corpus to score.", metavar="N")
+SentenceLoss = Annotated[str | None, _training("nsp, sop or none.", metavar="NAME")]
+PretrainRecipe = Annotated[
+    str | None, _training("default, paper, roberta, wettig, cramming or albert.", metavar="NAME")
 ]
+Architecture = Annotated[
+    str | None, _training("Take the architecture from another recipe.", metavar="NAME")
+]
+Objective = Annotated[str | None, _training("masked or left-to-right.", metavar="NAME")]
+InputFormat = Annotated[
+    str | None,
+    _training(
+        "segment-pairs, sentence-pairs, full-sentences, document-sentences or packed.",
+        metavar="NAME",
+    ),
+]
+WholeWordMasking = Annotated[bool | None, _training("Select whole words.", "--whole-word-masking")]
+MaxExamples = Annotated[int | None, _running("How many examples to measure.", metavar="N")]
 
 ClassWeights = Annotated[
     bool | None, _training("Make every class count the same.", "--class-weights")
@@ -214,6 +229,26 @@ HeadTask = Annotated[
     _main("What a fine-tuned head does: classify, multilabel, regress or tag.", metavar="NAME"),
 ]
 Labels = Annotated[str | None, _main("The head's labels, in order.", metavar="LIST")]
+
+Study = Annotated[
+    str,
+    Argument(
+        metavar="STUDY",
+        help="A TOML file, or objectives, training-steps, model-size, features, masking-mix, "
+        "masking-rate, input-format or cramming.",
+    ),
+]
+StudyCorpus = Annotated[
+    list[str] | None, _main("The text to pre-train on. Repeat it for more.", metavar="CORPUS")
+]
+Downstream = Annotated[
+    list[str] | None,
+    _main("Labelled files to fine-tune and score on. Repeat it.", metavar="TRAIN TEST"),
+]
+Scale = Annotated[str | None, _main("smoke, laptop or published.", metavar="NAME")]
+DryRun = Annotated[bool | None, _main("Only list the runs and their costs.", "--dry-run")]
+Without = Annotated[str | None, _main("Switch off skips, feed-forward or both.", metavar="LIST")]
+PlotFolder = Annotated[Path | None, _main("Write the plots here.", metavar="DIR")]
 
 
 def as_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -121,6 +121,69 @@ def print_glue(tasks: Mapping[str, Mapping[str, Any]]) -> None:
         print("\nEach rate was picked on the same dev set, so the scores are optimistic.")
 
 
+def print_study(results: Mapping[str, Any], as_json: bool) -> None:
+    from bertie.progress import duration
+    from bertie.training.group import is_main_process
+
+    if not is_main_process():
+        return
+    if as_json:
+        print_json([results])
+    elif results.get("dry_run"):
+        costs = [
+            [run["arm"], run["seed"], run["tokens"], duration(run["seconds"]), _size(run["bytes"])]
+            for run in results["runs"]
+        ]
+        print_table([["arm", "seed", "tokens to pre-train", "time", "disk"], *costs])
+        total = f"{duration(results['seconds'])} on this machine, and {_size(results['bytes'])}"
+        print(f"\nStill to do: roughly {total} with the corpus and checkpoints.")
+    else:
+        for metric, lines in results["summary"].items():
+            staged = len({line["arm"] for line in lines}) < len(lines)
+            header = [metric, "mean", "seeds", "against", "difference", ""]
+            print_table([header, *(_compared(line, staged) for line in lines)])
+            print()
+        print("± is a 95% interval over seeds. Differences are paired by seed.")
+
+
+def _compared(line: Mapping[str, Any], staged: bool) -> list[Any]:
+    def spread(mean: float | None, margin: float | None, sign: str = "") -> str:
+        return (
+            ""
+            if mean is None
+            else f"{mean:{sign}.4f}" + ("" if margin is None else f" ± {margin:.4f}")
+        )
+
+    return [
+        line["arm"] + f" at {line['checkpoint']:.0%}" * staged,
+        spread(line["mean"], line["margin"]),
+        f"{len(line['values'])}" + f", {line['diverged']} diverged" * bool(line["diverged"]),
+        line.get("compared_with", ""),
+        spread(line.get("difference"), line.get("difference_margin"), "+"),
+        line.get("verdict", ""),
+    ]
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def print_inspection(found: Mapping[str, Any]) -> None:
+    apart = ("examples", "residual", "without", "residual_without", "plots", "labels")
+    facts = {key: value for key, value in found.items() if key not in apart}
+    facts["heads"] = ", ".join(found["heads"]) or "none"
+    facts["heads"] += f" ({len(found['labels'])} labels)" * (len(found["labels"]) > 1)
+    facts["variations"] = ", ".join(f"{k}={v}" for k, v in found["variations"].items()) or "none"
+    print_table([[key.replace("_", " "), value] for key, value in facts.items()])
+    if "residual" in found:
+        print("\nRank collapse: at a residual of 0, all tokens have become the same.")
+        columns = {"residual": found["residual"]}
+        if "without" in found:
+            columns["without " + ", ".join(found["without"])] = found["residual_without"]
+        by_layer = enumerate(zip(*columns.values(), strict=True))
+        print_table([["layer", *columns], *([layer, *values] for layer, values in by_layer)])
+
+
 def print_table(rows: list[list[Any]], remarks: Mapping[str, str] | None = None) -> None:
     cells = [[_shown(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -60,3 +60,14 @@ class Masker:
         if not continues.any():
             raise ModelError("Whole-word masking needs a WordPiece vocabulary, with ## pieces.")
         return continues
+
+
+@dataclass(frozen=True)
+class NextTokens:
+    """The left-to-right objective: nothing is hidden, and each position predicts the next."""
+
+    tokenizer: Tokenizer
+
+    def apply(self, ids: Array, generator: np.random.Generator) -> tuple[Array, Array]:
+        rows = np.flatnonzero(ids[1:] != self.tokenizer.sep_id)  # a marker is never a target
+        return rows, ids[rows + 1].astype(np.int64)

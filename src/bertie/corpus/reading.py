@@ -44,7 +44,7 @@ class RawCorpus:
     ) -> None:
         """Files under `out` are our own output, and are never read."""
         self._settings = settings
-        self._sources = [found for source in sources for found in _expanded(source, out)]
+        self.sources = [found for source in sources for found in _expanded(source, out)]
         self._said: set[str] = set()
         self.skipped: Counter[str] = Counter()  # by what they were
 
@@ -52,11 +52,11 @@ class RawCorpus:
         """All of the text, in order. Every source begins a document."""
         not_text, characters = [], 0
         with Bar("Reading") as bar:
-            for index, source in enumerate(self._sources):
+            for index, source in enumerate(self.sources):
                 try:
                     passages = self._open(source)
                 except NotTextError:
-                    if len(self._sources) == 1:
+                    if len(self.sources) == 1:
                         raise
                     not_text.append(str(source))
                     continue
@@ -64,7 +64,7 @@ class RawCorpus:
                     characters += len(passage.text)
                     if count % 1000 == 0:
                         bar.show(
-                            index / len(self._sources),
+                            index / len(self.sources),
                             f"{characters / 1e6:,.0f} million characters",
                         )
                     yield passage if count else passage._replace(starts_document=True)
@@ -93,7 +93,7 @@ class RawCorpus:
         )
         if head.strip() and is_table:
             return self._from_table(file)
-        only_file = len(self._sources) == 1
+        only_file = len(self.sources) == 1
         layout = guess_layout(
             head, settings.language, only_file, settings.lines, settings.documents
         )
@@ -132,7 +132,7 @@ class RawCorpus:
     def _say(self, name: str, how: str) -> None:
         if how not in self._said:
             self._said.add(how)
-            note(f"{name}{' and files like it' * (len(self._sources) > 1)}: {how}.")
+            note(f"{name}{' and files like it' * (len(self.sources) > 1)}: {how}.")
 
 
 def _prose(text: str, settings: CorpusSettings) -> Iterable[Passage]:

@@ -1,93 +1,94 @@
 """Multi-head attention within each packed sequence: softmax(QKᵀ / √d) V, with dropout."""
 
-from typing import Any
+import os
+from collections.abc import Callable
+from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from bertie.nn.dropout import keep_mask
+from bertie.batch import Array, offsets_of
+from bertie.config import EncoderConfig
 from bertie.nn.grid import Grid, Side
+from bertie.nn.kernels import CpuTrainingAttention, flash_attention, portable_attention
+from bertie.nn.selfcheck import MismatchError, passes, require_close, with_gradients
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Grid, Side, float], Tensor]
+
+_CHECKED_LENGTHS = (130, 1, 7, 300, 64)
+_TOLERANCE = 0.03  # bf16 keeps 8 bits
 
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, grid: Grid, asking: Side, rate: float
 ) -> Tensor:
     """Queries [R, H], laid out by `asking`, over keys and values [T, H]. Returns [R, H]."""
+    # FlashAttention's causal mask takes the queries to be a sequence's last tokens.
+    if grid.kernel is not None and (asking is grid.keys or not grid.causal):
+        return grid.kernel(query, key, value, grid, asking, rate)
     needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
     if needs_gradient and query.is_cpu and not torch.is_autocast_enabled("cpu"):
-        return _CpuTrainingAttention.apply(query, key, value, grid, asking, rate)
+        return CpuTrainingAttention.apply(query, key, value, grid, asking, rate)
     return portable_attention(query, key, value, grid, asking, rate)
 
 
-def portable_attention(
-    query: Tensor, key: Tensor, value: Tensor, grid: Grid, asking: Side, rate: float
-) -> Tensor:
-    """torch's own kernel on each block. It runs on every device."""
-    blocks = zip(
-        asking.blocks(asking.gather(query)),
-        grid.keys.blocks(grid.keys.gather(key)),
-        grid.keys.blocks(grid.keys.gather(value)),
-        grid.biases,
-        strict=True,
+def grid_for(offsets: Array, config: EncoderConfig, x: Tensor) -> Grid:
+    """The layout of a batch whose hidden states are `x`, with the best kernel for them."""
+    device, heads = x.device, config.num_attention_heads
+    autocasts = torch.is_autocast_enabled(device.type)
+    dtype = torch.get_autocast_dtype(device.type) if autocasts else x.dtype
+    kernel = _device_kernel(device, dtype, config.hidden_size // heads)
+    return Grid(offsets, heads, config.hidden_size, device, config.causal, kernel)
+
+
+@cache
+def _device_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Kernel | None:
+    fits = (
+        device.type == "cuda"
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+        and dtype in (torch.bfloat16, torch.float16)
+        and head_size % 8 == 0
+        and head_size <= 128
+        and os.environ.get("BERTIE_ATTENTION") != "portable"
     )
-    results = [
-        functional.scaled_dot_product_attention(
-            q[None], k[None], v[None], bias[None].to(q.dtype), dropout_p=rate
-        ).flatten(0, 2)
-        for q, k, v, bias in blocks
-    ]
-    return asking.scatter(torch.cat(results) if len(results) > 1 else results[0])
+    return trusted(flash_attention, device, dtype, head_size) if fits else None
 
 
-class _CpuTrainingAttention(torch.autograd.Function):
-    """The same function with its gradient written out.
+def trusted(
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int
+) -> Kernel | None:
+    """The kernel, if it agrees with the portable one."""
+    check = partial(_check, kernel, device, dtype, head_size)
+    with torch.autocast(device.type, enabled=False):
+        is_sound = passes("Variable-length attention", "the portable kernel", check, device)
+    return kernel if is_sound else None
 
-    With dropout, torch's CPU kernel falls back to a slow form that saves several copies of the
-    scores. This one saves the probabilities and a byte mask, and moves each row once each way.
-    """
 
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, grid: Grid, asking: Side, rate: float
-    ) -> Tensor:
-        keys = grid.keys
-        query, key, value = asking.gather(query), keys.gather(key), keys.gather(value)
-        result = torch.empty_like(query)
-        ctx.layout, ctx.scale, ctx.boost = (keys, asking), query.shape[1] ** -0.5, 1.0
-        saved: list[Tensor | None] = []
-        inputs = (asking.blocks(query), keys.blocks(key), keys.blocks(value), grid.biases)
-        for q, k, v, bias, out in zip(*inputs, asking.blocks(result), strict=True):
-            probabilities = torch.baddbmm(bias.to(q.dtype), q, k.mT, alpha=ctx.scale).softmax(-1)
-            keep = None
-            if rate:
-                keep, ctx.boost = keep_mask(probabilities.shape, rate)
-            kept = probabilities if keep is None else probabilities * keep
-            out.baddbmm_(kept, v, beta=0, alpha=ctx.boost)
-            saved += [probabilities, keep]
-        ctx.save_for_backward(query, key, value, *saved)
-        return asking.scatter(result)
+def _check(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: int) -> None:
+    offsets, width = offsets_of(_CHECKED_LENGTHS), 2 * head_size
+    tokens = int(offsets[-1])
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        keys, asking = ctx.layout
-        query, key, value, *saved = ctx.saved_tensors
-        upstream = asking.gather(upstream).index_fill_(0, asking.padding, 0)
-        d_query, d_key, d_value = map(torch.empty_like, (query, key, value))
-        blocks = zip(
-            *map(asking.blocks, (upstream, query, d_query)),
-            *map(keys.blocks, (key, d_key, value, d_value)),
-            saved[0::2],
-            saved[1::2],
-            strict=True,
-        )
-        for d_out, q, d_q, k, d_k, v, d_v, probabilities, keep in blocks:
-            kept = probabilities if keep is None else probabilities * keep
-            d_v.baddbmm_(kept.mT, d_out, beta=0, alpha=ctx.boost)
-            # Through the softmax: p * g - p * sum(p * g), where p * g is kept * (d_out Vᵀ).
-            d_scores = torch.bmm(d_out, v.mT).mul_(kept)
-            d_scores.addcmul_(probabilities, d_scores.sum(-1, keepdim=True), value=-1)
-            d_q.baddbmm_(d_scores, k, beta=0, alpha=ctx.scale * ctx.boost)
-            d_k.baddbmm_(d_scores.mT, q, beta=0, alpha=ctx.scale * ctx.boost)
-        return asking.scatter(d_query), keys.scatter(d_key), keys.scatter(d_value), None, None, None
+    def drawn(count: int) -> Tensor:
+        return torch.randn(count, width, device=device, dtype=dtype, requires_grad=True)
+
+    # Every row, each [CLS], and a selection that leaves one sequence without a query.
+    cases = [(False, None), (True, None), (False, offsets[:-1]), (False, np.arange(3, tokens, 9))]
+    for causal, rows in cases:
+        grid = Grid(offsets, 2, width, device, causal)
+        asking = grid.queries(rows)
+        inputs = drawn(int(asking.offsets[-1])), drawn(tokens), drawn(tokens)
+        query, key, value = (x.float() for x in inputs)
+        plain = with_gradients(portable_attention(query, key, value, grid, asking, 0.0), inputs)
+        require_close(with_gradients(kernel(*inputs, grid, asking, 0.0), inputs), plain, _TOLERANCE)
+
+    grid = Grid(offsets, 2, width, device)
+    query, key, value = drawn(tokens), drawn(tokens), drawn(tokens)
+    # With values of 1, a result is the sum of the probabilities that were kept.
+    kept = kernel(query, key, torch.ones_like(value), grid, grid.keys, 0.5).detach().float()
+    if not (abs(float(kept.mean()) - 1) < 0.05 and float(kept.std()) > 0.05):
+        raise MismatchError("its dropout is missing or wrongly scaled")
+    # The result is linear in the values, so these agree only if both passes drop the same ones.
+    result = kernel(query, key, value, grid, grid.keys, 0.5)
+    (gradient,) = torch.autograd.grad(result, value, result.detach())
+    require_close([(gradient.float() * value).sum()], [result.float().square().sum()], _TOLERANCE)

@@ -1,5 +1,9 @@
-"""Choosing where to run, and how many tokens to run at once."""
+"""Choosing where to run, how many tokens to run at once, and with what randomness."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
 import torch
 
 from bertie.config import EncoderConfig
@@ -10,7 +14,7 @@ _ACTIVATION_BYTES = 80
 _CPU_ACTIVATIONS = 800 * 2**20
 
 
-def pick_device(name: str = "auto", precision: str = "fp32") -> torch.device:
+def pick_device(name: str = "auto") -> torch.device:
     """`auto` takes CUDA, then MPS, then the CPU."""
     present = {
         "cuda": torch.cuda.device_count(),
@@ -24,19 +28,45 @@ def pick_device(name: str = "auto", precision: str = "fp32") -> torch.device:
             f"This machine, or this build of torch, has no device {name!r}. "
             f"Use --device {' or '.join(available)}."
         )
-    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-        raise InputError("This GPU has no bf16. Use --precision fp32.")
     return device
 
 
-def token_budget(config: EncoderConfig, device: torch.device, checkpointing: bool = False) -> int:
-    """The most tokens in one pass. It bounds memory, and changes no gradient."""
+def token_budget(
+    config: EncoderConfig,
+    device: torch.device,
+    checkpointing: bool = False,
+    selected_share: float = 0,
+) -> int:
+    """The most tokens in one pass. It bounds memory, and changes no gradient.
+
+    `selected_share` of the tokens are scored against the whole vocabulary.
+    """
     room, most = _CPU_ACTIVATIONS, 4096
     if device.type == "cuda":
-        room, most = torch.cuda.get_device_properties(device).total_memory // 4, 32768
+        # Weights, gradients and Adam's two averages come first. Half of the rest is a margin.
+        state = 16 * (config.dense_weights + config.vocab_size * config.embedding_width)
+        room, most = (torch.cuda.get_device_properties(device).total_memory - state) // 2, 65536
     layers = config.num_hidden_layers
     # With checkpointing, one layer's activations are live, and the others keep only their input.
     per_token = config.hidden_size * (
         _ACTIVATION_BYTES + 4 * layers if checkpointing else _ACTIVATION_BYTES * layers
     )
+    # A selected token's logits, their softmax and its gradient, in float32.
+    per_token += round(12 * selected_share * config.vocab_size)
     return max(512, min(room // per_token, most))
+
+
+@contextmanager
+def seeded(device: torch.device, *keys: int) -> Iterator[None]:
+    """Randomness that depends on `keys` alone, leaving the caller's generators as they were."""
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    devices = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+        # Not torch.manual_seed, which would also reseed devices that are not forked.
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield

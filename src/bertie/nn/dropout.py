@@ -24,7 +24,7 @@ def keep_mask(shape: torch.Size, rate: float) -> tuple[Tensor, float]:
 def dropout(x: Tensor, rate: float) -> Tensor:
     if not rate:
         return x
-    if not x.is_cpu:
+    if not _draws_its_own(x):
         return functional.dropout(x, rate)
     keep, scale = keep_mask(x.shape, rate)
     return (x * keep).mul_(scale)
@@ -32,7 +32,11 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 def add_dropped(residual: Tensor, x: Tensor, rate: float) -> Tensor:
     """`residual + dropout(x)`, in one pass."""
-    if not rate or not x.is_cpu:
+    if not rate or not _draws_its_own(x):
         return residual + dropout(x, rate)
     keep, scale = keep_mask(x.shape, rate)
     return torch.addcmul(residual, x, keep, value=scale)
+
+
+def _draws_its_own(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()

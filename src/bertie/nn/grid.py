@@ -5,84 +5,138 @@ shape [sequences * heads, width, head size], and all blocks lie in one flat buff
 gather both pads the rows and splits their heads.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bertie.batch import Array
+from bertie.nn.packed import to_device
 
 # What one more block costs on a CPU, in the units of `_cost` (about nanoseconds).
 _BLOCK_OVERHEAD = 400_000
+# Scores in one CPU block. Beyond this, each pass over them has to come from main memory.
+_BLOCK_SCORES = 2**20
 
 
-@dataclass(frozen=True)
-class Side:
-    """The layout of the queries, or of the keys and values."""
-
-    heads: int
+class _Indices(NamedTuple):
     sources: Tensor  # for each slot, its row of the packed [rows * heads, head size] view
     slots: Tensor  # the inverse: for each such row, its slot
     padding: Tensor  # slots that only repeat a real row
-    shapes: list[tuple[int, int]]  # each block's sequences * heads, and its width
-
-    def gather(self, packed: Tensor) -> Tensor:
-        return packed.reshape(-1, packed.shape[1] // self.heads).index_select(0, self.sources)
-
-    def scatter(self, flat: Tensor) -> Tensor:
-        return flat.index_select(0, self.slots).view(-1, flat.shape[1] * self.heads)
-
-    def blocks(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([count * width for count, width in self.shapes])
-        return [part.view(*shape, -1) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
 class Grid:
-    """The blocks of one batch, shared by all layers."""
+    """The blocks of one batch, shared by all layers. Only what a kernel asks for is built."""
 
-    def __init__(self, offsets: Array, heads: int, hidden_size: int, device: torch.device) -> None:
-        self._offsets, self._heads, self._device = offsets, heads, device
+    def __init__(
+        self,
+        offsets: Array,
+        heads: int,
+        hidden_size: int,
+        device: torch.device,
+        causal: bool = False,
+        kernel: Callable[..., Tensor] | None = None,
+    ) -> None:
+        """`kernel` reads packed rows as they lie, on a device that has one."""
+        self.heads, self.device, self.causal, self.kernel = heads, device, causal, kernel
         lengths = np.diff(offsets)
         on_cpu = device.type == "cpu"
-        self._members = _group(lengths, hidden_size) if on_cpu else [np.arange(len(lengths))]
-        self.keys = self._side(offsets)
-        self.biases = []  # for each block [sequences * heads, 1, width]: -inf on padded keys
-        for members in self._members:
-            real = np.arange(lengths[members].max()) < lengths[members, None]
-            bias = np.where(real, np.float32(0), np.float32(-np.inf)).repeat(heads, axis=0)
-            self.biases.append(torch.from_numpy(bias[:, None]).to(device))
+        self.members = _group(lengths, heads, hidden_size) if on_cpu else [np.arange(len(lengths))]
+        self.keys = self._side(offsets, None)
 
-    def queries(self, rows: Array) -> Side:
+    def queries(self, rows: Array | None) -> "Side":
         """The layout when only `rows`, ascending, ask."""
-        return self._side(np.searchsorted(rows, self._offsets))
+        return self.keys if rows is None else self._side(self.keys.offsets, rows)
 
-    def _side(self, offsets: Array) -> Side:
-        heads, last_row = self._heads, offsets[-1] - 1
-        source_parts, real_parts, shapes = [], [], []
-        for members in self._members:
-            starts, ends = offsets[members, None], offsets[members + 1, None]
-            width = max(int((ends - starts).max()), 1)
-            rows = starts + np.arange(width)  # [sequences, width]
-            real_parts.append((rows < ends).repeat(heads, axis=0).ravel())
-            rows = np.minimum(rows, ends - 1).clip(0, last_row)
+    def _side(self, offsets: Array, rows: Array | None) -> "Side":
+        return Side(offsets, rows, self.members, self.heads, self.device, self.causal)
+
+
+class Side:
+    """The layout of the queries, or of the keys and values."""
+
+    def __init__(
+        self,
+        token_offsets: Array,
+        rows: Array | None,
+        members: list[Array],
+        heads: int,
+        device: torch.device,
+        causal: bool,
+    ) -> None:
+        self._token_offsets, self._rows, self._members = token_offsets, rows, members
+        self.heads, self._device, self._causal = heads, device, causal
+        self.offsets = token_offsets if rows is None else np.searchsorted(rows, token_offsets)
+        counts = np.diff(self.offsets)
+        self.longest = int(counts.max())
+        # Each block's sequences * heads, and its width.
+        self._shapes = [(len(own) * heads, max(int(counts[own].max()), 1)) for own in members]
+
+    def gather(self, packed: Tensor) -> Tensor:
+        by_head = packed.reshape(-1, packed.shape[1] // self.heads)
+        return by_head.index_select(0, self.indices.sources)
+
+    def scatter(self, flat: Tensor) -> Tensor:
+        return flat.index_select(0, self.indices.slots).view(-1, flat.shape[1] * self.heads)
+
+    def blocks(self, flat: Tensor) -> list[Tensor]:
+        parts = flat.split([count * width for count, width in self._shapes])
+        return [part.view(*shape, -1) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    @cached_property
+    def device_offsets(self) -> Tensor:
+        return to_device(self.offsets.astype(np.int32), self._device)
+
+    @cached_property
+    def indices(self) -> _Indices:
+        heads, source_parts, real_parts = self.heads, [], []
+        for rows, real in self._cells:
+            real_parts.append(real.repeat(heads, axis=0).ravel())
             source_parts.append((rows[:, None] * heads + np.arange(heads)[:, None]).ravel())
-            shapes.append((len(members) * heads, width))
         sources, real = np.concatenate(source_parts), np.concatenate(real_parts)
-        slots = np.empty(offsets[-1] * heads, dtype=np.int64)
+        slots = np.empty(self.offsets[-1] * heads, dtype=np.int64)
         slots[sources[real]] = np.flatnonzero(real)
         indices = (sources, slots, np.flatnonzero(~real))
-        on_device = [torch.from_numpy(index).to(self._device) for index in indices]
-        return Side(heads, on_device[0], on_device[1], on_device[2], shapes)
+        return _Indices(*(to_device(index, self._device) for index in indices))
+
+    @cached_property
+    def biases(self) -> list[Tensor]:
+        """For each block [sequences * heads, 1 or width, keys]: -inf where a query may not look."""
+        biases = []
+        for members, (rows, _) in zip(self._members, self._cells, strict=True):
+            starts = self._token_offsets[members, None]
+            lengths = self._token_offsets[members + 1, None] - starts
+            visible = lengths  # [sequences, 1 or width]: how many keys each query sees
+            if self._causal:
+                tokens = rows if self._rows is None else self._rows[rows]
+                visible = np.clip(tokens - starts + 1, 1, lengths)
+            keys = torch.arange(int(lengths.max()), device=self._device)
+            hidden = keys >= to_device(visible.repeat(self.heads, axis=0), self._device)[..., None]
+            biases.append(torch.where(hidden, -torch.inf, 0.0))
+        return biases
+
+    @cached_property
+    def _cells(self) -> list[tuple[Array, Array]]:
+        """For each block [sequences, width]: the row in each cell, and whether it belongs there."""
+        cells = []
+        for members, (_, width) in zip(self._members, self._shapes, strict=True):
+            ends = self.offsets[members + 1, None]
+            rows = self.offsets[members, None] + np.arange(width)
+            cells.append((np.minimum(rows, ends - 1).clip(0, self.offsets[-1] - 1), rows < ends))
+        return cells
 
 
-def _group(lengths: Array, hidden_size: int) -> list[Array]:
-    """From the longest down, opens a new block wherever the padding saved pays for it."""
+def _group(lengths: Array, heads: int, hidden_size: int) -> list[Array]:
+    """From the longest down, opens a new block where the padding saved pays, or one is full."""
     order = np.argsort(-lengths, kind="stable")
-    costs = _cost(lengths[order], hidden_size).tolist()
+    widths, costs = lengths[order].tolist(), _cost(lengths[order], hidden_size).tolist()
     starts = [0]
     for index, cost in enumerate(costs):
-        if (costs[starts[-1]] - cost) * (len(costs) - index) > 2 * _BLOCK_OVERHEAD:
+        pays = (costs[starts[-1]] - cost) * (len(costs) - index) > 2 * _BLOCK_OVERHEAD
+        if pays or (index - starts[-1]) * heads * widths[starts[-1]] ** 2 >= _BLOCK_SCORES:
             starts.append(index)
     return np.split(order, starts[1:])
 

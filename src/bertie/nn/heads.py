@@ -9,7 +9,9 @@ from torch.nn.utils import rnn
 from bertie.batch import Array
 from bertie.config import EncoderConfig
 from bertie.nn.dropout import dropout
-from bertie.nn.encoder import Encoder, activation, initialise, layer_norm
+from bertie.nn.encoder import Encoder, take_rows
+from bertie.nn.packed import to_device
+from bertie.nn.parts import activation, initialise, layer_norm
 from bertie.outputs import Output
 
 
@@ -22,9 +24,9 @@ class Head(nn.Module):
         width = config.hidden_size * (len(output.layers) if output.combine == "join" else 1)
         self.blend = LayerBlend(len(output.layers)) if output.combine == "weighted" else None
         self.mixer: Transform | BiLstm | None = None
-        if output.mixer == "transform":
-            self.mixer = Transform(config)
-        elif output.mixer == "bilstm":
+        if output.mixer == "transform" and config.mlm_transform:
+            self.mixer, width = Transform(config), config.embedding_width
+        elif output.has_bilstm:
             self.mixer = BiLstm(width, config)
             width = 2 * self.mixer.hidden_size
         self.projection: nn.Linear | TiedProjection | None = None
@@ -48,6 +50,7 @@ class Head(nn.Module):
             x = encoder.pool(x)
         elif isinstance(self.mixer, BiLstm):
             x = self.mixer.over_sequences(x, row_offsets)
+            x = x if output.mixer == "bilstm" else self.mixer.final_states(x, row_offsets)
         elif self.mixer is not None:
             x = self.mixer(x)
 
@@ -75,9 +78,9 @@ class Transform(nn.Module):
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.dense = nn.Linear(config.hidden_size, config.hidden_size)
+        self.dense = nn.Linear(config.hidden_size, config.embedding_width)
         self.activation = activation(config)
-        self.norm = layer_norm(config)
+        self.norm = layer_norm(config, config.embedding_width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(self.activation(self.dense(x)))
@@ -106,6 +109,13 @@ class BiLstm(nn.LSTM):
             return x.new_zeros(0, 2 * self.hidden_size)
         # Packing the row numbers gives the time-major order, and one gather applies it.
         order = rnn.pack_sequence(list(torch.arange(len(x)).split(counts)), enforce_sorted=False)
-        rows = order.data.to(x.device)
-        mixed, _ = self(rnn.PackedSequence(x.index_select(0, rows), order.batch_sizes))
+        rows = to_device(order.data, x.device)
+        # Autocast would pick fp16 for cuDNN's kernel, whatever the run's own precision.
+        with torch.autocast(x.device.type, enabled=False):
+            mixed, _ = self(rnn.PackedSequence(x.index_select(0, rows).float(), order.batch_sizes))
         return torch.index_select(mixed.data, 0, rows.argsort())
+
+    def final_states(self, mixed: Tensor, row_offsets: Array) -> Tensor:
+        forward, backward = mixed.chunk(2, dim=1)
+        ends = take_rows(forward, row_offsets[1:] - 1), take_rows(backward, row_offsets[:-1])
+        return torch.cat(ends, 1)

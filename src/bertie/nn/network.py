@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from bertie.batch import Array, Batch
 from bertie.config import EncoderConfig
-from bertie.nn.encoder import Encoder, initialise, take_rows
+from bertie.nn.encoder import Encoder, take_rows
+from bertie.nn.frozen import FrozenStates
 from bertie.nn.heads import Head
 from bertie.nn.packed import Packed
+from bertie.nn.parts import initialise
 from bertie.outputs import Output
 from bertie.weights import POOLER, Tensors, check_tensors
 
@@ -25,6 +27,7 @@ class Network(nn.Module):
         self.outputs = tuple(outputs)
         self.heads = nn.ModuleDict({o.name: Head(o, encoder.config) for o in outputs})
         self.uses_pooler = any(output.mixer == "pooler" for output in outputs)
+        self.frozen_states: FrozenStates | None = None
         self._stores_pooler = True
 
     @classmethod
@@ -69,19 +72,32 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return self.encoder.pooler.weight.device
 
+    @property
+    def depths_read(self) -> set[int]:
+        depth = self.encoder.config.depth
+        return {depth(layer) for output in self.outputs for layer in output.layers}
+
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        rows = np.unique(np.concatenate([batch.rows[output.name] for output in self.outputs]))
+        reads = [self._rows_read(output, batch) for output in self.outputs]
+        rows = np.unique(np.concatenate([own for own, _ in reads]))
         layers = sorted({layer for output in self.outputs for layer in output.layers})
         packed = Packed.of_batch(batch).to(self.device)
-        states = dict(zip(layers, self.encoder.hidden_states(packed, layers, rows), strict=True))
-        results = {}
-        for output in self.outputs:
-            own = batch.rows[output.name]
+        known = self.frozen_states.of(batch, self.device) if self.frozen_states else None
+        hidden = self.encoder.hidden_states(packed, layers, rows, known)
+        states, results = dict(zip(layers, hidden, strict=True)), {}
+        for output, (own, offsets) in zip(self.outputs, reads, strict=True):
             among = None if len(own) == len(rows) else np.searchsorted(rows, own)
             read = [take_rows(states[layer], among) for layer in output.layers]
-            head = self.heads[output.name]
-            results[output.name] = head(read, batch.row_offsets[output.name], self.encoder)
+            results[output.name] = self.heads[output.name](read, offsets, self.encoder)
         return results
+
+    def _rows_read(self, output: Output, batch: Batch) -> tuple[Array, Array]:
+        """The rows that go into a head, and where each sequence's start."""
+        if output.mixer == "pooled-bilstm":
+            return np.arange(len(batch.ids)), batch.offsets
+        if output.mixer == "pooler" and self.encoder.config.causal:
+            return batch.offsets[1:] - 1, batch.row_offsets[output.name]
+        return batch.rows[output.name], batch.row_offsets[output.name]
 
     @torch.no_grad()
     def divide_logits(self, temperature: float) -> None:
@@ -92,10 +108,11 @@ class Network(nn.Module):
 
     def freeze_unused(self) -> None:
         """Weights that no output depends on are carried along unchanged."""
-        depths = range(len(self.encoder.layers) + 1)
-        top = max(depths[layer] for output in self.outputs for layer in output.layers)
+        top = max(self.depths_read)
         for layer in list(self.encoder.layers)[top:]:
             layer.requires_grad_(False)
+        if top < self.encoder.config.num_hidden_layers:
+            self.encoder.final_norm.requires_grad_(False)
         if not self.uses_pooler:
             self.encoder.pooler.requires_grad_(False)
 
@@ -103,6 +120,8 @@ class Network(nn.Module):
         """Freezes the embeddings and the lowest `layers` layers. 0 freezes nothing."""
         for module in [self.encoder.embeddings, *self.encoder.layers][: layers and layers + 1]:
             module.requires_grad_(False)
+        if layers == self.encoder.config.num_hidden_layers:
+            self.encoder.final_norm.requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

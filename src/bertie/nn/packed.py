@@ -32,13 +32,27 @@ class Packed:
         """The row of each sequence's `[CLS]`."""
         return self.offsets[:-1]
 
+    @property
+    def last_rows(self) -> Array:
+        """The row of each sequence's last `[SEP]`, which a causal model pools instead."""
+        return self.offsets[1:] - 1
+
     def to(self, device: torch.device | str) -> Self:
+        device = torch.device(device)
         return replace(
             self,
-            ids=self.ids.to(device),
-            segments=self.segments.to(device),
-            positions=self.positions.to(device),
+            ids=to_device(self.ids, device),
+            segments=to_device(self.segments, device),
+            positions=to_device(self.positions, device),
         )
+
+
+def to_device(values: Array | Tensor, device: torch.device) -> Tensor:
+    """A copy from pinned memory joins the GPU's queue, and the host does not wait for it."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def pack(

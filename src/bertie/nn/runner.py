@@ -10,7 +10,9 @@ from bertie.nn.network import Network
 class TorchRunner:
     def __init__(self, network: Network, budget: int | None = None) -> None:
         self.network = network
-        self.token_budget = budget or token_budget(network.encoder.config, network.device)
+        config = network.encoder.config
+        predicts_all = config.causal and any(o.mixer == "transform" for o in network.outputs)
+        self.token_budget = budget or token_budget(config, network.device, False, predicts_all)
 
     def __call__(self, batch: Batch) -> dict[str, Array]:
         if self.network.training:

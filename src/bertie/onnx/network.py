@@ -31,8 +31,8 @@ class Layout(NamedTuple):
     queries: Side | None = None  # of those rows
 
 
-def covers(outputs: Sequence[Output]) -> bool:
-    return all(output.mixer != "bilstm" for output in outputs)
+def covers(config: EncoderConfig, outputs: Sequence[Output]) -> bool:
+    return not config.variations and not any(output.has_bilstm for output in outputs)
 
 
 def expected_shapes(config: EncoderConfig, outputs: Sequence[Output]) -> dict[str, tuple[int, ...]]:

@@ -24,8 +24,8 @@ def write_report(folder: Path, facts: RunFacts) -> None:
     if losses := [(line["step"], line["loss"]) for line in facts.log if "loss" in line]:
         figures["Training loss"] = plots.curve(losses, "loss")
     if checks := [line for line in facts.log if "valid" in line]:
-        name = "mask_loss" if "unigram_loss" in metrics else facts.metric
-        levels = {"word frequencies": metrics["unigram_loss"]} if name == "mask_loss" else {}
+        levels = {"word frequencies": metrics["unigram_loss"]} if "unigram_loss" in metrics else {}
+        name = "mask_loss" if levels and "mask_loss" in metrics else facts.metric
         kept = facts.summary["kept_step"] if facts.settings["keep_best"] else None
         points = [(line["step"], line["valid"][name]) for line in checks]
         figures["Validation"] = plots.curve(points, name, kept, levels)
@@ -57,17 +57,12 @@ def write_card(folder: Path, facts: RunFacts) -> None:
 
 
 def _render(template: str, path: Path, facts: RunFacts, **values: Any) -> None:
-    text = (
-        _templates()
-        .get_template(template + ".j2")
-        .render(
-            run=facts,
-            scores=tables.scores(facts),
-            classes=tables.classes(facts.metrics),
-            version=version("bertie"),
-            **values,
-        )
-    )
+    scores, classes = tables.scores(facts), tables.classes(facts.metrics)
+    write_page(template, path, run=facts, scores=scores, classes=classes, **values)
+
+
+def write_page(template: str, path: Path, **values: Any) -> None:
+    text = _templates().get_template(template + ".j2").render(version=version("bertie"), **values)
     with whole_file(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="replace", newline="\n")
 

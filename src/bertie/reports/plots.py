@@ -2,14 +2,18 @@
 
 import base64
 import io
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 
 from bertie.batch import Array
+from bertie.files import whole_file
 
 _BLUE, _GREY = "#2563a8", "#8a9099"
 _MOST_POINTS = 1000
@@ -20,26 +24,37 @@ _STYLE: Any = {
     "grid.color": "#e8eaed",
     "axes.axisbelow": True,
     "font.size": 9,
+    "text.parse_math": False,  # a $ in a name is a dollar
+    "svg.fonttype": "none",
     "svg.hashsalt": "bertie",  # the same figures give the same bytes
 }
 
 
 class _Plot:
-    def __init__(self, x_label: str, y_label: str) -> None:
-        self._figure = Figure(figsize=(4.6, 3.1))
+    def __init__(self, x_label: str, y_label: str, size: tuple[float, float]) -> None:
+        self._figure = Figure(figsize=size)
         self._figure.subplots_adjust(left=0.15, bottom=0.15, right=0.96, top=0.96)
         self.axes = self._figure.add_subplot(xlabel=x_label, ylabel=y_label)
 
-    def url(self) -> str:
-        content = io.BytesIO()
-        self._figure.savefig(content, format="svg", metadata={"Date": None})
-        return "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()
+    def url(self, kind: str = "svg", fitted: bool = False) -> str:
+        """If `fitted`, the picture grows to hold its labels."""
+        content, box = io.BytesIO(), "tight" if fitted else None
+        self._figure.savefig(
+            content, format=kind, dpi=150, bbox_inches=box, metadata={"Date": None}
+        )
+        media = "svg+xml" if kind == "svg" else kind
+        return f"data:image/{media};base64," + base64.b64encode(content.getvalue()).decode()
 
 
 @contextmanager
-def _plot(x_label: str, y_label: str) -> Iterator[_Plot]:
+def _plot(x_label: str, y_label: str, size: tuple[float, float] = (4.6, 3.1)) -> Iterator[_Plot]:
     with matplotlib.rc_context(_STYLE):
-        yield _Plot(x_label, y_label)
+        yield _Plot(x_label, y_label, size)
+
+
+def save(url: str, path: Path) -> None:
+    with whole_file(path) as partial:
+        partial.write_bytes(base64.b64decode(url.partition(",")[2]))
 
 
 def curve(
@@ -75,3 +90,50 @@ def scatter(gold: Sequence[float], predicted: Sequence[float]) -> str:
         plot.axes.plot(*[[min(gold), max(gold)]] * 2, color=_GREY, linestyle="--")
         plot.axes.scatter(gold[::every], predicted[::every], 9, _BLUE, alpha=0.4, linewidths=0)
         return plot.url()
+
+
+def intervals(name: str, arms: Mapping[str, tuple[Sequence[float], float | None]]) -> str:
+    """Each arm's mean and its margin, beside the values that they come from."""
+    with _plot(name, "", (4.6, 0.6 + 0.35 * len(arms))) as plot:
+        for place, (values, margin) in enumerate(arms.values()):
+            plot.axes.errorbar(np.mean(values), place, xerr=margin, fmt="o", color=_BLUE, capsize=3)
+            plot.axes.scatter(values, [place + 0.25] * len(values), 9, _GREY, linewidths=0)
+        plot.axes.set_yticks(range(len(arms)), list(arms))
+        plot.axes.set_ylim(len(arms) - 0.4, -0.6)
+        return plot.url(fitted=True)
+
+
+def lines(
+    x_label: str,
+    y_label: str,
+    series: Mapping[str, Sequence[tuple[float, float, float]]],
+    kind: str = "svg",
+) -> str:
+    """Each point is x, y and the margin of y."""
+    with _plot(x_label, y_label) as plot:
+        for name, points in series.items():
+            x, y, margins = zip(*points, strict=True)
+            plot.axes.errorbar(x, y, margins if any(margins) else None, marker=".", label=name)
+        plot.axes.legend(frameon=False)
+        return plot.url(kind, fitted=True)
+
+
+def attention_maps(maps: Array, tokens: Sequence[str]) -> str:
+    """[layers, heads, queries, keys] as one sheet of squares."""
+    layers, heads, size = maps.shape[:3]
+    gap = size // 12 + 1
+    framed = np.pad(maps, ((0, 0), (0, 0), (0, gap), (0, gap)), constant_values=np.nan)
+    sheet = framed.transpose(0, 2, 1, 3).reshape(layers * (size + gap), -1)[:-gap, :-gap]
+    side = min(max(12 / max(layers, heads), 0.8), 3)
+    with _plot("head", "layer", (side * heads + 1, side * layers + 1)) as plot:
+        # The root shows the small weights too.
+        plot.axes.imshow(np.sqrt(sheet), cmap="viridis", vmin=0, vmax=1, interpolation="nearest")
+        for axis, count in ((plot.axes.xaxis, heads), (plot.axes.yaxis, layers)):
+            names = [str(number + 1) for number in range(count)]
+            axis.set_ticks(np.arange(count) * (size + gap) + size / 2, names)
+        plot.axes.grid(False)
+        caption = "In each square a row attends to the columns; brighter is more. " + " ".join(
+            tokens
+        )
+        plot.axes.set_title(textwrap.fill(caption, round(13 * side * heads)), loc="left", size=9)
+        return plot.url("png", fitted=True)

@@ -11,7 +11,7 @@ from bertie.predictor import Predictor
 from bertie.serving.refusals import RefusalError
 from bertie.settings import EmbedSettings, InferenceSettings, ReadSettings, ServeSettings
 from bertie.tasks.base import Task
-from bertie.tasks.masked_lm import IS_NEXT, WORDS
+from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pretrained import PRETRAINED_TASKS, has_mask
 from bertie.workflows.heads import adjusted, embedding_task, pretrained_task, trained_task
 from bertie.workflows.inputs import Inputs
@@ -38,7 +38,8 @@ class Service:
             embed = embedding_task(folder, EmbedSettings(**shared))
             tasks.append(replace(embed, normalize=False))
         for name, head in (("fill-mask", WORDS), ("next-sentence", IS_NEXT)):
-            if trained is None and runners.has_head(head):
+            is_of_use = not (folder.config.causal and head == WORDS)
+            if trained is None and is_of_use and runners.has_head(head):
                 task = pretrained_task(folder, name, [])
                 tasks.append(adjusted(task, replace(options, long_text=None), folder))
         self.predictors = {task.name: runners.predictor(task, options) for task in tasks}

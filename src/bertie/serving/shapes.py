@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field
 from bertie.batch import Array
 from bertie.serving.batcher import Computed
 from bertie.serving.refusals import RefusalError
-from bertie.tasks.base import Prediction, Task, softmax
+from bertie.tasks.base import Prediction, Task, sigmoid, softmax
+from bertie.tasks.embed import unit_length
 from bertie.tasks.pooled import mean_logits
 from bertie.tokenizer import Tokenizer
 
@@ -77,7 +78,7 @@ def label_lists(task: Any, computed: Computed, raw: bool) -> list[list[dict[str,
     for results in computed.results:
         scores = logits = mean_logits(results)
         if not raw:
-            scores = softmax(logits) if len(logits) > 1 else np.exp(-np.logaddexp(0, -logits))
+            scores = softmax(logits) if len(logits) > 1 else sigmoid(logits)
         ranked = sorted(zip(task.labels, scores.tolist(), strict=True), key=lambda pair: -pair[1])
         lists.append([{"label": label, "score": score} for label, score in ranked])
     return lists
@@ -88,11 +89,7 @@ def vectors(predictions: list[Prediction], normalize: bool, dimensions: int | No
     if dimensions and dimensions > matrix.shape[1]:
         raise RefusalError(422, f"dimensions may be at most {matrix.shape[1]}.")
     matrix = matrix[:, :dimensions]
-    return (
-        matrix / np.linalg.norm(matrix, axis=1, keepdims=True).clip(min=1e-12)
-        if normalize
-        else matrix
-    )
+    return unit_length(matrix) if normalize else matrix
 
 
 def openai_embeddings(matrix: Array, encoding: str, model: str, tokens: int) -> dict[str, Any]:

@@ -1,7 +1,15 @@
 """Every setting, once. A field is a Python argument and a TOML key; the common ones are flags."""
 
-from bertie.settings.base import PathLike, Settings, flag
+from bertie.settings.base import PathLike, Settings, flag, read_toml
+from bertie.settings.pretraining import (
+    MASKING,
+    SHAPE,
+    PrepareSettings,
+    PretrainSettings,
+    VocabSettings,
+)
 from bertie.settings.running import (
+    PAIRED_FORMATS,
     CheckSettings,
     Column,
     ConvertSettings,
@@ -11,6 +19,7 @@ from bertie.settings.running import (
     EvaluateSettings,
     ExportSettings,
     InferenceSettings,
+    InspectSettings,
     LongText,
     Pooling,
     PredictSettings,
@@ -18,15 +27,12 @@ from bertie.settings.running import (
     RunSettings,
     ServeSettings,
 )
-from bertie.settings.training import (
-    FinetuneSettings,
-    PrepareSettings,
-    PretrainSettings,
-    TrainSettings,
-    VocabSettings,
-)
+from bertie.settings.training import FinetuneSettings, Precision, TrainSettings
 
 __all__ = [
+    "MASKING",
+    "PAIRED_FORMATS",
+    "SHAPE",
     "CheckSettings",
     "Column",
     "ConvertSettings",
@@ -37,9 +43,11 @@ __all__ = [
     "ExportSettings",
     "FinetuneSettings",
     "InferenceSettings",
+    "InspectSettings",
     "LongText",
     "PathLike",
     "Pooling",
+    "Precision",
     "PredictSettings",
     "PrepareSettings",
     "PretrainSettings",
@@ -50,4 +58,5 @@ __all__ = [
     "TrainSettings",
     "VocabSettings",
     "flag",
+    "read_toml",
 ]

@@ -23,6 +23,7 @@ _KINDS = {
     str: "text",
     bool: "true or false",
     list: "a list",
+    dict: "a table",
 }
 
 
@@ -46,7 +47,7 @@ class Settings:
     def of(cls, arguments: Mapping[str, Any], config: PathLike | None = None) -> Self:
         """Arguments beat the TOML file `config`, which beats the defaults."""
         given = {name: value for name, value in arguments.items() if value is not None}
-        stored = {} if config is None else _read_toml(Path(config))
+        stored = {} if config is None else _with_underscores(read_toml(Path(config)))
         known = [setting.name for setting in fields(cls)]
         for name in (*stored, *arguments):
             if name not in known:
@@ -59,11 +60,14 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise InputError(f"The settings file {path} cannot be read: {error}") from error
+
+
+def _with_underscores(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {name.replace("-", "_"): value for name, value in stored.items()}
 
 
@@ -87,6 +91,8 @@ def _fits(value: Any, hint: Any) -> bool:
         items = _options(get_args(hint)[0])
         filled = isinstance(value, list) and bool(value)
         return filled and all(any(_fits(item, kind) for kind in items) for item in value)
+    if get_origin(hint) is dict:
+        return isinstance(value, dict)
     if isinstance(value, bool):
         return hint is bool
     if hint is float:
@@ -100,6 +106,8 @@ def _check(name: str, value: Any, hint: Any, limits: Mapping[str, float]) -> Non
         wanted = [
             ", ".join(get_args(kind))
             if get_origin(kind) is Literal
+            else f"any of {', '.join(get_args(get_args(kind)[0]))}"
+            if get_origin(kind) is list and get_origin(get_args(kind)[0]) is Literal
             else _KINDS.get(get_origin(kind) or kind, "a path")
             for kind in kinds
             if kind is not NoneType

@@ -11,6 +11,10 @@ from bertie.settings.base import Settings, number
 
 Column = str | int  # a name, or a number from 1
 LongText = Literal["cut", "head-tail", "windows"]
+InputFormat = Literal[
+    "segment-pairs", "sentence-pairs", "full-sentences", "document-sentences", "packed"
+]
+PAIRED_FORMATS = ("segment-pairs", "sentence-pairs")
 Pooling = Literal["cls", "mean", "max", "none", "words"]
 
 
@@ -115,6 +119,14 @@ class CorpusSettings(ReadSettings):
 @dataclass(frozen=True, kw_only=True)
 class CorpusEvaluateSettings(CorpusSettings, InferenceSettings):
     max_examples: int | None = number(least=1)
+    input_format: InputFormat | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings(ReadSettings):
+    without: list[Literal["skips", "feed-forward"]] | None = None
+    max_examples: int = number(32, least=1)
+    max_length: int = number(128, least=8)
 
 
 @dataclass(frozen=True, kw_only=True)

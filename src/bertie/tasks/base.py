@@ -10,9 +10,10 @@ import numpy as np
 from bertie.batch import Array, Example, TokenSequence
 from bertie.config import EncoderConfig
 from bertie.errors import InputError, ModelError
+from bertie.folder import OWN_MODEL_TYPE
 from bertie.formats.columns import choose_columns
 from bertie.formats.records import Dataset, Record, Span, Table
-from bertie.outputs import Output
+from bertie.outputs import Combine, Output
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
 from bertie.tokenizer import Tokenizer
 
@@ -128,6 +129,9 @@ class TrainableTask(Task):
     own_settings: ClassVar[tuple[str, ...]] = ()  # fine-tuning settings that only it takes
     paper: ClassVar[PaperSettings] = PaperSettings()
     labels: tuple[str, ...] = ()
+    head: str = "linear"
+    layers: tuple[int, ...] = (-1,)
+    combine: Combine = "join"
 
     @classmethod
     def recognises(cls, table: Table) -> bool:
@@ -154,14 +158,38 @@ class TrainableTask(Task):
         return cls(labels=labels, **values)
 
     def to_config(self) -> dict[str, Any]:
-        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _NOT_OWN}
+        left_out = (*_NOT_OWN, *(_HEAD_FIELDS if self.has_plain_head else ()))
+        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
         return {
             "architectures": [self.architecture],
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: index for index, label in enumerate(self.labels)},
             **({"problem_type": self.problem_type} if self.problem_type else {}),
+            **({} if self.has_plain_head else {"model_type": OWN_MODEL_TYPE}),
             "bertie": {"task": self.name, **own},
         }
+
+    @property
+    def has_plain_head(self) -> bool:
+        """One linear layer on the last hidden states, as in transformers."""
+        return (self.head, self.layers) == ("linear", (-1,)) and self.combine != "weighted"
+
+    def with_head(self, settings: FinetuneSettings) -> Self:
+        layers, combine = tuple(settings.layers or [-1]), settings.combine or "join"
+        return replace(self, head=settings.head or "linear", layers=layers, combine=combine)
+
+    def headed(self, output: Output) -> tuple[Output, ...]:
+        """The task's one output, read from its layers and through any BiLSTM."""
+        if self.head == "bilstm":
+            output = replace(output, mixer="pooled-bilstm" if output.mixer else "bilstm")
+        elif output.mixer and not self.has_plain_head:
+            raise InputError(f"For {self.name}, --layers and --combine need --head bilstm.")
+        return (replace(output, layers=self.layers, combine=self.combine),)
+
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        super().check(config, tokenizer)
+        check_layers(self.layers, config)
+        self.outputs(config)
 
     def continuing(self, earlier: "TrainableTask", config: EncoderConfig) -> Self | None:
         """This task in the label order of an earlier model, if that one's head can be kept."""
@@ -218,11 +246,16 @@ class TrainableTask(Task):
 
 
 _NOT_OWN = ("labels", "top_k")
+_HEAD_FIELDS = ("head", "layers", "combine")
 
 
 def softmax(logits: Array) -> Array:
     exponentials = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
     return exponentials / exponentials.sum(-1, keepdims=True)
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 def require_segments(config: EncoderConfig) -> None:

@@ -107,7 +107,7 @@ class Choice(TrainableTask):
             )
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return (Output(name=LOGITS, size=1, mixer="pooler", dropout=True, loss="group"),)
+        return self.headed(Output(name=LOGITS, size=1, mixer="pooler", dropout=True, loss="group"))
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         pairs = [

@@ -9,7 +9,7 @@ import numpy as np
 
 from bertie.batch import FIRST_ROW, Array
 from bertie.config import EncoderConfig
-from bertie.errors import ModelError, listed
+from bertie.errors import InputError, ModelError, listed
 from bertie.files import read_json, read_json_object
 from bertie.formats.records import Record
 from bertie.outputs import Output
@@ -64,6 +64,8 @@ class Embed(Task):
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
         check_layers(self.layers, config)
+        if config.causal and self.pooling == "cls":
+            raise InputError("In a left-to-right model [CLS] sees no text. Use --pooling mean.")
 
     def width(self, config: EncoderConfig) -> int:
         return config.hidden_size * (len(self.layers) if self.combine == "join" else 1)
@@ -98,9 +100,11 @@ class Embed(Task):
         return {"embedding": self.finished(vector)}
 
     def finished(self, vectors: Array) -> Array:
-        if self.normalize:
-            vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
-        return vectors.astype(np.float32)
+        return (unit_length(vectors) if self.normalize else vectors).astype(np.float32)
+
+
+def unit_length(vectors: Array) -> Array:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
 
 
 def _sentence_pooling(options: dict[str, Any], has_prompt: bool, name: str) -> Pooling:

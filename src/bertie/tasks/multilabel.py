@@ -15,7 +15,7 @@ from bertie.formats.labels import flag_value, label_set, one_spelling, sorted_na
 from bertie.formats.records import BadRowError, Dataset, Record, is_empty
 from bertie.notes import note
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Arrays, Encoded, Metrics, Mistake, Prediction
+from bertie.tasks.base import Arrays, Encoded, Metrics, Mistake, Prediction, sigmoid
 from bertie.tasks.metrics import micro_scores
 from bertie.tasks.names import match_names, report_rare, spelt_as_in
 from bertie.tasks.pooled import PooledTask, mean_logits
@@ -137,7 +137,7 @@ def _is_on(cell: Any, column: str) -> bool:
 
 
 def _probabilities(results: Sequence[Arrays]) -> Array:
-    return np.exp(-np.logaddexp(0, -mean_logits(results)))
+    return sigmoid(mean_logits(results))
 
 
 def _best_threshold(gold: Array, scores: Array) -> float:

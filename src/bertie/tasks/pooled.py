@@ -69,7 +69,9 @@ class PooledTask(TrainableTask):
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         size = len(self.labels)
-        return (Output(name=LOGITS, size=size, mixer="pooler", dropout=True, loss=self.loss),)
+        return self.headed(
+            Output(name=LOGITS, size=size, mixer="pooler", dropout=True, loss=self.loss)
+        )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         items = []

@@ -13,7 +13,7 @@ from bertie.outputs import Output
 from bertie.settings import LongText
 from bertie.tasks.base import Arrays, Encoded, Prediction, Task, require_segments, softmax
 from bertie.tasks.lengths import fit, read_each_once, tokenise_pairs
-from bertie.tasks.masked_lm import IS_NEXT, NEXT_SENTENCE_OUTPUT, WORDS, words_output
+from bertie.tasks.objective import IS_NEXT, NEXT_SENTENCE_OUTPUT, WORDS, words_output
 from bertie.tokenizer import Tokenizer
 
 MASK = "[MASK]"
@@ -32,6 +32,8 @@ class FillMask(Task):
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
+        if config.causal:
+            raise ModelError(f"A left-to-right model has never seen {MASK}. Fine-tune it first.")
         if tokenizer.mask_id is None:
             raise ModelError(f"The model's vocabulary has no {MASK}. Use another model.")
 

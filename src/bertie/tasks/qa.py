@@ -128,7 +128,7 @@ class QuestionAnswering(TrainableTask):
         return [str(bool(record.label)) for record in records]
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return (Output(name=SPAN, size=2, loss="group"),)
+        return self.headed(Output(name=SPAN, size=2, loss="group"))
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         contexts = list(dict.fromkeys(record.pair or "" for record in records))

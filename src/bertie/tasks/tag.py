@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Self
@@ -13,12 +13,11 @@ import numpy as np
 from bertie.batch import Array, Example, TokenSequence
 from bertie.config import EncoderConfig
 from bertie.errors import InputError
-from bertie.folder import OWN_MODEL_TYPE
 from bertie.formats.labels import sorted_names
 from bertie.formats.records import Dataset, Record, Span, Table
 from bertie.formats.tagged import holds_tagged_text, read_spans, read_tagged
 from bertie.formats.tags import OUTSIDE, chunks_of, has_prefix, split_tag, tags_of
-from bertie.outputs import Combine, Mixer, Output
+from bertie.outputs import Output
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
 from bertie.tasks.base import (
     LOGITS,
@@ -29,7 +28,6 @@ from bertie.tasks.base import (
     PaperSettings,
     Prediction,
     TrainableTask,
-    check_layers,
     softmax,
 )
 from bertie.tasks.lengths import best_windows, window_starts
@@ -50,7 +48,7 @@ class Tag(TrainableTask):
     answer_key = "entities"
     default_model = "base-cased"
     paper = PaperSettings(lr=5e-5, max_length=512)
-    own_settings = ("head", "layers", "combine", "document_context")
+    own_settings = ("document_context",)
     long_text_options = ("windows",)
 
     long_text: LongText = "windows"
@@ -59,9 +57,6 @@ class Tag(TrainableTask):
     strict: bool = False
     compounds: bool = True  # raw text keeps `a-b` as one word, as the training corpus did
     document_context: bool = False
-    head: str = "linear"
-    layers: tuple[int, ...] = (-1,)
-    combine: Combine = "join"
 
     @classmethod
     def recognises(cls, table: Table) -> bool:
@@ -91,9 +86,6 @@ class Tag(TrainableTask):
             compounds=has_compounds(records),
             document_context=bool(settings.document_context),
             max_length=512 if settings.document_context else _SENTENCE_WINDOW,
-            head=settings.head or "linear",
-            layers=tuple(settings.layers or [-1]),
-            combine=settings.combine or "join",
         )
 
     @classmethod
@@ -104,16 +96,6 @@ class Tag(TrainableTask):
     def from_config(cls, labels: tuple[str, ...], own: Mapping[str, Any]) -> Self:
         plain = OUTSIDE not in labels and not any(map(has_prefix, labels))
         return super().from_config(labels, {"plain": plain, **own})
-
-    def to_config(self) -> dict[str, Any]:
-        config = super().to_config()
-        if self.head == "linear" and self.layers == (-1,) and self.combine != "weighted":
-            return config
-        return config | {"model_type": OWN_MODEL_TYPE, "architectures": ["BertieFeatureTagger"]}
-
-    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
-        super().check(config, tokenizer)
-        check_layers(self.layers, config)
 
     @property
     def reads_documents(self) -> bool:
@@ -130,9 +112,7 @@ class Tag(TrainableTask):
             record.label = [span._replace(label=names[span.label]) for span in record.label]
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        output = Output(name=LOGITS, size=len(self.labels), dropout=True, loss="softmax")
-        mixer: Mixer | None = None if self.head == "linear" else "bilstm"
-        return (replace(output, layers=self.layers, combine=self.combine, mixer=mixer),)
+        return self.headed(Output(name=LOGITS, size=len(self.labels), dropout=True, loss="softmax"))
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         split = split_words(records, tokenizer, self.compounds)

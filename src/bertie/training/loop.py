@@ -1,16 +1,13 @@
 """The one training loop."""
 
-import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from bertie.errors import TrainingError
+from bertie.nn.compiled import compiled_layers
 from bertie.nn.network import Network
 from bertie.notes import note
 from bertie.training.group import ALONE, Group
@@ -19,7 +16,8 @@ from bertie.training.optimizer import Adam
 from bertie.training.plan import Plan
 from bertie.training.signals import StopRequest
 from bertie.training.state import Checkpoints, State
-from bertie.training.step import accumulate, weightless
+from bertie.training.step import Step, weightless
+from bertie.training.stepper import Stepper
 from bertie.training.stream import Stream
 
 
@@ -50,13 +48,18 @@ def train(
     validate: Callable[[], Validation] | None = None,
     checkpoints: Checkpoints | None = None,
     group: Group = ALONE,
+    after_step: Callable[[float, float], None] = lambda before, after: None,
 ) -> Outcome:
-    """Trains in place, from any checkpoint, and leaves the weights that the plan keeps."""
+    """Trains in place, from any checkpoint, and leaves the weights that the plan keeps.
+
+    `after_step` is given the share of the budget that was spent before the step, and after it.
+    """
     network.freeze_unused()
     state = State(Adam(network, plan), stream)
     if checkpoints:
         checkpoints.restore(state)
-    model, count = group.wrap(network.train()), state.counters
+    count = state.counters
+    stepper = Stepper(network, state.optimizer, plan, count, group)
     started, stopping = time.perf_counter() - count.seconds, 0.0
 
     def on_tokens(tokens: int) -> None:
@@ -68,40 +71,39 @@ def train(
     def is_stalled() -> bool:
         return 0 < plan.patience <= count.stalled
 
-    with StopRequest(insistent=group.size == 1) as stop, monitor.running(plan, stream, count):
+    def draw(progress: float) -> tuple[Step, int] | None:
+        if progress == 1:
+            return None
+        own = stream.examples(count.step, progress, group.share)
+        examples = own or [weightless(stream.examples(count.step, progress, slice(1))[0])]
+        return stepper.pack(examples), sum(example.tokens for example in own)
+
+    with (
+        compiled_layers(network.encoder) if plan.compile else nullcontext(),
+        StopRequest(insistent=group.size == 1) as stop,
+        monitor.running(plan, stream, count),
+    ):
         progress = plan.progress(count.step, count.tokens, count.seconds)
-        while progress < 1 and not is_stalled() and not stopping:
-            step, rate = count.step, plan.rate(count.step, progress)
-            examples = stream.examples(step, progress, group.share)
-            tokens = sum(example.tokens for example in examples)
-            examples = examples or [weightless(stream.examples(step, progress, slice(1))[0])]
+        upcoming = draw(progress)
+        while upcoming and not is_stalled() and not stopping:
+            (step, tokens), rate = upcoming, plan.rate(count.step, progress)
             try:
-                with seeded(network.device, plan.seed, step, group.rank):
-                    loss = accumulate(
-                        model, examples, plan.token_budget, on_tokens, group, plan.precision
-                    )
+                result = stepper.start(step, rate, on_tokens)
             except _AbandonedStepError:
                 stopping = True
                 break
-            norm = state.optimizer.update(step, rate)
 
             # Every process must see the same clock and the same signals, or they would part ways.
             clock = (time.perf_counter() - started) * group.is_main
-            loss, all_tokens, seconds, stopping = group.sum(
-                [loss, tokens, clock, bool(stop.received)]
-            )
-            if not math.isfinite(loss + norm):
-                raise TrainingError(
-                    f"Training diverged at step {step + 1}: the loss is {loss:.3g} and the "
-                    f"gradient's norm {norm:.3g}. Try a lower --lr than {plan.lr:g}."
-                )
-            count.step, count.tokens, count.seconds = (
-                step + 1,
-                count.tokens + int(all_tokens),
-                seconds,
-            )
+            all_tokens, count.seconds, stopping = group.sum([tokens, clock, bool(stop.received)])
+            count.step += 1
+            count.tokens += int(all_tokens)
             before, progress = progress, plan.progress(count.step, count.tokens, count.seconds)
+            upcoming = draw(progress)  # while a GPU is still at work on this step
+            loss, norm = stepper.finish(result)
             monitor.step(loss, rate, norm, is_last=progress == 1)
+            with monitor.paused():
+                after_step(before, progress)
 
             if validate and plan.validates_after(count.step, before, progress):
                 with monitor.paused():
@@ -109,7 +111,7 @@ def train(
                 network.train()
                 monitor.validation(metrics)
                 if plan.keep_best:
-                    state.offer(merit, has_learnt, warming_up=step < plan.warmup_steps)
+                    state.offer(merit, has_learnt, warming_up=count.step <= plan.warmup_steps)
             if checkpoints and group.is_main and checkpoints.is_due(count.step):
                 with monitor.paused():
                     checkpoints.save(state)
@@ -128,19 +130,3 @@ def train(
     return Outcome(
         count.step, count.best_step or count.step, count.tokens, seconds, monitor.tokens_per_second
     )
-
-
-@contextmanager
-def seeded(device: torch.device, *keys: int) -> Iterator[None]:
-    """Randomness that depends on `keys` alone, leaving the caller's generators as they were."""
-    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
-    devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-        # Not torch.manual_seed, which would also reseed devices that are not forked.
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
-        elif device.type == "mps":
-            torch.mps.manual_seed(seed)
-        yield

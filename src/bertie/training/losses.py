@@ -1,19 +1,24 @@
 """Each output's loss, as a weighted sum over its targets."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from bertie.batch import Array, Batch
+from bertie.nn.packed import to_device
 from bertie.outputs import Output
 
 
 def summed_loss(output: Output, values: Tensor, batch: Batch) -> Tensor:
-    targets = torch.from_numpy(batch.targets[output.name]).to(values.device)
-    weights = torch.from_numpy(batch.weights[output.name]).to(values.device)
+    targets = to_device(batch.targets[output.name], values.device)
+    weights = to_device(batch.weights[output.name], values.device)
     values = values.float()
     match output.loss:
+        case "softmax" if output.mixer == "transform" and values.is_cpu:
+            losses = VocabularyLoss.apply(values, targets)
         case "softmax":
             losses = functional.cross_entropy(values, targets, reduction="none")
         case "sigmoid":
@@ -31,7 +36,33 @@ def summed_loss(output: Output, values: Tensor, batch: Batch) -> Tensor:
 def _group_softmax(values: Tensor, targets: Tensor, offsets: Array) -> Tensor:
     """For each column, a softmax over each group's rows; then the mean over the columns."""
     rows = offsets[:-1, None] + np.arange(np.diff(offsets).max())  # [groups, widest]
-    outside = torch.from_numpy(rows >= offsets[1:, None]).to(values.device)
-    grid = values[torch.from_numpy(rows.clip(max=len(values) - 1)).to(values.device)]
+    outside = to_device(rows >= offsets[1:, None], values.device)
+    grid = values[to_device(rows.clip(max=len(values) - 1), values.device)]
     grid = grid.masked_fill(outside[..., None], -torch.inf)  # [groups, widest, columns]
     return functional.cross_entropy(grid, targets, reduction="none").mean(1)
+
+
+class VocabularyLoss(torch.autograd.Function):
+    """Cross-entropy for very many classes.
+
+    torch's backward pass fills a matrix with zeros and takes every exponential again. This one
+    keeps the probabilities, which are the gradient but for one entry a row.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        probabilities = logits.softmax(1)
+        ctx.save_for_backward(probabilities, targets)
+        losses = -probabilities.gather(1, targets[:, None])[:, 0].log()
+        underflowed = losses > 80
+        losses[underflowed] = functional.cross_entropy(
+            logits[underflowed], targets[underflowed], reduction="none"
+        )
+        return losses
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        gradient, targets = ctx.saved_tensors
+        gradient[torch.arange(len(targets)), targets] -= 1
+        return gradient.mul_(upstream[:, None]), None

@@ -13,11 +13,13 @@ class Plan:
     max_seconds: float | None = None
     warmup_steps: int = 0
     warmup_share: float = 0.0  # of the budget, where the number of steps is not known
+    schedule: str = "linear"
     lr: float
     batch_size: int
     seed: int
     token_budget: int
     precision: str = "fp32"
+    compile: bool = False
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-6
@@ -35,12 +37,22 @@ class Plan:
         return min(max(used / budget for used, budget in spent if budget), 1.0)
 
     def rate(self, step: int, progress: float | None = None) -> float:
-        """The original's schedule: its line of decay starts at step 0, not after the warm-up."""
+        """`linear` is the original's: its decay starts at step 0, not after the warm-up.
+
+        `triangle` climbs from a quarter of the peak, and falls from the peak itself.
+        """
         progress = self.progress(step) if progress is None else progress
+        if self.schedule == "triangle":
+            peak = self.warmup_share or self.progress(self.warmup_steps)
+            if progress < peak or peak == 1:
+                return self.lr * (0.25 + 0.75 * progress / peak)
+            return self.lr * (1 - progress) / (1 - peak)
         if step < self.warmup_steps:
             return self.lr * step / self.warmup_steps
         if progress < self.warmup_share:
             return self.lr * progress / self.warmup_share
+        if self.schedule == "cosine":
+            return self.lr * (1 + math.cos(math.pi * progress)) / 2
         return self.lr * (1 - progress)
 
     def validates_after(self, done: int, before: float, after: float) -> bool:

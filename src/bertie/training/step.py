@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from bertie.batch import Batch, Example, within_budget
+from bertie.nn.precision import autocast
 from bertie.training.group import ALONE, Group
 from bertie.training.losses import summed_loss
 
@@ -26,40 +28,47 @@ def weightless(example: Example) -> Example:
     return replace(example, weights={name: 0 * weight for name, weight in example.weights.items()})
 
 
+class Step:
+    """One process's examples for an optimiser step, packed before their turn comes."""
+
+    def __init__(self, examples: Sequence[Example], budget: int) -> None:
+        self.examples = examples
+        self.batches = [Batch.of_examples(part) for part in micro_batches(examples, budget)]
+
+    @property
+    def can_shrink(self) -> bool:
+        return len(self.batches) < len(self.examples)
+
+
 def accumulate(
     model: Any,
-    examples: Sequence[Example],
-    budget: int,
+    step: Step,
     on_tokens: Callable[[int], None] = lambda tokens: None,
     group: Group = ALONE,
     precision: str = "fp32",
-) -> float:
+    loss_scale: float = 1.0,
+) -> Tensor:
     """Adds the step's gradient to the parameters, and returns this process's part of the loss.
 
     `model` is a network, or what `group.wrap` made of one. Each output's loss is divided by its
     own total weight in the whole step, so how the step is split changes nothing.
     """
-    network = getattr(model, "module", model)
+    network, batches = getattr(model, "module", model), step.batches
     outputs, device = network.outputs, network.device
-    totals = group.sum([sum(float(e.weights[o.name].sum()) for e in examples) for o in outputs])
+    totals = group.sum([sum(float(b.weights[o.name].sum()) for b in batches) for o in outputs])
     step_loss = torch.zeros((), device=device)
-    parts = micro_batches(examples, budget)
-    for part in parts:
-        batch = Batch.of_examples(part)
+    for batch in batches:
         # Gradients cross the network once, during the last backward pass.
-        with nullcontext() if part is parts[-1] or model is network else model.no_sync():
-            with (
-                torch.autocast(device.type, torch.bfloat16)
-                if precision == "bf16"
-                else nullcontext()
-            ):
+        with nullcontext() if batch is batches[-1] or model is network else model.no_sync():
+            with autocast(device, precision):
                 values = model(batch)
             losses = [
                 summed_loss(output, values.pop(output.name), batch) / (total or 1.0)
                 for output, total in zip(outputs, totals, strict=True)
             ]
             loss = torch.stack(losses).sum()
-            (loss * group.size).backward()  # the group takes the mean, and we want the sum
+            # The group takes the mean, and we want the sum.
+            (loss * (group.size * loss_scale)).backward()
         step_loss += loss.detach()
         on_tokens(len(batch.ids))
-    return float(step_loss)
+    return step_loss

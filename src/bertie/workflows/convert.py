@@ -17,7 +17,7 @@ from bertie.notes import note
 from bertie.onnx.network import expected_shapes
 from bertie.settings import ConvertSettings, PathLike
 from bertie.tasks import TASKS
-from bertie.tasks.masked_lm import IS_NEXT, WORDS, MaskedLm
+from bertie.tasks.objective import IS_NEXT, WORDS, Objective
 from bertie.tokenizer import Tokenizer
 from bertie.weights import POOLER, Tensors, check_tensors, our_name
 from bertie.workflows.model import Model
@@ -146,7 +146,9 @@ def _heads(
         task = TASKS["qa"]()
     elif has(WORDS):
         kind = "BertForPreTraining" if has(IS_NEXT) else "BertForMaskedLM"
-        return {"architectures": [kind], "bertie": {}}, MaskedLm(has(IS_NEXT)).outputs(config)
+        return {"architectures": [kind], "bertie": {}}, Objective(
+            "nsp" if has(IS_NEXT) else "none"
+        ).outputs(config)
     else:
         return {"architectures": ["BertModel"], "bertie": {}}, ()
     task = replace(task, max_length=min(task.max_length, config.max_position_embeddings))

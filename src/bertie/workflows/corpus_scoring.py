@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import Array, Example
-from bertie.corpus.masking import Masker
-from bertie.corpus.pairs import PairShape
+from bertie.corpus.excerpts import InputShape
+from bertie.corpus.masking import Masker, NextTokens
 from bertie.corpus.reading import RawCorpus, as_sources
 from bertie.corpus.shards import Corpus, is_prepared
 from bertie.corpus.stream import ExampleSource
@@ -18,9 +18,9 @@ from bertie.folder import ModelFolder
 from bertie.notes import note
 from bertie.outputs import Output
 from bertie.predictor import Runner, run_sequences
-from bertie.settings import CorpusEvaluateSettings
+from bertie.settings import PAIRED_FORMATS, CorpusEvaluateSettings
 from bertie.tasks.base import Arrays, Metrics
-from bertie.tasks.masked_lm import MaskedLm
+from bertie.tasks.objective import Objective
 from bertie.tokenizer import Tokenizer
 from bertie.training.group import ALONE, Group
 from bertie.workflows.prepare import tokenise
@@ -29,17 +29,9 @@ SCORING_LENGTH = 128
 SCORING_EXAMPLES = 500
 
 
-def pair_shape(
-    tokenizer: Tokenizer, length: int, paired: bool, short_share: float | None = None
-) -> PairShape:
-    usual = 0.1 if paired else 0.0
-    room = length - (tokenizer.pair_markers if paired else 2)
-    return PairShape(room, paired, usual if short_share is None else short_share)
-
-
-def why_no_pairs(corpus: Corpus, documents: Array) -> str | None:
-    """Why these documents cannot make next-sentence pairs, if they cannot."""
-    if len(documents) < 2:
+def why_no_pairs(corpus: Corpus, documents: Array, sentence_loss: str | None) -> str | None:
+    """Why these documents cannot make pairs, if they cannot."""
+    if len(documents) < 2 and sentence_loss != "sop":
         return "the corpus is one document, so no second segment can come from another"
     sentences = np.diff(corpus.document_starts)[documents]
     if sentences[sentences > 1].sum() < sentences.sum() / 2:
@@ -66,11 +58,18 @@ class FixedExamples:
     """The paper's masking and a fixed seed, whatever a run trains with, so that scores compare."""
 
     def __init__(
-        self, corpus: Corpus, documents: Array, length: int, paired: bool, most: int | None
+        self,
+        corpus: Corpus,
+        documents: Array,
+        length: int,
+        objective: Objective,
+        input_format: str,
+        most: int | None,
     ) -> None:
-        self._corpus, self.objective = corpus, MaskedLm(paired)
-        shape = pair_shape(corpus.tokenizer, length, paired)
-        source = ExampleSource(corpus, documents, shape, Masker(corpus.tokenizer), seed=0)
+        self._corpus, self.objective, tokenizer = corpus, objective, corpus.tokenizer
+        shape = InputShape.of(tokenizer, length, input_format, objective.sentence_loss)
+        selector = NextTokens(tokenizer) if objective.causal else Masker(tokenizer)
+        source = ExampleSource(corpus, documents, shape, selector, seed=0)
         self.examples = source.first_pass(most or SCORING_EXAMPLES)
 
     def score(self, runner: Runner, group: Group = ALONE) -> Metrics:
@@ -107,11 +106,14 @@ def evaluate_on_corpus(
             tokenise(RawCorpus(sources, options), folder.tokenizer, Path(scratch), share=0)
             corpus = Corpus(Path(scratch))
         documents = corpus.held_out if len(corpus.held_out) else corpus.training
-        paired = has_sentence_head and trained.get("sentence_loss") != "none"
-        if paired and (reason := why_no_pairs(corpus, corpus.training)):
+        loss = trained.get("sentence_loss", "nsp") if has_sentence_head else "none"
+        usual = "document-sentences" if loss == "none" else "segment-pairs"
+        layout = options.input_format or trained.get("input_format", usual)
+        if layout in PAIRED_FORMATS and (reason := why_no_pairs(corpus, corpus.training, loss)):
             note(f"No next-sentence score: {reason}.")
-            paired = False
-        fixed = FixedExamples(corpus, documents, length, paired, options.max_examples)
+            layout = "document-sentences"
+        objective = Objective(loss if layout in PAIRED_FORMATS else "none", folder.config.causal)
+        fixed = FixedExamples(corpus, documents, length, objective, layout, options.max_examples)
         if len(fixed.examples) == SCORING_EXAMPLES and options.max_examples is None:
             note(f"Scoring a fixed sample of {SCORING_EXAMPLES}. For more, use --max-examples.")
         return fixed.score(runner_for(fixed.objective.outputs(folder.config)))

@@ -12,12 +12,19 @@ from bertie.notes import note
 from bertie.reports.facts import RunFacts
 from bertie.settings import FinetuneSettings, PretrainSettings, TrainSettings
 from bertie.tasks.base import TrainableTask
+from bertie.tasks.objective import Objective
 from bertie.training.log import read_log
 from bertie.workflows.run import Run
 from bertie.workflows.verdict import Judged
 
 _MISTAKES_SHOWN = 25
-_PRETRAINING_SHOWN = ("sentence_loss", "mask_rate", "mask_mix", "whole_word_masking")
+_PRETRAINING_SHOWN = (
+    "sentence_loss",
+    "input_format",
+    "mask_rate",
+    "mask_mix",
+    "whole_word_masking",
+)
 
 
 def describe_finetuning(
@@ -57,9 +64,11 @@ def describe_pretraining(
     summary: Mapping[str, Any],
 ) -> None:
     own = {name: getattr(options, name) for name in ("recipe", *_PRETRAINING_SHOWN)}
-    own |= {"layers": shape.num_hidden_layers, "hidden_size": shape.hidden_size}
+    own = {name: value for name, value in own.items() if value is not None}
+    own |= {"layers": shape.num_hidden_layers, "hidden_size": shape.hidden_size} | shape.variations
     facts = replace(
         _facts(run, options, folder, summary, own),
+        metric=Objective(causal=shape.causal).metric,
         data=f"{manifest['documents']:,} documents of {manifest['tokens']:,} tokens",
         part="training" if summary["valid"]["optimistic"] else "held-out",
         metrics=summary["valid"],

@@ -13,7 +13,7 @@ from bertie.files import write_json
 from bertie.folder import FORMAT_VERSION, ModelFolder, claim_folder, staged_model
 from bertie.formats.records import Record
 from bertie.formats.sources import Source
-from bertie.hub import ONNX_FILE, SENTENCE_FILES, TOKENIZER_FILES
+from bertie.hub import ONNX_FILE, SMALL_FILES
 from bertie.notes import note
 from bertie.predictor import score_all
 from bertie.settings import EmbedSettings, ExportSettings, InferenceSettings, PathLike
@@ -48,9 +48,10 @@ def export(
     task = _task(folder, options.task)
     records = [] if check is None else _records(check, task, folder, options)
     (output,), tensors = task.outputs(folder.config), folder.tensors()
-    if not covers([output]):
+    if not covers(folder.config, [output]):
         raise ModelError(
-            f"{folder.name} has a BiLSTM head, which cannot be exported. Serve it as it is."
+            f"{folder.name} has a BiLSTM head or is a variant of BERT, and cannot be exported. "
+            f"Serve it as it is."
         )
     if output.size and f"heads.{output.name}.projection.bias" not in tensors:
         raise no_head(folder)
@@ -107,7 +108,7 @@ def _task(folder: ModelFolder, name: str | None) -> Task:
 
 
 def _copy_small_files(source: Path, staging: Path) -> None:
-    for pattern in (*TOKENIZER_FILES, *SENTENCE_FILES, "*_Pooling/config.json"):
+    for pattern in SMALL_FILES:
         for path in source.glob(pattern):
             (staging / path.relative_to(source)).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, staging / path.relative_to(source))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from bertie.config import EncoderConfig
 from bertie.errors import InputError, counted
 from bertie.folder import ModelFolder
 from bertie.formats.records import Dataset, Record
@@ -52,8 +53,7 @@ def _finetune(
     data: Source, valid: Source, test: Source, options: FinetuneSettings, run: Run
 ) -> dict[str, Any]:
     kind, training = read_labelled(data, options)
-    _refuse_foreign_settings(kind, options)
-    task = kind.for_training(training, options)
+    task = task_for(kind, training, options)
     report_findings(training, in_rows(training))
     validation, testing = (
         None if source is None else _read_beside(training, source, task, options)
@@ -69,11 +69,7 @@ def _finetune(
     folder = ModelFolder(options.model or kind.default_model)
     task = adjusted(with_length(task, folder, options.recipe == "paper"), options, folder)
     report_findings(training, vocabulary_fit(training.records, folder.tokenizer).findings())
-    if options.head == "bilstm" and options.freeze is None:
-        options = replace(options, freeze=folder.config.num_hidden_layers)
-    if (options.freeze or 0) > folder.config.num_hidden_layers:
-        layers = counted(folder.config.num_hidden_layers, "layer")
-        raise InputError(f"--freeze {options.freeze} is more than the model's {layers}.")
+    options = with_freezing(options, folder.config)
 
     from bertie.workflows.fitting import Fitting
 
@@ -104,13 +100,27 @@ def _finetune(
     return summary
 
 
-def _refuse_foreign_settings(kind: type[TrainableTask], options: FinetuneSettings) -> None:
+def task_for(kind: type[TrainableTask], data: Dataset, options: FinetuneSettings) -> TrainableTask:
     for other in TASKS.values():
         for name in set(other.own_settings) - set(kind.own_settings):
-            if getattr(options, name) not in (None, False, "linear"):
+            if getattr(options, name) not in (None, False):
                 raise InputError(
                     f"{flag(name)} is for {other.name}, not {kind.name}. Leave it out."
                 )
+    return kind.for_training(data, options).with_head(options)
+
+
+def with_freezing(options: FinetuneSettings, config: EncoderConfig) -> FinetuneSettings:
+    """A BiLSTM goes on a frozen encoder, unless `freeze` says otherwise."""
+    depth = config.num_hidden_layers
+    if options.freeze is None:
+        return replace(options, freeze=depth) if options.head == "bilstm" else options
+    if options.freeze > depth:
+        layers = counted(depth, "layer")
+        raise InputError(f"--freeze {options.freeze} is more than the model's {layers}.")
+    if config.shared_layers and 0 < options.freeze < depth:
+        raise InputError(f"The model's layers share their weights. Use --freeze 0 or {depth}.")
+    return options
 
 
 def _read_beside(

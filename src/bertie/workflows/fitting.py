@@ -1,7 +1,8 @@
 """The part of fine-tuning that needs torch: building the network, training it and saving it."""
 
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,16 @@ import numpy as np
 from bertie.errors import counted
 from bertie.folder import ModelFolder, write_folder
 from bertie.formats.records import Record
-from bertie.nn.device import pick_device, token_budget
+from bertie.nn.device import pick_device, seeded, token_budget
 from bertie.nn.network import Network
+from bertie.nn.precision import pick_precision
 from bertie.nn.runner import TorchRunner
 from bertie.notes import note
 from bertie.predictor import Predictor, decode_all, report_truncation, score_all
 from bertie.settings import FinetuneSettings
 from bertie.tasks.base import Arrays, Encoded, TrainableTask
-from bertie.training.loop import Validation, seeded, train
+from bertie.training.frozen import reused_states
+from bertie.training.loop import Validation, train
 from bertie.training.monitor import Monitor
 from bertie.training.stream import ShuffledEpochs
 from bertie.training.word_rows import narrowed_word_table
@@ -31,8 +34,9 @@ class Fitting:
     def __init__(
         self, folder: ModelFolder, task: TrainableTask, options: FinetuneSettings, run: Run
     ) -> None:
+        device = pick_device(run.group.device_name(options.device))
+        options = replace(options, precision=pick_precision(options.precision, device))
         self._folder, self._options, self._run = folder, options, run
-        device = pick_device(run.group.device_name(options.device), options.precision)
         self.task, tensors = _starting_point(folder, task)
         self.validation: Judged | None = None
         self._starting_digest = digest(tensors[name] for name in sorted(tensors))
@@ -74,7 +78,7 @@ class Fitting:
             model=self._starting_digest,
             task=self.task.to_config(),
             freeze=options.freeze,
-            **config.to_json(),
+            **asdict(config),
         )
 
     def train(self) -> dict[str, Any]:
@@ -82,8 +86,9 @@ class Fitting:
         assert plan.steps is not None
         epochs = plan.steps * plan.batch_size / len(self._examples)
         note(
-            f"Fine-tuning {self._folder.name} on {network.device}: {counted(plan.steps, 'step')} "
-            f"of {plan.batch_size} ({epochs:.3g} epochs), peak rate {plan.lr:.2g}."
+            f"Fine-tuning {self._folder.name} on {network.device} in {plan.precision}: "
+            f"{counted(plan.steps, 'step')} of {plan.batch_size} ({epochs:.3g} epochs), peak "
+            f"rate {plan.lr:.2g}."
         )
 
         def validate() -> Validation:
@@ -94,7 +99,14 @@ class Fitting:
         stream = ShuffledEpochs(self._examples, plan.batch_size, plan.seed)
         advice = quicker_choices(self._folder.config) if network.device.type == "cpu" else ""
         monitor = Monitor(run.log(), self.task.metric, advice)
-        with narrowed_word_table(network.encoder, self._sequences):
+        # Each process would fill its own store, so it pays only if each sees the rows again.
+        frozen = (self._options.freeze or 0) if epochs > run.group.size else 0
+        started = time.perf_counter()
+        with (
+            narrowed_word_table(network.encoder, self._sequences),
+            reused_states(network, frozen, self._sequences, plan.token_budget, run.out),
+        ):
+            storing = time.perf_counter() - started
             outcome = train(
                 network,
                 stream,
@@ -104,7 +116,7 @@ class Fitting:
                 run.checkpoints(),
                 run.group,
             )
-        summary = asdict(outcome)
+        summary = asdict(outcome) | {"seconds": outcome.seconds + storing}
         if self._held:
             summary |= self._settle()
         return summary

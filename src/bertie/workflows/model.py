@@ -22,7 +22,7 @@ from bertie.settings import (
 )
 from bertie.tasks.base import Metrics, Prediction, Task, TrainableTask
 from bertie.tasks.features import Features, split_at_separator
-from bertie.tasks.masked_lm import IS_NEXT, WORDS
+from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pretrained import PRETRAINED_TASKS
 from bertie.tasks.reading import read_for
 from bertie.weights import POOLER

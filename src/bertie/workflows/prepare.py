@@ -7,11 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from tokenizers.trainers import WordPieceTrainer
-
 from bertie.corpus.reading import RawCorpus, as_sources
 from bertie.corpus.shards import MANIFEST, is_prepared
+from bertie.corpus.vocabulary import learn_pieces
 from bertie.corpus.writing import write_corpus
 from bertie.errors import InputError, counted, listed
 from bertie.files import unwritable
@@ -23,7 +21,6 @@ from bertie.tokenizer import MARKERS, Tokenizer, wordpiece
 
 DEFAULT_VOCABULARY = "base"
 DEFAULT_HELD_OUT_SHARE = 0.02
-_MOST_CHARACTERS = 1000
 
 
 def vocab(
@@ -34,27 +31,9 @@ def vocab(
     _claim(out, options.overwrite)
     raw = _raw(corpus, options, out)
     tokenizer_options = MARKERS | {"do_lower_case": not options.cased}
-    markers = list(MARKERS.values())
-    learner: tokenizers.Tokenizer = wordpiece(
-        {m: i for i, m in enumerate(markers)}, tokenizer_options
-    )
-    # Each character may need two entries: at the start of a word, and within one.
-    characters = min(_MOST_CHARACTERS, (options.vocab_size - len(markers)) // 2)
-    trainer = WordPieceTrainer(
-        vocab_size=options.vocab_size,
-        min_frequency=2,
-        limit_alphabet=characters,
-        special_tokens=markers,
-        show_progress=False,
-    )
-    learner.train_from_iterator((passage.text for passage in raw.passages()), trainer)
-    pieces = learner.get_vocab()
-    if len(pieces) == len(markers):
-        raise InputError("The corpus has no text. Check the files, and for a table --text.")
-    if len(pieces) < options.vocab_size:
-        note(f"The corpus has only enough repeated pieces for {len(pieces):,} entries.")
-    # The trainer's own numbering changes from run to run.
-    ordered = [*markers, *sorted(pieces.keys() - markers, key=lambda piece: (len(piece), piece))]
+    ordered = learn_pieces((p.text for p in raw.passages()), options.vocab_size, tokenizer_options)
+    if len(ordered) < options.vocab_size:
+        note(f"The corpus has only enough repeated pieces for {len(ordered):,} entries.")
     backend = wordpiece({piece: index for index, piece in enumerate(ordered)}, tokenizer_options)
     with _staged(out) as staging:
         Tokenizer(backend, tokenizer_options | {"tokenizer_class": "BertTokenizer"}).save(

@@ -1,151 +1,98 @@
-"""The pre-training recipes: from the model, the corpus and a budget to a stream and a plan."""
+"""The pre-training recipes, which are files of settings, and how the user's own go over them."""
 
-import math
+import tomllib
+from dataclasses import asdict, replace
+from importlib.resources import files
 from typing import Any
 
-from bertie.config import EncoderConfig
-from bertie.corpus.masking import Masker
-from bertie.corpus.shards import Corpus
-from bertie.corpus.stream import ExampleSource, Phase, PhasedStream
+from bertie.config import VARIATIONS, EncoderConfig
 from bertie.errors import InputError
-from bertie.settings import PretrainSettings
-from bertie.training.plan import Plan
-from bertie.workflows.corpus_scoring import SCORING_EXAMPLES, SCORING_LENGTH, pair_shape
-from bertie.workflows.recipes import given_directly, size_ratio
+from bertie.notes import note
+from bertie.settings import MASKING, PAIRED_FORMATS, SHAPE, PretrainSettings, flag
 
-_PAPER_STEPS, _PAPER_BATCH, _PAPER_PHASES = 1_000_000, 256, {128: 0.9, 512: 0.1}
-# A new model finds its neighbours sooner among a few tokens than among many.
-_SCRATCH_PHASES = {32: 0.4, 128: 0.55, 512: 0.05}
-_DEFAULT_PASSES, _FEWEST_STEPS = 3, 200
-# Only to size batches under a time budget. Fixed figures, so that a resumed run plans the same.
-_OPERATIONS_A_SECOND = {"cpu": 1e11, "mps": 1e12, "cuda": 2e13}
+_DEFAULT_SIZE = "base"
+# What a recipe's file need not repeat.
+_BERT = {"mask_rate": 0.15, "mask_mix": [0.8, 0.1, 0.1], "whole_word_masking": False}
+# To give one of a group is to replace all that the recipe says of it.
+_GROUPS = (
+    ("epochs", "max_steps", "max_tokens", "max_minutes"),
+    ("max_length", "lengths", "length_shares"),
+    ("batch_size", "batch_tokens"),
+)
+# The paper goes from 1e-4 for a new model to 2e-5 for a trained one.
+_CONTINUING_SLOWDOWN = 5
+_SWITCHES = tuple(name for name in VARIATIONS if name != "causal")
 
 
-def phase_shares(settings: PretrainSettings, positions: int) -> dict[int, float]:
-    """Each sequence length, in order, and its share of the budget."""
-    wanted = settings.lengths or ([settings.max_length] if settings.max_length else [])
-    if max(wanted, default=0) > positions:
+def read_recipe(name: str) -> dict[str, dict[str, Any]]:
+    return tomllib.loads(files("bertie").joinpath(f"recipes/{name}.toml").read_text("utf-8"))
+
+
+def architecture_of(given: PretrainSettings, existing: EncoderConfig | None) -> EncoderConfig:
+    """The model to train: `existing`, or a new one. Its vocabulary is not known yet."""
+    named = read_recipe(given.architecture or given.recipe)["architecture"]
+    own = {n: value for n in (*SHAPE, *_SWITCHES) if (value := getattr(given, n)) is not None}
+    if existing is None:
+        sized = {name: value for name, value in named.items() if not (given.size and name in SHAPE)}
+        changes = sized | own | {"causal": given.objective == "left-to-right"}
+        changes["embedding_size"] = changes.get("embedding_size") or None
+        return EncoderConfig.of_size(given.size or _DEFAULT_SIZE, **changes)
+    if own or given.architecture:
         raise InputError(
-            f"The length {max(wanted)} is more than the model's {positions} positions."
+            f"--model has its own architecture. Leave out {flag(min(own, default='architecture'))}."
         )
-    if wanted:
-        shares = settings.length_shares or [1 / len(wanted)] * len(wanted)
-        return dict(zip(wanted, shares, strict=True))
-    from_scratch = settings.recipe == "default" and settings.model is None
+    if given.objective and existing.causal != (given.objective == "left-to-right"):
+        kind = "left-to-right" if existing.causal else "masked"
+        raise InputError(f"--model is a {kind} model, and stays one. Leave out --objective.")
+    if named:
+        note(f"The model keeps its architecture. Only the training of {given.recipe} applies.")
+    return existing
+
+
+def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSettings:
+    """The settings, with the recipe's wherever the user gave none."""
+    own = {name: value for name, value in asdict(given).items() if value is not None}
+    recipe = _unless_given(_BERT | read_recipe(given.recipe)["training"], own)
+    if config.causal:
+        recipe = {name: value for name, value in recipe.items() if name not in MASKING}
+        recipe |= {"objective": "left-to-right", "sentence_loss": "none"}
+    if given.model is not None and "lr" in recipe:
+        recipe["lr"] /= _CONTINUING_SLOWDOWN
+    if given.model is None and given.recipe == "default":
+        recipe["dropout"] = 0.0  # a new model that sees its corpus only a few times underfits
+    if "lengths" in recipe:
+        shares = dict(zip(recipe["lengths"], recipe.get("length_shares", [1.0]), strict=True))
+        fitted = fitted_lengths(shares, config.max_position_embeddings)
+        recipe |= {"lengths": list(fitted), "length_shares": list(fitted.values())}
+
+    # The loss and the format are separate choices, and the recipe's yields to the user's.
+    loss, layout = given.sentence_loss, given.input_format
+    if loss is None:
+        loss = recipe["sentence_loss"] if layout is None or layout in PAIRED_FORMATS else "none"
+    if layout is None:
+        layout = (
+            recipe.get("input_format", "document-sentences") if loss == "none" else "segment-pairs"
+        )
+    recipe |= {"sentence_loss": loss, "input_format": layout}
+    if layout == "sentence-pairs" and "batch_size" in recipe:
+        # As in RoBERTa's comparison, the batch grows to hold as many tokens as full sequences.
+        length = given.max_length or (given.lengths or recipe["lengths"])[0]
+        recipe["batch_tokens"] = recipe.pop("batch_size") * length
+    return replace(given, **{k: v for k, v in recipe.items() if getattr(given, k) is None})
+
+
+def overridden(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    return _unless_given(lower, upper) | upper
+
+
+def _unless_given(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    replaced = {name for group in _GROUPS if upper.keys() & group for name in group}
+    return {name: value for name, value in lower.items() if name not in replaced}
+
+
+def fitted_lengths(shares: dict[int, float], positions: int) -> dict[int, float]:
+    """A recipe's lengths, each with its share of the budget, cut to what the model can hold."""
     fitted: dict[int, float] = {}
-    for length, share in (_SCRATCH_PHASES if from_scratch else _PAPER_PHASES).items():
+    for length, share in shares.items():
         fitted[min(length, positions)] = fitted.get(min(length, positions), 0) + share
     return fitted
-
-
-def scoring_length(shares: dict[int, float]) -> int:
-    return min(SCORING_LENGTH, max(shares))
-
-
-def plan_pretraining(
-    settings: PretrainSettings,
-    config: EncoderConfig,
-    corpus: Corpus,
-    device: str,
-    token_budget: int,
-) -> tuple[PhasedStream, Plan]:
-    paper, from_scratch = settings.recipe == "paper", settings.model is None
-    shares = phase_shares(settings, config.max_position_embeddings)
-    masker = Masker(
-        corpus.tokenizer, settings.mask_rate, tuple(settings.mask_mix), settings.whole_word_masking
-    )
-    static = settings.masks == "static" or (settings.masks is None and paper)
-    sources = {
-        length: ExampleSource(
-            corpus,
-            corpus.training,
-            pair_shape(
-                corpus.tokenizer, length, settings.sentence_loss != "none", settings.short_share
-            ),
-            masker,
-            settings.seed,
-            settings.dupe_factor if static else None,
-        )
-        for length in shares
-    }
-    main = sources[max(shares, key=shares.__getitem__)]
-    tokens_a_pass = main.examples_a_pass * main.mean_tokens
-    batch_size = settings.batch_size or (
-        _PAPER_BATCH
-        if paper
-        else _default_batch(settings, config, device, tokens_a_pass, main.mean_tokens)
-    )
-
-    def batch_for(source: ExampleSource) -> int:
-        """The default recipe keeps the tokens of a step the same in every phase."""
-        if paper or settings.batch_size:
-            return batch_size
-        return max(round(batch_size * main.mean_tokens / source.mean_tokens), 1)
-
-    stream = PhasedStream([Phase(sources[n], batch_for(sources[n]), shares[n]) for n in shares])
-    passes_a_step = sum(p.share * p.batch_size / p.source.examples_a_pass for p in stream.phases)
-    limits = [settings.max_steps, settings.epochs and max(int(settings.epochs / passes_a_step), 1)]
-    steps = min((int(limit) for limit in limits if limit), default=None)
-    if not (steps or settings.max_tokens or settings.max_minutes):
-        steps = _PAPER_STEPS if paper else max(int(_DEFAULT_PASSES / passes_a_step), _FEWEST_STEPS)
-
-    # The paper warms up for 10,000 of its million steps.
-    warmup = (0.01 if paper else 0.06) if settings.warmup is None else settings.warmup
-    by_steps = not (settings.max_tokens or settings.max_minutes)
-    rate = (1e-4 if from_scratch else 2e-5) if paper else _default_rate(config, from_scratch)
-    recipe: dict[str, Any] = {} if paper else {"bias_correction": True, "beta2": 0.98}
-    expected = _expected_tokens(settings, config, device, stream.tokens(steps) if steps else None)
-    # Scoring a token costs a third of training on it. All scoring should cost a twentieth of a run.
-    affordable = (
-        3 * expected / (20 * (settings.max_examples or SCORING_EXAMPLES) * main.mean_tokens)
-    )
-    plan = Plan(
-        steps=steps,
-        max_tokens=settings.max_tokens,
-        max_seconds=settings.max_minutes and 60 * settings.max_minutes,
-        warmup_steps=int(warmup * steps) if steps and by_steps else 0,
-        warmup_share=0.0 if by_steps else warmup,
-        lr=settings.lr or rate,
-        batch_size=batch_size,
-        seed=settings.seed,
-        token_budget=settings.token_budget or token_budget,
-        validations=min(max(int(affordable), 1), 100 if affordable > 1000 else 10),
-        **(recipe | given_directly(settings)),
-    )
-    return stream, plan
-
-
-def _default_rate(config: EncoderConfig, from_scratch: bool) -> float:
-    return (2e-4 if from_scratch else 4e-5) * size_ratio(config) ** 0.45
-
-
-def _expected_tokens(
-    settings: PretrainSettings, config: EncoderConfig, device: str, by_steps: float | None
-) -> float:
-    operations = 6 * (
-        config.dense_weights + settings.mask_rate * config.vocab_size * config.hidden_size
-    )
-    by_time = (
-        settings.max_minutes
-        and 60 * settings.max_minutes * _OPERATIONS_A_SECOND[device] / operations
-    )
-    return min(budget for budget in (by_steps, settings.max_tokens, by_time) if budget)
-
-
-def _default_batch(
-    settings: PretrainSettings,
-    config: EncoderConfig,
-    device: str,
-    tokens_a_pass: float,
-    example_tokens: float,
-) -> int:
-    """A step's tokens grow as the budget's root: 2,000 for 10 million, 32,000 for 2.5 billion."""
-    if settings.max_steps and not (settings.max_tokens or settings.max_minutes or settings.epochs):
-        tokens = 0.4 * settings.max_steps  # the same rule, solved for a number of steps
-    else:
-        timed = settings.max_tokens or settings.max_minutes
-        passes = settings.epochs or (None if timed else _DEFAULT_PASSES)
-        tokens = math.sqrt(
-            0.4 * _expected_tokens(settings, config, device, passes and passes * tokens_a_pass)
-        )
-    return max(round(min(max(tokens, 1024), 2**18) / example_tokens), 1)

@@ -19,7 +19,9 @@ _DIRECT_SETTINGS = (
     "epsilon",
     "bias_correction",
     "validate_every",
+    "schedule",
     "precision",
+    "compile",
 )
 _MOST_HELD_OUT = 2000
 # A head on a frozen encoder starts from nothing, and has nothing to forget.

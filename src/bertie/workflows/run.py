@@ -115,6 +115,10 @@ def started_run(out: PathLike, options: TrainSettings) -> Iterator[Run]:
         yield Run(Path(out).expanduser(), options, group)
 
 
+def snapshot_folder(out: Path, share: float) -> Path:
+    return out / "snapshots" / f"{share:g}"
+
+
 def digest(arrays: Iterable[Array]) -> str:
     total = hashlib.sha256()
     for array in arrays:

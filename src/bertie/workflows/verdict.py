@@ -42,10 +42,10 @@ def verdict(task: TrainableTask, metrics: Metrics, valid: Metrics | None) -> lis
     return _given(warnings)
 
 
-def pretraining_verdict(before: Metrics, after: Metrics) -> list[str]:
-    if after["mlm_loss"] >= before["mlm_loss"]:
+def pretraining_verdict(before: Metrics, after: Metrics, metric: str) -> list[str]:
+    if after[metric] >= before[metric]:
         rival = "it was before"
-    elif "unigram_loss" in after and after["mask_loss"] >= after["unigram_loss"]:
+    elif "unigram_loss" in after and after.get("mask_loss", after[metric]) >= after["unigram_loss"]:
         rival = "word frequencies"
     else:
         return []

@@ -19,25 +19,31 @@ def words_output(config: EncoderConfig) -> Output:
     return Output(name=WORDS, size=config.vocab_size, mixer="transform", loss="softmax")
 
 
-def masked_example(
-    sequence: TokenSequence, rows: Array, originals: Array, is_random: bool | None
+def pretraining_example(
+    sequence: TokenSequence, rows: Array, words: Array, is_false: bool | None
 ) -> Example:
-    """`is_random` is None without a sentence loss. Class 0 is the true next segment."""
-    read, targets = {WORDS: rows}, {WORDS: originals}
+    """`is_false` is None without a sentence loss. Class 0 is the true next segment."""
+    read, targets = {WORDS: rows}, {WORDS: words}
     weights = {WORDS: np.ones(len(rows), dtype=np.float32)}
-    if is_random is not None:
+    if is_false is not None:
         read[IS_NEXT], weights[IS_NEXT] = FIRST_ROW, UNIT_WEIGHT
-        targets[IS_NEXT] = np.array([is_random], dtype=np.int64)
+        targets[IS_NEXT] = np.array([is_false], dtype=np.int64)
     sequence.rows = read
     return Example([sequence], targets, weights)
 
 
 @dataclass(frozen=True)
-class MaskedLm:
-    next_sentence: bool
+class Objective:
+    sentence_loss: str = "nsp"
+    causal: bool = False
+
+    @property
+    def metric(self) -> str:
+        """Predicting the next token is another task than filling a mask, so it has its own name."""
+        return "lm_loss" if self.causal else "mlm_loss"
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return (words_output(config), *([NEXT_SENTENCE_OUTPUT] * self.next_sentence))
+        return (words_output(config), *([NEXT_SENTENCE_OUTPUT] * (self.sentence_loss != "none")))
 
     def reduce(self, example: Example, arrays: Arrays) -> Arrays:
         """Each target's loss and whether it was hit. The logits are not kept."""
@@ -63,12 +69,29 @@ class MaskedLm:
             for name in results[0]
         }
         for name, table in tables.items():
-            prefix = "mlm" if name == WORDS else "nsp"
+            prefix = self.metric.removesuffix("_loss") if name == WORDS else self.sentence_loss
             scores[f"{prefix}_loss"], scores[f"{prefix}_accuracy"] = table.mean(0).tolist()
-        shown = np.concatenate([s.ids[s.rows[WORDS]] for e in examples for s in e.sequences])
-        if (hidden := shown == mask_id).any():
+        shown, targets = _shown_and_targets(examples)
+        hidden = (shown == mask_id) | self.causal
+        if hidden.any() and not self.causal:
             scores["mask_loss"] = float(tables[WORDS][hidden, 0].mean())
-            if unigram is not None:
-                targets = np.concatenate([example.targets[WORDS] for example in examples])
-                scores["unigram_loss"] = float(-unigram[targets[hidden]].mean())
+        if hidden.any() and unigram is not None:
+            scores["unigram_loss"] = float(-unigram[targets[hidden]].mean())
         return scores
+
+
+def achieved_masking(examples: Sequence[Example], mask_id: Any) -> dict[str, float]:
+    """The share of tokens that are selected, markers counted, and what the selected ones show."""
+    shown, targets = _shown_and_targets(examples)
+    masked, same = shown == mask_id, shown == targets
+    return {
+        "rate": len(shown) / sum(example.tokens for example in examples),
+        "mask": float(masked.mean()),
+        "random": float((~masked & ~same).mean()),
+        "same": float((~masked & same).mean()),
+    }
+
+
+def _shown_and_targets(examples: Sequence[Example]) -> tuple[Array, Array]:
+    shown = np.concatenate([s.ids[s.rows[WORDS]] for e in examples for s in e.sequences])
+    return shown, np.concatenate([example.targets[WORDS] for example in examples])

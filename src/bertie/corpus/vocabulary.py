@@ -1,0 +1,54 @@
+"""Learning a WordPiece vocabulary. The same text always gives the same pieces."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from tokenizers.trainers import WordPieceTrainer
+
+from bertie.errors import InputError
+from bertie.tokenizer import MARKERS, encodable, wordpiece
+
+_COVERAGE = 0.9995  # of the text's characters
+_ENTRIES_A_CHARACTER = 30
+
+
+def learn_pieces(texts: Iterable[str], size: int, options: Mapping[str, Any]) -> list[str]:
+    """At most `size` entries, the markers first. `options` are as for `wordpiece`."""
+    markers = list(MARKERS.values())
+    learner = wordpiece({marker: index for index, marker in enumerate(markers)}, options)
+    normalise, split = learner.normalizer.normalize_str, learner.pre_tokenizer.pre_tokenize_str
+    counts: Counter[str] = Counter()
+    # The text is needed twice, and may come from a pipe.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
+        for text in texts:
+            line = normalise(encodable(text))
+            counts.update(line)
+            spool.write(line + "\n")
+        alphabet = _alphabet(counts, size, (size - len(markers)) // 2)
+        if not alphabet:
+            raise InputError("The corpus has no text. Check the files, and for a table --text.")
+        # Left to itself the trainer numbers these in hash order, and breaks ties by number.
+        inner = ["##" + letter for letter in alphabet if len(split(normalise("a" + letter))) == 1]
+        trainer = WordPieceTrainer(
+            vocab_size=size,
+            min_frequency=2,
+            initial_alphabet=alphabet,
+            limit_alphabet=len(alphabet),
+            special_tokens=[*markers, *inner],
+            show_progress=False,
+        )
+        spool.seek(0)
+        learner.train_from_iterator(spool, trainer)
+    pieces = learner.get_vocab().keys() - markers
+    return [*markers, *sorted(pieces, key=lambda piece: (len(piece), piece))]
+
+
+def _alphabet(counts: Counter[str], size: int, most: int) -> list[str]:
+    """The commonest characters: as many as this size can spare, or as the text needs."""
+    ranked = sorted((c for c in counts if not c.isspace()), key=lambda c: (-counts[c], c))
+    covered = np.cumsum([0, *(counts[character] for character in ranked)])
+    needed = int(np.searchsorted(covered, _COVERAGE * covered[-1]))
+    return ranked[: min(max(needed, size // _ENTRIES_A_CHARACTER), most)]

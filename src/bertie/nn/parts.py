@@ -1,0 +1,98 @@
+"""The encoder's small parts. Each is BERT's own unless the config asks for a variant."""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bertie.config import ACTIVATIONS, EncoderConfig
+
+Activation = Callable[[Tensor], Tensor]
+
+_FUNCTIONS: dict[str, Activation] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+
+
+def activation(config: EncoderConfig) -> Activation:
+    return _FUNCTIONS[ACTIVATIONS[config.hidden_act]]
+
+
+def feed_forward_activation(config: EncoderConfig) -> Activation:
+    plain = activation(config)
+    return partial(_gated, plain) if config.gated_feed_forward else plain
+
+
+def _gated(function: Activation, x: Tensor) -> Tensor:
+    values, gates = x.chunk(2, dim=-1)
+    return values * function(gates)
+
+
+def dense(config: EncoderConfig, inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=config.linear_biases)
+
+
+def layer_norm(config: EncoderConfig, width: int | None = None) -> nn.LayerNorm:
+    return nn.LayerNorm(width or config.hidden_size, eps=config.layer_norm_eps)
+
+
+def final_norm(config: EncoderConfig) -> nn.Module:
+    """Pre-norm layers leave their sum unnormalised."""
+    return layer_norm(config) if config.pre_norm else nn.Identity()
+
+
+def widening(config: EncoderConfig) -> nn.Module:
+    """From factorised embeddings to the hidden size."""
+    if config.embedding_size is None:
+        return nn.Identity()
+    return dense(config, config.embedding_size, config.hidden_size)
+
+
+def table(rows: int, config: EncoderConfig) -> nn.Embedding:
+    # From a given tensor, to skip a default initialisation that `initialise` would replace.
+    return nn.Embedding.from_pretrained(torch.empty(rows, config.embedding_width), freeze=False)
+
+
+def position_table(config: EncoderConfig) -> nn.Module:
+    if config.sinusoidal_positions:
+        return ScaledSinusoids(config.embedding_width)
+    return table(config.max_position_embeddings, config)
+
+
+class ScaledSinusoids(nn.Module):
+    """The fixed sines and cosines of Vaswani et al. 2017, times one learned number."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        self.scale = nn.Parameter(torch.full((1,), width**-0.5))
+
+    def forward(self, positions: Tensor) -> Tensor:
+        exponents = torch.arange(0, self.width, 2, device=positions.device) / self.width
+        angles = positions[:, None] * 10_000**-exponents
+        waves = torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
+        return self.scale * waves[:, : self.width]
+
+
+def initialise(root: nn.Module, sigma: float, seed: int | None = None) -> None:
+    """Normal weights cut off at two deviations, and zero biases.
+
+    With a `seed`, a weight depends only on it and on the weight's name and shape, so that two
+    variants start alike in all that they share.
+    """
+    for name, module in root.named_modules():
+        if isinstance(module, nn.Linear | nn.Embedding) and not module.weight.is_meta:
+            generator = None
+            if seed is not None:
+                keys = np.random.SeedSequence([seed, zlib.crc32(name.encode())])
+                generator = torch.Generator().manual_seed(int(keys.generate_state(1)[0]))
+            nn.init.trunc_normal_(module.weight, 0, sigma, -2 * sigma, 2 * sigma, generator)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                nn.init.zeros_(module.bias)

@@ -1,0 +1,1 @@
+"""Grids of pre-training and fine-tuning runs, and the tables that compare them."""

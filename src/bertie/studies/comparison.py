@@ -1,0 +1,54 @@
+"""Means over seeds, their intervals, and which differences are more than noise."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import stats
+
+from bertie.studies.arms import Arm
+from bertie.studies.definition import Table
+from bertie.studies.runs import DIVERGED
+
+
+def interval(values: Sequence[float]) -> tuple[float | None, float | None]:
+    """The mean, and half the width of its 95% interval by Student's t."""
+    if len(values) < 2:
+        return (values[0] if values else None), None
+    spread = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return float(np.mean(values)), float(spread)
+
+
+def compare(rows: Sequence[Table], arms: Sequence[Arm], metric: str) -> list[Table]:
+    """A line for each arm and checkpoint that has the metric, or would have had it."""
+    scores: dict[tuple[str, float], dict[int, float]] = {}
+    lost: dict[tuple[str, float], int] = {}
+    for row in rows:
+        key = row["arm"], row["checkpoint"]
+        if row.get(metric) is not None:
+            scores.setdefault(key, {})[row["seed"]] = row[metric]
+        elif row["status"] == DIVERGED:
+            lost[key] = lost.get(key, 0) + 1
+    lines = []
+    for arm in arms:
+        for share in sorted({share for name, share in scores | lost if name == arm.name}):
+            own = scores.get((arm.name, share), {})
+            # A control stands at 0, and is compared with the finished model.
+            other = scores.get((arm.compared_with or "", share or 1.0), {})
+            mean, margin = interval(list(own.values()))
+            line = {"arm": arm.name, "checkpoint": share, "mean": mean, "margin": margin}
+            line |= {"values": list(own.values()), "diverged": lost.get((arm.name, share), 0)}
+            # Arms share their seeds' initial weights and data order, so differences are paired.
+            if differences := [own[seed] - other[seed] for seed in own if seed in other]:
+                line |= {"compared_with": arm.compared_with, **_judged(differences)}
+            lines.append(line)
+    return lines
+
+
+def _judged(differences: Sequence[float]) -> Table:
+    mean, margin = interval(differences)
+    assert mean is not None
+    if margin is None:
+        verdict = "one seed cannot tell"
+    else:
+        verdict = "within noise" if abs(mean) <= margin else "higher" if mean > 0 else "lower"
+    return {"difference": mean, "difference_margin": margin, "verdict": verdict}

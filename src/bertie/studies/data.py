@@ -1,0 +1,119 @@
+"""What a study runs on: its corpus, prepared once, and its downstream files."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bertie.corpus.reading import RawCorpus, as_sources
+from bertie.corpus.shards import MANIFEST, Corpus
+from bertie.errors import InputError
+from bertie.folder import load_tokenizer
+from bertie.notes import note
+from bertie.settings import CorpusSettings, FinetuneSettings, PathLike
+from bertie.studies.arms import Arm
+from bertie.studies.definition import Definition, Table, within
+from bertie.tasks.base import TrainableTask, check_layers
+from bertie.tasks.reading import read_for, read_labelled
+from bertie.workflows.corpus_scoring import prepared_corpus
+from bertie.workflows.finetune import task_for
+from bertie.workflows.prepare import DEFAULT_VOCABULARY, prepare, vocab
+
+_CHARACTERS_A_TOKEN = 3.5
+
+
+def fingerprint(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Downstream:
+    name: str
+    train: Path
+    test: Path
+    settings: Table
+    digest: str
+    task: TrainableTask
+    rows: int
+    tokens_a_row: float  # roughly
+
+
+def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downstream]:
+    """Reads every file now, so that a fault in one does not wait for hours of pre-training."""
+    found: list[Downstream] = []
+    for entry in entries:
+        settings = {k: v for k, v in entry.items() if k not in ("name", "train", "test")}
+        with within("[[downstream]]"):
+            options = FinetuneSettings.of(settings)
+            if not all(isinstance(entry.get(k), str | os.PathLike) for k in ("train", "test")):
+                raise InputError("Each needs two files, train and test.")
+        train, test = Path(entry["train"]).expanduser(), Path(entry["test"]).expanduser()
+        kind, data = read_labelled(train, options)
+        task = task_for(kind, data, options)
+        task.accept(read_for(kind, test, options, data.columns).records, str(test))
+        for arm in arms:
+            with within(f"the arm {arm.name!r} on {train}"):
+                own = FinetuneSettings.of(arm.finetune | settings)
+                check_layers(task.with_head(own).outputs(arm.config)[0].layers, arm.config)
+        name = str(entry.get("name") or _name_of(train))
+        name += f" {len(found) + 1}" * any(other.name == name for other in found)
+        characters = sum(record.characters for record in data.records) / len(data.records)
+        digest = fingerprint(file_digest(train), file_digest(test))
+        tokens = 2 + characters / _CHARACTERS_A_TOKEN
+        found.append(
+            Downstream(name, train, test, settings, digest, task, len(data.records), tokens)
+        )
+    return found
+
+
+def _name_of(train: Path) -> str:
+    stem = train.name.partition(".")[0]
+    return train.resolve().parent.name if stem == "train" else stem
+
+
+class StudyCorpus:
+    def __init__(self, corpus: Any, study: Definition, out: Path) -> None:
+        self._study, self._out, self._sources = study, out, as_sources(corpus)
+        with within("[reading]"):
+            options = CorpusSettings.of(study.reading)
+        named = load_tokenizer(study.vocab) if study.vocab and not study.model else None
+        self.given = prepared_corpus(self._sources, named)
+        sources = [] if self.given else RawCorpus(self._sources, options, out).sources
+        if not all(isinstance(source, Path) and source.is_file() for source in sources):
+            raise InputError("A study needs its corpus in files. Run bertie prepare on it first.")
+        self.files = [source for source in sources if isinstance(source, Path)]
+
+    @property
+    def identity(self) -> str:
+        study = self._study
+        if self.given:
+            return fingerprint(self.given.manifest["digest"], self.given.tokenizer.fingerprint)
+        digests = [file_digest(path) for path in self.files]
+        return fingerprint(digests, study.vocab, study.vocab_size, study.cased, study.reading)
+
+    def prepare(self) -> Path:
+        """The prepared corpus's folder. All arms share it, and so do restarts."""
+        study = self._study
+        if self.given:
+            if study.vocab_size and study.vocab_size != self.given.tokenizer.size:
+                note(f"{self.given.folder} is already tokenised, so its own vocabulary is used.")
+            return self.given.folder
+        folder = self._out / "corpora" / self.identity
+        if not (folder / MANIFEST).exists():
+            source: PathLike = study.vocab or DEFAULT_VOCABULARY
+            shared: Table = study.reading | {"overwrite": True}
+            if study.vocab_size:
+                source = folder / "vocabulary"
+                vocab(self.files, source, vocab_size=study.vocab_size, cased=study.cased, **shared)
+            prepare(self.files, folder, vocab=source, **shared)
+            shutil.rmtree(folder / "vocabulary", ignore_errors=True)
+        return Corpus(folder).folder
