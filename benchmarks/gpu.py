@@ -50,7 +50,7 @@ def bertie_steps(config, batches, device, precision, compiled):
     network = new_network(config, (output,), 0).to(device)
     budget = token_budget(config, device)
     plan = Plan(steps=1, lr=RATE, batch_size=0, seed=0, token_budget=budget, precision=precision)
-    with compiled_layers(network.encoder) if compiled else nullcontext():
+    with compiled_layers(network.encoder, precision) if compiled else nullcontext():
         yield from bertie_updates(network, plan, lambda step: batches[step % len(batches)])
 
 

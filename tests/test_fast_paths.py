@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -20,7 +21,7 @@ from bertie.batch import offsets_of
 from bertie.folder import ModelFolder
 from bertie.nn import attention, compiled, pack, precision
 from bertie.nn.encoder import Layer
-from bertie.nn.grid import Grid
+from bertie.nn.grid import Grid, gpu_blocks
 from bertie.nn.kernels import flash_attention, portable_attention
 from bertie.training import optimizer
 from bertie.training.loop import train
@@ -109,12 +110,13 @@ def test_compiled_layers_see_only_buckets_and_give_the_same_gradient():
     torch.compiler.reset()
     batches = [random_examples(40, seed) for seed in range(6)]
     plain, fast = (small_network(num_hidden_layers=3, **NO_DROPOUT) for _ in range(2))
-    with compiled.compiled_layers(fast.encoder, backend) as is_sound:
+    with compiled.compiled_layers(fast.encoder, backend=backend) as is_sound:
+        rows_seen.clear()
         for batch in batches:
             torch.testing.assert_close(gradient(fast, batch), gradient(plain, batch))
     lengths = {sum(example.tokens for example in batch) for batch in batches}
     assert is_sound
-    assert sorted(rows_seen[1:]) == sorted(set(map(compiled.bucket, lengths)))
+    assert sorted(rows_seen) == sorted(set(map(compiled.bucket, lengths)))
     assert len(rows_seen) < len(lengths)
     assert "after_attention" not in vars(fast.encoder.layers[0])
 
@@ -125,7 +127,7 @@ def test_a_compiler_that_is_wrong_is_not_used(capsys):
 
     torch.compiler.reset()
     plain, fast = small_network(**NO_DROPOUT), small_network(**NO_DROPOUT)
-    with compiled.compiled_layers(fast.encoder, backend) as is_sound:
+    with compiled.compiled_layers(fast.encoder, backend=backend) as is_sound:
         assert torch.equal(gradient(fast), gradient(plain))
     assert not is_sound
     assert "torch.compile failed its self-check" in capsys.readouterr().err
@@ -220,6 +222,16 @@ def test_an_attention_kernel_that_fails_its_self_check_gives_way(kernel, monkeyp
 def test_a_sound_kernel_is_trusted_even_in_inference(dtype):
     with torch.inference_mode():
         assert attention.trusted(portable_attention, CPU, dtype, 64) is portable_attention
+
+
+def test_a_gpus_blocks_bound_the_padding_and_fit_one_launch():
+    lengths = np.array([10] * 7000 + [512, 300, 40, 1])
+    blocks = gpu_blocks(lengths, heads=12)
+    assert sorted(np.concatenate(blocks)) == list(range(len(lengths)))
+    assert all(
+        len(own) * 12 < 2**16 and lengths[own].max() < 2 * lengths[own].min() for own in blocks
+    )
+    assert len(blocks) == 5
 
 
 def test_the_flash_call_fits_torchs_signature():

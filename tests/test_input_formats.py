@@ -136,7 +136,8 @@ def test_a_runs_achieved_masking_is_what_was_asked(corpus, rate, mix):
     stream, _ = planned(corpus, mask_rate=rate, mask_mix=mix, input_format="packed", max_length=200)
     found = achieved_masking(stream.sample(300), corpus.tokenizer.mask_id)
     assert found["rate"] == pytest.approx(rate, abs=0.003)
-    assert [found["mask"], found["random"], found["same"]] == pytest.approx(mix, abs=0.025)
+    # In so small a vocabulary, about 1% of random tokens are [MASK], and 1% the token itself.
+    assert [found["mask"], found["random"], found["same"]] == pytest.approx(mix, abs=0.03)
 
 
 def test_a_recipes_batch_of_sentence_pairs_grows_to_the_same_tokens(corpus):

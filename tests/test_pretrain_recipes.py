@@ -15,6 +15,7 @@ from bertie.workflows.pretrain import settled
 from bertie.workflows.pretrain_plan import plan_pretraining
 
 SMALL = {"size": "tiny", "hidden_size": 32, "max_length": 24, "max_examples": 64, "batch_size": 16}
+SMALL["initializer_range"] = 0.1  # to suit so narrow a model
 
 
 def planned(corpus, **settings):
@@ -24,12 +25,20 @@ def planned(corpus, **settings):
 
 @pytest.mark.parametrize("recipe", get_args(Recipe))
 def test_every_recipe_overfits_and_then_fine_tunes(recipe, corpus, tmp_path):
-    budget = {"max_steps": 400, "lr": 1e-3 if recipe == "paper" else 5e-3}
+    # Cramming's batch is still growing for most of its steps.
+    budget = {"max_steps": 900 if recipe == "cramming" else 400}
+    budget["lr"] = 1e-3 if recipe == "paper" else 5e-3
     model = bertie.pretrain(corpus.folder, tmp_path / "pre", recipe=recipe, **SMALL, **budget)
     assert model.summary["valid"]["mlm_loss"] < 1 < model.summary["valid_before"]["mlm_loss"]
     rows = topic_rows(60)
     tuned = bertie.finetune(
-        rows, tmp_path / "fine", model=model.path, test=topic_rows(30, 1), lr=3e-3
+        rows,
+        tmp_path / "fine",
+        model=model.path,
+        test=topic_rows(30, 1),
+        lr=3e-3,
+        max_steps=200,
+        valid_share=0,
     )
     assert tuned.summary["test"]["accuracy"] > 0.9
 
@@ -119,3 +128,15 @@ def test_a_ramped_run_and_its_snapshots_resume_exactly(corpus, tmp_path, monkeyp
     last, half = ((whole / name).read_bytes() for name in names)
     assert [(broken / name).read_bytes() for name in names] == [last, half]
     assert last != half
+
+    bertie.pretrain(corpus.folder, whole, overwrite=True, max_steps=1, **SMALL)
+    assert not list(whole.glob("snapshots/*"))
+
+
+def test_a_sentence_order_head_is_never_passed_off_as_next_sentence(corpus, tmp_path, capsys):
+    bertie.pretrain(corpus.folder, tmp_path / "sop", sentence_loss="sop", max_steps=1, **SMALL)
+    settings = {"sentence_loss": "none", "max_steps": 1, "max_examples": 4}
+    model = bertie.pretrain(corpus.folder, tmp_path / "more", model=tmp_path / "sop", **settings)
+    assert bertie.inspect(model)["heads"] == ["fill-mask", "sentence-order"]
+    model.predict(("the van", "my parcel"))
+    assert "learnt sentence order" in capsys.readouterr().err

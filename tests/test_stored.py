@@ -41,3 +41,13 @@ def test_pre_training_resumes_on_its_prepared_corpus(stored, capsys):
     model = bertie.pretrain(folder / "corpus", folder / "pretraining", **settings)
     assert "after step 3" in capsys.readouterr().err
     assert model.summary["valid"]["mlm_loss"] == pytest.approx(expected["mlm_loss"], abs=1e-4)
+
+
+def test_a_study_keeps_its_results_and_its_variant_scores_as_it_did(stored, capsys):
+    folder, _ = stored
+    earlier = json.loads((folder / "study/study.json").read_text())["runs"]
+    assert bertie.study(folder / "study.toml", folder / "study")["runs"] == earlier
+    assert "Fine-tuning" not in capsys.readouterr().err
+    settings = {"input_format": "document-sentences", "max_examples": 2}
+    scores = bertie.evaluate(folder / "study" / earlier[0]["model"], folder / "corpus", **settings)
+    assert scores["mlm_loss"] == pytest.approx(earlier[0]["mlm_loss"], abs=1e-4)

@@ -192,6 +192,7 @@ def test_a_diverged_run_stays_in_the_table(files, tmp_path):
         ("[grid]", "[scale.other.pretrain]\nsise = 'base'\n[grid]", "Did you mean 'size'"),
         ("[grid]", "[published]\nsorce = ''\n[grid]", "Did you mean 'source'"),
         ('name = "topics"', 'lable = "x"', "Did you mean 'label'"),
+        ('name = "topics"', "resume = true", "sets resume itself"),
         ("[0.15, 0.5]", "[0.15, 1.5]", "below 1"),
         ("[0.15, 0.5]", "0.15", "a list of values"),
         ("mask_rate = [0.15, 0.5]", "seed = [1, 2]", "sets seed itself"),
@@ -232,3 +233,32 @@ def test_intervals_and_verdicts_are_scipys_paired_test():
     for line in others:
         expected = stats.ttest_rel(scores[line["arm"]], scores["a"]).confidence_interval()
         assert line["difference"] - line["difference_margin"] == pytest.approx(expected.low)
+
+
+def test_a_files_own_values_beat_a_scales_usual_ones(write):
+    text = (
+        "seeds = 5\n[pretrain]\nbatch_size = 4\n[finetune]\nepochs = 3\n[grid]\nsize = "
+        "['tiny', 'mini']"
+    )
+    definition = read_study(write("own.toml", text), "laptop", {}).definition
+    tiny, mini, *_ = arms_of(definition)
+    assert (definition.seeds, definition.tokens) == (5, 2_500_000)
+    assert (tiny.config.hidden_size, mini.config.hidden_size) == (128, 256)
+    assert (tiny.finetune["epochs"], tiny.finetune.get("max_steps")) == (3, None)
+    assert read_study(write("own.toml", text), "smoke", {}).definition.seeds == 2
+
+
+def test_a_changed_model_is_run_again_and_any_axis_name_will_do(
+    files, copy_of_pretrained, classifier, write, tmp_path, capsys
+):
+    text = (
+        "seeds = 1\ncontrol = false\nmodel = 'copy'\n[finetune]\nmax_steps = 2\n[grid.arm]\na "
+        "= {}\n[grid.model]\nb = {}"
+    )
+    path, tasks = write("given.toml", text), [(files / "train.csv", files / "test.csv")]
+    (row,) = bertie.study(path, tmp_path / "out", downstream=tasks)["runs"]
+    assert (row["arm"], row["grid.arm"], row["grid.model"]) == ("a, b", "a", "b")
+    shutil.copy(classifier.path / "model.safetensors", copy_of_pretrained)
+    capsys.readouterr()
+    bertie.study(path, tmp_path / "out", downstream=tasks)
+    assert "Fine-tuning" in capsys.readouterr().err

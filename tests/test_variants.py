@@ -21,6 +21,7 @@ from bertie.weights import our_name
 from bertie.workflows.pretraining import new_network
 
 SMALL = {"size": "tiny", "hidden_size": 32, "max_length": 32, "max_examples": 8, "batch_size": 8}
+SMALL["initializer_range"] = 0.1  # to suit so narrow a model
 VARIANTS = [
     {"pre_norm": True},
     {"gated_feed_forward": True},
@@ -163,7 +164,7 @@ def test_a_variant_saves_reloads_fine_tunes_and_predicts(variant, corpus, tmp_pa
 
     rows = topic_rows(60)
     tuned = bertie.finetune(
-        rows, tmp_path / "fine", model=model.path, test=rows, lr=3e-3, max_steps=90
+        rows, tmp_path / "fine", model=model.path, test=rows, lr=3e-3, max_steps=150
     )
     assert (
         ModelFolder(tuned.path).config.variations == ModelFolder(model.path).config.variations != {}
@@ -179,7 +180,7 @@ def test_a_variant_saves_reloads_fine_tunes_and_predicts(variant, corpus, tmp_pa
 def causal(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("causal")
     return bertie.pretrain(
-        corpus.folder, out, objective="left-to-right", max_steps=60, lr=1e-2, **SMALL
+        corpus.folder, out, objective="left-to-right", max_steps=100, lr=1e-2, **SMALL
     )
 
 
@@ -196,10 +197,15 @@ def test_a_causal_model_learns_the_next_token_and_refuses_what_it_cannot_do(caus
 
 
 @pytest.mark.parametrize("task", ["classify", "regress", "tag", "qa", "choice"])
-def test_a_bilstm_goes_on_top_of_a_causal_model_for_any_task(causal, task, tmp_path):
+def test_a_bilstm_goes_on_top_of_a_causal_model_for_any_task(corpus, task, tmp_path):
+    # One step only: longer training would merge all the words that the corpus lacks.
+    start = {"objective": "left-to-right", "max_steps": 1}
+    causal = bertie.pretrain(corpus.folder, tmp_path / "pre", **start, **SMALL)
     rows = ROWS[task](32)
-    settings = {"head": "bilstm", "freeze": 0, "lr": 1e-2, "max_steps": 70, "batch_size": 8}
-    model = bertie.finetune(rows, tmp_path, model=causal.path, valid=rows, patience=0, **settings)
+    settings = {"head": "bilstm", "freeze": 0, "lr": 1e-2, "max_steps": 120, "batch_size": 8}
+    model = bertie.finetune(
+        rows, tmp_path / "fine", model=causal.path, valid=rows, patience=0, **settings
+    )
     metric = {"regress": "pearson", "tag": "f1", "qa": "f1"}.get(task, "accuracy")
     assert model.evaluate(rows)[metric] == pytest.approx(model.summary["valid"][metric], abs=1e-4)
     assert model.summary["valid"][metric] > 0.85

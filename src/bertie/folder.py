@@ -62,6 +62,11 @@ class ModelFolder:
         return tuple(str(names.get(index, f"LABEL_{index}")) for index in range(count))
 
     @property
+    def sentence_head(self) -> str:
+        """What its head for pairs, if it has one, was last trained on: nsp or sop."""
+        return "sop" if self.own.get("pretraining", {}).get("sentence_head") == "sop" else "nsp"
+
+    @property
     def exported(self) -> dict[str, Any] | None:
         """What `export` recorded, in a folder that it wrote."""
         return self.own.get("export")

@@ -19,6 +19,30 @@ ROWS = [{"text": text, "label": label} for text, label in [("a van", "x"), ("a b
 TEXTS = ["a van", "the bug"]
 FINETUNE = {"max_steps": 6}
 PRETRAIN = {"max_steps": 6, "max_length": 16, "batch_size": 2, "max_examples": 2}
+STUDY = """seeds = 1
+tokens = 100
+corpus = "corpus"
+[pretrain]
+recipe = "cramming"
+size = "tiny"
+hidden_size = 8
+max_length = 16
+batch_size = 2
+max_examples = 2
+[finetune]
+max_steps = 2
+valid_share = 0
+[[downstream]]
+train = "rows.csv"
+test = "rows.csv"
+"""
+
+
+def write_study(out):
+    """Its one pre-trained model is also the sample of a variant."""
+    (out / "study.toml").write_text(STUDY)
+    (out / "rows.csv").write_text("text,label\n" + "a van,x\na bug,y\n" * 4)
+    bertie.study(out / "study.toml", out / "study")
 
 
 def write_start(folder):
@@ -43,10 +67,10 @@ def stopped_after_three_steps(work):
 
     update = Adam.update
 
-    def updating(self, step, rate):
+    def updating(self, step, *others):
         if step == 2:
             signal.raise_signal(signal.SIGINT)
-        return update(self, step, rate)
+        return update(self, step, *others)
 
     with mock.patch.object(Adam, "update", updating), suppress(KeyboardInterrupt):
         work()
@@ -69,6 +93,7 @@ def main(out):
         loss = bertie.pretrain(out / "corpus", whole, model=start, **PRETRAIN).summary["valid"][
             "mlm_loss"
         ]
+    write_study(out)
     expected = {"predictions": model.predict(TEXTS), "mlm_loss": loss}
     (out / "expected.json").write_text(json.dumps(expected) + "\n")
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bertie.nn.encoder import Encoder, Layer
-from bertie.nn.selfcheck import passes, require_close, with_gradients
+from bertie.nn.precision import autocast
+from bertie.nn.selfcheck import MismatchError, passes, require_close, with_gradients
 
 _Compiled = Callable[[Layer, Tensor, Tensor], Tensor]
 
@@ -28,11 +29,13 @@ def bucket(rows: int) -> int:
 
 
 @contextmanager
-def compiled_layers(encoder: Encoder, backend: str = "inductor") -> Iterator[bool]:
+def compiled_layers(
+    encoder: Encoder, precision: str = "fp32", backend: str = "inductor"
+) -> Iterator[bool]:
     """Compiles training passes within the block. Gives whether the self-check passed."""
     function = torch.compile(Layer.after_attention, dynamic=False, backend=backend)
     with torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES):
-        check, device = partial(_check, function, encoder), encoder.pooler.weight.device
+        check, device = partial(_check, function, encoder, precision), encoder.pooler.weight.device
         is_sound = passes("torch.compile", "uncompiled layers", check, device)
         layers = [encoder.layer(depth + 1) for depth in range(len(encoder.layers))]
         for layer in layers if is_sound else ():
@@ -55,7 +58,7 @@ def _padded(function: _Compiled, layer: Layer, x: Tensor, attended: Tensor) -> T
     return function(layer, functional.pad(x, padding), functional.pad(attended, padding))[: len(x)]
 
 
-def _check(function: _Compiled, encoder: Encoder) -> None:
+def _check(function: _Compiled, encoder: Encoder, precision: str) -> None:
     config, device = encoder.config, encoder.pooler.weight.device
     layer = Layer(config).to(device).eval()
     x, attended = (
@@ -63,5 +66,11 @@ def _check(function: _Compiled, encoder: Encoder) -> None:
         for _ in range(2)
     )
     inputs = [x, attended, layer.expand.weight]
-    plain = with_gradients(layer.after_attention(x, attended), inputs)
-    require_close(with_gradients(_padded(function, layer, x, attended), inputs), plain, 1e-2)
+    with autocast(device, precision):
+        plain, fast = layer.after_attention(x, attended), _padded(function, layer, x, attended)
+        # Dropout makes another graph, which has no equal to compare with, but must compile.
+        dropped = _padded(function, layer.train(), x, attended)
+    tolerance = 1e-2 if precision == "fp32" else 5e-2
+    require_close(with_gradients(fast, inputs), with_gradients(plain, inputs), tolerance)
+    if not all(tensor.isfinite().all() for tensor in with_gradients(dropped, inputs)):
+        raise MismatchError("with dropout it is not finite")

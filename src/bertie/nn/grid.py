@@ -20,6 +20,7 @@ from bertie.nn.packed import to_device
 _BLOCK_OVERHEAD = 400_000
 # Scores in one CPU block. Beyond this, each pass over them has to come from main memory.
 _BLOCK_SCORES = 2**20
+_MOST_CUDA_HEADS = 65_535  # over all sequences of one launch
 
 
 class _Indices(NamedTuple):
@@ -44,7 +45,7 @@ class Grid:
         self.heads, self.device, self.causal, self.kernel = heads, device, causal, kernel
         lengths = np.diff(offsets)
         on_cpu = device.type == "cpu"
-        self.members = _group(lengths, heads, hidden_size) if on_cpu else [np.arange(len(lengths))]
+        self.members = _group(lengths, heads, hidden_size) if on_cpu else gpu_blocks(lengths, heads)
         self.keys = self._side(offsets, None)
 
     def queries(self, rows: Array | None) -> "Side":
@@ -139,6 +140,13 @@ def _group(lengths: Array, heads: int, hidden_size: int) -> list[Array]:
         if pays or (index - starts[-1]) * heads * widths[starts[-1]] ** 2 >= _BLOCK_SCORES:
             starts.append(index)
     return np.split(order, starts[1:])
+
+
+def gpu_blocks(lengths: Array, heads: int) -> list[Array]:
+    """Few blocks, since each is a launch: one for each halving of the length."""
+    octaves, most = np.log2(lengths.max() / lengths).astype(int), _MOST_CUDA_HEADS // heads
+    alike = (np.flatnonzero(octaves == octave) for octave in np.unique(octaves))
+    return [own[start : start + most] for own in alike for start in range(0, len(own), most)]
 
 
 def _cost(width: Array, hidden_size: int) -> Array:

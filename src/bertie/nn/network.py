@@ -78,10 +78,10 @@ class Network(nn.Module):
         return {depth(layer) for output in self.outputs for layer in output.layers}
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        reads = [self._rows_read(output, batch) for output in self.outputs]
+        packed = Packed.of_batch(batch).to(self.device)
+        reads = [self._rows_read(output, batch, packed) for output in self.outputs]
         rows = np.unique(np.concatenate([own for own, _ in reads]))
         layers = sorted({layer for output in self.outputs for layer in output.layers})
-        packed = Packed.of_batch(batch).to(self.device)
         known = self.frozen_states.of(batch, self.device) if self.frozen_states else None
         hidden = self.encoder.hidden_states(packed, layers, rows, known)
         states, results = dict(zip(layers, hidden, strict=True)), {}
@@ -91,12 +91,12 @@ class Network(nn.Module):
             results[output.name] = self.heads[output.name](read, offsets, self.encoder)
         return results
 
-    def _rows_read(self, output: Output, batch: Batch) -> tuple[Array, Array]:
+    def _rows_read(self, output: Output, batch: Batch, packed: Packed) -> tuple[Array, Array]:
         """The rows that go into a head, and where each sequence's start."""
         if output.mixer == "pooled-bilstm":
             return np.arange(len(batch.ids)), batch.offsets
         if output.mixer == "pooler" and self.encoder.config.causal:
-            return batch.offsets[1:] - 1, batch.row_offsets[output.name]
+            return packed.last_rows, batch.row_offsets[output.name]
         return batch.rows[output.name], batch.row_offsets[output.name]
 
     @torch.no_grad()

@@ -28,6 +28,9 @@ class Arm:
     is_control: bool = False
     compared_with: str | None = None
 
+    def finetuning(self, task_settings: Table) -> Table:
+        return overridden(self.finetune, task_settings)
+
 
 def arms_of(study: Definition) -> list[Arm]:
     axes = {axis: _levels(axis, values) for axis, values in study.grid.items() if values != []}
@@ -49,8 +52,12 @@ def check_spelling(study: Definition) -> None:
         pretrain, finetune = _split(level)
         PretrainSettings.of(pretrain)
         FinetuneSettings.of(finetune)
-        if ours := [name for name in _OURS if name in pretrain | finetune]:
-            raise InputError(f"The study sets {ours[0]} itself. Leave it out.")
+        refuse_own_settings(pretrain | finetune)
+
+
+def refuse_own_settings(settings: Table) -> None:
+    if ours := [name for name in _OURS if name in settings]:
+        raise InputError(f"The study sets {ours[0]} itself. Leave it out.")
 
 
 def _levels(axis: str, values: Any) -> dict[str, Table]:
@@ -93,7 +100,7 @@ def _arm(
             raise InputError(
                 f"With a model nothing is pre-trained, so {min(own_pretrain)} cannot vary."
             )
-        pretrain, finetune = overridden(pretrain, own_pretrain), finetune | own_finetune
+        pretrain, finetune = overridden(pretrain, own_pretrain), overridden(finetune, own_finetune)
     config = given
     if config is None:
         options, config = settled(PretrainSettings.of(pretrain))

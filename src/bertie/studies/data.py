@@ -6,22 +6,24 @@ import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from bertie.corpus.reading import RawCorpus, as_sources
 from bertie.corpus.shards import MANIFEST, Corpus
 from bertie.errors import InputError
-from bertie.folder import load_tokenizer
+from bertie.folder import ModelFolder, load_tokenizer
 from bertie.notes import note
 from bertie.settings import CorpusSettings, FinetuneSettings, PathLike
-from bertie.studies.arms import Arm
+from bertie.studies.arms import Arm, refuse_own_settings
 from bertie.studies.definition import Definition, Table, within
 from bertie.tasks.base import TrainableTask, check_layers
 from bertie.tasks.reading import read_for, read_labelled
 from bertie.workflows.corpus_scoring import prepared_corpus
 from bertie.workflows.finetune import task_for
 from bertie.workflows.prepare import DEFAULT_VOCABULARY, prepare, vocab
+from bertie.workflows.run import digest
 
 _CHARACTERS_A_TOKEN = 3.5
 
@@ -33,6 +35,12 @@ def fingerprint(*values: Any) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def model_identity(model: str) -> str:
+    folder = ModelFolder(model)
+    tensors = folder.tensors(mapped=True)
+    return fingerprint(digest(tensors[n] for n in sorted(tensors)), folder.tokenizer.fingerprint)
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,7 @@ def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downs
         settings = {k: v for k, v in entry.items() if k not in ("name", "train", "test")}
         with within("[[downstream]]"):
             options = FinetuneSettings.of(settings)
+            refuse_own_settings(settings)
             if not all(isinstance(entry.get(k), str | os.PathLike) for k in ("train", "test")):
                 raise InputError("Each needs two files, train and test.")
         train, test = Path(entry["train"]).expanduser(), Path(entry["test"]).expanduser()
@@ -62,15 +71,15 @@ def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downs
         task.accept(read_for(kind, test, options, data.columns).records, str(test))
         for arm in arms:
             with within(f"the arm {arm.name!r} on {train}"):
-                own = FinetuneSettings.of(arm.finetune | settings)
+                own = FinetuneSettings.of(arm.finetuning(settings))
                 check_layers(task.with_head(own).outputs(arm.config)[0].layers, arm.config)
         name = str(entry.get("name") or _name_of(train))
         name += f" {len(found) + 1}" * any(other.name == name for other in found)
         characters = sum(record.characters for record in data.records) / len(data.records)
-        digest = fingerprint(file_digest(train), file_digest(test))
+        content = fingerprint(file_digest(train), file_digest(test))
         tokens = 2 + characters / _CHARACTERS_A_TOKEN
         found.append(
-            Downstream(name, train, test, settings, digest, task, len(data.records), tokens)
+            Downstream(name, train, test, settings, content, task, len(data.records), tokens)
         )
     return found
 
@@ -85,20 +94,21 @@ class StudyCorpus:
         self._study, self._out, self._sources = study, out, as_sources(corpus)
         with within("[reading]"):
             options = CorpusSettings.of(study.reading)
-        named = load_tokenizer(study.vocab) if study.vocab and not study.model else None
-        self.given = prepared_corpus(self._sources, named)
+        self._named = load_tokenizer(study.vocab) if study.vocab else None
+        self.given = prepared_corpus(self._sources, self._named)
         sources = [] if self.given else RawCorpus(self._sources, options, out).sources
         if not all(isinstance(source, Path) and source.is_file() for source in sources):
             raise InputError("A study needs its corpus in files. Run bertie prepare on it first.")
         self.files = [source for source in sources if isinstance(source, Path)]
 
-    @property
+    @cached_property
     def identity(self) -> str:
         study = self._study
         if self.given:
             return fingerprint(self.given.manifest["digest"], self.given.tokenizer.fingerprint)
         digests = [file_digest(path) for path in self.files]
-        return fingerprint(digests, study.vocab, study.vocab_size, study.cased, study.reading)
+        named = self._named.fingerprint if self._named else None
+        return fingerprint(digests, named, study.vocab_size, study.cased, study.reading)
 
     def prepare(self) -> Path:
         """The prepared corpus's folder. All arms share it, and so do restarts."""

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from bertie.errors import InputError, listed, suggestion
+from bertie.hub import SHORT_NAMES
 from bertie.settings import PathLike, Settings, read_toml
 from bertie.settings.base import number
+from bertie.workflows.pretrain_recipes import overridden
 
 Table = dict[str, Any]
 
@@ -77,7 +80,10 @@ def shipped_studies() -> list[str]:
 
 
 def read_study(study: PathLike, scale: str | None, changes: Mapping[str, Any]) -> StudyFile:
-    """The file's own values, then the scale's usual ones, the file's for it, and `changes`."""
+    """The scale's usual values, then the file's, then the file's for that scale, then `changes`.
+
+    The smoke scale is there to shrink any study, so its usual values go over the file's.
+    """
     path = Path(study).expanduser()
     if str(study) in shipped_studies():
         path = _SHIPPED / f"{study}.toml"
@@ -93,13 +99,13 @@ def read_study(study: PathLike, scale: str | None, changes: Mapping[str, Any]) -
         raise InputError(f"There is no scale {scale!r}. Choose from {listed(usual | scales)}.")
 
     def at(name: str | None, *last: Mapping[str, Any]) -> Definition:
-        merged = stored
-        for layer in (usual.get(name or "", {}), scales.get(name, {}), *last):
-            merged = _merged(merged, layer)
+        first = [usual.get(name or "", {}), stored][:: -1 if name == "smoke" else 1]
+        merged = reduce(_merged, (*first, scales.get(name, {}), *last))
         with within(f"{path.name}{f', at the scale {name}' if name else ''}"):
             return Definition.of(merged)
 
     chosen = at(scale, changes)
+    chosen = replace(chosen, model=_local(path, chosen.model), vocab=_local(path, chosen.vocab))
     return StudyFile(path, scale, chosen, {name: at(name) for name in scales if name != scale})
 
 
@@ -112,10 +118,20 @@ def within(place: str) -> Iterator[None]:
         raise InputError(f"{place}: {error}") from error
 
 
+def _local(file: Path, model: str | None) -> str | None:
+    """A folder beside the study's file comes before a model of that name elsewhere."""
+    is_local = model and model not in SHORT_NAMES and (file.parent / model).exists()
+    return str(file.parent / model) if model and is_local else model
+
+
 def _merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Table:
     replaced = {name for group in _ALTERNATIVES if upper.keys() & group for name in group}
     merged = {name: value for name, value in lower.items() if name not in replaced} | dict(upper)
     for name in _MERGED:
         if isinstance(lower.get(name), dict) and isinstance(upper.get(name), dict):
-            merged[name] = lower[name] | upper[name]
+            merged[name] = (
+                lower[name] | upper[name]
+                if name == "grid"
+                else overridden(lower[name], upper[name])
+            )
     return merged

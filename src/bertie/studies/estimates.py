@@ -52,7 +52,10 @@ def estimates(
         for share in trial.checkpoints:
             for data in downstream:
                 if is_new(trial.finetuning_key(share, data)):
-                    seconds += _finetuning(arm.finetune, data, config) / rate + _OVERHEAD_SECONDS
+                    seconds += (
+                        _finetuning(arm.finetuning(data.settings), data, config) / rate
+                        + _OVERHEAD_SECONDS
+                    )
         costs = {"tokens": round(tokens), "seconds": seconds, "bytes": round(size)}
         scratch = 24 * _parameters(config)  # two checkpoints, for a moment
         rows.append({"arm": arm.name, "seed": trial.seed, **costs, "scratch_bytes": scratch})
@@ -74,7 +77,7 @@ def _pretraining(
 
 def _finetuning(settings: Table, data: Downstream, config: EncoderConfig) -> float:
     """Operations. A frozen layer runs forward once."""
-    options = with_freezing(FinetuneSettings.of(settings | data.settings), config)
+    options = with_freezing(FinetuneSettings.of(settings), config)
     plan = plan_finetuning(options, data.task, config, data.rows, 1)
     frozen = (options.freeze or 0) / config.num_hidden_layers
     weights = config.dense_weights * (1 - frozen)

@@ -35,7 +35,7 @@ class Trial:
     checkpoints: Sequence[float]
 
     def finetuning_key(self, share: float, data: Downstream) -> str:
-        return fingerprint(self.key, share, self.arm.finetune | data.settings, data.digest)
+        return fingerprint(self.key, share, self.arm.finetuning(data.settings), data.digest)
 
 
 def trials_of(study: Definition, arms: Sequence[Arm], source: str) -> Iterator[Trial]:
@@ -73,7 +73,8 @@ class Runs:
             model = self._once(trial.key, lambda: self._pretrained(trial, folder))
         rows = []
         for share in trial.checkpoints:
-            row = {"arm": arm.name, **arm.levels, "seed": trial.seed, "checkpoint": share}
+            levels = {f"grid.{axis}": label for axis, label in arm.levels.items()}
+            row = {"arm": arm.name, **levels, "seed": trial.seed, "checkpoint": share}
             row |= {"status": model["status"], **model.get("checkpoints", {}).get(f"{share:g}", {})}
             remarks = list(model.get("warnings", ()))
             for data in self.downstream if model["status"] == FINISHED else ():
@@ -121,7 +122,7 @@ class Runs:
             }
 
         checkpoints = self.group.on_main(scored)
-        return {"arm": trial.arm.name, "checkpoints": checkpoints, "warnings": summary["warnings"]}
+        return {"checkpoints": checkpoints, "warnings": summary["warnings"]}
 
     def _held_out(self, trial: Trial, folder: Path) -> Table:
         """One input format and one set of masks, whatever the arm was trained on."""
@@ -141,14 +142,14 @@ class Runs:
 
         def work() -> Table:
             settings: Table = {"device": self.device, "report": False, "baseline": False}
-            settings |= trial.arm.finetune | data.settings | {"seed": trial.seed}
+            settings |= trial.arm.finetuning(data.settings) | {"seed": trial.seed}
             settings["model"] = self._starting_model(trial, share, folder)
             resume = self.group.on_main(scratch.exists)
             model = finetune(data.train, scratch, test=data.test, resume=resume, **settings)
             summary = model.summary or {}
             score = summary["test"][data.task.metric]
             note(f"{data.name}: {data.task.metric} {score:.4f}")
-            return {"score": score, "test": summary["test"], "warnings": summary["warnings"]}
+            return {"score": score, "warnings": summary["warnings"]}
 
         result = self._once(key, work)
         self.group.on_main(lambda: shutil.rmtree(scratch, ignore_errors=True))
@@ -160,8 +161,12 @@ class Runs:
             return folder
         if isinstance(self.start, ModelFolder):
             return self.start.name
-        if not self.group.on_main(folder.exists):
-            self._pretrain(trial, folder)  # it was deleted, and a new task needs it
+        # The model may have been deleted since it was trained, and a new task needs it.
+        needed = (_at(folder, share) / "config.json", folder / "run.json")
+        if not self.group.on_main(lambda: all(path.exists() for path in needed)):
+            if self.group.on_main(needed[1].exists):
+                self.group.on_main(lambda: shutil.rmtree(folder))
+            self._pretrain(trial, folder)
         return _at(folder, share)
 
     def _write_untrained(self, trial: Trial, folder: Path) -> None:

@@ -15,8 +15,8 @@ from bertie.notes import note
 from bertie.settings import PathLike, PretrainSettings, RunSettings
 from bertie.studies.arms import Arm, arms_of, check_spelling
 from bertie.studies.comparison import compare
-from bertie.studies.data import Downstream, StudyCorpus, read_downstream
-from bertie.studies.definition import StudyFile, Table, read_study, within
+from bertie.studies.data import Downstream, StudyCorpus, model_identity, read_downstream
+from bertie.studies.definition import Definition, StudyFile, Table, read_study, within
 from bertie.studies.outputs import PAGE, RESULTS, TABLE, write_outputs
 from bertie.studies.runs import FORMAT_VERSION, Runs, trials_of
 from bertie.training.group import joined_group
@@ -72,9 +72,8 @@ def study(
             if isinstance(start, Corpus) and arm.pretrain is not None:
                 with within(f"the arm {arm.name!r}"):
                     require_suitable(start, settled(PretrainSettings.of(arm.pretrain))[0])
-        trials = list(
-            trials_of(definition, arms, text.identity if text else definition.model or "")
-        )
+        trials = list(trials_of(definition, arms, _source(definition, text)))
+        group.on_main(lambda: _drop_table(out))
         runs, rows = Runs(out, start, data, device, group), []
         for number, trial in enumerate(trials, 1):
             note(f"\nRun {number} of {len(trials)}: {trial.arm.name}, seed {trial.seed}.")
@@ -124,13 +123,23 @@ def _corpus(file: StudyFile, given: Any, out: Path, dry_run: bool) -> StudyCorpu
     return StudyCorpus(sources, definition, out) if sources else None
 
 
+def _source(definition: Definition, text: StudyCorpus | None) -> str:
+    """A digest of what the arms start from. A dry run may have neither corpus nor model."""
+    if definition.model:
+        return model_identity(definition.model)
+    return text.identity if text else ""
+
+
 def _claim(out: Path) -> None:
-    """An earlier table goes at once, since it may be of other runs. Its runs are all kept."""
     ours = [name for name in (RESULTS, TABLE, PAGE, "plots", "finetuning") if (out / name).exists()]
     if ours and not (out / "runs" / ".study").exists():
         raise InputError(f"{out} holds {listed(ours)}, but no study. Choose another --out.")
     with whole_file(out / "runs" / ".study") as mark:
         mark.touch()
+
+
+def _drop_table(out: Path) -> None:
+    """It may be of other runs than those to come. The runs themselves are all kept."""
     for path in (out / RESULTS, out / TABLE, out / PAGE, *out.glob("plots/*.svg")):
         path.unlink(missing_ok=True)
 
@@ -158,7 +167,7 @@ def _dry_run(
     vocab_size = definition.vocab_size or EncoderConfig.vocab_size
     if text and text.given:
         vocab_size = text.given.tokenizer.size
-    trials = list(trials_of(definition, arms, text.identity if text else definition.model or ""))
+    trials = list(trials_of(definition, arms, _source(definition, text)))
     rows = estimates(trials, data, vocab_size, device, out)
     # A token takes two bytes, and stands for about four.
     shards = sum(path.stat().st_size for path in text.files) // 2 if text else 0

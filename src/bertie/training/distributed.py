@@ -11,13 +11,15 @@ import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from bertie.errors import BertieError, InputError, TrainingError
+from bertie.errors import BertieError, DivergedError, InputError, NotFiniteError, TrainingError
 from bertie.nn.device import pick_device
 from bertie.notes import logger
 from bertie.training.group import Group, Result
 
 # The others wait while the main process prepares a corpus or writes a checkpoint.
 _PATIENCE = timedelta(hours=2)
+# What the others raise in their turn, so that all take the same way out.
+_SHARED_ERRORS = (NotFiniteError, DivergedError, InputError, TrainingError, BertieError)
 
 
 class TorchGroup(Group):
@@ -47,16 +49,25 @@ class TorchGroup(Group):
         return values
 
     def on_main(self, work: Callable[[], Result]) -> Result:
-        result: Any = None
+        own: Callable[[], Any] = work if self.is_main else lambda: None
+        return self.from_each(own)[0]
+
+    def from_each(self, work: Callable[[], Result]) -> list[Result]:
         try:
-            result = work() if self.is_main else None
+            result = work()
         except BertieError as error:
-            self.gather((None, InputError if isinstance(error, InputError) else TrainingError))
+            self.gather((None, next(kind for kind in _SHARED_ERRORS if isinstance(error, kind))))
             raise
-        result, failure = self.gather((result, None))[0]
-        if failure is not None:
-            raise failure("The main process has stopped. Its own output says why.")
-        return result
+        outcomes: list[tuple[Any, Any]] = self.gather((result, None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                who = f"Process {rank}" if rank else "The main process"
+                raise failure(f"{who} has stopped. Its own output says why.")
+        return [result for result, _ in outcomes]
+
+    def close(self) -> None:
+        if self._host is not None:
+            distributed.destroy_process_group(self._host)
 
 
 @contextmanager
@@ -78,6 +89,7 @@ def torch_group(device_name: str) -> Iterator[TorchGroup]:
         group = TorchGroup(device)
         logger.setLevel(level if group.is_main else logging.ERROR)
         yield group
+        group.close()
     finally:
         logger.setLevel(level)
     if is_ours:

@@ -15,12 +15,20 @@ from bertie.notes import note
 
 @contextmanager
 def reused_states(
-    network: Network, frozen: int, sequences: Sequence[TokenSequence], budget: int, folder: Path
+    network: Network,
+    frozen: int,
+    sequences: Sequence[TokenSequence],
+    budget: int,
+    folder: Path,
+    copies: int,
 ) -> Iterator[None]:
-    """Within the block the network knows only these sequences, and skips `frozen` layers."""
+    """Within the block the network knows only these sequences, and skips `frozen` layers.
+
+    `copies` processes each keep a store of their own.
+    """
     read = network.depths_read
     depths = sorted({min(depth, frozen) for depth in read})
-    size = 4 * network.encoder.config.hidden_size * len(depths) * sum(map(len, sequences))
+    size = 4 * copies * network.encoder.config.hidden_size * len(depths) * sum(map(len, sequences))
     if frozen and size > shutil.disk_usage(folder).free / 2:
         note(f"The frozen layers run in every epoch: {folder} has no room for {size / 1e9:.1f} GB.")
         frozen = 0

@@ -42,11 +42,15 @@ class Group:
         """Runs `work` in the main process, and gives all of them its result or its error."""
         return work()
 
+    def from_each(self, work: Callable[[], Result]) -> list[Result]:
+        """Runs `work` in every process, and gives all of them the results, or any one's error."""
+        return [work()]
+
     def map(
         self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
     ) -> list[Result]:
         """`work(items)`, shared out so that each item is handled exactly once."""
-        parts = self.gather(work(items[self.share]))
+        parts = self.from_each(lambda: work(items[self.share]))
         return [parts[index % self.size][index // self.size] for index in range(len(items))]
 
 

@@ -79,7 +79,7 @@ def train(
         return stepper.pack(examples), sum(example.tokens for example in own)
 
     with (
-        compiled_layers(network.encoder) if plan.compile else nullcontext(),
+        compiled_layers(network.encoder, plan.precision) if plan.compile else nullcontext(),
         StopRequest(insistent=group.size == 1) as stop,
         monitor.running(plan, stream, count),
     ):

@@ -31,7 +31,6 @@ class Counters:
     best_merit: float | None = None
     best_has_learnt: bool = False
     stalled: int = 0  # validations since the last gain
-    halvings: int = 0  # of the token budget, after running out of memory
     loss_scale: float = 2.0**16  # for fp16, in which small gradients would round to 0
     last_overflow: int = 0
 

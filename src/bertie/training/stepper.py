@@ -32,10 +32,7 @@ class Stepper:
         self._model, self._device = group.wrap(network.train()), network.device
         self._optimizer, self._plan, self._counters, self._group = optimizer, plan, counters, group
         self._scales = plan.precision == "fp16"
-
-    @property
-    def token_budget(self) -> int:
-        return max(self._plan.token_budget >> self._counters.halvings, 1)
+        self.token_budget = plan.token_budget
 
     def pack(self, examples: Sequence[Example]) -> Step:
         return Step(examples, self.token_budget)
@@ -64,6 +61,7 @@ class Stepper:
             # The scale was too high for fp16, and the optimiser has left this step out.
             counters.loss_scale, counters.last_overflow = counters.loss_scale / 2, counters.step
             if counters.loss_scale >= 1:
+                note(f"Step {counters.step:,} overflowed fp16, and is skipped.")
                 return loss, 0.0
         if not math.isfinite(loss + norm):
             raise DivergedError(
@@ -90,8 +88,8 @@ class Stepper:
             )
         self._optimizer.clear()
         torch.cuda.empty_cache()
-        self._counters.halvings += 1
+        self.token_budget //= 2
         while self.token_budget >= largest:
-            self._counters.halvings += 1
+            self.token_budget //= 2
         note(f"Out of memory: going on with at most {self.token_budget:,} tokens at a time.")
         return self.pack(step.examples)

@@ -104,7 +104,9 @@ class Fitting:
         started = time.perf_counter()
         with (
             narrowed_word_table(network.encoder, self._sequences),
-            reused_states(network, frozen, self._sequences, plan.token_budget, run.out),
+            reused_states(
+                network, frozen, self._sequences, plan.token_budget, run.out, run.group.size
+            ),
         ):
             storing = time.perf_counter() - started
             outcome = train(

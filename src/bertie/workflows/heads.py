@@ -7,6 +7,7 @@ from typing import TypeVar
 from bertie.errors import InputError, ModelError
 from bertie.folder import ModelFolder
 from bertie.formats.records import Record
+from bertie.notes import warn
 from bertie.settings import EmbedSettings, Settings, flag
 from bertie.tasks import TASKS
 from bertie.tasks.base import Task, TrainableTask
@@ -59,6 +60,8 @@ def pretrained_task(folder: ModelFolder, name: str | None, records: Sequence[Rec
         name = "next-sentence"
     if name not in PRETRAINED_TASKS:
         raise no_head(folder, "\nA pre-trained model can also fill a [MASK], or judge a --pair.")
+    if name == "next-sentence" and folder.sentence_head == "sop":
+        warn(f"{folder.name} learnt sentence order: is_next says only that a pair is not swapped.")
     return PRETRAINED_TASKS[name](max_length=folder.config.max_position_embeddings)
 
 

@@ -50,10 +50,9 @@ def inspect(
 def _facts(folder: ModelFolder) -> dict[str, Any]:
     config, task = folder.config, trained_task(folder)
     tensors = {} if folder.exported else folder.tensors(mapped=True)
-    sentence_loss = folder.own.get("pretraining", {}).get("sentence_loss")
     heads = {
         WORDS: "next-token" if config.causal else "fill-mask",
-        IS_NEXT: "sentence-order" if sentence_loss == "sop" else "next-sentence",
+        IS_NEXT: "sentence-order" if folder.sentence_head == "sop" else "next-sentence",
     }
     found = [name for head, name in heads.items() if f"heads.{head}.projection.bias" in tensors]
     sizes = [tensor.size for name, tensor in tensors.items() if name.startswith("encoder.")]

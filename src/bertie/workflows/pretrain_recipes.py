@@ -87,6 +87,7 @@ def overridden(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
 
 def _unless_given(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
     replaced = {name for group in _GROUPS if upper.keys() & group for name in group}
+    replaced |= set(SHAPE) if "size" in upper else set()
     return {name: value for name, value in lower.items() if name not in replaced}
 
 

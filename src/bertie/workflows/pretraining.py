@@ -1,5 +1,6 @@
 """The part of pre-training that needs torch: building the network, training it and saving it."""
 
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from bertie.config import EncoderConfig
 from bertie.corpus.shards import Corpus
 from bertie.errors import counted
+from bertie.files import read_json_object
 from bertie.folder import ModelFolder, write_folder
 from bertie.nn.device import pick_device, seeded, token_budget
 from bertie.nn.encoder import Encoder
@@ -161,11 +163,21 @@ class Pretraining:
                 f"Positions beyond {longest} are untrained. Fine-tune with --max-length {longest}."
             )
         self._save(network, run.out)
+        run.group.on_main(self._drop_earlier_snapshots)
         note(f"Saved the model to {run.out}.")
         run.group.on_main(
             lambda: describe_pretraining(run, options, self._folder, shape, manifest, summary)
         )
         run.end(options.recipe, summary)
+
+    def _drop_earlier_snapshots(self) -> None:
+        """Those of a run that this one has overwritten."""
+        out = self._run.out
+        own = [snapshot_folder(out, share) for share in self._options.snapshots or ()]
+        for config in out.glob("snapshots/*/config.json") if self._options.overwrite else ():
+            is_snapshot = "pretraining" in read_json_object(config).get("bertie", {})
+            if is_snapshot and config.parent not in own:
+                shutil.rmtree(config.parent)
 
     def _save(self, network: Network, out: Path) -> None:
         # A sentence head that was not trained is carried along, like its pooler.
@@ -173,6 +185,9 @@ class Pretraining:
         tensors, tokenizer = carried | network.to_tensors(), self._corpus.tokenizer
         has_sentence_head = _SENTENCE_HEAD + "projection.bias" in tensors
         trained = {name: getattr(self._options, name) for name in ("sentence_loss", "input_format")}
+        trained["sentence_head"] = self._objective.sentence_loss
+        if self._folder and self._objective.sentence_loss == "none":
+            trained["sentence_head"] = self._folder.sentence_head
         stored = {
             "architectures": ["BertForPreTraining" if has_sentence_head else "BertForMaskedLM"],
             "bertie": {"pretraining": trained | {"scoring_length": scoring_length(self._shares)}},

@@ -64,8 +64,9 @@ class Run:
         from bertie.training.state import require_same_run
 
         self.plan = plan
-        # How a step is split changes only which dropout masks it draws.
-        self._identity = {k: v for k, v in asdict(plan).items() if k != "token_budget"} | identity
+        # How a step is split or compiled changes only which dropout masks it draws.
+        free = ("token_budget", "compile")
+        self._identity = {k: v for k, v in asdict(plan).items() if k not in free} | identity
         if any(other != self._identity for other in self.group.gather(self._identity)):
             raise InputError("The processes have different data or settings. Give all the same.")
         if self._ended:
