@@ -48,11 +48,11 @@ def interrupt_after(monkeypatch):
     def arm(steps):
         update = Adam.update
 
-        def updating(self, step, rate):
+        def updating(self, step, *others):
             if step + 1 == steps:
                 monkeypatch.setattr(Adam, "update", update)
                 signal.raise_signal(signal.SIGINT)
-            return update(self, step, rate)
+            return update(self, step, *others)
 
         monkeypatch.setattr(Adam, "update", updating)
 
@@ -118,10 +118,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(run, monkeypatch, tmp_path
 def test_a_diverged_run_keeps_its_last_good_checkpoint(run, monkeypatch, tmp_path):
     update = Adam.update
 
-    def poisoned(self, step, rate):
+    def poisoned(self, step, *others):
         if step == 5:
             next(iter(self.parameters.values())).grad.fill_(float("nan"))
-        return update(self, step, rate)
+        return update(self, step, *others)
 
     with monkeypatch.context() as patch:
         patch.setattr(Adam, "update", poisoned)

@@ -203,6 +203,8 @@ def test_a_bilstm_goes_on_top_of_a_causal_model_for_any_task(corpus, task, tmp_p
     causal = bertie.pretrain(corpus.folder, tmp_path / "pre", **start, **SMALL)
     rows = ROWS[task](32)
     settings = {"head": "bilstm", "freeze": 0, "lr": 1e-2, "max_steps": 120, "batch_size": 8}
+    if task == "tag":  # so narrow an LSTM is slow to leave the commonest tag
+        settings |= {"freeze": 2, "lr": 3e-2, "batch_size": 32}
     model = bertie.finetune(
         rows, tmp_path / "fine", model=causal.path, valid=rows, patience=0, **settings
     )

@@ -18,8 +18,6 @@ from bertie.nn.packed import to_device
 
 # What one more block costs on a CPU, in the units of `_cost` (about nanoseconds).
 _BLOCK_OVERHEAD = 400_000
-# Scores in one CPU block. Beyond this, each pass over them has to come from main memory.
-_BLOCK_SCORES = 2**20
 _MOST_CUDA_HEADS = 65_535  # over all sequences of one launch
 
 
@@ -45,7 +43,7 @@ class Grid:
         self.heads, self.device, self.causal, self.kernel = heads, device, causal, kernel
         lengths = np.diff(offsets)
         on_cpu = device.type == "cpu"
-        self.members = _group(lengths, heads, hidden_size) if on_cpu else gpu_blocks(lengths, heads)
+        self.members = _group(lengths, hidden_size) if on_cpu else gpu_blocks(lengths, heads)
         self.keys = self._side(offsets, None)
 
     def queries(self, rows: Array | None) -> "Side":
@@ -130,14 +128,13 @@ class Side:
         return cells
 
 
-def _group(lengths: Array, heads: int, hidden_size: int) -> list[Array]:
-    """From the longest down, opens a new block where the padding saved pays, or one is full."""
+def _group(lengths: Array, hidden_size: int) -> list[Array]:
+    """From the longest down, opens a new block wherever the padding saved pays for it."""
     order = np.argsort(-lengths, kind="stable")
-    widths, costs = lengths[order].tolist(), _cost(lengths[order], hidden_size).tolist()
+    costs = _cost(lengths[order], hidden_size).tolist()
     starts = [0]
     for index, cost in enumerate(costs):
-        pays = (costs[starts[-1]] - cost) * (len(costs) - index) > 2 * _BLOCK_OVERHEAD
-        if pays or (index - starts[-1]) * heads * widths[starts[-1]] ** 2 >= _BLOCK_SCORES:
+        if (costs[starts[-1]] - cost) * (len(costs) - index) > 2 * _BLOCK_OVERHEAD:
             starts.append(index)
     return np.split(order, starts[1:])
 

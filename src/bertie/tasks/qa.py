@@ -1,8 +1,5 @@
 """Extractive question answering over sliding windows, decoded as in the original."""
 
-import re
-import string
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -29,6 +26,7 @@ from bertie.tasks.base import (
     softmax,
 )
 from bertie.tasks.lengths import best_windows, window_starts
+from bertie.tasks.squad_scores import answer_f1, answer_words, gold_answers, squad_scores
 from bertie.tasks.words import piece_offsets
 from bertie.tokenizer import Tokenizer
 
@@ -168,9 +166,9 @@ class QuestionAnswering(TrainableTask):
             return self
         answering, odds, gains = replace(self, always_answer=True), [], []
         for item, result in zip(items, results, strict=True):
-            prediction, gold = answering.decode(item, result), _gold_answers(item.record, False)
+            prediction, gold = answering.decode(item, result), gold_answers(item.record, False)
             odds.append(prediction["null_odds"])
-            gains.append(_f1(prediction["answer"], gold) - _f1(None, gold))
+            gains.append(answer_f1(prediction["answer"], gold) - answer_f1(None, gold))
         order = np.argsort(odds)
         # Answering the first n questions in this order, for each n from none to all.
         totals = np.append(0, np.cumsum(np.array(gains)[order]))
@@ -232,27 +230,10 @@ class QuestionAnswering(TrainableTask):
         return cell_text(answer, "answer")
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
-        """The official scorers. A prediction that lacks an `answer` key is wrong."""
-        answerable = np.array([bool(record.label) for record in records])
-        squad_1 = bool(answerable.all())
-        exact, f1 = np.zeros((2, len(records)))
-        for index, (record, prediction) in enumerate(zip(records, predictions, strict=True)):
-            if "answer" in prediction:
-                gold, words = _gold_answers(record, squad_1), _words(prediction["answer"])
-                exact[index] = words in gold
-                f1[index] = _f1(prediction["answer"], gold) if words or not squad_1 else 0
-        scores = {"exact_match": float(exact.mean()), "f1": float(f1.mean())}
-        if answerable.any() and not squad_1:
-            scores |= {
-                "has_answer_exact_match": float(exact[answerable].mean()),
-                "has_answer_f1": float(f1[answerable].mean()),
-                "no_answer_accuracy": float(exact[~answerable].mean()),
-                "never_answering_f1": float(1 - answerable.mean()),
-            }
-        return scores
+        return squad_scores(records, predictions)
 
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
-        if _words(prediction["answer"]) in _gold_answers(record, False):
+        if answer_words(prediction["answer"]) in gold_answers(record, False):
             return None
         gold = [
             Span(a.start, a.start + len(a.text), "") for a in record.label if a.start is not None
@@ -266,26 +247,3 @@ class QuestionAnswering(TrainableTask):
     def doubt(self, metrics: Metrics) -> str | None:
         useless = metrics["f1"] <= metrics.get("never_answering_f1", 0) + 1e-9
         return "it does no better than never answering" if useless else None
-
-
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-
-
-def _words(answer: str | None) -> list[str]:
-    """SQuAD's normalisation: lower case, without punctuation or articles."""
-    return re.sub(
-        r"\b(?:an?|the)\b", " ", (answer or "").lower().translate(_NO_PUNCTUATION)
-    ).split()
-
-
-def _gold_answers(record: Record, squad_1: bool) -> list[list[str]]:
-    """Only the 2.0 scorer drops answers that normalise to nothing."""
-    answers = [_words(answer.text) for answer in record.label]
-    return [words for words in answers if words or squad_1] or [[]]
-
-
-def _f1(answer: str | None, gold: list[list[str]]) -> float:
-    words = _words(answer)
-    if not words:
-        return float([] in gold)
-    return max(2 * (Counter(words) & Counter(g)).total() / (len(words) + len(g)) for g in gold)
