@@ -35,13 +35,18 @@ _PRODUCTS_A_TURN = 8
 
 
 def _matrix_products():
+    """torch's product and ours, in turn. Only the best time counts."""
     import torch
 
+    from bertie.cli.process import keep_freed_memory
+    from bertie.nn.products import linear
+
+    keep_freed_memory()
     rows, inner, columns = _PRODUCT
-    a, b, out = torch.randn(rows, inner), torch.randn(columns, inner), torch.empty(rows, columns)
-    while True:
+    a, b = torch.randn(rows, inner), torch.randn(columns, inner)
+    for product in itertools.cycle([torch.nn.functional.linear, linear]):
         yield
-        torch.mm(a, b.T, out=out)
+        product(a, b, None)
 
 
 def compete(rivals, steps, warmup=1, turn=1):

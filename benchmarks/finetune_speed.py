@@ -34,7 +34,7 @@ PEERS = ("padded", "sorted")
 TUNINGS = ("stock", "malloc", "compiled")
 
 
-def bertie_steps(model, task, batches, every_example):
+def bertie_steps(model, task, batches, every_example, precision):
     from bertie.nn.device import token_budget
     from bertie.nn.network import Network
     from bertie.training.plan import Plan
@@ -46,13 +46,13 @@ def bertie_steps(model, task, batches, every_example):
     outputs = task.outputs(folder.config)
     network = Network.from_tensors(folder.config, outputs, folder.tensors(), model, ["heads."])
     budget = token_budget(folder.config, network.device)
-    plan = Plan(steps=1, lr=RATE, batch_size=0, seed=0, token_budget=budget)
+    plan = Plan(steps=1, lr=RATE, batch_size=0, seed=0, token_budget=budget, precision=precision)
     # The word rows of the whole file, as in a real run.
     with narrowed_word_table(network.encoder, (e.sequences[0] for e in every_example)):
         yield from bertie_updates(network, plan, lambda step: batches[step % len(batches)])
 
 
-def transformers_steps(path, task, batches, tuning):
+def transformers_steps(path, task, batches, precision, tuning):
     import transformers
 
     if tuning != "stock":
@@ -63,7 +63,7 @@ def transformers_steps(path, task, batches, tuning):
         path, num_labels=len(task.labels), attn_implementation="sdpa"
     )
     inputs = list(map(labelled_inputs, batches))
-    yield from transformers_updates(model, inputs, RATE, compiled=tuning == "compiled")
+    yield from transformers_updates(model, inputs, RATE, tuning == "compiled", precision)
 
 
 def main():
@@ -75,9 +75,10 @@ def main():
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--tunings", nargs="+", choices=TUNINGS, default=TUNINGS[:2])
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--warmup", type=int, default=1, help="steps that are not timed")
     arguments = parser.parse_args()
-    size, steps = arguments.batch_size, arguments.steps
+    size, steps, precision = arguments.batch_size, arguments.steps, arguments.precision
 
     settings = FinetuneSettings()
     kind, dataset = read_labelled(arguments.file, settings)
@@ -93,8 +94,8 @@ def main():
             examples if peer == "padded" else list(itertools.chain(*by_length)), steps * size
         )
         shuffled = [chosen[start : start + size] for start in range(0, len(chosen), size)]
-        theirs = (folder.path, task, shuffled if peer == "padded" else by_length)
-        rivals = {"bertie": (bertie_steps, (arguments.model, task, shuffled, examples))}
+        theirs = (folder.path, task, shuffled if peer == "padded" else by_length, precision)
+        rivals = {"bertie": (bertie_steps, (arguments.model, task, shuffled, examples, precision))}
         for tuning in arguments.tunings:
             rivals[f"transformers, {peer}, {tuning}"] = (transformers_steps, (*theirs, tuning))
         results, ceiling = compete(rivals, steps, arguments.warmup, arguments.turn)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,11 @@ from torch.nn import functional
 import bertie
 from bertie.batch import offsets_of
 from bertie.folder import ModelFolder
-from bertie.nn import attention, compiled, pack, precision
+from bertie.nn import attention, compiled, pack, precision, products
 from bertie.nn.encoder import Layer
 from bertie.nn.grid import Grid, gpu_blocks
 from bertie.nn.kernels import flash_attention, portable_attention
+from bertie.nn.selfcheck import with_gradients
 from bertie.training import optimizer
 from bertie.training.loop import train
 from bertie.training.losses import VocabularyLoss
@@ -60,6 +62,49 @@ def with_memory_for(network, tokens):
 
     network.encoder.layers[0].register_forward_hook(watch)
     return network
+
+
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+
+
+@pytest.fixture
+def always_onednn(monkeypatch):
+    """Whatever the CPU, and however small the product."""
+    monkeypatch.setattr(products, "_is_amd_with_avx512", lambda: True)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 1)
+    products.prefers_onednn.cache_clear()
+    yield
+    products.prefers_onednn.cache_clear()
+
+
+@needs_onednn
+@given(st.tuples(*[st.integers(1, 70)] * 3), st.sets(st.integers(0, 2), min_size=1), st.booleans())
+def test_onednn_products_and_their_gradients_are_the_plain_ones(sizes, trainable, has_bias):
+    rows, inputs, outputs = sizes
+    drawn = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    tensors = [drawn(inputs, rows).T, drawn(outputs, inputs), drawn(outputs) if has_bias else None]
+    wanted = [tensors[i if has_bias else i % 2].requires_grad_() for i in trainable]
+    fast, plain = products.OneDnnLinear.apply(*tensors), functional.linear(*tensors)
+    torch.testing.assert_close(
+        with_gradients(fast, wanted), with_gradients(plain, wanted), rtol=1e-4, atol=1e-4
+    )
+
+
+@needs_onednn
+def test_a_network_has_the_same_gradient_with_onednn(always_onednn, monkeypatch):
+    assert "OneDnn" in products.Dense(4, 4)(torch.ones(2, 4)).grad_fn.name()
+    fast = gradient(small_network(**NO_DROPOUT))
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert "OneDnn" not in products.Dense(4, 4)(torch.ones(2, 4)).grad_fn.name()
+    torch.testing.assert_close(fast, gradient(small_network(**NO_DROPOUT)))
+
+
+def test_a_wrong_onednn_product_gives_way_to_torchs(always_onednn, monkeypatch, caplog):
+    monkeypatch.setattr(products, "_product", lambda x, weight, bias=None: x @ weight.T)
+    x, layer = torch.ones(2, 4), products.Dense(4, 4)
+    assert torch.equal(layer(x), functional.linear(x, layer.weight, layer.bias))
+    assert "oneDNN failed its self-check" in caplog.text
 
 
 def test_the_vocabulary_loss_is_cross_entropy():

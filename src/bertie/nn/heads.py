@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils import rnn
 
 from bertie.batch import Array
@@ -12,6 +11,7 @@ from bertie.nn.dropout import dropout
 from bertie.nn.encoder import Encoder, take_rows
 from bertie.nn.packed import to_device
 from bertie.nn.parts import activation, initialise, layer_norm
+from bertie.nn.products import Dense, linear
 from bertie.outputs import Output
 
 
@@ -33,7 +33,7 @@ class Head(nn.Module):
         if output.size and output.mixer == "transform" and config.tie_word_embeddings:
             self.projection = TiedProjection(output.size)
         elif output.size:
-            self.projection = nn.Linear(width, output.size)
+            self.projection = Dense(width, output.size)
         rate = config.classifier_dropout
         self.rate = output.dropout * (config.hidden_dropout_prob if rate is None else rate)
         initialise(self, config.initializer_range)
@@ -78,7 +78,7 @@ class Transform(nn.Module):
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.dense = nn.Linear(config.hidden_size, config.embedding_width)
+        self.dense = Dense(config.hidden_size, config.embedding_width)
         self.activation = activation(config)
         self.norm = layer_norm(config, config.embedding_width)
 
@@ -94,7 +94,7 @@ class TiedProjection(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size))
 
     def forward(self, x: Tensor, table: Tensor) -> Tensor:
-        return functional.linear(x, table, self.bias)
+        return linear(x, table, self.bias)
 
 
 class BiLstm(nn.LSTM):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bertie.config import ACTIVATIONS, EncoderConfig
+from bertie.nn.products import Dense
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -36,7 +37,7 @@ def _gated(function: Activation, x: Tensor) -> Tensor:
 
 
 def dense(config: EncoderConfig, inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=config.linear_biases)
+    return Dense(inputs, outputs, bias=config.linear_biases)
 
 
 def layer_norm(config: EncoderConfig, width: int | None = None) -> nn.LayerNorm:
