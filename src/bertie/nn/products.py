@@ -14,6 +14,8 @@ from bertie.nn.selfcheck import passes, require_close, with_gradients
 
 # oneDNN compiles a kernel for each new shape, which a smaller product does not repay.
 _FEWEST_MULTIPLICATIONS = 2**25
+# It also keeps each kernel. Rounding the rows up makes them few.
+_ROW_MULTIPLE = 16
 
 
 class Dense(nn.Linear):
@@ -46,22 +48,26 @@ def prefers_onednn() -> bool:
 class OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        x = x.contiguous()
         ctx.save_for_backward(x, weight)
-        return _product(x, weight, bias)
+        return _product(_rounded(x), weight, bias).resize_(len(x), len(weight))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), upstream = ctx.saved_tensors, upstream.contiguous()
+        (x, weight), upstream = ctx.saved_tensors, _rounded(upstream)
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad
-        d_x = _product(upstream, weight.T) if wants_x else None
+        d_x = _product(upstream, weight.T)[: len(x)] if wants_x else None
         d_weight = d_bias = None
         if wants_weight or wants_bias:
             d_weight, d_bias = torch.mkldnn_linear_backward_weights(
-                upstream.to_mkldnn(), x.to_mkldnn(), weight, wants_bias
+                upstream.to_mkldnn(), _rounded(x).to_mkldnn(), weight, wants_bias
             )
         return d_x, d_weight if wants_weight else None, d_bias if wants_bias else None
+
+
+def _rounded(x: Tensor) -> Tensor:
+    extra = -len(x) % _ROW_MULTIPLE
+    return torch.cat([x, x.new_zeros(extra, x.shape[1])]) if extra else x.contiguous()
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
