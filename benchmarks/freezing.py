@@ -31,7 +31,7 @@ def main():
         with tempfile.TemporaryDirectory() as out:
             settings = {"model": arguments.model, "epochs": 3, "freeze": frozen, "patience": 0}
             model = bertie.finetune(sample, out, test=arguments.test, **settings)
-        score = model.summary["test"][TASKS[model.task].metric]
+        score = model.summary["test"][TASKS[model.task]().metric]
         print(f"| {frozen} | {model.summary['seconds']:.0f} | {score:.3f} |", flush=True)
 
 

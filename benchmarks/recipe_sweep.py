@@ -61,7 +61,7 @@ def run(job):
         )
         plan = json.loads(Path(out, "run.json").read_text())["plan"]
         log = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
-        curve = [round(line["valid"][kind.metric], 3) for line in log if "valid" in line]
+        curve = [round(line["valid"][kind().metric], 3) for line in log if "valid" in line]
     test = trained.summary["test"]
     return {
         "model": model,
