@@ -1,6 +1,6 @@
 """What freezing the lower layers saves in time, and costs in score, over three epochs.
 
-python benchmarks/freezing.py TRAIN_FILE TEST_FILE [--model base] [--rows 800] [--frozen 0 8]
+python benchmarks/freezing.py TRAIN_FILE TEST_FILE [--model base] [--rows 800] [--frozen N...]
 """
 
 import argparse
@@ -21,7 +21,7 @@ def main():
     parser.add_argument("test")
     parser.add_argument("--model", default="base")
     parser.add_argument("--rows", type=int, default=800, help="a random sample of the file")
-    parser.add_argument("--frozen", type=int, nargs="+", default=[0, 8])
+    parser.add_argument("--frozen", type=int, nargs="+", default=[8, 0, 0, 8])  # against drift
     arguments = parser.parse_args()
     keep_freed_memory()
     table = read_table(arguments.train, ReadSettings(), labelled=True)
