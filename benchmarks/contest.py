@@ -166,7 +166,7 @@ def report(results, amount, unit, useful_operations, ceiling):
     rate = useful_operations / ours
     print(
         f"\nbertie's useful arithmetic: {rate / 1e9:.0f} GFLOP/s, {rate / ceiling:.0%} of the "
-        f"matrix-product ceiling of {ceiling / 1e9:.0f}."
+        f"fp32 matrix-product ceiling of {ceiling / 1e9:.0f}."
     )
 
 
