@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test lint gpu
+.PHONY: demo test test-all lint gpu
 
 demo: .venv/.installed
 	$(BIN)/bertie finetune examples/support-train.csv --test examples/support-test.csv \
@@ -11,7 +11,11 @@ demo: .venv/.installed
 		"It has been two weeks and no parcel" "The screen goes black when I tap Share"
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile -m "not large"
+
+test-all: lint
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,convert]"
+	$(BIN)/pytest -n 2 --dist loadfile
 
 gpu: .venv/.installed-dev
 	$(BIN)/python benchmarks/gpu.py

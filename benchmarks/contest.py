@@ -39,7 +39,7 @@ def _matrix_products():
     import torch
 
     from bertie.cli.process import keep_freed_memory
-    from bertie.nn.products import linear
+    from bertie.nn.kernels.linear import linear
 
     keep_freed_memory()
     rows, inner, columns = _PRODUCT
@@ -114,9 +114,9 @@ def padded_inputs(examples):
 
 def bertie_updates(network, plan, batches):
     """What the training loop does in a step."""
+    from bertie.training.loop import Stepper
     from bertie.training.optimizer import Adam
     from bertie.training.state import Counters
-    from bertie.training.stepper import Stepper
 
     counters = Counters()
     stepper = Stepper(network, Adam(network, plan), plan, counters)

@@ -25,9 +25,9 @@ from contest import (
 )
 
 from bertie.cli.process import keep_freed_memory
-from bertie.folder import ModelFolder
+from bertie.datasets.reading import read_labelled
+from bertie.folders.folder import ModelFolder
 from bertie.settings import FinetuneSettings
-from bertie.tasks.reading import read_labelled
 
 RATE = 2e-5
 PEERS = ("padded", "sorted")

@@ -19,13 +19,13 @@ import torch
 from contest import bertie_updates, labelled_inputs, transformers_updates
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Example, TokenSequence
-from bertie.config import EncoderConfig
+from bertie.folders.config import EncoderConfig
 from bertie.nn.compiled import compiled_layers
 from bertie.nn.device import token_budget
 from bertie.nn.precision import pick_precision
 from bertie.outputs import Output
 from bertie.training.plan import Plan
-from bertie.workflows.pretraining import new_network
+from bertie.workflows.pretrain.fitting import new_network
 
 RATE = 2e-5
 TESTS = Path(__file__).parents[1] / "tests"
@@ -90,7 +90,7 @@ def main():
         if not torch.cuda.is_available():
             sys.exit(f"No CUDA GPU is visible to torch {torch.__version__}, so nothing was run.")
         status = subprocess.call(
-            [sys.executable, "-m", "pytest", "-m", "gpu", TESTS / "test_gpu.py"]
+            [sys.executable, "-m", "pytest", "-m", "gpu", TESTS / "nn/test_gpu.py"]
         )
 
     config, size = EncoderConfig.of_size(arguments.size), arguments.batch_size

@@ -17,13 +17,13 @@ import numpy as np
 from contest import compete, padded_inputs, spread_batches
 
 from bertie.cli.process import keep_freed_memory
-from bertie.folder import ModelFolder
+from bertie.datasets.reading import read_labelled
+from bertie.folders.folder import ModelFolder
+from bertie.inference.predictor import run_sequences
+from bertie.inference.runners import Runners
 from bertie.outputs import Output
-from bertie.predictor import run_sequences
 from bertie.settings import FinetuneSettings, InferenceSettings
 from bertie.tasks.base import LOGITS
-from bertie.tasks.reading import read_labelled
-from bertie.workflows.runners import Runners
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 

@@ -20,16 +20,16 @@ from contest import (
 )
 
 from bertie.cli.process import keep_freed_memory
-from bertie.config import EncoderConfig
 from bertie.corpus.shards import Corpus
+from bertie.folders.config import EncoderConfig
 from bertie.settings import PretrainSettings
 from bertie.tasks.objective import IS_NEXT, WORDS, Objective
-from bertie.workflows.pretrain import settled
-from bertie.workflows.pretrain_plan import plan_pretraining
+from bertie.workflows.pretrain.plan import plan_pretraining
+from bertie.workflows.pretrain.workflow import resolve_recipe
 
 
 def planned(folder, config, settings, budget=1):
-    return plan_pretraining(settled(settings)[0], config, Corpus(folder), "cpu", budget)
+    return plan_pretraining(resolve_recipe(settings)[0], config, Corpus(folder), "cpu", budget)
 
 
 def bertie_steps(folder, config, settings):

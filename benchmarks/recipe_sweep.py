@@ -19,9 +19,9 @@ import numpy as np
 
 import bertie
 from bertie.cli.process import keep_freed_memory
+from bertie.datasets.reading import read_labelled
+from bertie.datasets.splitting import hold_out
 from bertie.settings import ReadSettings
-from bertie.tasks.reading import read_labelled
-from bertie.tasks.splitting import hold_out
 
 FILES = {
     "banking77": "banking77/train.csv",

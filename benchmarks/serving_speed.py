@@ -20,8 +20,8 @@ import numpy as np
 
 import bertie
 from bertie.cli.process import keep_freed_memory
+from bertie.datasets.reading import read_labelled
 from bertie.settings import ReadSettings
-from bertie.tasks.reading import read_labelled
 
 
 @contextmanager

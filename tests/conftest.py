@@ -12,7 +12,7 @@ from task_data import ROWS
 import bertie
 from bertie.cli import main
 from bertie.corpus.shards import Corpus
-from bertie.folder import ModelFolder
+from bertie.folders.folder import ModelFolder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

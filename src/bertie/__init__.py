@@ -6,32 +6,33 @@ The public API is what `__all__` names here and in `bertie.nn`.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from bertie.errors import (
+    BadRowsError,
+    BertieError,
+    DivergedError,
+    ExportError,
+    InputError,
+    ModelError,
+    TrainingError,
+)
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from bertie.config import EncoderConfig
-    from bertie.errors import (
-        BadRowsError,
-        BertieError,
-        DivergedError,
-        ExportError,
-        InputError,
-        ModelError,
-        TrainingError,
-    )
+    from bertie.folders.config import EncoderConfig
+    from bertie.inference.model import Model
     from bertie.serving.server import serve
     from bertie.studies.study import study
     from bertie.workflows.check import check
     from bertie.workflows.convert import convert
     from bertie.workflows.export import export
-    from bertie.workflows.finetune import finetune
+    from bertie.workflows.finetune.workflow import finetune
     from bertie.workflows.glue import glue
     from bertie.workflows.inspect import inspect
-    from bertie.workflows.model import Model
+    from bertie.workflows.predict import embed, evaluate, load, predict
     from bertie.workflows.prepare import prepare, vocab
-    from bertie.workflows.pretrain import pretrain
+    from bertie.workflows.pretrain.workflow import pretrain
     from bertie.workflows.score import score
-    from bertie.workflows.verbs import embed, evaluate, load, predict
 
 __all__ = [
     "BadRowsError",
@@ -63,13 +64,14 @@ __all__ = [
 
 # Imported on first use, so that `import bertie` and `--help` stay instant.
 _HOMES = {
-    "EncoderConfig": "config",
-    "Model": "workflows.model",
+    "EncoderConfig": "folders.config",
+    "Model": "inference.model",
+    "finetune": "workflows.finetune.workflow",
+    "pretrain": "workflows.pretrain.workflow",
     "serve": "serving.server",
     "study": "studies.study",
     "vocab": "workflows.prepare",
-    **{name: "errors" for name in __all__ if name.endswith("Error")},
-    **dict.fromkeys(("embed", "evaluate", "load", "predict"), "workflows.verbs"),
+    **dict.fromkeys(("embed", "evaluate", "load", "predict"), "workflows.predict"),
 }
 
 

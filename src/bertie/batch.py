@@ -16,7 +16,7 @@ UNIT_WEIGHT = np.ones(1, dtype=np.float32)
 
 @dataclass(slots=True)
 class TokenSequence:
-    """One input of the encoder, markers included."""
+    """One input of the encoder, special tokens included."""
 
     ids: Array
     second_start: int  # where segment 1 begins; the length when there is none
@@ -89,6 +89,11 @@ def offsets_of(lengths: Sequence[int] | Array) -> Array:
     offsets = np.zeros(len(lengths) + 1, dtype=np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def spread(items: Sequence[Item], most: int) -> Sequence[Item]:
+    """At most so many of the items, evenly spaced."""
+    return items[:: len(items) // most + 1]
 
 
 def within_budget(

@@ -3,10 +3,14 @@
 import json
 import os
 import secrets
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from bertie.errors import InputError, ModelError
 
@@ -48,6 +52,40 @@ def whole_file(path: Path) -> Iterator[Path]:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+@contextmanager
+def staged_folder(out: Path, replaces: Sequence[str] = ()) -> Iterator[Path]:
+    """Gives a scratch folder, whose files move into `out` only if the block finishes.
+
+    The files that `replaces` names are removed first. The first of them says that the folder is
+    whole, so it also arrives last, and a mix of old and new files never loads.
+    """
+    is_new = not out.exists()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        clear_leftovers(out)
+        with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
+            yield Path(scratch)
+            files = [p.relative_to(scratch) for p in Path(scratch).rglob("*") if p.is_file()]
+            for path in files:
+                flush_to_disk(scratch / path)
+            for name in replaces:
+                (out / name).unlink(missing_ok=True)
+            for path in sorted(files, key=lambda path: str(path) in replaces[:1]):
+                (out / path).parent.mkdir(exist_ok=True)
+                (scratch / path).replace(out / path)
+    except (OSError, SafetensorError) as error:
+        raise unwritable(out, error) from error
+    finally:
+        if is_new and out.is_dir() and not any(out.iterdir()):
+            out.rmdir()
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Removes the scratch folders of writes that were killed."""
+    for leftover in folder.glob(".partial-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def flush_to_disk(path: Path) -> None:

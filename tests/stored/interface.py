@@ -14,7 +14,7 @@ import bertie
 import bertie.nn
 from bertie import settings
 from bertie.cli.commands import app
-from bertie.folder import ModelFolder
+from bertie.folders.folder import ModelFolder
 from bertie.serving.app import create_app
 from bertie.serving.service import Service
 

@@ -1,14 +1,85 @@
 """The commands. Each hands its flags, by name, to the function of the same name."""
 
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Callable, Collection
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
+from typer.core import TyperCommand, TyperGroup
 
 import bertie
-from bertie.cli import research, running, training
+from bertie.cli import printing
+from bertie.cli.flags import NO_VALUE, add_flags
+from bertie.errors import SKIP_REMEDY, BadRowsError, ExportError, InputError, Problem
+from bertie.settings import (
+    MODEL_HELP,
+    CheckSettings,
+    ConvertSettings,
+    EmbedSettings,
+    EvaluateSettings,
+    ExportSettings,
+    FinetuneSettings,
+    InspectSettings,
+    PredictSettings,
+    PrepareSettings,
+    PretrainSettings,
+    ReadSettings,
+    RunSettings,
+    ServeSettings,
+    Settings,
+    VocabSettings,
+)
+
+_LABELLED, _RAW, _USING = "From a labelled file", "From raw text", "Using a model"
+_MOVING, _WHY = "Moving a model", "Asking why"
+_UNLABELLED = ("task", "label")
+_NO_COLUMNS = ("task", "label", "text_pair", "long_text", "stride")
+
+
+def _option(text: str, value: str) -> Any:
+    return Option(help=text, metavar=value, show_default=False)
+
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
+Data = Annotated[Path, Argument(metavar="FILE", help="A labelled file.")]
+Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", show_default=False)]
+Sources = Annotated[list[str], Argument(metavar="CORPUS...", help="Files, folders or patterns.")]
+Json = Annotated[bool, Option("--json", help="Print only JSON.", metavar=NO_VALUE)]
+OutFolder = Annotated[Path, _option("The folder to write.", "DIR")]
+OutFile = Annotated[Path | None, _option("Write the results here, as its suffix says.", "FILE")]
+Input = Annotated[Path | None, _option("Read the texts from a file; - is standard input.", "FILE")]
+Pair = Annotated[str | None, _option("The second text of a pair.", "TEXT")]
+Config = Annotated[Path | None, _option("A TOML file of settings. Flags beat it.", "FILE")]
+
+
+class _PlainHelp(TyperCommand):
+    def get_help_option(self, ctx: Any) -> Any:
+        option: Any = super().get_help_option(ctx)
+        option.metavar = NO_VALUE
+        return option
+
+
+class _Root(TyperGroup, _PlainHelp):
+    pass
+
+
+class _PairedDownstream(_PlainHelp):
+    """typer has no type for an option that takes two values and may be repeated."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        repeated, rest = [], iter(args)
+        for argument in rest:
+            if argument == "--downstream":
+                repeated += [f"--downstream={file}" for file in islice(rest, 2)]
+            else:
+                repeated.append(argument)
+        return super().parse_args(ctx, repeated)
+
 
 app = typer.Typer(
+    cls=_Root,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -22,23 +93,222 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = Option("--version", callback=_print_version, help="Print the version.", metavar=NO_VALUE)
+
+
 @app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+def _root(version: Annotated[bool, _VERSION] = False) -> None:
     """BERT without padding: from a labelled file to a trained model to predictions."""
 
 
-_PANELS: dict[str, list[Callable[..., None]]] = {
-    "From a labelled file": [training.check, training.finetune, training.glue],
-    "From raw text": [training.vocab, training.prepare, training.pretrain],
-    "Using a model": [running.evaluate, running.predict, running.embed, running.score],
-    "Moving a model": [running.export, running.serve, running.convert],
-    "Asking why": [research.study, research.inspect],
-}
-for _panel, _commands in _PANELS.items():
-    for _command in _commands:
-        _kind = research.PairedDownstream if _command is research.study else None
-        app.command(cls=_kind, rich_help_panel=_panel)(_command)
+def _command(
+    panel: str, group: type[Settings], skip: Collection[str] = (), cls: Any = _PlainHelp
+) -> Callable[[Callable[..., None]], object]:
+    """Registers a command, with a flag for each of the group's options but those to `skip`."""
+
+    def register(function: Callable[..., None]) -> object:
+        add_flags(function, group, skip)
+        return app.command(cls=cls, rich_help_panel=panel)(function)
+
+    return register
+
+
+@_command(_LABELLED, CheckSettings)
+def check(data: Data, json: Json = False, **settings: Any) -> None:
+    """Show how a labelled file is read, and what is wrong with it. Exits 2 if it has bad rows."""
+    found = bertie.check(data, **settings)
+    printing.show(found, json, printing.print_check)
+    if found["problems"] and not settings["skip_bad_rows"]:
+        problems = [Problem(**problem) for problem in found["problems"]]
+        raise BadRowsError(str(data), problems, SKIP_REMEDY)
+
+
+@_command(_LABELLED, FinetuneSettings)
+def finetune(
+    data: Data,
+    out: OutFolder,
+    valid: Annotated[Path | None, _option("Picks the best model and thresholds.", "FILE")] = None,
+    test: Annotated[Path | None, _option("Scored once, at the end.", "FILE")] = None,
+    config: Config = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Train a model on a labelled file. It starts from BERT-base unless --model names another."""
+    model = bertie.finetune(data, out, valid=valid, test=test, config=config, **settings)
+    printing.show(model.summary, json, printing.print_run)
+
+
+@_command(_LABELLED, FinetuneSettings, ReadSettings.__annotations__.keys() - {"skip_bad_rows"})
+def glue(
+    data: Annotated[list[Path], Argument(metavar="DATA_DIR...", help="Where GLUE's folders are.")],
+    out: OutFolder,
+    tasks: Annotated[str | None, _option("Such as mrpc,rte. By default, all.", "LIST")] = None,
+    lrs: Annotated[str | None, _option("Rates to try, as 2e-5,3e-5; or paper.", "LIST")] = None,
+    seeds: Annotated[int, _option("How many seeds to run.", "N")] = 1,
+    config: Config = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Fine-tune on the GLUE tasks, score on dev, and write the leaderboard's files."""
+    results = bertie.glue(data, out, tasks=tasks, lrs=lrs, seeds=seeds, config=config, **settings)
+    printing.show(results, json, printing.print_glue)
+
+
+@_command(_RAW, VocabSettings, _NO_COLUMNS)
+def vocab(
+    corpus: Sources, out: OutFolder, config: Config = None, json: Json = False, **settings: Any
+) -> None:
+    """Train a WordPiece vocabulary on raw text."""
+    printing.show(bertie.vocab(corpus, out, config=config, **settings), json)
+
+
+@_command(_RAW, PrepareSettings, _NO_COLUMNS)
+def prepare(
+    corpus: Sources, out: OutFolder, config: Config = None, json: Json = False, **settings: Any
+) -> None:
+    """Tokenise a corpus once, for any number of pre-training runs."""
+    printing.show(bertie.prepare(corpus, out, config=config, **settings), json)
+
+
+@_command(_RAW, PretrainSettings, _NO_COLUMNS)
+def pretrain(
+    corpus: Sources, out: OutFolder, config: Config = None, json: Json = False, **settings: Any
+) -> None:
+    """Pre-train on raw or prepared text: a new model of some --size, or a --model further."""
+    model = bertie.pretrain(corpus, out, config=config, **settings)
+    printing.show(model.summary, json, printing.print_run)
+
+
+@_command(_USING, EvaluateSettings)
+def evaluate(
+    model: ModelName,
+    data: Annotated[Path, Argument(metavar="FILE", help="A labelled file, or a corpus.")],
+    max_examples: Annotated[int | None, _option("How much of a corpus to score.", "N")] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Score a model on a labelled file, or a pre-trained model on a corpus."""
+    metrics = bertie.evaluate(model, data, **_given(max_examples=max_examples, **settings))
+    printing.show(metrics, json, printing.print_metrics)
+
+
+@_command(_USING, PredictSettings, ["label"])
+def predict(
+    model: ModelName,
+    texts: Texts = None,
+    pair: Pair = None,
+    context: Annotated[str | None, _option("The passage that holds the answer.", "TEXT")] = None,
+    choice: Annotated[list[str] | None, _option("One of the choices. Repeat it.", "TEXT")] = None,
+    input: Input = None,
+    out: OutFile = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Predict for texts or a file: one JSON object a line, or an --out table of any size."""
+    arguments = _given(pair=pair, context=context, choice=choice, input=input, **settings)
+    if out is None:
+        printing.print_json(bertie.load(model).stream(texts or None, **arguments))
+    else:
+        bertie.predict(model, texts or None, out=out, **arguments)
+
+
+@_command(_USING, EmbedSettings, _UNLABELLED)
+def embed(
+    model: ModelName,
+    texts: Texts = None,
+    pair: Pair = None,
+    input: Input = None,
+    out: OutFile = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Turn texts into vectors: one JSON object a line, or a .npy or .jsonl --out."""
+    arguments = _given(pair=pair, input=input, out=out, **settings)
+    results = bertie.embed(model, texts or None, details=True, **arguments)
+    if out is None:
+        printing.print_json(results)
+
+
+@_command(_USING, ReadSettings)
+def score(
+    gold: Annotated[Path, Argument(help="The labelled file.")],
+    predictions: Annotated[Path | None, Argument(help="None, for CoNLL with both tags.")] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Score a predictions file against a gold file. No model is needed."""
+    printing.show(bertie.score(gold, predictions, **settings), json, printing.print_metrics)
+
+
+@_command(_MOVING, ExportSettings)
+def export(
+    model: ModelName,
+    out: OutFolder,
+    check: Annotated[Path | None, _option("Compare it with fp32 on this file.", "FILE")] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Write a folder with one ONNX file, for predict, serve and other programs."""
+    try:
+        report = bertie.export(model, out, check=check, **settings)
+    except ExportError as failure:
+        printing.show(failure.report, json, printing.print_metrics)
+        raise
+    printing.show(report, json, printing.print_metrics)
+
+
+@_command(_MOVING, ServeSettings)
+def serve(model: ModelName, config: Config = None, **settings: Any) -> None:
+    """Serve a model over HTTP, with a page to try it."""
+    bertie.serve(model, config=config, **settings)
+
+
+@_command(_MOVING, ConvertSettings)
+def convert(
+    checkpoint: Annotated[Path, Argument(help="Its folder, or such as DIR/model.ckpt-343.")],
+    out: OutFolder,
+    **settings: Any,
+) -> None:
+    """Turn a checkpoint in Google's TensorFlow format into a model folder."""
+    bertie.convert(checkpoint, out, **settings)
+
+
+@_command(_WHY, RunSettings, RunSettings.__annotations__.keys() - {"device"}, _PairedDownstream)
+def study(
+    study: Annotated[str, Argument(help="A TOML file, or a shipped study such as objectives.")],
+    out: OutFolder,
+    corpus: Annotated[list[str] | None, _option("The text to pre-train on.", "CORPUS")] = None,
+    downstream: Annotated[list[str] | None, _option("Labelled files.", "TRAIN TEST")] = None,
+    scale: Annotated[str | None, _option("smoke, laptop or published.", "NAME")] = None,
+    seeds: Annotated[int | None, _option("How many seeds to run.", "N")] = None,
+    max_tokens: Annotated[int | None, _option("The budget of each run.", "N")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the costs.", metavar=NO_VALUE)] = False,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Run a grid of pre-training and fine-tuning runs, and say which differences are noise."""
+    files = downstream or []
+    if len(files) % 2 or any(file.startswith("--") for file in files):
+        raise InputError("--downstream takes two files: one to train on, and one to score on.")
+    pairs = list(zip(files[::2], files[1::2], strict=True))
+    arguments = _given(corpus=corpus, scale=scale, seeds=seeds, max_tokens=max_tokens, **settings)
+    results = bertie.study(study, out, downstream=pairs, dry_run=dry_run, **arguments)
+    printing.show(results, json, printing.print_study)
+
+
+@_command(_WHY, InspectSettings, _UNLABELLED)
+def inspect(
+    model: ModelName,
+    texts: Texts = None,
+    input: Input = None,
+    out: Annotated[Path | None, _option("Write the plots here.", "DIR")] = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Show a model's size, heads, case and limits. With texts, its rank collapse and attention."""
+    found = bertie.inspect(model, texts or None, input=input, out=out, **settings)
+    printing.show(found, json, printing.print_inspection)
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}

@@ -1,23 +1,13 @@
 """Results on standard output, for people or as JSON."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-_PER_CLASS = ("precision", "recall", "f1", "support")
+from bertie.progress import duration
+from bertie.reports.wording import PER_LABEL, label_scores, overall_scores, title
+from bertie.training.group import is_main_process
+
 _MOST_CLASSES = 15
-_MEANINGS = {
-    "majority_accuracy": "baseline: always the commonest label",
-    "majority_f1": "baseline: always the commonest label",
-    "tfidf_accuracy": "baseline: a word-counting model",
-    "tfidf_macro_f1": "baseline: a word-counting model",
-    "chance_accuracy": "baseline: guessing",
-    "never_answering_f1": "baseline",
-    "macro_f1": "every label counts the same",
-    "matthews": "0 is chance, 1 perfect",
-    "calibration_error": "mean gap between a score and how often it is right",
-    "coverage": "share of rows not flagged for review",
-    "covered_precision": "share of those that are right",
-}
 
 
 def print_json(values: Iterable[Any]) -> None:
@@ -27,57 +17,42 @@ def print_json(values: Iterable[Any]) -> None:
         print(to_json(value))
 
 
-def print_run(summary: Mapping[str, Any] | None, as_json: bool) -> None:
-    from bertie.training.group import is_main_process
+def show(result: Any, as_json: bool, in_words: Callable[[Any], None] | None = None) -> None:
+    """Prints a command's result. Under `torchrun`, only the first process does."""
+    if is_main_process() and as_json:
+        print_json([result])
+    elif is_main_process() and in_words is not None:
+        in_words(result)
 
-    if summary is not None and is_main_process():
-        print_json([summary]) if as_json else _print_summary(summary)
 
-
-def _print_summary(summary: Mapping[str, Any]) -> None:
-    from bertie.progress import duration
-
-    kept = summary.get("kept_step", summary["steps"])
-    print(
-        f"Trained {summary['steps']:,} steps in {duration(summary['seconds'])}, at "
-        f"{summary['tokens_per_second']:,.0f} tokens/s."
-        + f" Kept step {kept:,}."
-        * (kept != summary["steps"])
-    )
+def print_run(summary: Mapping[str, Any]) -> None:
+    steps, speed = summary["steps"], summary["tokens_per_second"]
+    print(f"Trained {steps:,} steps in {duration(summary['seconds'])}, at {speed:,.0f} tokens/s.")
+    if summary["kept_step"] != steps:
+        print(f"Kept the weights of step {summary['kept_step']:,}.")
+    valid = summary.get("valid")
     if before := summary.get("valid_before"):
         after = summary["valid"]
         print("\nTraining text (optimistic)" if after["optimistic"] else "\nHeld-out text")
-        print_table([["", "before", "after"], *([key, before[key], after[key]] for key in before)])
-    elif valid := summary.get("valid"):
-        caveat = " (optimistic: these rows also steered training, unlike a --test)" * valid.get(
-            "optimistic", False
-        )
-        print(f"\nValidation{caveat}")
-        print_metrics(valid, per_class="test" not in summary)
+        rows = [[title(key), before[key], after[key]] for key in before]
+        print_table([["", "before", "after"], *rows])
+    elif valid:
+        caveat = " (optimistic: these rows also steered training, unlike a --test)"
+        print("\nValidation" + (caveat if valid.get("optimistic") else ""))
+        print_metrics(valid, per_label="test" not in summary)
     if test := summary.get("test"):
         print("\nTest")
         print_metrics(test)
 
 
-def print_metrics(metrics: Mapping[str, Any], per_class: bool = True) -> None:
-    overall = {key: v for key, v in metrics.items() if "/" not in key and key != "optimistic"}
-    if "accuracy_low" in overall:
-        interval = f"{overall.pop('accuracy_low'):.3f} to {overall.pop('accuracy_high'):.3f}"
-        first = {key: overall.pop(key) for key in ("examples", "accuracy")}
-        rivals = {
-            k: overall.pop(k) for k in ("majority_accuracy", "tfidf_accuracy") if k in overall
-        }
-        overall = first | {"  95% interval": interval} | rivals | overall
-    print_table([[key, value] for key, value in overall.items()], _MEANINGS)
-    names = [key.removeprefix("f1/") for key in metrics if key.startswith("f1/")]
-    if not names or not per_class:
-        return
-    print()
-    if len(names) > _MOST_CLASSES:
-        print(f"  The {_MOST_CLASSES} weakest of {len(names)} labels; --json has all.")
-        names = sorted(names, key=lambda name: metrics[f"f1/{name}"])[:_MOST_CLASSES]
-    rows = [[name, *(metrics[f"{key}/{name}"] for key in _PER_CLASS)] for name in names]
-    print_table([["label", *_PER_CLASS], *rows])
+def print_metrics(metrics: Mapping[str, Any], per_label: bool = True) -> None:
+    print_table([list(row) for row in overall_scores(metrics).items()])
+    rows = label_scores(metrics)
+    if rows and per_label:
+        print()
+        if len(rows) > _MOST_CLASSES:
+            print(f"  The {_MOST_CLASSES} weakest of {len(rows)} labels; --json has all.")
+        print_table([["label", *PER_LABEL.values()], *rows[:_MOST_CLASSES]])
 
 
 def print_check(found: Mapping[str, Any]) -> None:
@@ -108,7 +83,8 @@ def print_check(found: Mapping[str, Any]) -> None:
         print_table([["label", "count"], *counts])
 
 
-def print_glue(tasks: Mapping[str, Mapping[str, Any]]) -> None:
+def print_glue(results: Mapping[str, Any]) -> None:
+    tasks = results["tasks"]
     rows: list[list[Any]] = [
         ["dev set", "score", "deviation", "majority accuracy", "rate", "metrics"]
     ]
@@ -121,15 +97,8 @@ def print_glue(tasks: Mapping[str, Mapping[str, Any]]) -> None:
         print("\nEach rate was picked on the same dev set, so the scores are optimistic.")
 
 
-def print_study(results: Mapping[str, Any], as_json: bool) -> None:
-    from bertie.progress import duration
-    from bertie.training.group import is_main_process
-
-    if not is_main_process():
-        return
-    if as_json:
-        print_json([results])
-    elif results.get("dry_run"):
+def print_study(results: Mapping[str, Any]) -> None:
+    if results.get("dry_run"):
         costs = [
             [run["arm"], run["seed"], run["tokens"], duration(run["seconds"]), _size(run["bytes"])]
             for run in results["runs"]
@@ -147,21 +116,21 @@ def print_study(results: Mapping[str, Any], as_json: bool) -> None:
 
 
 def _compared(line: Mapping[str, Any], staged: bool) -> list[Any]:
-    def spread(mean: float | None, margin: float | None, sign: str = "") -> str:
-        return (
-            ""
-            if mean is None
-            else f"{mean:{sign}.4f}" + ("" if margin is None else f" ± {margin:.4f}")
-        )
-
+    seeds, diverged = len(line["values"]), line["diverged"]
     return [
-        line["arm"] + f" at {line['checkpoint']:.0%}" * staged,
-        spread(line["mean"], line["margin"]),
-        f"{len(line['values'])}" + f", {line['diverged']} diverged" * bool(line["diverged"]),
+        f"{line['arm']} at {line['checkpoint']:.0%}" if staged else line["arm"],
+        _with_margin(line["mean"], line["margin"], ".4f"),
+        f"{seeds}, {diverged} diverged" if diverged else seeds,
         line.get("compared_with", ""),
-        spread(line.get("difference"), line.get("difference_margin"), "+"),
+        _with_margin(line.get("difference"), line.get("difference_margin"), "+.4f"),
         line.get("verdict", ""),
     ]
+
+
+def _with_margin(mean: float | None, margin: float | None, style: str) -> str:
+    if mean is None:
+        return ""
+    return f"{mean:{style}}" if margin is None else f"{mean:{style}} ± {margin:.4f}"
 
 
 def _size(count: float) -> str:
@@ -172,7 +141,8 @@ def print_inspection(found: Mapping[str, Any]) -> None:
     apart = ("examples", "residual", "without", "residual_without", "plots", "labels")
     facts = {key: value for key, value in found.items() if key not in apart}
     facts["heads"] = ", ".join(found["heads"]) or "none"
-    facts["heads"] += f" ({len(found['labels'])} labels)" * (len(found["labels"]) > 1)
+    if len(found["labels"]) > 1:
+        facts["heads"] += f" ({len(found['labels'])} labels)"
     facts["variations"] = ", ".join(f"{k}={v}" for k, v in found["variations"].items()) or "none"
     print_table([[key.replace("_", " "), value] for key, value in facts.items()])
     if "residual" in found:
@@ -184,12 +154,11 @@ def print_inspection(found: Mapping[str, Any]) -> None:
         print_table([["layer", *columns], *([layer, *values] for layer, values in by_layer)])
 
 
-def print_table(rows: list[list[Any]], remarks: Mapping[str, str] | None = None) -> None:
+def print_table(rows: list[list[Any]]) -> None:
     cells = [[_shown(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for first, *rest in cells:
-        remark = [remarks[first]] if remarks and first in remarks else []
-        print(f"  {first:{widths[0]}}", *map(str.rjust, rest, widths[1:]), *remark, sep="  ")
+        print(f"  {first:{widths[0]}}", *map(str.rjust, rest, widths[1:]), sep="  ")
 
 
 def _shown(value: Any) -> str:

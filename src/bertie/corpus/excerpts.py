@@ -10,8 +10,8 @@ import numpy as np
 
 from bertie.batch import Array, pair_lengths
 from bertie.corpus.shards import Corpus
+from bertie.folders.tokenizer import Tokenizer
 from bertie.settings import PAIRED_FORMATS
-from bertie.tokenizer import Tokenizer
 
 # Longer documents are shuffled in parts, so that no book fills a stretch of training alone.
 _LONGEST_PART_SENTENCES = 2000
@@ -47,7 +47,7 @@ class InputShape:
         short_share: float | None = None,
     ) -> Self:
         usual = 0.1 if format == "segment-pairs" else 0.0
-        room = length - (tokenizer.pair_markers if format in PAIRED_FORMATS else 2)
+        room = length - (tokenizer.pair_special_tokens if format in PAIRED_FORMATS else 2)
         return cls(format, room, sentence_loss, usual if short_share is None else short_share)
 
     @property
@@ -106,8 +106,10 @@ class ExcerptMaker:
             first = starts[sentence], starts[split]
             is_random = split == end or random.random() < 0.5
             if is_random:
-                is_run = self._shape.format == "segment-pairs"
-                second = self._random_run(owner, is_run * (target - first[1] + first[0]), random)
+                wanted = target - (first[1] - first[0])
+                second = self._random_run(
+                    owner, wanted if self._shape.format == "segment-pairs" else 0, random
+                )
             else:
                 second = starts[split], starts[end]
             yield Excerpt(_trimmed(first, second, self._shape.room, random), is_random)
@@ -122,7 +124,9 @@ class ExcerptMaker:
             middle = starts[split] if split < end else random.randrange(start + 1, stop)
             swapped = random.random() < 0.5
             # Swapped before they are trimmed, so that their lengths give nothing away.
-            first, second = [(start, middle), (middle, stop)][:: -1 if swapped else 1]
+            first, second = (start, middle), (middle, stop)
+            if swapped:
+                first, second = second, first
             yield Excerpt(_trimmed(first, second, self._shape.room, random), swapped)
             sentence = end
 

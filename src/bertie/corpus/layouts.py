@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import sentencex
 
-from bertie.tokenizer import encodable
+from bertie.folders.tokenizer import encodable
 
 # No passage is longer, so one enormous line takes no more memory than many short ones.
 LONGEST_PASSAGE = 2**16

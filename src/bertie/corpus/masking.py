@@ -7,7 +7,7 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import ModelError
-from bertie.tokenizer import Tokenizer
+from bertie.folders.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Masker:
         """Changes `ids` in place. Returns the selected positions, ascending, and their tokens."""
         tokenizer = self.tokenizer
         candidates = np.flatnonzero((ids != tokenizer.cls_id) & (ids != tokenizer.sep_id))
-        # As in the original, the markers count towards the length. Unlike there, nothing caps it.
+        # As in the original, [CLS] and [SEP] count towards the length. Here nothing caps the count.
         count = max(1, round(self.rate * len(ids)))
         if self.whole_words:
             chosen = self._whole_words(ids, candidates, count, generator)
@@ -69,5 +69,5 @@ class NextTokens:
     tokenizer: Tokenizer
 
     def apply(self, ids: Array, generator: np.random.Generator) -> tuple[Array, Array]:
-        rows = np.flatnonzero(ids[1:] != self.tokenizer.sep_id)  # a marker is never a target
+        rows = np.flatnonzero(ids[1:] != self.tokenizer.sep_id)  # a special token is never a target
         return rows, ids[rows + 1].astype(np.int64)

@@ -17,14 +17,14 @@ from bertie.corpus.layouts import (
     split_sentences,
 )
 from bertie.errors import InputError, counted, listed
-from bertie.formats.binary import HUB_PREFIX
-from bertie.formats.columns import choose_columns
 from bertie.formats.decoding import UNDECODED, InputFile, NotTextError
-from bertie.formats.records import Dataset
+from bertie.formats.hub_dataset import HUB_PREFIX
 from bertie.formats.sources import Source, holds_json, open_table
 from bertie.notes import note, warn
 from bertie.progress import Bar
 from bertie.settings import CorpusSettings
+from bertie.tables.columns import choose_columns
+from bertie.tables.records import Dataset
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _TABLE_PART_ROWS = 2000
@@ -87,7 +87,7 @@ class RawCorpus:
         file = InputFile(source, settings.encoding)
         if file.kind == "Parquet file" or file.suffix in (".xlsx", ".xls", ".xlsm", ".ods"):
             return self._from_table(file)
-        head = file.head()
+        head = file.head
         is_table = (
             file.suffix in _TABLE_SUFFIXES or settings.delimiter or holds_json(head, file.suffix)
         )
@@ -132,7 +132,8 @@ class RawCorpus:
     def _say(self, name: str, how: str) -> None:
         if how not in self._said:
             self._said.add(how)
-            note(f"{name}{' and files like it' * (len(self.sources) > 1)}: {how}.")
+            others = " and files like it" if len(self.sources) > 1 else ""
+            note(f"{name}{others}: {how}.")
 
 
 def _prose(text: str, settings: CorpusSettings) -> Iterable[Passage]:

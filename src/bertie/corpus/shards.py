@@ -1,7 +1,7 @@
 """A prepared corpus on disk, and the memory-mapped view of it.
 
 manifest.json   the format version, the counts and a digest; written last
-tokens-N.bin    token ids end to end, without markers, `shard_tokens` to a file
+tokens-N.bin    token ids end to end, without special tokens, `shard_tokens` to a file
 sentences.bin   int64: where each sentence starts among the tokens, then their end
 documents.bin   int64: where each document starts among the sentences, then their end
 held-out.bin    int64: the documents that are kept out of training
@@ -18,7 +18,7 @@ import numpy as np
 from bertie.batch import Array
 from bertie.errors import InputError
 from bertie.files import read_json_object
-from bertie.tokenizer import Tokenizer
+from bertie.folders.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -80,10 +80,10 @@ class ExampleSource:
     @cached_property
     def mean_tokens(self) -> float:
         excerpts = [excerpt for _, excerpt in self._block(0)]
-        markers = float(np.mean([len(excerpt.ranges) for excerpt in excerpts])) + 1
+        specials = float(np.mean([len(excerpt.ranges) for excerpt in excerpts])) + 1
         if self._shape.paired:
-            markers = self._selector.tokenizer.pair_markers
-        return float(np.mean([excerpt.tokens for excerpt in excerpts])) + markers
+            specials = self._selector.tokenizer.pair_special_tokens
+        return float(np.mean([excerpt.tokens for excerpt in excerpts])) + specials
 
     @cached_property
     def examples_a_pass(self) -> int:

@@ -9,16 +9,16 @@ import numpy as np
 from tokenizers.trainers import WordPieceTrainer
 
 from bertie.errors import InputError
-from bertie.tokenizer import MARKERS, encodable, wordpiece
+from bertie.folders.tokenizer import SPECIAL_TOKENS, encodable, wordpiece
 
 _COVERAGE = 0.9995  # of the text's characters
 _ENTRIES_A_CHARACTER = 30
 
 
 def learn_pieces(texts: Iterable[str], size: int, options: Mapping[str, Any]) -> list[str]:
-    """At most `size` entries, the markers first. `options` are as for `wordpiece`."""
-    markers = list(MARKERS.values())
-    learner = wordpiece({marker: index for index, marker in enumerate(markers)}, options)
+    """At most `size` entries, the specials first. `options` are as for `wordpiece`."""
+    specials = list(SPECIAL_TOKENS.values())
+    learner = wordpiece({special: index for index, special in enumerate(specials)}, options)
     normalise, split = learner.normalizer.normalize_str, learner.pre_tokenizer.pre_tokenize_str
     counts: Counter[str] = Counter()
     # The text is needed twice, and may come from a pipe.
@@ -27,7 +27,7 @@ def learn_pieces(texts: Iterable[str], size: int, options: Mapping[str, Any]) ->
             line = normalise(encodable(text))
             counts.update(line)
             spool.write(line + "\n")
-        alphabet = _alphabet(counts, size, (size - len(markers)) // 2)
+        alphabet = _alphabet(counts, size, (size - len(specials)) // 2)
         if not alphabet:
             raise InputError("The corpus has no text. Check the files, and for a table --text.")
         # Left to itself the trainer numbers these in hash order, and breaks ties by number.
@@ -37,13 +37,13 @@ def learn_pieces(texts: Iterable[str], size: int, options: Mapping[str, Any]) ->
             min_frequency=2,
             initial_alphabet=alphabet,
             limit_alphabet=len(alphabet),
-            special_tokens=[*markers, *inner],
+            special_tokens=[*specials, *inner],
             show_progress=False,
         )
         spool.seek(0)
         learner.train_from_iterator(spool, trainer)
-    pieces = learner.get_vocab().keys() - markers
-    return [*markers, *sorted(pieces, key=lambda piece: (len(piece), piece))]
+    pieces = learner.get_vocab().keys() - specials
+    return [*specials, *sorted(pieces, key=lambda piece: (len(piece), piece))]
 
 
 def _alphabet(counts: Counter[str], size: int, most: int) -> list[str]:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,23 +13,48 @@ import numpy as np
 from bertie.batch import Array, within_budget
 from bertie.corpus.reading import RawCorpus
 from bertie.corpus.shards import FORMAT_VERSION, INDEX_TYPE, MANIFEST, Corpus
-from bertie.errors import InputError
-from bertie.files import flush_to_disk, write_json
-from bertie.tokenizer import Tokenizer
+from bertie.datasets.checks import POOR_UNKNOWN_RATE
+from bertie.errors import InputError, counted
+from bertie.files import staged_folder, write_json
+from bertie.folders.tokenizer import Tokenizer
+from bertie.notes import note, warn
 
 SHARD_TOKENS = 2**28
 # Text without full stops would otherwise be one sentence, of which a pair keeps a fraction.
 _LONGEST_SENTENCE = 512
 _BATCH_CHARACTERS = 2**19
-_MOST_HELD_OUT_TOKENS = 1_000_000
+_HELD_OUT_SHARE, _MOST_HELD_OUT_TOKENS = 0.02, 1_000_000
 _FEWEST_TO_HOLD_OUT_FROM = 4
 
 _Sentence = tuple[str, bool]  # and whether it begins a document
 
 
-def write_corpus(
-    raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float, seed: int
+def tokenise(
+    raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float | None
 ) -> dict[str, Any]:
+    """Writes a prepared corpus that holds out a `share` of its documents. Returns its manifest."""
+    with staged_corpus(out) as staging:
+        manifest = _write_corpus(
+            raw, tokenizer, staging, _HELD_OUT_SHARE if share is None else share
+        )
+    found = [counted(manifest[f"{unit}s"], unit) for unit in ("document", "sentence", "token")]
+    message = f"Found {', '.join(found)}."
+    if share != 0:
+        message += f" Held out {counted(manifest['held_out_documents'], 'document')}."
+    if skipped := [f"{kind} {count:,}" for kind, count in manifest["skipped"].items()]:
+        message += f" Skipped: {', '.join(skipped)}."
+    note(message)
+    if (unknown := manifest["unknown_tokens"] / manifest["tokens"]) > POOR_UNKNOWN_RATE:
+        warn(f"{unknown:.0%} of tokens are [UNK]. Use --vocab multilingual, or bertie vocab.")
+    return manifest
+
+
+def staged_corpus(out: Path) -> AbstractContextManager[Path]:
+    """A scratch folder, whose files replace the corpus in `out` only if the block finishes."""
+    return staged_folder(out, [MANIFEST, *(path.name for path in out.glob("tokens-*.bin"))])
+
+
+def _write_corpus(raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float) -> dict[str, Any]:
     """Fills the empty folder `out`, and returns the manifest."""
     writer = _Writer(out, tokenizer.size)
     for batch, pieces in _tokenised(raw, tokenizer):
@@ -52,7 +78,7 @@ def write_corpus(
     }
 
     corpus = Corpus(out, manifest)
-    held = _hold_out(corpus, share, seed)
+    held = _hold_out(corpus, share)
     counts = writer.counts
     for start, end in map(corpus.token_range, held):
         for place in range(start, end, _BATCH_CHARACTERS):
@@ -65,8 +91,6 @@ def write_corpus(
         "digest": writer.digest.hexdigest(),
     }
     tokenizer.save(out, 512)
-    for path in out.iterdir():
-        flush_to_disk(path)
     write_json(out / MANIFEST, manifest)
     return manifest
 
@@ -139,11 +163,12 @@ class _Writer:
             file.write(raw)
 
 
-def _hold_out(corpus: Corpus, share: float, seed: int) -> Array:
+def _hold_out(corpus: Corpus, share: float) -> Array:
     """Whole documents, and at least the two that next-sentence pairs need."""
     documents = corpus.manifest["documents"]
     if documents < _FEWEST_TO_HOLD_OUT_FROM or not share:
         return np.zeros(0, dtype=np.int64)
     share = min(share, _MOST_HELD_OUT_TOKENS / corpus.manifest["tokens"])
     count = max(round(share * documents), 2)
-    return np.sort(np.random.default_rng(seed).choice(documents, count, replace=False))
+    # The split ignores any run's seed, so that runs on one corpus are scored alike.
+    return np.sort(np.random.default_rng(0).choice(documents, count, replace=False))

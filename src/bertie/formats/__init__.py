@@ -1,1 +1,1 @@
-"""Users' files, read into tables and records that know their source and line."""
+"""One file for each file format: from bytes to a table whose rows know their line."""

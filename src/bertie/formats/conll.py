@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from bertie.errors import Problem, counted
-from bertie.formats.columns import KNOWN_NAMES
-from bertie.formats.records import Row, Table, column_key
+from bertie.tables.columns import KNOWN_NAMES
+from bertie.tables.records import Row, Table, column_key
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _DOCUMENT_START = "-DOCSTART-"

@@ -1,49 +1,35 @@
 """A user's file as bytes and as lines, whatever its compression, encoding and line ends."""
 
-import bz2
-import codecs
-import gzip
 import io
-import lzma
 import re
 import shutil
 import sys
 import tempfile
 import weakref
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+import chardet
+from xopen import xopen
+
+from bertie.batch import within_budget
 from bertie.errors import InputError
-from bertie.formats.limits import LONGEST_RECORD, too_long
 from bertie.notes import note
+from bertie.tables.limits import LONGEST_RECORD, too_long
 
-STANDARD_INPUT = "-"
-
-_COMPRESSIONS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip,
-    rb"BZh\d1AY&SY": bz2,
-    rb"\xfd7zXZ": lzma,
-}
 _KINDS = {
     b"PK\x03\x04": "workbook",
     b"\xd0\xcf\x11\xe0": "workbook",
     b"PAR1": "Parquet file",
     b"%PDF-": "PDF",
 }
-# UTF-32 first, as its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_BLOCK = 2**20
-_SCANNED_BLOCKS = 256
+# Hardly any program writes these, and on a short file they would win over the common ones.
+_RARE_ENCODINGS = ("iso8859-3", "iso8859-4", "iso8859-10", "iso8859-13", "iso8859-14", "cp737")
+_BLOCK, _SCANNED_BLOCKS = 2**20, 256
+_HEAD_CHARACTERS = 2**18
 UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -52,39 +38,35 @@ class NotTextError(InputError):
 
 
 class InputFile:
-    """Can be read any number of times, even when it is a pipe."""
+    """A file or a pipe that is opened once, and can then be read any number of times."""
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
-        is_standard_input = str(path) == STANDARD_INPUT
-        self.name = "standard input" if is_standard_input else str(path)
+        self.name = "standard input" if str(path) == "-" else str(path)
         self.suffix = Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
-        self._path, self._encoding = path, encoding
+        self._stated_encoding = encoding
         with self._explained():
-            if is_standard_input:
-                self._keep(sys.stdin.buffer)
-            elif not path.is_file():
-                with path.open("rb") as pipe:
-                    self._keep(pipe)
-            with self._path.open("rb") as file:
-                start = file.read(16)
-        self._codec = next((c for magic, c in _COMPRESSIONS.items() if re.match(magic, start)), io)
+            self._file: IO[bytes] = sys.stdin.buffer if str(path) == "-" else path.open("rb")
+            if str(path) == "-" or not self._file.seekable():
+                pipe, self._file = self._file, tempfile.TemporaryFile()  # noqa: SIM115
+                shutil.copyfileobj(pipe, self._file)
+        weakref.finalize(self, self._file.close)
         with self.open_bytes() as file:
             self._start = file.read(4096)
-        self.kind = next(
-            (k for magic, k in _KINDS.items() if self._start.startswith(magic)), "text"
-        )
+        kinds = (kind for magic, kind in _KINDS.items() if self._start.startswith(magic))
+        self.kind = next(kinds, "text")
 
     @contextmanager
     def open_bytes(self) -> Iterator[IO[bytes]]:
-        with self._explained(), self._codec.open(self._path, "rb") as file:
+        """The content from its start, decompressed."""
+        cursor = io.BufferedReader(_Cursor(self._file), 2**16)
+        with self._explained(), xopen(cursor, "rb", threads=0) as file:
             yield file
 
     def stretches(self, longest: int) -> Iterator[str]:
         """Lines with their line feeds, a longer one in parts. Bad bytes match `UNDECODED`."""
         if self.kind != "text":
             raise NotTextError(f"{self.name} is a {self.kind}. Save its text as UTF-8, or as CSV.")
-        # A CRLF that was converted twice is still one line end.
-        doubled = b"\r\r\n" in self._start
+        doubled = b"\r\r\n" in self._start  # a CRLF that was converted twice is one line end
         with self.open_bytes() as file:
             try:
                 text = io.TextIOWrapper(
@@ -92,7 +74,7 @@ class InputFile:
                 )
                 while line := text.readline(longest):
                     # Files joined end to end have byte-order marks on later lines too.
-                    yield (line.replace("\r", "") if doubled else line).lstrip("\ufeff")
+                    yield line.replace("\r", "").lstrip("\ufeff")
             except (UnicodeError, LookupError) as error:
                 raise InputError(
                     f"{self.name} cannot be read as {self.encoding} ({error}). Name its --encoding."
@@ -110,14 +92,11 @@ class InputFile:
     def text(self) -> str:
         return "\n".join(self.lines(sys.maxsize - 2))
 
-    def head(self, characters: int = 2**18) -> str:
+    @cached_property
+    def head(self) -> str:
         """The start of the text, for telling its format."""
-        parts, size = [], 0
-        for stretch in self.stretches(characters):
-            parts.append(stretch)
-            if (size := size + len(stretch)) >= characters:
-                break
-        head = "".join(parts)
+        runs = within_budget(self.stretches(_HEAD_CHARACTERS), len, _HEAD_CHARACTERS)
+        head = "".join(next(runs, ()))
         if head.count("\0") > len(head) // 100 + 3:
             raise NotTextError(
                 f"{self.name} is not text. Save it as UTF-8, or name its --encoding."
@@ -132,37 +111,30 @@ class InputFile:
 
     @cached_property
     def encoding(self) -> str:
-        start = self._start
-        if known := self._encoding or next((e for m, e in _MARKS if start.startswith(m)), None):
-            return known
-        if start.count(0) > len(start) // 4:
-            return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-        sample = self._lines_beyond_ascii()
-        lenient = sample.decode("utf-8", "surrogateescape")
-        damaged = len(UNDECODED.findall(lenient))
-        # Mostly valid UTF-8 is a damaged file, which another encoding would garble throughout.
-        if len(lenient) - len(lenient.encode("ascii", "ignore")) - damaged >= damaged:
+        if self._stated_encoding:
+            return self._stated_encoding
+        sample = self._telling_lines()
+        found = chardet.detect(sample, prefer_superset=True, exclude_encodings=_RARE_ENCODINGS)[
+            "encoding"
+        ]
+        if str(found).lower().startswith(("utf-16", "utf-32")):
+            return str(found)
+        if found is None or _is_mostly_utf8(sample):
             return "utf-8"
-        encoding = _legacy_encoding(sample)
-        note(f"{self.name} is not UTF-8: read as {encoding}. If that is wrong, use --encoding.")
-        return encoding
+        note(f"{self.name} is not UTF-8: read as {found}. If that is wrong, use --encoding.")
+        return found
 
-    def _lines_beyond_ascii(self) -> bytes:
-        sample = b""
+    def _telling_lines(self) -> bytes:
+        """The start, and later lines beyond ASCII: a first accent may come late in a large file."""
         with self.open_bytes() as file:
+            sample = file.read(4096) + file.readline(_BLOCK)
             for _ in range(_SCANNED_BLOCKS):
                 block = file.read(_BLOCK) + file.readline(_BLOCK)
+                if not block or len(sample) > _BLOCK // 8 or sample.count(0) > len(sample) // 4:
+                    break
                 if not block.isascii():
                     sample += b"\n".join(x for x in block.splitlines() if not x.isascii()) + b"\n"
-                if not block or len(sample) > _BLOCK // 8:
-                    break
         return sample
-
-    def _keep(self, pipe: IO[bytes]) -> None:
-        with tempfile.NamedTemporaryFile(prefix="bertie-", delete=False) as copy:
-            self._path = Path(copy.name)
-            weakref.finalize(self, self._path.unlink, missing_ok=True)
-            shutil.copyfileobj(pipe, copy)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -170,24 +142,41 @@ class InputFile:
             yield
         except FileNotFoundError:
             raise InputError(f"There is no file {self.name}. Check the path.") from None
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        except InputError:
+            raise
+        except Exception as error:  # each decompressor has errors of its own
             cause = getattr(error, "strerror", None) or error
             raise InputError(
                 f"{self.name} cannot be read ({cause}). Name a whole, readable file."
             ) from None
 
 
-def _legacy_encoding(raw: bytes) -> str:
-    # A few accents among ASCII are Western European far more often than detectors think.
-    runs = re.findall(rb"[\x80-\xff]+", raw)
-    if sum(map(len, runs)) < 1.5 * len(runs):
-        # Old Macs keep their accented letters where Windows has punctuation or nothing.
-        mac_letters = re.findall(rb"[a-z][\x87-\x90\x9a\x9d\x9f][a-z]|[\x81\x8d-\x90\x9d]", raw)
-        if not mac_letters:
-            return "cp1252"
-        if not re.search(rb"[\xe0-\xfc]", raw):
-            return "mac_roman"
-    from charset_normalizer import from_bytes
+class _Cursor(io.RawIOBase):
+    """A reader with its own place in a file that others share."""
 
-    best = from_bytes(raw).best()
-    return best.encoding if best else "utf-8"
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._place = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._file.seek(self._place)
+        self._place = self._file.seek(offset, whence)
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._place)
+        content = self._file.read(len(buffer))
+        buffer[: len(content)] = content
+        self._place += len(content)
+        return len(content)
+
+
+def _is_mostly_utf8(sample: bytes) -> bool:
+    """Damaged UTF-8 must be refused at its line. Any other reading would garble all its accents."""
+    text = sample.decode("utf-8", "surrogateescape")
+    return 2 * len(UNDECODED.findall(text)) <= len(text) - len(text.encode("ascii", "ignore"))

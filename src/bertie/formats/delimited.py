@@ -6,17 +6,17 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 
-from bertie.formats.cells import SAMPLE_ROWS, has_names, is_filled, table_of_cells, usual_width
 from bertie.formats.decoding import InputFile
-from bertie.formats.limits import LONGEST_RECORD, too_long
-from bertie.formats.records import OpenTable, Row, column_key
 from bertie.notes import warn
 from bertie.settings import ReadSettings
+from bertie.tables.cells import SAMPLE_ROWS, has_names, is_filled, table_of_cells, usual_width
+from bertie.tables.limits import LONGEST_RECORD, too_long
+from bertie.tables.records import OpenTable, Row, column_key
 
 # The comma is last because on a tie it is the likeliest to belong to the text.
 _DELIMITERS = "\t;|,"
 _MOST_LOOSE_QUOTES = 200  # bounds the time that one broken line can take
-_MOST_DOUBTS = 5
+_MOST_WARNINGS = 5
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
 
 
@@ -26,18 +26,18 @@ def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[st
             yield "" if not index and _EXCELS_HINT.fullmatch(line) else line
 
     sample = list(islice(lines(), SAMPLE_ROWS))
-    declared = _EXCELS_HINT.fullmatch(next(file.lines(), ""))
+    declared = _EXCELS_HINT.fullmatch(file.head.partition("\n")[0])
     likely = "\t" if file.suffix in (".tsv", ".tab") else ","
     delimiter = settings.delimiter or (declared[1] if declared else None)
     delimiter = delimiter or _guess_delimiter(sample, likely, names, file.name)
     literal = _quotes_are_text(sample, delimiter)
 
     padded = _has_spaces_after(sample, delimiter)
-    doubted: set[int] = set()
+    warned: set[int] = set()
 
-    def doubt(first: int, last: int) -> None:
-        if first not in doubted and len(doubted) < _MOST_DOUBTS:
-            doubted.add(first)
+    def on_joined_rows(first: int, last: int) -> None:
+        if first not in warned and len(warned) < _MOST_WARNINGS:
+            warned.add(first)
             warn(
                 f"{file.name}: lines {first} to {last} are read as one row, since a quote mark "
                 "joins them, but they look like rows of their own. If they are, remove the mark."
@@ -46,7 +46,7 @@ def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[st
     def rows() -> Iterator[Row]:
         if literal:
             return split_literally(lines(), delimiter)
-        return _split_quoted(lines(), delimiter, file.name, padded, doubt)
+        return _split_quoted(lines(), delimiter, file.name, padded, on_joined_rows)
 
     return table_of_cells(file.name, rows, settings.header, names, delimiter)
 
@@ -76,11 +76,11 @@ def _split_quoted(
     delimiter: str,
     source: str,
     padded: bool = True,
-    doubt: Callable[[int, int], None] = lambda first, last: None,
+    on_joined_rows: Callable[[int, int], None] = lambda first, last: None,
 ) -> Iterator[Row]:
     """A line whose quoting is broken is split literally, so it cannot swallow those after it.
 
-    Two stray marks make valid quoting. `doubt` is told the lines of a row that looks like that.
+    Two stray marks make valid quoting. `on_joined_rows` is told the lines that they join.
     """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_RECORD))
     remaining, number = iter(lines), 1
@@ -104,7 +104,7 @@ def _split_quoted(
                 if len(taken) > 1 and delimiter == "\t" and _are_rows(taken, len(cells)):
                     raise csv.Error
                 if len(taken) > 1 and _resemble_rows(taken, cells, delimiter):
-                    doubt(number, number + len(taken) - 1)
+                    on_joined_rows(number, number + len(taken) - 1)
                 yield Row(number, cells)
                 number += len(taken)
                 taken.clear()
@@ -148,7 +148,7 @@ def _guess_delimiter(lines: list[str], likely: str, names: Collection[str], sour
     if column_key(first.strip('"')) in names:
         return likely
 
-    def merit(delimiter: str) -> tuple[bool, float]:
+    def fitness_of(delimiter: str) -> tuple[bool, float]:
         rows = list(filter(is_filled, _split_quoted(lines, delimiter, source)))
         width = usual_width(rows) if rows else 1
         share = sum(len(row.cells) == width for row in rows) / max(len(rows), 1)
@@ -158,6 +158,6 @@ def _guess_delimiter(lines: list[str], likely: str, names: Collection[str], sour
         names_columns |= bool(rows) and len(rows[0].cells) > 1 and has_names(rows[0], names)
         return names_columns, share if width > 1 and share > 0.5 else 0.0
 
-    merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
-    best = max(merits, key=merits.__getitem__)
-    return best if any(merits[best]) else likely
+    fitness = {delimiter: fitness_of(delimiter) for delimiter in _DELIMITERS}
+    best = max(fitness, key=fitness.__getitem__)
+    return best if any(fitness[best]) else likely

@@ -9,7 +9,7 @@ from bertie.errors import InputError, Problem, counted
 from bertie.files import whole_file
 from bertie.formats.decoding import InputFile
 from bertie.formats.delimited import split_literally
-from bertie.formats.records import Row, Table, column_key
+from bertie.tables.records import Row, Table, column_key
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def read_glue(task: GlueTask, path: Path, labelled: bool) -> Table:
     whole = Table(str(path), _COLA_COLUMNS if headless else rows.pop(0).cells, rows)
     wanted = [*task.texts, *([task.label] if labelled else [])]
     columns = [whole.index(name, f"GLUE's {task.name}") for name in wanted]
-    names = ["text", "text_pair"][: len(task.texts)] + ["label"] * labelled
+    names = ["text", "text_pair"][: len(task.texts)] + (["label"] if labelled else [])
     table = Table(whole.source, names, [])
     for line, cells in rows:
         if len(cells) == len(whole.columns):

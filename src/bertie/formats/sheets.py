@@ -12,10 +12,10 @@ from typing import Any
 from bertie.batch import within_budget
 from bertie.errors import InputError, counted
 from bertie.files import whole_file
-from bertie.formats.numbers import looks_numeric
+from bertie.folders.tokenizer import encodable
 from bertie.formats.writing import to_json
 from bertie.notes import note
-from bertie.tokenizer import encodable
+from bertie.tables.numbers import looks_numeric
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _SHEET_ROWS, _SHEET_CELL, _SHEET_DIGITS = 1_048_576, 32_767, 15

@@ -8,11 +8,10 @@ from typing import Any
 
 from bertie.errors import InputError
 from bertie.formats import conll
-from bertie.formats.binary import HUB_PREFIX, open_hub_dataset, open_parquet, open_workbook
-from bertie.formats.columns import KNOWN_NAMES, as_list
 from bertie.formats.decoding import InputFile
 from bertie.formats.delimited import open_delimited
-from bertie.formats.objects import (
+from bertie.formats.hub_dataset import HUB_PREFIX, open_hub_dataset
+from bertie.formats.json_rows import (
     is_json_lines,
     json_lines,
     parse_json,
@@ -20,11 +19,14 @@ from bertie.formats.objects import (
     table_of_list,
     table_of_objects,
 )
-from bertie.formats.records import OpenTable, Row, Table, column_key
+from bertie.formats.parquet import open_parquet
 from bertie.formats.squad import flatten_squad, is_squad
-from bertie.formats.tagged import SPAN_NAMES
+from bertie.formats.workbook import open_workbook
 from bertie.notes import note
 from bertie.settings import ReadSettings
+from bertie.tables.columns import KNOWN_NAMES, as_list
+from bertie.tables.records import OpenTable, Row, Table, column_key
+from bertie.tables.tagged import SPAN_NAMES
 
 # A path, `hf:NAME`, a list of dicts, or a data frame.
 Source = Any
@@ -66,7 +68,7 @@ def open_table(
     if source.kind == "Parquet file":
         return open_parquet(source)
 
-    head, suffix = source.head(), source.suffix
+    head, suffix = source.head, source.suffix
     if holds_json(head, suffix):
         return _open_json(source, head)
     may_be_tagged = settings.task in (None, "tag", "features") and suffix != ".csv"

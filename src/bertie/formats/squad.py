@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bertie.errors import InputError, counted, listed
-from bertie.formats.columns import as_list
-from bertie.formats.objects import table_of_list
-from bertie.formats.records import (
+from bertie.formats.json_rows import table_of_list
+from bertie.notes import note, warn
+from bertie.settings import ReadSettings
+from bertie.tables.columns import as_list
+from bertie.tables.records import (
     BadRowError,
     Dataset,
     OpenTable,
@@ -17,8 +19,6 @@ from bertie.formats.records import (
     is_empty,
     required_text,
 )
-from bertie.notes import note, warn
-from bertie.settings import ReadSettings
 
 _ROLES = {
     "text": ("question", "query", "text"),

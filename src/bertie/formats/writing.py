@@ -13,7 +13,7 @@ from bertie.files import whole_file
 
 def check_destination(out: Path, suffixes: Sequence[str], source: Any) -> None:
     if out.suffix.lower() not in suffixes or (out.is_dir() if out.suffix else out.is_file()):
-        kinds = ", ".join(filter(None, suffixes)) + ", or a folder" * ("" in suffixes)
+        kinds = ", ".join(suffix or "or a folder" for suffix in suffixes)
         raise InputError(f"--out must be a file that ends in {kinds}, not {out}.")
     if isinstance(source, str | Path) and Path(source).expanduser().resolve() == out.resolve():
         raise InputError(f"--out would replace the input, {out}. Choose another name.")
@@ -29,10 +29,11 @@ def write_objects(out: Path, results: Iterable[Mapping[str, Any]]) -> None:
     """An object a line. In a `.json` file they also form one list, so that it is valid JSON."""
     as_list = out.suffix.lower() == ".json"
     with whole_file(out) as partial, partial.open("w", encoding="utf-8", newline="\n") as file:
-        file.write("[\n" * as_list)
+        opening, separator, closing = ("[\n", ",", "]\n") if as_list else ("", "", "")
+        file.write(opening)
         for index, result in enumerate(results):
-            file.write("," * (as_list and index > 0) + to_json(result) + "\n")
-        file.write("]\n" * as_list)
+            file.write(f"{separator if index else ''}{to_json(result)}\n")
+        file.write(closing)
 
 
 def write_matrix(out: Path, matrix: np.ndarray[Any, Any]) -> None:

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from bertie.nn.encoder import Encoder, Layer
+from bertie.nn.kernels.selfcheck import MismatchError, passes, require_close, with_gradients
 from bertie.nn.precision import autocast
-from bertie.nn.selfcheck import MismatchError, passes, require_close, with_gradients
 
 _Compiled = Callable[[Layer, Tensor, Tensor], Tensor]
 
@@ -38,8 +38,9 @@ def compiled_layers(
         check, device = partial(_check, function, encoder, precision), encoder.pooler.weight.device
         is_sound = passes("torch.compile", "uncompiled layers", check, device)
         layers = [encoder.layer(depth + 1) for depth in range(len(encoder.layers))]
-        for layer in layers if is_sound else ():
-            vars(layer)["after_attention"] = partial(_after_attention, function, layer)
+        if is_sound:
+            for layer in layers:
+                vars(layer)["after_attention"] = partial(_after_attention, function, layer)
         try:
             yield is_sound
         finally:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from bertie.config import EncoderConfig
 from bertie.errors import InputError
+from bertie.folders.config import EncoderConfig
 
 # What training keeps for each token of each layer, in bytes per unit of hidden size.
 _ACTIVATION_BYTES = 80

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from bertie.batch import Array
-from bertie.config import EncoderConfig
 from bertie.errors import InputError
+from bertie.folders.config import EncoderConfig
 from bertie.nn import parts
-from bertie.nn.attention import attention, grid_for
-from bertie.nn.dropout import add_dropped, dropout
-from bertie.nn.grid import Grid
+from bertie.nn.kernels.dispatch import attention, grid_for
+from bertie.nn.kernels.dropout import add_dropped, dropout
+from bertie.nn.kernels.grid import Grid
 from bertie.nn.packed import Packed, to_device
 
 
@@ -62,15 +62,19 @@ class Layer(nn.Module):
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         """The rest of the layer, in which each row goes its own way."""
-        rate = self.rate * self.training
-        x = add_dropped(x, self.attention_out(attended), rate)
-        if self.pre_norm:
-            return add_dropped(x, self.feed_forward(self.output_norm(x)), rate)
-        x = self.attention_norm(x)
-        return self.output_norm(add_dropped(x, self.feed_forward(x), rate))
+        x = self.add_and_norm(x, self.attention_out(attended), self.attention_norm)
+        return self.second_sublayer(x)
+
+    def second_sublayer(self, x: Tensor) -> Tensor:
+        seen = self.output_norm(x) if self.pre_norm else x
+        return self.add_and_norm(x, self.feed_forward(seen), self.output_norm)
 
     def feed_forward(self, x: Tensor) -> Tensor:
         return self.contract(self.activation(self.expand(x)))
+
+    def add_and_norm(self, x: Tensor, change: Tensor, norm: nn.Module) -> Tensor:
+        x = add_dropped(x, change, self.rate if self.training else 0.0)
+        return x if self.pre_norm else norm(x)
 
 
 class Encoder(nn.Module):

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 
 from bertie.batch import Array
-from bertie.config import EncoderConfig
-from bertie.nn.dropout import dropout
+from bertie.folders.config import EncoderConfig
 from bertie.nn.encoder import Encoder, take_rows
+from bertie.nn.kernels.dropout import dropout
+from bertie.nn.kernels.linear import Dense, linear
 from bertie.nn.packed import to_device
 from bertie.nn.parts import activation, initialise, layer_norm
-from bertie.nn.products import Dense, linear
 from bertie.outputs import Output
 
 

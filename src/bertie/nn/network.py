@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from bertie.batch import Array, Batch
-from bertie.config import EncoderConfig
+from bertie.folders.config import EncoderConfig
+from bertie.folders.weights import POOLER, Tensors, check_tensors
 from bertie.nn.encoder import Encoder, take_rows
 from bertie.nn.frozen import FrozenStates
 from bertie.nn.heads import Head
 from bertie.nn.packed import Packed
 from bertie.nn.parts import initialise
 from bertie.outputs import Output
-from bertie.weights import POOLER, Tensors, check_tensors
 
 
 class Network(nn.Module):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertie.config import ACTIVATIONS, EncoderConfig
-from bertie.nn.products import Dense
+from bertie.folders.config import ACTIVATIONS, EncoderConfig
+from bertie.nn.kernels.linear import Dense
 
 Activation = Callable[[Tensor], Tensor]
 

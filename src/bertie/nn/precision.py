@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from bertie.config import EncoderConfig
 from bertie.errors import InputError, TrainingError
+from bertie.folders.config import EncoderConfig
 from bertie.nn.encoder import Encoder
+from bertie.nn.kernels.selfcheck import fault, passes, require_close, with_gradients
 from bertie.nn.packed import pack
-from bertie.nn.selfcheck import fault, passes, require_close, with_gradients
 from bertie.notes import warn
 from bertie.settings import Precision
 

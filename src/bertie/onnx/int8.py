@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from bertie.batch import Array, Batch
-from bertie.config import ACTIVATIONS, EncoderConfig
+from bertie.folders.config import ACTIVATIONS, EncoderConfig
+from bertie.folders.tokenizer import Tokenizer
 from bertie.onnx.graph import Graph
 from bertie.onnx.kernels import Fused
 from bertie.onnx.network import NetworkWriter
 from bertie.onnx.packed import packed_feeds, write_packed
 from bertie.onnx.session import Session
 from bertie.outputs import Output
-from bertie.tokenizer import Tokenizer
 
 # Without VNNI, two products of a byte and a weight are summed in 16 bits: 2 * 255 * 64 fits.
 LARGEST_WEIGHT = 64
@@ -43,7 +43,7 @@ class Int8(Fused):
     def lookup(self, table: Array, ids: str) -> str:
         return self.graph("Cast", super().lookup(table.astype(np.float16), ids), to=np.float32)
 
-    def products(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
+    def project(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
         op, sizes = self.graph, self._sizes[site]
         outliers = np.sort(np.argsort(-sizes)[: min(_OUTLIERS, len(sizes) // 8)])
         usual = np.ones(len(sizes), np.float32)
@@ -101,8 +101,8 @@ class _Watched(Fused):
         super().__init__(graph, config)
         self.sites: list[str] = []
 
-    def products(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
+    def project(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
         if site not in self.sites:
             self.sites.append(site)
             self.graph.output(site, x, f"{site}_rows", weights[0].shape[1])
-        return super().products(site, x, weights)
+        return super().project(site, x, weights)

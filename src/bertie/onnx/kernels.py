@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bertie.batch import Array
-from bertie.config import ACTIVATIONS, EncoderConfig
+from bertie.folders.config import ACTIVATIONS, EncoderConfig
 from bertie.onnx.graph import Graph
 
 _MASKED = -1e9
@@ -24,7 +24,7 @@ class Standard:
     def lookup(self, table: Array, ids: str) -> str:
         return self.graph("Gather", table, ids)
 
-    def products(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
+    def project(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
         """x Wᵀ for each weight. `site` names the place in the network where x arises."""
         return [self.graph("Gemm", x, weight, transB=1) for weight in weights]
 
@@ -49,7 +49,7 @@ class Standard:
         return op("Mul", op("Mul", x, op("Add", gate, 1.0)), 0.5)
 
     def attend(self, grids: Sequence[str], biases: Sequence[Array], mask: str) -> str:
-        """Queries [S, asking, H] over keys and values [S, width, H], where `mask` is 1."""
+        """Queries [S, query_side, H] over keys and values [S, width, H], where `mask` is 1."""
         op, heads = self.graph, self.config.num_attention_heads
         size = self.config.hidden_size // heads
         orders = ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])

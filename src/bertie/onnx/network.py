@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bertie.batch import Array
-from bertie.config import EncoderConfig
+from bertie.folders.config import EncoderConfig
+from bertie.folders.weights import POOLER
 from bertie.onnx.kernels import Standard
 from bertie.outputs import Output
-from bertie.weights import POOLER
 
 
 class Side(NamedTuple):
@@ -127,34 +127,37 @@ class NetworkWriter:
     def _layer(self, prefix: str, x: str, batch: Layout, is_top: bool) -> str:
         op, kernels = self.graph, self._kernels
 
-        def products(x: str, site: str, *names: str) -> list[str]:
+        def project(x: str, site: str, *names: str) -> list[str]:
             weights = [self._tensors[f"{prefix}{name}.weight"] for name in names or [site]]
-            return kernels.products(prefix + site, x, weights)
+            return kernels.project(prefix + site, x, weights)
 
         def bias(name: str) -> Array:
             return self._tensors[f"{prefix}{name}.bias"]
 
         def add_and_norm(x: str, dense: str, residual: str, norm: str) -> str:
-            (x,) = products(x, dense)
+            (x,) = project(x, dense)
             return kernels.add_and_norm(x, bias(dense), residual, *self._pair(prefix + norm))
 
         if is_top and batch.queries is not None:
-            key, value = products(x, "input", "key", "value")
-            x, asking = self._rows(x, batch.rows), batch.queries
-            (query,) = products(x, "input", "query")
+            key, value = project(x, "input", "key", "value")
+            x, query_side = self._rows(x, batch.rows), batch.queries
+            (query,) = project(x, "input", "query")
         else:
-            (query, key, value), asking = products(x, "input", "query", "key", "value"), batch.keys
+            (query, key, value), query_side = (
+                project(x, "input", "query", "key", "value"),
+                batch.keys,
+            )
         grids = [
-            op("Gather", query, asking.grid),
+            op("Gather", query, query_side.grid),
             *(op("Gather", rows, batch.keys.grid) for rows in (key, value)),
         ]
         attended = kernels.attend(grids, [bias("query"), bias("key"), bias("value")], batch.mask)
         attended = op(
-            "Gather", op("Reshape", attended, [-1, self.config.hidden_size]), asking.cells
+            "Gather", op("Reshape", attended, [-1, self.config.hidden_size]), query_side.cells
         )
         x = add_and_norm(attended, "attention_out", x, "attention_norm")
 
-        expanded = kernels.activate(products(x, "expand")[0], bias("expand"))
+        expanded = kernels.activate(project(x, "expand")[0], bias("expand"))
         return add_and_norm(expanded, "contract", x, "output_norm")
 
     def _rows(self, x: str, rows: str | None) -> str:

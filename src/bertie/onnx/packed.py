@@ -22,7 +22,7 @@ def write_packed(writer: NetworkWriter, outputs: Sequence[Output]) -> None:
         Side(indices("key_grid", "S", "width"), indices("key_cells", "T")),
         graph.input("mask", np.int32, "S", "width"),
         indices("rows", "R"),
-        Side(indices("query_grid", "S", "asking"), indices("query_cells", "R")),
+        Side(indices("query_grid", "S", "queries"), indices("query_cells", "R")),
     )
     states = writer.hidden_states(layout, [layer for output in outputs for layer in output.layers])
     for output in outputs:
@@ -38,7 +38,7 @@ def packed_feeds(batch: Batch) -> dict[str, Array]:
     read = {name: rows if len(rows) else batch.offsets[:1] for name, rows in batch.rows.items()}
     rows = np.unique(np.concatenate(list(read.values())))
     key_grid, real = grid_of(batch.offsets)
-    query_grid, asking = grid_of(np.searchsorted(rows, batch.offsets))
+    query_grid, query_side = grid_of(np.searchsorted(rows, batch.offsets))
     return {
         "ids": batch.ids,
         "segments": batch.segments,
@@ -48,7 +48,7 @@ def packed_feeds(batch: Batch) -> dict[str, Array]:
         "mask": real.astype(np.int32),
         "rows": rows,
         "query_grid": query_grid,
-        "query_cells": np.flatnonzero(asking),
+        "query_cells": np.flatnonzero(query_side),
         **{f"{name}_rows": np.searchsorted(rows, own) for name, own in read.items()},
     }
 

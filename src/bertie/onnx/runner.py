@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bertie.batch import Array, Batch
-from bertie.config import EncoderConfig
-from bertie.folder import ModelFolder
+from bertie.folders.config import EncoderConfig
+from bertie.folders.folder import ModelFolder
+from bertie.folders.weights import POOLER, Tensors, check_tensors
 from bertie.onnx.graph import Graph
 from bertie.onnx.int8 import Int8, channel_sizes
 from bertie.onnx.kernels import Fused, Standard
@@ -14,7 +15,6 @@ from bertie.onnx.packed import packed_feeds, write_packed
 from bertie.onnx.padded import output_names, padded_feeds, read_rows
 from bertie.onnx.session import Session
 from bertie.outputs import Output
-from bertie.weights import POOLER, Tensors, check_tensors
 
 # Hidden values in a batch. Beyond this the products gain nothing, and the rest leaves the cache.
 _BATCH_VALUES = 2**20

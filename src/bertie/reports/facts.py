@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bertie.tasks.base import Metrics, Mistake, Prediction
+from bertie.scoring.metrics import Metrics
+from bertie.tasks.base import Mistake, Prediction
 
 
 @dataclass(frozen=True, kw_only=True)

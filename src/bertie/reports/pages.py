@@ -9,12 +9,13 @@ import jinja2
 import numpy as np
 
 from bertie.files import whole_file
-from bertie.folder import CARD_MARK, CARD_NAMES, REPORT_NAME, is_our_card
+from bertie.folders.folder import CARD_MARK, CARD_NAMES, REPORT_NAME, is_our_card
 from bertie.notes import note
 from bertie.progress import duration
 from bertie.reports import tables
 from bertie.reports.facts import RunFacts
-from bertie.tasks.confidence import reliability
+from bertie.reports.wording import label_scores, title
+from bertie.scoring.calibration import reliability
 
 
 def write_report(folder: Path, facts: RunFacts) -> None:
@@ -28,7 +29,7 @@ def write_report(folder: Path, facts: RunFacts) -> None:
         name = "mask_loss" if levels and "mask_loss" in metrics else facts.metric
         kept = facts.summary["kept_step"] if facts.settings["keep_best"] else None
         points = [(line["step"], line["valid"][name]) for line in checks]
-        figures["Validation"] = plots.curve(points, name, kept, levels)
+        figures["Validation"] = plots.curve(points, title(name), kept, levels)
 
     extras: dict[str, Any] = {}
     if facts.task == "classify":
@@ -57,7 +58,8 @@ def write_card(folder: Path, facts: RunFacts) -> None:
 
 
 def _render(template: str, path: Path, facts: RunFacts, **values: Any) -> None:
-    scores, classes = tables.scores(facts), tables.classes(facts.metrics)
+    scores, classes = tables.scores(facts), label_scores(facts.metrics)
+    values["settings"] = [[title(name), value] for name, value in facts.settings.items()]
     write_page(template, path, run=facts, scores=scores, classes=classes, **values)
 
 
@@ -76,7 +78,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"figure": _figure, "duration": duration}
+    environment.filters |= {"figure": _figure, "duration": duration, "worded": title}
     return environment
 
 

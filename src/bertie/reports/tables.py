@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from bertie.formats.labels import sorted_names
-from bertie.formats.records import Span
 from bertie.reports.facts import RunFacts
-from bertie.tasks.base import Metrics, Mistake
+from bertie.reports.wording import overall_scores
+from bertie.tables.labels import sorted_names
+from bertie.tables.records import Span
+from bertie.tasks.base import Mistake
 
 _PART_TITLES = {
     "valid_before": "before",
@@ -26,22 +27,13 @@ _EXCERPT = 700  # characters
 def scores(facts: RunFacts) -> tuple[list[str], list[list[Any]]]:
     """The columns' titles, and a row for each overall metric."""
     parts = {key: facts.summary[key] for key in _PART_TITLES if key in facts.summary}
-    parts = parts or {"training": facts.metrics}
     titles = _PART_TITLES | ({"valid": "after"} if "valid_before" in parts else {})
-    names = dict.fromkeys(name for metrics in reversed(parts.values()) for name in metrics)
-    overall = [name for name in names if "/" not in name and name != "optimistic"]
-    return (
-        [titles[key] + " (optimistic)" * bool(m.get("optimistic")) for key, m in parts.items()],
-        [[name, *(metrics.get(name) for metrics in parts.values())] for name in overall],
-    )
-
-
-def classes(metrics: Metrics) -> list[list[Any]]:
-    """The weakest first."""
-    names = [key.removeprefix("f1/") for key in metrics if key.startswith("f1/")]
-    keys = ("precision", "recall", "f1", "support")
-    rows = [[name, *(metrics[f"{key}/{name}"] for key in keys)] for name in names]
-    return sorted(rows, key=lambda row: row[3])
+    columns = {}
+    for key, metrics in (parts or {"training": facts.metrics}).items():
+        heading = f"{titles[key]} (optimistic)" if metrics.get("optimistic") else titles[key]
+        columns[heading] = overall_scores(metrics)
+    names = dict.fromkeys(name for column in reversed(columns.values()) for name in column)
+    return list(columns), [[name, *(c.get(name) for c in columns.values())] for name in names]
 
 
 def confusions(gold: Sequence[str], guessed: Sequence[str]) -> dict[str, Any]:
@@ -96,9 +88,10 @@ def _excerpt(text: str, spans: Sequence[Span], focus: int) -> list[tuple[str, Sp
     """Parts with their spans. An unmarked part has None."""
     place = 0 if len(text) <= _EXCERPT else max(focus - _EXCERPT // 3, 0)
     end = place + _EXCERPT
-    parts: list[tuple[str, Span | None]] = [("…" * (place > 0), None)]
+    parts: list[tuple[str, Span | None]] = [("…" if place else "", None)]
     for span in sorted(spans):
         if place <= span.start < end:
             parts += [(text[place : span.start], None), (text[span.start : span.end], span)]
             place = span.end
-    return [*parts, (text[place:end] + "…" * (max(place, end) < len(text)), None)]
+    ending = "…" if max(place, end) < len(text) else ""
+    return [*parts, (text[place:end] + ending, None)]

@@ -13,13 +13,13 @@ from fastapi.responses import HTMLResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from bertie.formats.records import Record
-from bertie.predictor import Predictor, decode_all
+from bertie.inference.predictor import Predictor, decode_all
 from bertie.serving import shapes
 from bertie.serving.batcher import Batcher, Computed, Job
 from bertie.serving.gate import Gate, Metrics
 from bertie.serving.refusals import RefusalError, json_response
 from bertie.serving.service import EMBED, Service, as_batch
+from bertie.tables.records import Record
 from bertie.tasks.base import Prediction
 from bertie.tasks.pretrained import MASK
 

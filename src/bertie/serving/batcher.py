@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bertie.formats.records import Record
+from bertie.inference.predictor import Predictor
 from bertie.notes import logger
-from bertie.predictor import Predictor
 from bertie.serving.refusals import RefusalError
-from bertie.tasks.base import Arrays, Encoded
+from bertie.tables.records import Record
+from bertie.tasks.base import Encoded, Results
 
 # A round takes no more than this, so that a short request does not wait for a whole long queue.
 _ROUND_CHARACTERS = 30_000
@@ -23,7 +23,7 @@ _PATIENCE_SHARE, _MOST_PATIENCE = 0.4, 0.05  # of the last round; seconds
 
 class Computed(NamedTuple):
     items: Sequence[Encoded]
-    results: Sequence[Sequence[Arrays]]
+    results: Results
 
     @property
     def tokens(self) -> int:

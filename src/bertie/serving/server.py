@@ -11,10 +11,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from bertie.errors import InputError
-from bertie.folder import ModelFolder
+from bertie.folders.folder import ModelFolder
+from bertie.inference.model import Model
 from bertie.notes import logger, note, warn
 from bertie.settings import PathLike, ServeSettings
-from bertie.workflows.model import Model
 
 _NEEDED = {
     "fastapi": "fastapi",

@@ -5,17 +5,22 @@ from dataclasses import fields, replace
 from typing import Any
 
 from bertie.errors import InputError
-from bertie.folder import ModelFolder
-from bertie.formats.records import Record
-from bertie.predictor import Predictor
+from bertie.folders.folder import ModelFolder
+from bertie.inference.inputs import Inputs
+from bertie.inference.model_tasks import (
+    apply_settings,
+    embedding_task,
+    pretrained_task,
+    trained_task,
+)
+from bertie.inference.predictor import Predictor
+from bertie.inference.runners import Runners
 from bertie.serving.refusals import RefusalError
 from bertie.settings import EmbedSettings, InferenceSettings, ReadSettings, ServeSettings
+from bertie.tables.records import Record
 from bertie.tasks.base import Task
 from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pretrained import PRETRAINED_TASKS, has_mask
-from bertie.workflows.heads import adjusted, embedding_task, pretrained_task, trained_task
-from bertie.workflows.inputs import Inputs
-from bertie.workflows.runners import Runners
 
 EMBED = "embed"
 _INFER_ALL = ReadSettings()
@@ -30,7 +35,7 @@ class Service:
         exported_for = (folder.exported or {}).get("task")
         tasks: list[Task] = []
         if trained is not None and exported_for != EMBED:
-            tasks.append(adjusted(trained, options, folder))
+            tasks.append(apply_settings(trained, options, folder))
         elif exported_for in (None, EMBED):
             shared = {
                 field.name: getattr(options, field.name) for field in fields(InferenceSettings)
@@ -41,7 +46,7 @@ class Service:
             is_of_use = not (folder.config.causal and head == WORDS)
             if trained is None and is_of_use and runners.has_head(head):
                 task = pretrained_task(folder, name, [])
-                tasks.append(adjusted(task, replace(options, long_text=None), folder))
+                tasks.append(apply_settings(task, replace(options, long_text=None), folder))
         self.predictors = {task.name: runners.predictor(task, options) for task in tasks}
         self.task = tasks[0]
 
@@ -78,7 +83,7 @@ class Service:
                 name = (
                     "next-sentence" if judges and "next-sentence" in pretrained else pretrained[0]
                 )
-            self.predictors[name].task.accept(records, "the request")
+            self.predictors[name].task.check_records(records, "the request")
         except InputError as error:
             raise RefusalError(
                 422, f"{error} Over HTTP, a pair is [a, b], and a batch is [[a], [b]]."

@@ -7,12 +7,13 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from bertie.batch import Array
+from bertie.folders.tokenizer import Tokenizer
+from bertie.scoring.calibration import sigmoid, softmax
 from bertie.serving.batcher import Computed
 from bertie.serving.refusals import RefusalError
-from bertie.tasks.base import Prediction, Task, sigmoid, softmax
+from bertie.tasks.base import Prediction, Task
 from bertie.tasks.embed import unit_length
 from bertie.tasks.pooled import mean_logits
-from bertie.tokenizer import Tokenizer
 
 
 class Request(BaseModel):
@@ -108,28 +109,19 @@ def openai_embeddings(matrix: Array, encoding: str, model: str, tokens: int) -> 
     }
 
 
-def tokens(
-    texts: list[str], tokenizer: Tokenizer, with_markers: bool
-) -> list[list[dict[str, Any]]]:
-    def marker(index: int) -> list[dict[str, Any]]:
-        entry = {
-            "id": index,
-            "text": tokenizer.token(index),
-            "special": True,
-            "start": None,
-            "stop": None,
-        }
-        return [entry] * with_markers
-
-    return [
-        marker(tokenizer.cls_id)
-        + [
+def tokens(texts: list[str], tokenizer: Tokenizer, special: bool) -> list[list[dict[str, Any]]]:
+    first, last = (
+        {"id": index, "text": tokenizer.token(index), "special": True, "start": None, "stop": None}
+        for index in (tokenizer.cls_id, tokenizer.sep_id)
+    )
+    lists: list[Any] = []
+    for text, pieces in zip(texts, tokenizer.pieces(texts), strict=True):
+        own = [
             {"id": index, "text": text[start:stop], "special": False, "start": start, "stop": stop}
             for index, (start, stop) in zip(pieces.ids, pieces.offsets, strict=True)
         ]
-        + marker(tokenizer.sep_id)
-        for text, pieces in zip(texts, tokenizer.pieces(texts), strict=True)
-    ]
+        lists.append([first, *own, last] if special else own)
+    return lists
 
 
 def hub_answer(task: Task, text: str, prediction: Prediction, top_k: int | None) -> Any:

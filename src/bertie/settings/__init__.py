@@ -9,6 +9,7 @@ from bertie.settings.pretraining import (
     VocabSettings,
 )
 from bertie.settings.running import (
+    MODEL_HELP,
     PAIRED_FORMATS,
     CheckSettings,
     Column,
@@ -31,6 +32,7 @@ from bertie.settings.training import FinetuneSettings, Precision, TrainSettings
 
 __all__ = [
     "MASKING",
+    "MODEL_HELP",
     "PAIRED_FORMATS",
     "SHAPE",
     "CheckSettings",

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Literal
 
 from bertie.errors import InputError
-from bertie.settings.base import flag, number
-from bertie.settings.running import PAIRED_FORMATS, CorpusSettings, InputFormat
+from bertie.settings.base import flag, option, setting
+from bertie.settings.running import PAIRED_FORMATS, CorpusSettings, InputFormat, OutputSettings
 from bertie.settings.training import TrainSettings
 
 Recipe = Literal["default", "paper", "roberta", "wettig", "cramming", "albert"]
@@ -22,57 +22,55 @@ MASKING = ("mask_rate", "mask_mix", "whole_word_masking", "masks")
 
 
 @dataclass(frozen=True, kw_only=True)
-class VocabSettings(CorpusSettings):
-    vocab_size: int = number(30522, least=64)
-    cased: bool = False
-    overwrite: bool = False
+class VocabSettings(OutputSettings, CorpusSettings):
+    vocab_size: int = option("The most pieces.", 30522, ge=64)
+    cased: bool = option("Keep capitals and accents.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrepareSettings(CorpusSettings):
-    vocab: str | Path | None = None
-    valid_share: float | None = number(least=0, most=0.5)
-    overwrite: bool = False
+class PrepareSettings(OutputSettings, CorpusSettings):
+    vocab: str | Path | None = option("A model, or a folder from vocab. By default, base's.")
+    valid_share: float | None = setting("The share of documents to hold out.", ge=0, le=0.5)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PretrainSettings(PrepareSettings, TrainSettings):
-    model: str | Path | None = None
-    size: str | None = None
-    recipe: Recipe = "default"
-    architecture: Recipe | None = None  # take it from this recipe instead
+class PretrainSettings(TrainSettings, PrepareSettings):
+    heading = "Pre-training"
+    size: str | None = option("tiny, mini, small, medium, base (the default) or large.")
+    recipe: Recipe = option("An architecture and a way to train.", "default")
+    architecture: Recipe | None = option("Take the architecture from another recipe.")
 
-    num_hidden_layers: int | None = number(least=1)
-    hidden_size: int | None = number(least=1)
-    num_attention_heads: int | None = number(least=1)
-    intermediate_size: int | None = number(least=1)
-    initializer_range: float | None = number(above=0, below=1)
-    pre_norm: bool | None = None
-    gated_feed_forward: bool | None = None
-    linear_biases: bool | None = None
-    sinusoidal_positions: bool | None = None
-    shared_layers: bool | None = None
-    embedding_size: int | None = number(least=0)  # 0 for no factorising
-    mlm_transform: bool | None = None
+    num_hidden_layers: int | None = setting("Changes the size's depth.", ge=1)
+    hidden_size: int | None = setting("Changes the size's width.", ge=1)
+    num_attention_heads: int | None = setting("Changes the size's heads.", ge=1)
+    intermediate_size: int | None = setting("Changes the feed-forward width.", ge=1)
+    initializer_range: float | None = setting("The deviation of the first weights.", gt=0, lt=1)
+    pre_norm: bool | None = setting("A norm before each sublayer, and one at the end.")
+    gated_feed_forward: bool | None = setting("Half of the feed-forward width gates the rest.")
+    linear_biases: bool | None = setting("Whether the dense layers have biases.")
+    sinusoidal_positions: bool | None = setting("Fixed waves in place of a learned table.")
+    shared_layers: bool | None = setting("One layer's weights at every depth.")
+    embedding_size: int | None = setting("Narrower embeddings; 0 for the hidden size.", ge=0)
+    mlm_transform: bool | None = setting("Whether a dense layer precedes the vocabulary.")
 
-    max_tokens: int | None = number(least=1)
-    max_minutes: float | None = number(above=0)
-    batch_tokens: int | None = number(least=1)
-    batch_ramp: float | None = number(least=0, most=1)
-    lengths: list[int] | None = None
-    length_shares: list[float] | None = None
-    snapshots: list[float] | None = None
+    max_tokens: int | None = option("Stop after so many tokens.", ge=1)
+    max_minutes: float | None = option("Fit the schedule into this time.", gt=0)
+    batch_tokens: int | None = setting("The batch in tokens.", ge=1)
+    batch_ramp: float | None = setting("The share of the run in which the batch grows.", ge=0, le=1)
+    lengths: list[int] | None = setting("The sequence length of each phase.")
+    length_shares: list[float] | None = setting("Each phase's share of the budget.")
+    snapshots: list[float] | None = setting("Shares of the budget at which to save a model.")
 
-    objective: Literal["masked", "left-to-right"] | None = None
-    sentence_loss: Literal["nsp", "sop", "none"] | None = None
-    input_format: InputFormat | None = None
-    short_share: float | None = number(least=0, most=1)
-    mask_rate: float | None = number(above=0, below=1)
-    mask_mix: list[float] | None = None
-    whole_word_masking: bool | None = None
-    masks: Literal["fresh", "static"] | None = None
-    dupe_factor: int = number(10, least=1)
-    max_examples: int | None = number(least=1)
+    objective: Literal["masked", "left-to-right"] | None = option("What is predicted.")
+    sentence_loss: Literal["nsp", "sop", "none"] | None = option("Next sentence, or their order.")
+    input_format: InputFormat | None = option("What an example is.")
+    short_share: float | None = setting("How often a document gets a shorter length.", ge=0, le=1)
+    mask_rate: float | None = option("The share of tokens to predict.", gt=0, lt=1)
+    mask_mix: list[float] | None = setting("Shares of [MASK], a random token and the same token.")
+    whole_word_masking: bool | None = option("Select whole words.")
+    masks: Literal["fresh", "static"] | None = setting("Whether masks repeat.")
+    dupe_factor: int = setting("Copies of the static masks.", 10, ge=1)
+    max_examples: int | None = setting("How many held-out examples to score.", ge=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,8 +104,8 @@ class PretrainSettings(PrepareSettings, TrainSettings):
             )
         if self.short_share and layout not in (None, "segment-pairs", "document-sentences"):
             raise InputError(f"short_share does not apply to {layout}. Leave it out.")
-        for name in MASKING if self.objective == "left-to-right" else ():
-            if getattr(self, name) is not None:
+        for name in MASKING:
+            if self.objective == "left-to-right" and getattr(self, name) is not None:
                 raise InputError(f"A left-to-right model masks nothing. Leave out {flag(name)}.")
 
 

@@ -2,35 +2,39 @@
 
 import codecs
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from bertie.errors import InputError
-from bertie.settings.base import Settings, number
+from bertie.settings.base import Settings, option, setting
 
 Column = str | int  # a name, or a number from 1
+Columns = Column | list[Column]
 LongText = Literal["cut", "head-tail", "windows"]
 InputFormat = Literal[
     "segment-pairs", "sentence-pairs", "full-sentences", "document-sentences", "packed"
 ]
 PAIRED_FORMATS = ("segment-pairs", "sentence-pairs")
 Pooling = Literal["cls", "mean", "max", "none", "words"]
+MODEL_HELP = "A folder, a Hub name, or tiny, minilm, base, base-cased, multilingual or large."
+LAYERS_HELP = "The layers to read, as in --layers=-1,-2. 0 is the embeddings."
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadSettings(Settings):
-    """How to read a file."""
-
-    task: str | None = None
-    text: Column | list[Column] | None = None
-    text_pair: Column | None = None
-    label: Column | list[Column] | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    header: bool | None = None
-    sheet: Column | None = None
-    skip_bad_rows: bool = False
+    heading = "Reading a file (inferred where it leaves no doubt)"
+    task: str | None = option(
+        "classify, multilabel, regress, tag, qa or choice; or fill-mask or next-sentence."
+    )
+    text: Columns | None = option("The text's column: a name or number. Repeat it to join columns.")
+    text_pair: Column | None = option("The second text's column.")
+    label: Columns | None = option("The label's column. Repeat it for 0/1 columns, one a label.")
+    encoding: str | None = option("Such as utf-8 or cp1252.")
+    delimiter: str | None = option("One character, or tab.", shown="CHAR")
+    header: bool | None = option("Whether the first row names the columns.")
+    sheet: Column | None = option("A workbook's sheet: a name or a number.")
+    skip_bad_rows: bool = option("Leave out bad rows, and count them.", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,14 +51,18 @@ class ReadSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(Settings):
-    """How to run a model."""
+class OutputSettings(Settings):
+    overwrite: bool = option("Replace what is in --out.", False)
 
-    device: str = "auto"
-    token_budget: int | None = number(least=1)
-    max_length: int | None = number(least=8)
-    long_text: LongText | None = None
-    stride: int | None = number(least=1)
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(Settings):
+    heading = "Running the model"
+    device: str = option("auto, cpu, mps, cuda or cuda:N.", "auto")
+    token_budget: int | None = option("The most tokens in one pass.", ge=1)
+    max_length: int | None = option("The most tokens in a sequence.", ge=8)
+    long_text: LongText | None = option("What to do with a longer text.")
+    stride: int | None = option("Tokens from one window to the next.", ge=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,9 +74,9 @@ class RunSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceSettings(RunSettings):
-    runtime: Literal["auto", "torch", "onnx"] = "auto"
-    int8: bool = False
-    threads: int | None = number(least=1)
+    runtime: Literal["auto", "torch", "onnx"] = option("The engine.", "auto")
+    int8: bool = option("Quicker on a CPU, and slightly less exact.", False)
+    threads: int | None = option("For ONNX Runtime. By default, the CPU quota.", ge=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,78 +87,87 @@ class InferenceSettings(RunSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(ReadSettings, InferenceSettings):
-    always_answer: bool | None = None
-    no_answer_threshold: float | None = None
-    max_answer_length: int | None = number(least=1)
-    document_context: bool | None = None
-    review_below: float | None = number(least=0, most=1)
+class FlaggingSettings(InferenceSettings):
+    review_below: float | None = option("Flag rows up to this score for review.", ge=0, le=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckSettings(ReadSettings):
-    model: str | Path | None = None
-    max_length: int | None = number(least=8)
+class DecodingSettings(Settings):
+    heading = "Tags and answers"
+    document_context: bool | None = option("Tag each sentence amid its document.")
+    max_answer_length: int | None = setting("The most pieces in an answer.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(DecodingSettings, FlaggingSettings, ReadSettings):
+    always_answer: bool | None = option("Never abstain from answering.")
+    no_answer_threshold: float | None = option("Abstain above these null odds.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PredictSettings(EvaluateSettings):
-    top_k: int | None = number(least=1)
+    heading = "Options"
+    top_k: int | None = option("How many of the best to list.", ge=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedSettings(ReadSettings, InferenceSettings):
-    pooling: Pooling | None = None
-    layers: list[int] | None = None
-    combine: Literal["join", "sum"] = "join"
-    normalize: bool | None = None
-    format: Literal["bertie", "original"] = "bertie"
+class CheckSettings(ReadSettings):
+    heading = "Options"
+    model: str | Path | None = option(MODEL_HELP, shown="MODEL")
+    max_length: int | None = option("The most tokens in a sequence.", ge=8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedSettings(InferenceSettings, ReadSettings):
+    heading = "The vectors"
+    pooling: Pooling | None = option("One vector a text, a token (none) or a word.")
+    layers: list[int] | None = option(LAYERS_HELP)
+    combine: Literal["join", "sum"] = option("How to combine layers.", "join")
+    normalize: bool | None = option("Scale vectors to length 1.")
+    format: Literal["bertie", "original"] = option("Ours, or extract_features.py's.", "bertie")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusSettings(ReadSettings):
-    """How to read raw text."""
-
-    lines: Literal["sentences", "paragraphs", "wrapped"] | None = None
-    documents: Literal["blank-line", "line", "file"] | None = None
-    language: str = "en"
+    lines: Literal["sentences", "paragraphs", "wrapped"] | None = option("What a file's lines are.")
+    documents: Literal["blank-line", "line", "file"] | None = option("Where a document ends.")
+    language: str = option("For splitting sentences.", "en", shown="CODE")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorpusEvaluateSettings(CorpusSettings, InferenceSettings):
-    max_examples: int | None = number(least=1)
-    input_format: InputFormat | None = None
+class CorpusEvaluateSettings(InferenceSettings, CorpusSettings):
+    max_examples: int | None = option("How many of a corpus's examples to score.", ge=1)
+    input_format: InputFormat | None = setting("What an example is.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class InspectSettings(ReadSettings):
-    without: list[Literal["skips", "feed-forward"]] | None = None
-    max_examples: int = number(32, least=1)
-    max_length: int = number(128, least=8)
+    heading = "Options"
+    without: list[Literal["skips", "feed-forward"]] | None = option("The parts to switch off.")
+    max_examples: int = option("How many texts to measure.", 32, ge=1)
+    max_length: int = option("The most tokens in a sequence.", 128, ge=8)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings(ReadSettings):
-    int8: bool = False
-    max_loss: float = number(0.01, least=0, most=1)
-    overwrite: bool = False
+class ExportSettings(OutputSettings, ReadSettings):
+    int8: bool = option("Quicker on a CPU, and slightly less exact.", False)
+    max_loss: float = option("How much of its score --check may find lost.", 0.01, ge=0, le=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertSettings(Settings):
-    task: Literal["classify", "multilabel", "regress", "tag"] | None = None
-    labels: list[str] | None = None
-    cased: bool | None = None
-    overwrite: bool = False
+class ConvertSettings(OutputSettings):
+    task: Literal["classify", "multilabel", "regress", "tag"] | None = option("What its head does.")
+    labels: list[str] | None = option("The head's labels, in order.")
+    cased: bool | None = option("By default, what the vocabulary shows.", shown="--uncased")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeSettings(InferenceSettings):
-    host: str = "127.0.0.1"
-    port: int = number(8080, least=0, most=65535)
-    api_key: str | None = field(default=None, repr=False)
-    review_below: float | None = number(least=0, most=1)
-    max_body_bytes: int = number(2_000_000, least=1)
-    max_inputs: int = number(256, least=1)  # in one request
-    max_request_tokens: int = number(131_072, least=1)
-    max_queue: int = number(1024, least=1)  # inputs that wait, over all requests
+class ServeSettings(FlaggingSettings):
+    heading = "The server"
+    host: str = option("The address to listen on.", "127.0.0.1", shown="ADDRESS")
+    port: int = option("0 takes a free one.", 8080, ge=0, le=65535)
+    api_key: str | None = option("Require this bearer token.", shown="KEY", env="BERTIE_API_KEY")
+    max_body_bytes: int = option("The largest request.", 2_000_000, ge=1)
+    max_inputs: int = option("The most inputs in one request.", 256, ge=1)
+    max_request_tokens: int = setting("The most tokens in one request.", 131_072, ge=1)
+    max_queue: int = option("The most inputs that may wait.", 1024, ge=1)

@@ -4,54 +4,60 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from bertie.settings.base import number
-from bertie.settings.running import ReadSettings, RunSettings
+from bertie.settings.base import option, setting
+from bertie.settings.running import (
+    LAYERS_HELP,
+    MODEL_HELP,
+    DecodingSettings,
+    OutputSettings,
+    ReadSettings,
+    RunSettings,
+)
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(RunSettings):
-    """What all training shares. The recipe fills in whatever is None."""
-
-    epochs: float | None = number(above=0)
-    max_steps: int | None = number(least=1)
-    lr: float | None = number(above=0, most=1)
-    batch_size: int | None = number(least=1)
-    seed: int = number(0, least=0)
-    warmup: float | None = number(least=0, most=1)
-    schedule: Literal["linear", "triangle", "cosine"] | None = None
-    weight_decay: float | None = number(least=0)
-    clip_norm: float | None = number(least=0)
-    beta1: float | None = number(least=0, below=1)
-    beta2: float | None = number(least=0, below=1)
-    epsilon: float | None = number(above=0)
-    bias_correction: bool | None = None
-    dropout: float | None = number(least=0, below=1)
-    validate_every: int | None = number(least=1)
-    precision: Precision = "auto"
-    compile: bool = False
-    checkpoint_activations: bool = False
-    save_every: int | None = number(least=1)
-    tensorboard: bool = False
-    report: bool = True
-    resume: bool = False
-    overwrite: bool = False
+class TrainSettings(RunSettings, OutputSettings):
+    heading = "Training (the recipe sets the rest)"
+    model: str | Path | None = option(MODEL_HELP, shown="MODEL")
+    epochs: float | None = option("Passes over the data.", gt=0)
+    max_steps: int | None = option("Optimiser steps.", ge=1)
+    lr: float | None = option("The peak learning rate.", shown="RATE", gt=0, le=1)
+    batch_size: int | None = option("Examples in an optimiser step.", ge=1)
+    seed: int = option("Decides every random choice.", 0, ge=0)
+    warmup: float | None = setting("The share of the run in which the rate rises.", ge=0, le=1)
+    schedule: Literal["linear", "triangle", "cosine"] | None = setting("How the rate falls.")
+    weight_decay: float | None = setting("Adam's decoupled decay.", ge=0)
+    clip_norm: float | None = setting("The largest norm of a gradient; 0 for any.", ge=0)
+    beta1: float | None = setting("Adam's memory of gradients.", ge=0, lt=1)
+    beta2: float | None = setting("Adam's memory of their squares.", ge=0, lt=1)
+    epsilon: float | None = setting("Adam's guard against dividing by 0.", gt=0)
+    bias_correction: bool | None = setting("Whether Adam corrects its first steps.")
+    dropout: float | None = setting("Replaces the model's own rates.", ge=0, lt=1)
+    validate_every: int | None = setting("Steps between validations.", ge=1)
+    precision: Precision = option("The arithmetic of training.", "auto")
+    compile: bool = option("Use torch.compile. It starts slowly.", False)
+    checkpoint_activations: bool = option("Use less memory and more time.", False)
+    save_every: int | None = option("Steps between checkpoints. By default, ten minutes.", ge=1)
+    tensorboard: bool = option("Also log for TensorBoard.", False)
+    report: bool = setting("Whether to write report.html.", True)
+    resume: bool = option("Go on from the checkpoint in --out.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(ReadSettings, TrainSettings):
-    model: str | Path | None = None
-    recipe: Literal["default", "paper"] = "default"
-    valid_share: float | None = number(least=0, most=0.5)
-    patience: int | None = number(least=0)
-    freeze: int | None = number(least=0)
-    class_weights: bool = False
-    min_precision: float | None = number(above=0, below=1)
-    calibrate: bool | None = None
-    baseline: bool = True
-    head: Literal["linear", "bilstm"] | None = None
-    layers: list[int] | None = None
-    combine: Literal["join", "sum", "weighted"] | None = None
-    document_context: bool | None = None
-    max_answer_length: int | None = number(least=1)
+class FinetuneSettings(DecodingSettings, TrainSettings, ReadSettings):
+    heading = "Fine-tuning"
+    recipe: Literal["default", "paper"] = option("The default needs no tuning.", "default")
+    valid_share: float | None = setting("The share of rows to hold out.", ge=0, le=0.5)
+    patience: int | None = setting("Validations without a gain before stopping.", ge=0)
+    freeze: int | None = option("Freeze the embeddings and the lowest N layers.", ge=0)
+    class_weights: bool = option("Make every class count the same.", False)
+    min_precision: float | None = option(
+        "Flag rows for review, so that this share of the rest is right.", gt=0, lt=1
+    )
+    calibrate: bool | None = setting("Whether to fit a temperature to the validation rows.")
+    baseline: bool = setting("Whether to score a TF-IDF model too.", True)
+    head: Literal["linear", "bilstm"] | None = option("A BiLSTM freezes the encoder by default.")
+    layers: list[int] | None = option(LAYERS_HELP)
+    combine: Literal["join", "sum", "weighted"] | None = option("How to combine layers.")

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bertie.config import EncoderConfig
 from bertie.errors import InputError
-from bertie.folder import ModelFolder
+from bertie.folders.config import EncoderConfig
+from bertie.folders.folder import ModelFolder
 from bertie.settings import FinetuneSettings, PretrainSettings
 from bertie.studies.definition import Definition, Table, within
-from bertie.workflows.finetune import with_freezing
-from bertie.workflows.pretrain import settled
-from bertie.workflows.pretrain_recipes import overridden
+from bertie.workflows.finetune.setup import with_freezing
+from bertie.workflows.pretrain.recipes import overridden
+from bertie.workflows.pretrain.workflow import resolve_recipe
 
 CONTROL = "no pre-training"
 _OURS = ("seed", "model", "vocab", "resume", "overwrite", "snapshots")
@@ -103,7 +103,7 @@ def _arm(
         pretrain, finetune = overridden(pretrain, own_pretrain), overridden(finetune, own_finetune)
     config = given
     if config is None:
-        options, config = settled(PretrainSettings.of(pretrain))
+        options, config = resolve_recipe(PretrainSettings.of(pretrain))
         has_batch = options.batch_size or options.batch_tokens
         if not (options.max_tokens or options.max_minutes or (options.max_steps and has_batch)):
             raise InputError("It has no budget. Give the study tokens or minutes.")

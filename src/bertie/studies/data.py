@@ -12,18 +12,18 @@ from typing import Any
 
 from bertie.corpus.reading import RawCorpus, as_sources
 from bertie.corpus.shards import MANIFEST, Corpus
+from bertie.datasets.reading import read_for, read_labelled
 from bertie.errors import InputError
-from bertie.folder import ModelFolder, load_tokenizer
+from bertie.folders.folder import ModelFolder, load_tokenizer
+from bertie.inference.corpus_scoring import prepared_corpus
 from bertie.notes import note
 from bertie.settings import CorpusSettings, FinetuneSettings, PathLike
 from bertie.studies.arms import Arm, refuse_own_settings
 from bertie.studies.definition import Definition, Table, within
 from bertie.tasks.base import TrainableTask, check_layers
-from bertie.tasks.reading import read_for, read_labelled
-from bertie.workflows.corpus_scoring import prepared_corpus
-from bertie.workflows.finetune import task_for
+from bertie.training.run import digest
+from bertie.workflows.finetune.setup import task_of_data
 from bertie.workflows.prepare import DEFAULT_VOCABULARY, prepare, vocab
-from bertie.workflows.run import digest
 
 _CHARACTERS_A_TOKEN = 3.5
 
@@ -67,14 +67,15 @@ def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downs
                 raise InputError("Each needs two files, train and test.")
         train, test = Path(entry["train"]).expanduser(), Path(entry["test"]).expanduser()
         kind, data = read_labelled(train, options)
-        task = task_for(kind, data, options)
-        task.accept(read_for(kind, test, options, data.columns).records, str(test))
+        task = task_of_data(kind, data, options)
+        task.check_records(read_for(kind, test, options, data.columns).records, str(test))
         for arm in arms:
             with within(f"the arm {arm.name!r} on {train}"):
                 own = FinetuneSettings.of(arm.finetuning(settings))
                 check_layers(task.with_head(own).outputs(arm.config)[0].layers, arm.config)
         name = str(entry.get("name") or _name_of(train))
-        name += f" {len(found) + 1}" * any(other.name == name for other in found)
+        if any(other.name == name for other in found):
+            name += f" {len(found) + 1}"
         characters = sum(record.characters for record in data.records) / len(data.records)
         content = fingerprint(file_digest(train), file_digest(test))
         tokens = 2 + characters / _CHARACTERS_A_TOKEN

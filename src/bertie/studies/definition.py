@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from bertie.errors import InputError, listed, suggestion
-from bertie.hub import SHORT_NAMES
+from bertie.folders.hub import SHORT_NAMES
 from bertie.settings import PathLike, Settings, read_toml
-from bertie.settings.base import number
-from bertie.workflows.pretrain_recipes import overridden
+from bertie.settings.base import setting
+from bertie.workflows.pretrain.recipes import overridden
 
 Table = dict[str, Any]
 
@@ -39,15 +39,15 @@ class Published(Settings):
 class Definition(Settings):
     title: str | None = None
     about: str = ""
-    seeds: int = number(3, least=1)
-    tokens: int | float | None = number(least=1)
-    minutes: float | None = number(above=0)
+    seeds: int = setting("How many runs of each arm.", 3, ge=1)
+    tokens: int | float | None = setting("The budget of each run.", ge=1)
+    minutes: float | None = setting("The budget of each run, in place of tokens.", gt=0)
     checkpoints: list[float] | None = None
     control: bool = True
     model: str | None = None  # start every arm from this, and pre-train nothing
     corpus: str | list[str] | None = None
     vocab: str | None = None
-    vocab_size: int | None = number(least=64)
+    vocab_size: int | None = setting("Train a vocabulary of this size on the corpus.", ge=64)
     cased: bool = False
     reading: Table = field(default_factory=dict)
     pretrain: Table = field(default_factory=dict)
@@ -99,7 +99,7 @@ def read_study(study: PathLike, scale: str | None, changes: Mapping[str, Any]) -
         raise InputError(f"There is no scale {scale!r}. Choose from {listed(usual | scales)}.")
 
     def at(name: str | None, *last: Mapping[str, Any]) -> Definition:
-        first = [usual.get(name or "", {}), stored][:: -1 if name == "smoke" else 1]
+        first = [stored, usual["smoke"]] if name == "smoke" else [usual.get(name or "", {}), stored]
         merged = reduce(_merged, (*first, scales.get(name, {}), *last))
         with within(f"{path.name}{f', at the scale {name}' if name else ''}"):
             return Definition.of(merged)

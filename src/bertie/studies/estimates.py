@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bertie.config import EncoderConfig
+from bertie.folders.config import EncoderConfig
 from bertie.nn.device import pick_device
 from bertie.nn.encoder import Encoder
 from bertie.nn.precision import autocast, pick_precision
@@ -15,10 +15,10 @@ from bertie.settings import FinetuneSettings, PretrainSettings
 from bertie.studies.data import Downstream
 from bertie.studies.definition import Table
 from bertie.studies.runs import Trial, read_result
-from bertie.workflows.finetune import with_freezing
-from bertie.workflows.pretrain import settled
-from bertie.workflows.pretrain_plan import operations_a_token, phase_shares
-from bertie.workflows.recipes import plan_finetuning
+from bertie.workflows.finetune.recipes import plan_finetuning
+from bertie.workflows.finetune.setup import with_freezing
+from bertie.workflows.pretrain.plan import operations_a_token, phase_shares
+from bertie.workflows.pretrain.workflow import resolve_recipe
 
 _OVERHEAD_SECONDS = 3  # reading, scoring and saving, for each run
 
@@ -46,7 +46,7 @@ def estimates(
         tokens = seconds = size = 0.0
         if arm.pretrain is not None and is_new(trial.key):
             tokens, seconds = _pretraining(
-                settled(PretrainSettings.of(arm.pretrain))[0], config, rate
+                resolve_recipe(PretrainSettings.of(arm.pretrain))[0], config, rate
             )
             size = 4 * _parameters(config) * len(trial.checkpoints)
         for share in trial.checkpoints:

@@ -8,16 +8,16 @@ from pathlib import Path
 from bertie.corpus.shards import Corpus
 from bertie.errors import DivergedError, InputError, NotFiniteError
 from bertie.files import read_json_object, write_json
-from bertie.folder import ModelFolder, write_folder
+from bertie.folders.folder import ModelFolder, write_folder
+from bertie.inference.model import Model
 from bertie.notes import note, warn
 from bertie.studies.arms import Arm
 from bertie.studies.data import Downstream, fingerprint
 from bertie.studies.definition import Definition, Table
 from bertie.training.group import Group
-from bertie.workflows.finetune import finetune
-from bertie.workflows.model import Model
-from bertie.workflows.pretrain import pretrain
-from bertie.workflows.run import snapshot_folder
+from bertie.training.run import snapshot_folder
+from bertie.workflows.finetune.workflow import finetune
+from bertie.workflows.pretrain.workflow import pretrain
 
 FORMAT_VERSION = 1
 FINISHED, DIVERGED = "finished", "diverged"
@@ -77,7 +77,8 @@ class Runs:
             row = {"arm": arm.name, **levels, "seed": trial.seed, "checkpoint": share}
             row |= {"status": model["status"], **model.get("checkpoints", {}).get(f"{share:g}", {})}
             remarks = list(model.get("warnings", ()))
-            for data in self.downstream if model["status"] == FINISHED else ():
+            tasks = self.downstream if model["status"] == FINISHED else []
+            for data in tasks:
                 result = self._finetuning(trial, share, data, folder)
                 row[f"{data.name} {data.task.metric}"] = result.get("score")
                 row["status"] = DIVERGED if result["status"] == DIVERGED else row["status"]
@@ -170,7 +171,7 @@ class Runs:
         return _at(folder, share)
 
     def _write_untrained(self, trial: Trial, folder: Path) -> None:
-        from bertie.workflows.pretraining import new_network
+        from bertie.workflows.pretrain.fitting import new_network
 
         config, tokenizer = trial.arm.config, self.start.tokenizer
         if isinstance(self.start, Corpus):

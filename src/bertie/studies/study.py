@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from bertie.config import EncoderConfig
 from bertie.corpus.shards import Corpus
 from bertie.errors import InputError, counted, listed
 from bertie.files import whole_file
-from bertie.folder import ModelFolder
+from bertie.folders.config import EncoderConfig
+from bertie.folders.folder import ModelFolder
 from bertie.notes import note
 from bertie.settings import PathLike, PretrainSettings, RunSettings
 from bertie.studies.arms import Arm, arms_of, check_spelling
@@ -19,8 +19,8 @@ from bertie.studies.data import Downstream, StudyCorpus, model_identity, read_do
 from bertie.studies.definition import Definition, StudyFile, Table, read_study, within
 from bertie.studies.outputs import PAGE, RESULTS, TABLE, write_outputs
 from bertie.studies.runs import FORMAT_VERSION, Runs, trials_of
-from bertie.training.group import joined_group
-from bertie.workflows.pretrain import require_suitable, settled
+from bertie.training.run import joined_group
+from bertie.workflows.pretrain.workflow import require_suitable, resolve_recipe
 
 _HELD_OUT_METRICS = ("mlm_loss", "lm_loss", "nsp_accuracy", "sop_accuracy")
 
@@ -71,7 +71,7 @@ def study(
         for arm in arms:
             if isinstance(start, Corpus) and arm.pretrain is not None:
                 with within(f"the arm {arm.name!r}"):
-                    require_suitable(start, settled(PretrainSettings.of(arm.pretrain))[0])
+                    require_suitable(start, resolve_recipe(PretrainSettings.of(arm.pretrain))[0])
         trials = list(trials_of(definition, arms, _source(definition, text)))
         group.on_main(lambda: _drop_table(out))
         runs, rows = Runs(out, start, data, device, group), []

@@ -5,21 +5,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
-import numpy as np
-
 from bertie.batch import Array, Example, TokenSequence
-from bertie.config import EncoderConfig
 from bertie.errors import InputError, ModelError
-from bertie.folder import OWN_MODEL_TYPE
-from bertie.formats.columns import choose_columns
-from bertie.formats.records import Dataset, Record, Span, Table
+from bertie.folders.config import EncoderConfig
+from bertie.folders.folder import OWN_MODEL_TYPE
+from bertie.folders.tokenizer import Tokenizer
 from bertie.outputs import Combine, Output
+from bertie.scoring.metrics import Metrics
+from bertie.sequences.windows import LengthLimit
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
-from bertie.tokenizer import Tokenizer
+from bertie.tables.columns import choose_columns
+from bertie.tables.records import Dataset, Record, Span, Table
 
 Prediction = dict[str, Any]
-Metrics = dict[str, Any]
-Arrays = Mapping[str, Array]
+Arrays = Mapping[str, Array]  # one sequence's outputs, by name
+Results = Sequence[Sequence[Arrays]]  # for each record, those of each of its sequences
 
 # The name of a task's output where it has one, stored as transformers' `classifier`.
 LOGITS = "logits"
@@ -57,14 +57,11 @@ class PaperSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task(ABC):
+class Task(LengthLimit, ABC):
     """All that is needed to run a model. The fields of a trained one are saved with it."""
 
     name: ClassVar[str]
     long_text_options: ClassVar[tuple[LongText, ...]] = ("cut", "head-tail", "windows")
-    max_length: int = 512
-    long_text: LongText = "cut"
-    stride: int | None = None
     top_k: int | None = None
 
     @classmethod
@@ -101,7 +98,7 @@ class Task(ABC):
         """The fewest tokens of a long text that a window may hold."""
         return self.max_length - 2
 
-    def accept(self, records: Sequence[Record], source: str) -> None:  # noqa: B027
+    def check_records(self, records: Sequence[Record], source: str) -> None:
         """Refuses records of the wrong shape, and matches their labels to the model's by name."""
 
     @abstractmethod
@@ -126,7 +123,7 @@ class TrainableTask(Task):
     metric: ClassVar[str]  # picks the best checkpoint
     answer_key: ClassVar[str]  # the part of a prediction that is scored
     default_model: ClassVar[str] = "base"
-    own_settings: ClassVar[tuple[str, ...]] = ()  # fine-tuning settings that only it takes
+    specific_settings: ClassVar[tuple[str, ...]] = ()  # fine-tuning settings that only it takes
     paper: ClassVar[PaperSettings] = PaperSettings()
     labels: tuple[str, ...] = ()
     head: str = "linear"
@@ -157,9 +154,12 @@ class TrainableTask(Task):
         }
         return cls(labels=labels, **values)
 
-    def to_config(self) -> dict[str, Any]:
+    def to_config(self, columns: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What config.json says of the task, and of the `columns` that it was trained on."""
         left_out = (*_NOT_OWN, *(_HEAD_FIELDS if self.has_plain_head else ()))
         own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
+        if columns is not None:
+            own["columns"] = dict(columns)
         return {
             "architectures": [self.architecture],
             "id2label": dict(enumerate(self.labels)),
@@ -178,7 +178,7 @@ class TrainableTask(Task):
         layers, combine = tuple(settings.layers or [-1]), settings.combine or "join"
         return replace(self, head=settings.head or "linear", layers=layers, combine=combine)
 
-    def headed(self, output: Output) -> tuple[Output, ...]:
+    def through_head(self, output: Output) -> tuple[Output, ...]:
         """The task's one output, read from its layers and through any BiLSTM."""
         if self.head == "bilstm":
             output = replace(output, mixer="pooled-bilstm" if output.mixer else "bilstm")
@@ -191,11 +191,11 @@ class TrainableTask(Task):
         check_layers(self.layers, config)
         self.outputs(config)
 
-    def continuing(self, earlier: "TrainableTask", config: EncoderConfig) -> Self | None:
+    def continuing(self, earlier: "TrainableTask | None", config: EncoderConfig) -> Self | None:
         """This task in the label order of an earlier model, if that one's head can be kept."""
-        unnamed = len(self.labels) == len(earlier.labels) == 1
-        if type(earlier) is not type(self):
+        if earlier is None or type(earlier) is not type(self):
             return None
+        unnamed = len(self.labels) == len(earlier.labels) == 1
         if not unnamed and sorted(self.labels) != sorted(earlier.labels):
             return None
         ours, theirs = (
@@ -213,17 +213,13 @@ class TrainableTask(Task):
     @abstractmethod
     def examples(self, item: Encoded) -> list[Example]: ...
 
-    def tuned(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> Self:
+    def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         """The task with its thresholds set from validation data."""
         return self
 
-    def temperature(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> float:
+    def temperature(self, items: Sequence[Encoded], results: Results) -> float:
         """What to divide the logits by, for their probabilities to fit validation data."""
         return 1.0
-
-    def baseline(self, training: Sequence[Record], scored: Sequence[Record]) -> Metrics:
-        """The scores of a simple model that is trained on the same rows."""
-        return {}
 
     def for_scoring(self, records: Sequence[Record]) -> Self:
         """The task under the rules that these labelled records imply."""
@@ -240,22 +236,13 @@ class TrainableTask(Task):
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
         """None for a prediction that is right."""
 
-    def doubt(self, metrics: Metrics) -> str | None:
+    def why_not_learnt(self, metrics: Metrics) -> str | None:
         """Why these scores show a model that has not learnt the task, if they do."""
         return None
 
 
 _NOT_OWN = ("labels", "top_k")
 _HEAD_FIELDS = ("head", "layers", "combine")
-
-
-def softmax(logits: Array) -> Array:
-    exponentials = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
-    return exponentials / exponentials.sum(-1, keepdims=True)
-
-
-def sigmoid(logits: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -logits))
 
 
 def require_segments(config: EncoderConfig) -> None:

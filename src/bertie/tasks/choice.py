@@ -8,11 +8,18 @@ from typing import Any, Self
 import numpy as np
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Example
-from bertie.config import EncoderConfig
 from bertie.errors import InputError, listed
-from bertie.formats.columns import as_list, choose_columns
-from bertie.formats.labels import label_key
-from bertie.formats.records import (
+from bertie.folders.config import EncoderConfig
+from bertie.folders.tokenizer import Tokenizer
+from bertie.notes import note
+from bertie.outputs import Output
+from bertie.scoring.calibration import softmax
+from bertie.scoring.metrics import Metrics
+from bertie.sequences.windows import fit_to_length, tokenise_pairs
+from bertie.settings import FinetuneSettings, ReadSettings
+from bertie.tables.columns import as_list, choose_columns
+from bertie.tables.labels import label_key
+from bertie.tables.records import (
     BadRowError,
     Dataset,
     Record,
@@ -22,23 +29,16 @@ from bertie.formats.records import (
     column_key,
     required_text,
 )
-from bertie.notes import note
-from bertie.outputs import Output
-from bertie.settings import FinetuneSettings, ReadSettings
 from bertie.tasks.base import (
     LOGITS,
     Arrays,
     Encoded,
-    Metrics,
     Mistake,
     PaperSettings,
     Prediction,
     TrainableTask,
     require_segments,
-    softmax,
 )
-from bertie.tasks.lengths import fit, tokenise_pairs
-from bertie.tokenizer import Tokenizer
 
 _CHOICE_COLUMN = re.compile(r"(?:ending|choice|option|answer|sol)(\d{1,3}|[a-z])")
 _LIST_NAMES = ("choices", "options", "endings")
@@ -68,10 +68,9 @@ class Choice(TrainableTask):
                 f"{table.source} has no choices among the columns {listed(table.columns)}. Add a "
                 "list called 'choices', or columns such as 'choice0' and 'choice1'."
             )
-        for first, second in () if settings.text else _TEXT_NAMES:
-            if None not in (table.find(first), table.find(second)):
+        for first, second in _TEXT_NAMES:
+            if not settings.text and None not in (table.find(first), table.find(second)):
                 settings = replace(settings, text=first, text_pair=settings.text_pair or second)
-                break
         answer = table.find("label", "answer", "answer_key", "correct")
         if not as_list(settings.label) and answer is not None:
             settings = replace(settings, label=answer + 1)
@@ -99,7 +98,7 @@ class Choice(TrainableTask):
         super().check(config, tokenizer)
         require_segments(config)
 
-    def accept(self, records: Sequence[Record], source: str) -> None:
+    def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(len(record.choices) < 2 for record in records):
             raise InputError(
                 "This model picks among choices. Give two or more with --choice, or in Python a "
@@ -107,7 +106,9 @@ class Choice(TrainableTask):
             )
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return self.headed(Output(name=LOGITS, size=1, mixer="pooler", dropout=True, loss="group"))
+        return self.through_head(
+            Output(name=LOGITS, size=1, mixer="pooler", dropout=True, loss="group")
+        )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         pairs = [
@@ -115,7 +116,7 @@ class Choice(TrainableTask):
             for record in records
             for choice in record.choices
         ]
-        fitted = (fit(pair, self, tokenizer) for pair in tokenise_pairs(pairs, tokenizer))
+        fitted = (fit_to_length(pair, self, tokenizer) for pair in tokenise_pairs(pairs, tokenizer))
         items = []
         for record in records:
             own = [next(fitted) for _ in record.choices]
@@ -146,7 +147,7 @@ class Choice(TrainableTask):
         expected, found = record.choices[record.label], record.choices[chosen]
         return Mistake(prediction["scores"][chosen], record.text, expected, found, record.pair)
 
-    def doubt(self, metrics: Metrics) -> str | None:
+    def why_not_learnt(self, metrics: Metrics) -> str | None:
         guessing = metrics["accuracy"] <= metrics["chance_accuracy"]
         return "it does no better than guessing" if guessing else None
 

@@ -10,21 +10,27 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError
-from bertie.formats.columns import TextColumns
-from bertie.formats.labels import label_key, one_spelling, sorted_names
-from bertie.formats.records import Dataset, Record, required_text
-from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Arrays, Encoded, Metrics, Mistake, Prediction, softmax
-from bertie.tasks.confidence import (
+from bertie.scoring.calibration import (
     calibration_error,
     fit_temperature,
+    softmax,
     threshold_for,
     wilson_interval,
 )
-from bertie.tasks.metrics import class_scores
-from bertie.tasks.names import match_names, report_rare, spelt_as_in
+from bertie.scoring.metrics import Metrics, class_scores
+from bertie.settings import FinetuneSettings
+from bertie.tables.columns import TextColumns
+from bertie.tables.labels import (
+    label_key,
+    match_names,
+    one_spelling,
+    report_rare,
+    sorted_names,
+    spelt_as_in,
+)
+from bertie.tables.records import Dataset, Record, required_text
+from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, Results
 from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
-from bertie.tasks.tfidf import tfidf_guesses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +39,7 @@ class Classify(PooledTask):
     problem_type = "single_label_classification"
     loss = "softmax"
     answer_key = "label"
-    own_settings = ("class_weights", "min_precision", "calibrate")
+    specific_settings = ("class_weights", "min_precision", "calibrate")
     class_weights: Mapping[str, float] | None = None
     min_precision: float | None = None
     review_below: float | None = None  # rows that score no higher are flagged
@@ -71,8 +77,8 @@ class Classify(PooledTask):
     def for_gold(cls, dataset: Dataset) -> Self:
         return cls(labels=sorted_names(record.label for record in dataset.records))
 
-    def accept(self, records: Sequence[Record], source: str) -> None:
-        super().accept(records, source)
+    def check_records(self, records: Sequence[Record], source: str) -> None:
+        super().check_records(records, source)
         labelled = [record for record in records if record.label is not None]
         names = match_names((record.label for record in labelled), self.labels, source)
         for record in labelled:
@@ -87,20 +93,18 @@ class Classify(PooledTask):
     def weight(self, label: str) -> float:
         return self.class_weights[label] if self.class_weights else 1.0
 
-    def temperature(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> float:
+    def temperature(self, items: Sequence[Encoded], results: Results) -> float:
         logits, gold = self._logits_and_gold(items, results)
         return fit_temperature(logits[gold >= 0], gold[gold >= 0])
 
-    def tuned(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> Self:
+    def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         if self.min_precision is None:
             return self
         logits, gold = self._logits_and_gold(items, results)
         scores, right = softmax(logits).max(1), logits.argmax(1) == gold
         return replace(self, review_below=threshold_for(self.min_precision, scores, right))
 
-    def _logits_and_gold(
-        self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]
-    ) -> tuple[Array, Array]:
+    def _logits_and_gold(self, items: Sequence[Encoded], results: Results) -> tuple[Array, Array]:
         """A label that the model never saw is -1."""
         numbers = {label: index for index, label in enumerate(self.labels)}
         gold = np.array([numbers.get(item.record.label, -1) for item in items])
@@ -154,12 +158,6 @@ class Classify(PooledTask):
             scores |= {"covered_precision": float(hits[sure].mean())} if sure.any() else {}
         return scores | per_class
 
-    def baseline(self, training: Sequence[Record], scored: Sequence[Record]) -> Metrics:
-        if (guesses := tfidf_guesses(training, scored)) is None:
-            return {}
-        scores = self.score(scored, [{"label": label} for label in guesses])
-        return {f"tfidf_{key}": scores[key] for key in ("accuracy", "macro_f1")}
-
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
         if prediction["label"] == record.label:
             return None
@@ -167,7 +165,7 @@ class Classify(PooledTask):
             prediction["score"], record.text, record.label, prediction["label"], record.pair
         )
 
-    def doubt(self, metrics: Metrics) -> str | None:
+    def why_not_learnt(self, metrics: Metrics) -> str | None:
         if metrics["majority_accuracy"] == 1:
             return None
         if metrics["predicted_classes"] == 1:

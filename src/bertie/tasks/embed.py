@@ -8,15 +8,15 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from bertie.batch import FIRST_ROW, Array
-from bertie.config import EncoderConfig
 from bertie.errors import InputError, ModelError, listed
 from bertie.files import read_json, read_json_object
-from bertie.formats.records import Record
+from bertie.folders.config import EncoderConfig
+from bertie.folders.tokenizer import Tokenizer
 from bertie.outputs import Output
+from bertie.sequences.windows import fit_to_length, tokenise_pairs
 from bertie.settings import Pooling
+from bertie.tables.records import Record
 from bertie.tasks.base import Arrays, Encoded, Prediction, Task, check_layers
-from bertie.tasks.lengths import fit, tokenise_pairs
-from bertie.tokenizer import Tokenizer
 
 STATES = "states"
 _SENTENCE_POOLING: dict[str, Pooling] = {
@@ -50,7 +50,9 @@ class Embed(Task):
             lowercase=stored.get("do_lower_case", False),
             prompt=(prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), ""),
         )
-        for module in () if own_pooling else read_json(folder / "modules.json"):
+        if own_pooling:
+            return task
+        for module in read_json(folder / "modules.json"):
             kind = module["type"].rpartition(".")[2]
             if kind == "Pooling":
                 options = read_json(folder / module["path"] / "config.json")
@@ -77,7 +79,7 @@ class Embed(Task):
         seen = [self._as_seen(record) for record in records]
         items = []
         for record, whole in zip(records, tokenise_pairs(seen, tokenizer), strict=True):
-            parts, truncated = fit(whole, self, tokenizer)
+            parts, truncated = fit_to_length(whole, self, tokenizer)
             sequences = [tokenizer.sequence(*part, {}) for part in parts]
             for sequence in sequences:
                 rows = FIRST_ROW if self.pooling == "cls" else np.arange(len(sequence))

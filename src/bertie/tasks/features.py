@@ -1,26 +1,26 @@
 """The feature-based approach: hidden states for each token, or for each word's first piece."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from bertie.formats.records import Dataset, Record, Table
-from bertie.formats.tagged import read_tagged, word_column
+from bertie.folders.tokenizer import Tokenizer
+from bertie.sequences.windows import read_each_once
+from bertie.sequences.words import split_words
 from bertie.settings import ReadSettings
+from bertie.tables.records import Dataset, Record, Table
+from bertie.tables.tagged import read_tagged, word_column
 from bertie.tasks.base import Arrays, Encoded, Prediction
 from bertie.tasks.embed import STATES, Embed
-from bertie.tasks.lengths import read_each_once
-from bertie.tasks.words import split_words
-from bertie.tokenizer import Tokenizer
 
 PAIR_SEPARATOR = " ||| "
 
 
 @dataclass(frozen=True, kw_only=True)
 class Features(Embed):
-    """Pooling `none` gives every token, markers included, and `words` every word."""
+    """Pooling `none` gives every token, special tokens included, and `words` every word."""
 
     name = "features"
 
@@ -83,7 +83,9 @@ class Features(Embed):
         return {"linex_index": index, "features": features} | flags
 
 
-def split_at_separator(record: Record) -> None:
-    """The original's input has ` ||| ` between the halves of a pair."""
-    if record.pair is None and record.words is None and PAIR_SEPARATOR in record.text:
-        record.text, _, record.pair = record.text.rpartition(PAIR_SEPARATOR)
+def split_at_separator(record: Record) -> Record:
+    """Reads a pair as the original's input has it, with ` ||| ` between the halves."""
+    if record.pair is not None or record.words is not None or PAIR_SEPARATOR not in record.text:
+        return record
+    text, _, pair = record.text.rpartition(PAIR_SEPARATOR)
+    return replace(record, text=text, pair=pair)

@@ -10,14 +10,22 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError, counted
-from bertie.formats.columns import TextColumns
-from bertie.formats.labels import flag_value, label_set, one_spelling, sorted_names
-from bertie.formats.records import BadRowError, Dataset, Record, is_empty
 from bertie.notes import note
+from bertie.scoring.calibration import sigmoid
+from bertie.scoring.metrics import Metrics, micro_scores
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Arrays, Encoded, Metrics, Mistake, Prediction, sigmoid
-from bertie.tasks.metrics import micro_scores
-from bertie.tasks.names import match_names, report_rare, spelt_as_in
+from bertie.tables.columns import TextColumns
+from bertie.tables.labels import (
+    flag_value,
+    label_set,
+    match_names,
+    one_spelling,
+    report_rare,
+    sorted_names,
+    spelt_as_in,
+)
+from bertie.tables.records import BadRowError, Dataset, Record, is_empty
+from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, Results
 from bertie.tasks.pooled import PooledTask, mean_logits
 
 # With fewer validation rows than this, a label's own threshold would fit their noise.
@@ -62,8 +70,8 @@ class Multilabel(PooledTask):
     def for_gold(cls, dataset: Dataset) -> Self:
         return cls(labels=sorted_names(name for record in dataset.records for name in record.label))
 
-    def accept(self, records: Sequence[Record], source: str) -> None:
-        super().accept(records, source)
+    def check_records(self, records: Sequence[Record], source: str) -> None:
+        super().check_records(records, source)
         labelled = [record for record in records if record.label]
         names = match_names((name for r in labelled for name in r.label), self.labels, source)
         for record in labelled:
@@ -77,7 +85,7 @@ class Multilabel(PooledTask):
     def target(self, label: Sequence[str]) -> Array:
         return np.array([[name in label for name in self.labels]], dtype=np.float32)
 
-    def tuned(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> Self:
+    def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         """One threshold for the best micro F1, and its own for each label that is common enough."""
         gold = np.concatenate([self.target(item.record.label) for item in items])
         scores = np.stack([_probabilities(result) for result in results])
@@ -123,7 +131,7 @@ class Multilabel(PooledTask):
             sureness, record.text, ", ".join(record.label), ", ".join(found), record.pair
         )
 
-    def doubt(self, metrics: Metrics) -> str | None:
+    def why_not_learnt(self, metrics: Metrics) -> str | None:
         if 0 < metrics["majority_f1"] < 1 and metrics["f1"] <= metrics["majority_f1"]:
             return "its F1 is no better than that of always naming the commonest label"
         return None

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Array, Example, TokenSequence
-from bertie.config import EncoderConfig
+from bertie.folders.config import EncoderConfig
 from bertie.outputs import Output
-from bertie.tasks.base import Arrays, Metrics
+from bertie.scoring.metrics import Metrics
+from bertie.tasks.base import Arrays
 
 WORDS, IS_NEXT = "words", "is_next"
 NEXT_SENTENCE_OUTPUT = Output(name=IS_NEXT, size=2, mixer="pooler", loss="softmax")
@@ -43,7 +44,9 @@ class Objective:
         return "lm_loss" if self.causal else "mlm_loss"
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return (words_output(config), *([NEXT_SENTENCE_OUTPUT] * (self.sentence_loss != "none")))
+        if self.sentence_loss == "none":
+            return (words_output(config),)
+        return words_output(config), NEXT_SENTENCE_OUTPUT
 
     def reduce(self, example: Example, arrays: Arrays) -> Arrays:
         """Each target's loss and whether it was hit. The logits are not kept."""
@@ -81,7 +84,7 @@ class Objective:
 
 
 def achieved_masking(examples: Sequence[Example], mask_id: Any) -> dict[str, float]:
-    """The share of tokens that are selected, markers counted, and what the selected ones show."""
+    """The share of all tokens that are selected, and what the selected ones show."""
     shown, targets = _shown_and_targets(examples)
     masked, same = shown == mask_id, shown == targets
     return {

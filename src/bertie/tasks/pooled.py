@@ -8,15 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bertie.batch import FIRST_ROW, Array, Example
-from bertie.config import EncoderConfig
 from bertie.errors import InputError
-from bertie.formats.columns import TextColumns, choose_columns
-from bertie.formats.records import Dataset, Record, Table
+from bertie.folders.config import EncoderConfig
+from bertie.folders.tokenizer import Tokenizer
 from bertie.outputs import Loss, Output
+from bertie.sequences.windows import fit_to_length, tokenise_pairs
 from bertie.settings import ReadSettings
+from bertie.tables.columns import TextColumns, choose_columns
+from bertie.tables.records import Dataset, Record, Table
 from bertie.tasks.base import LOGITS, Arrays, Encoded, TrainableTask, require_segments
-from bertie.tasks.lengths import fit, tokenise_pairs
-from bertie.tokenizer import Tokenizer
 
 _READS_CLS = {LOGITS: FIRST_ROW}
 
@@ -55,7 +55,7 @@ class PooledTask(TrainableTask):
         if self.paired:
             require_segments(config)
 
-    def accept(self, records: Sequence[Record], source: str) -> None:
+    def check_records(self, records: Sequence[Record], source: str) -> None:
         if self.paired and any(record.pair is None for record in records):
             raise InputError(
                 f"The model was trained on pairs, but {source} has single texts. Give the second "
@@ -69,14 +69,14 @@ class PooledTask(TrainableTask):
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         size = len(self.labels)
-        return self.headed(
+        return self.through_head(
             Output(name=LOGITS, size=size, mixer="pooler", dropout=True, loss=self.loss)
         )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         items = []
         for record, whole in zip(records, tokenise_pairs(records, tokenizer), strict=True):
-            parts, truncated = fit(whole, self, tokenizer)
+            parts, truncated = fit_to_length(whole, self, tokenizer)
             sequences = [tokenizer.sequence(*part, _READS_CLS) for part in parts]
             items.append(Encoded(record, sequences, truncated, empty=not any(whole)))
         return items

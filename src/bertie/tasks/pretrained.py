@@ -6,15 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from bertie.batch import FIRST_ROW
-from bertie.config import EncoderConfig
 from bertie.errors import InputError, ModelError
-from bertie.formats.records import Record
+from bertie.folders.config import EncoderConfig
+from bertie.folders.tokenizer import Tokenizer
 from bertie.outputs import Output
+from bertie.scoring.calibration import softmax
+from bertie.sequences.windows import fit_to_length, read_each_once, tokenise_pairs
 from bertie.settings import LongText
-from bertie.tasks.base import Arrays, Encoded, Prediction, Task, require_segments, softmax
-from bertie.tasks.lengths import fit, read_each_once, tokenise_pairs
+from bertie.tables.records import Record
+from bertie.tasks.base import Arrays, Encoded, Prediction, Task, require_segments
 from bertie.tasks.objective import IS_NEXT, NEXT_SENTENCE_OUTPUT, WORDS, words_output
-from bertie.tokenizer import Tokenizer
 
 MASK = "[MASK]"
 
@@ -37,7 +38,7 @@ class FillMask(Task):
         if tokenizer.mask_id is None:
             raise ModelError(f"The model's vocabulary has no {MASK}. Use another model.")
 
-    def accept(self, records: Sequence[Record], source: str) -> None:
+    def check_records(self, records: Sequence[Record], source: str) -> None:
         if bare := [record.line for record in records if not has_mask(record)]:
             raise InputError(f"{source}, line {bare[0]}: there is no {MASK} to fill. Add one.")
 
@@ -90,7 +91,7 @@ class NextSentence(Task):
         super().check(config, tokenizer)
         require_segments(config)
 
-    def accept(self, records: Sequence[Record], source: str) -> None:
+    def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is None for record in records):
             raise InputError("Next-sentence prediction needs a second text. Give it with --pair.")
 
@@ -100,7 +101,7 @@ class NextSentence(Task):
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         items = []
         for record, whole in zip(records, tokenise_pairs(records, tokenizer), strict=True):
-            (part,), truncated = fit(whole, self, tokenizer)
+            (part,), truncated = fit_to_length(whole, self, tokenizer)
             sequence = tokenizer.sequence(*part, {IS_NEXT: FIRST_ROW})
             items.append(Encoded(record, [sequence], truncated, empty=not all(whole)))
         return items

@@ -7,28 +7,29 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from bertie.batch import UNIT_WEIGHT, Array, Example
-from bertie.config import EncoderConfig
 from bertie.errors import InputError, Problem
-from bertie.formats.records import Dataset, Record, Span, Table, cell_text
+from bertie.folders.config import EncoderConfig
+from bertie.folders.tokenizer import Tokenizer
 from bertie.formats.squad import holds_questions, is_lost, read_questions
 from bertie.notes import note
 from bertie.outputs import Output
+from bertie.scoring.calibration import softmax
+from bertie.scoring.metrics import Metrics
+from bertie.scoring.squad import answer_f1, answer_words, gold_answers, squad_scores
+from bertie.sequences.windows import best_windows, window_starts
+from bertie.sequences.words import piece_offsets
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
+from bertie.tables.records import Dataset, Record, Span, Table, cell_text
 from bertie.tasks.base import (
     Arrays,
     Encoded,
-    Metrics,
     Mistake,
     PaperSettings,
     Prediction,
+    Results,
     TrainableTask,
     require_segments,
-    softmax,
 )
-from bertie.tasks.lengths import best_windows, window_starts
-from bertie.tasks.squad_scores import answer_f1, answer_words, gold_answers, squad_scores
-from bertie.tasks.words import piece_offsets
-from bertie.tokenizer import Tokenizer
 
 SPAN = "span"
 N_BEST = 20
@@ -89,7 +90,7 @@ class QuestionAnswering(TrainableTask):
             for r in filter(is_lost, dataset.records)
         ]
         dataset.records = [record for record in dataset.records if not is_lost(record)]
-        dataset.settle_problems(settings.skip_bad_rows)
+        dataset.require_usable_rows(settings.skip_bad_rows)
         if not any(record.label for record in dataset.records):
             raise InputError(f"No question in {dataset.source} has an answer. Check --label.")
         return cls(always_answer=all(record.label for record in dataset.records))
@@ -105,7 +106,7 @@ class QuestionAnswering(TrainableTask):
         return self
 
     def window_room(self, tokenizer: Tokenizer) -> int:
-        return self.max_length - tokenizer.pair_markers - self._question_room
+        return self.max_length - tokenizer.pair_special_tokens - self._question_room
 
     @property
     def _question_room(self) -> int:
@@ -115,7 +116,7 @@ class QuestionAnswering(TrainableTask):
         super().check(config, tokenizer)
         require_segments(config)
 
-    def accept(self, records: Sequence[Record], source: str) -> None:
+    def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is None for record in records):
             raise InputError(
                 "A question needs a passage. Give it with --context, or in Python a dict with "
@@ -126,7 +127,7 @@ class QuestionAnswering(TrainableTask):
         return [str(bool(record.label)) for record in records]
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return self.headed(Output(name=SPAN, size=2, loss="group"))
+        return self.through_head(Output(name=SPAN, size=2, loss="group"))
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         contexts = list(dict.fromkeys(record.pair or "" for record in records))
@@ -137,12 +138,14 @@ class QuestionAnswering(TrainableTask):
         every_row, items = np.arange(self.max_length), []
         for record, whole in zip(records, tokenizer.ids([r.text for r in records]), strict=True):
             question, (ids, offsets) = whole[: self._question_room], passages[record.pair or ""]
-            room = self.max_length - tokenizer.pair_markers - len(question)
+            room = self.max_length - tokenizer.pair_special_tokens - len(question)
             starts = window_starts(len(ids), room, self.stride or min(_STRIDE, (room + 1) // 2))
             windows = [tokenizer.sequence(question, ids[s : s + room], {}) for s in starts]
             for window in windows:
                 window.rows = {SPAN: every_row[: len(window)]}
-            layout = _Layout(offsets, starts, room, len(question) + tokenizer.pair_markers - 1)
+            layout = _Layout(
+                offsets, starts, room, len(question) + tokenizer.pair_special_tokens - 1
+            )
             items.append(Encoded(record, windows, whole != question, not (ids and whole), layout))
         return items
 
@@ -156,11 +159,12 @@ class QuestionAnswering(TrainableTask):
         examples = []
         for start, window in zip(starts, item.sequences, strict=True):
             inside = start <= first <= last < start + room
-            target = (np.array([[first, last]], dtype=np.int64) - start + shift) * inside
+            places = [first - start + shift, last - start + shift] if inside else [0, 0]
+            target = np.array([places], dtype=np.int64)
             examples.append(Example([window], {SPAN: target}, {SPAN: UNIT_WEIGHT}))
         return examples
 
-    def tuned(self, items: Sequence[Encoded], results: Sequence[Sequence[Arrays]]) -> Self:
+    def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         """The threshold with the best F1. It needs questions both with and without answers."""
         if self.always_answer or len({bool(item.record.label) for item in items}) < 2:
             return self
@@ -244,6 +248,6 @@ class QuestionAnswering(TrainableTask):
             prediction["score"], record.pair or "", expected, found or "no answer", record.text
         )
 
-    def doubt(self, metrics: Metrics) -> str | None:
+    def why_not_learnt(self, metrics: Metrics) -> str | None:
         useless = metrics["f1"] <= metrics.get("never_answering_f1", 0) + 1e-9
         return "it does no better than never answering" if useless else None

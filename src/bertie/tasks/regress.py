@@ -7,14 +7,15 @@ from typing import Any, Self
 import numpy as np
 
 from bertie.batch import Array
-from bertie.config import EncoderConfig
 from bertie.errors import InputError
-from bertie.formats.columns import TextColumns
-from bertie.formats.numbers import decimal_mark, parse_number
-from bertie.formats.records import Dataset, Record
+from bertie.folders.config import EncoderConfig
 from bertie.outputs import Output
+from bertie.scoring.metrics import Metrics
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Arrays, Encoded, Metrics, Mistake, Prediction
+from bertie.tables.columns import TextColumns
+from bertie.tables.numbers import decimal_mark, parse_number
+from bertie.tables.records import Dataset, Record
+from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction
 from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
 
 _STRATA = 5
@@ -88,5 +89,5 @@ class Regress(PooledTask):
         gold, value = record.label, prediction["value"]
         return Mistake(abs(gold - value), record.text, f"{gold:g}", f"{value:.4g}", record.pair)
 
-    def doubt(self, metrics: Metrics) -> str | None:
+    def why_not_learnt(self, metrics: Metrics) -> str | None:
         return "it is no closer than always giving the mean" if metrics["r2"] <= 0 else None

@@ -11,30 +11,28 @@ from typing import Any, Self
 import numpy as np
 
 from bertie.batch import Array, Example, TokenSequence
-from bertie.config import EncoderConfig
 from bertie.errors import InputError
-from bertie.formats.labels import sorted_names
-from bertie.formats.records import Dataset, Record, Span, Table
-from bertie.formats.tagged import holds_tagged_text, read_spans, read_tagged
-from bertie.formats.tags import OUTSIDE, chunks_of, has_prefix, split_tag, tags_of
+from bertie.folders.config import EncoderConfig
+from bertie.folders.tokenizer import Tokenizer
 from bertie.outputs import Output
+from bertie.scoring.calibration import softmax
+from bertie.scoring.metrics import Metrics, micro_scores
+from bertie.sequences.windows import best_windows, window_starts
+from bertie.sequences.words import Words, has_compounds, split_words
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
+from bertie.tables.labels import match_names, report_rare, sorted_names
+from bertie.tables.records import Dataset, Record, Span, Table
+from bertie.tables.tagged import holds_tagged_text, read_spans, read_tagged
+from bertie.tables.tags import OUTSIDE, chunks_of, has_prefix, split_tag, tags_of
 from bertie.tasks.base import (
     LOGITS,
     Arrays,
     Encoded,
-    Metrics,
     Mistake,
     PaperSettings,
     Prediction,
     TrainableTask,
-    softmax,
 )
-from bertie.tasks.lengths import best_windows, window_starts
-from bertie.tasks.metrics import micro_scores
-from bertie.tasks.names import match_names, report_rare
-from bertie.tasks.words import Words, has_compounds, split_words
-from bertie.tokenizer import Tokenizer
 
 # A model that has seen only sentences tags poorly far into a long window.
 _SENTENCE_WINDOW = 128
@@ -48,7 +46,7 @@ class Tag(TrainableTask):
     answer_key = "entities"
     default_model = "base-cased"
     paper = PaperSettings(lr=5e-5, max_length=512)
-    own_settings = ("document_context",)
+    specific_settings = ("document_context",)
     long_text_options = ("windows",)
 
     long_text: LongText = "windows"
@@ -101,7 +99,7 @@ class Tag(TrainableTask):
     def reads_documents(self) -> bool:
         return self.document_context
 
-    def accept(self, records: Sequence[Record], source: str) -> None:
+    def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is not None for record in records):
             raise InputError(f"Tagging takes single texts, but {source} has pairs. Give one text.")
         types = self.labels if self.plain else [split_tag(label)[1] for label in self.labels]
@@ -112,7 +110,9 @@ class Tag(TrainableTask):
             record.label = [span._replace(label=names[span.label]) for span in record.label]
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return self.headed(Output(name=LOGITS, size=len(self.labels), dropout=True, loss="softmax"))
+        return self.through_head(
+            Output(name=LOGITS, size=len(self.labels), dropout=True, loss="softmax")
+        )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         split = split_words(records, tokenizer, self.compounds)
@@ -133,7 +133,8 @@ class Tag(TrainableTask):
             in_context = self.document_context and document is not None
             whole, start = [piece for ids in sentences for piece in ids], 0
             for ids in sentences:
-                end, spare = start + len(ids), max(self.max_length - 2 - len(ids), 0) * in_context
+                end = start + len(ids)
+                spare = max(self.max_length - 2 - len(ids), 0) if in_context else 0
                 before = min(start, max(spare // 2, spare - (len(whole) - end)))
                 yield whole[start - before : start], whole[end : end + spare - before]
                 start = end
@@ -218,7 +219,7 @@ class Tag(TrainableTask):
         ]
         return Mistake(max(found.get(span, 0.0) for span in wrong), record.text, shown[0], shown[1])
 
-    def doubt(self, metrics: Metrics) -> str | None:
+    def why_not_learnt(self, metrics: Metrics) -> str | None:
         return "it finds no entity correctly" if metrics["entities"] and not metrics["f1"] else None
 
     @cached_property

@@ -1,8 +1,7 @@
 """The processes that train together. This one stands for a process on its own."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -57,21 +56,10 @@ class Group:
 ALONE = Group()
 
 
-def is_main_process() -> bool:
-    return os.environ.get("RANK", "0") == "0" or not _launched()
-
-
-@contextmanager
-def joined_group(device: str) -> Iterator[Group]:
-    """The group that `torchrun` started, if it started this process."""
-    if not _launched():
-        yield ALONE
-        return
-    from bertie.training.distributed import torch_group
-
-    with torch_group(device) as group:
-        yield group
-
-
-def _launched() -> bool:
+def is_launched() -> bool:
+    """Whether `torchrun` started this process."""
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def is_main_process() -> bool:
+    return not is_launched() or os.environ["RANK"] == "0"

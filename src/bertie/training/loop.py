@@ -1,28 +1,36 @@
-"""The one training loop."""
+"""The one training loop, and the whole of one update: read `train`, then `Stepper`."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from bertie.errors import TrainingError
+import torch
+from torch import Tensor
+
+from bertie.batch import Batch, Example, within_budget
+from bertie.errors import DivergedError, TrainingError
 from bertie.nn.compiled import compiled_layers
+from bertie.nn.device import seeded
 from bertie.nn.network import Network
+from bertie.nn.precision import autocast
 from bertie.notes import note
 from bertie.training.group import ALONE, Group
+from bertie.training.losses import summed_loss
 from bertie.training.monitor import Monitor
 from bertie.training.optimizer import Adam
 from bertie.training.plan import Plan
 from bertie.training.signals import StopRequest
-from bertie.training.state import Checkpoints, State
-from bertie.training.step import Step, weightless
-from bertie.training.stepper import Stepper
+from bertie.training.state import Checkpoints, Counters, State
 from bertie.training.stream import Stream
+
+_STEPS_TO_DOUBLE_THE_SCALE = 1000
 
 
 class Validation(NamedTuple):
-    merit: float  # the higher the better
+    score: float  # the higher the better
     metrics: Mapping[str, Any]
     has_learnt: bool = True  # beats the trivial baseline
 
@@ -38,6 +46,18 @@ class Outcome:
 
 class _AbandonedStepError(Exception):
     pass
+
+
+class Step:
+    """One process's examples for an optimiser step, packed before their turn comes."""
+
+    def __init__(self, examples: Sequence[Example], budget: int) -> None:
+        self.examples = examples
+        self.batches = [Batch.of_examples(part) for part in micro_batches(examples, budget)]
+
+    @property
+    def can_shrink(self) -> bool:
+        return len(self.batches) < len(self.examples)
 
 
 def train(
@@ -94,7 +114,7 @@ def train(
                 break
 
             # Every process must see the same clock and the same signals, or they would part ways.
-            clock = (time.perf_counter() - started) * group.is_main
+            clock = time.perf_counter() - started if group.is_main else 0.0
             all_tokens, count.seconds, stopping = group.sum([tokens, clock, bool(stop.received)])
             count.step += 1
             count.tokens += int(all_tokens)
@@ -107,11 +127,11 @@ def train(
 
             if validate and plan.validates_after(count.step, before, progress):
                 with monitor.paused():
-                    merit, metrics, has_learnt = validate()
+                    score, metrics, has_learnt = validate()
                 network.train()
                 monitor.validation(metrics)
                 if plan.keep_best:
-                    state.offer(merit, has_learnt, warming_up=count.step <= plan.warmup_steps)
+                    state.offer(score, has_learnt, warming_up=count.step <= plan.warmup_steps)
             if checkpoints and group.is_main and checkpoints.is_due(count.step):
                 with monitor.paused():
                     checkpoints.save(state)
@@ -130,3 +150,127 @@ def train(
     return Outcome(
         count.step, count.best_step or count.step, count.tokens, seconds, monitor.tokens_per_second
     )
+
+
+class Stepper:
+    """One update, with what may go wrong in it: too little memory, overflow, divergence."""
+
+    def __init__(
+        self,
+        network: Network,
+        optimizer: Adam,
+        plan: Plan,
+        counters: Counters,
+        group: Group = ALONE,
+    ) -> None:
+        self._model, self._device = group.wrap(network.train()), network.device
+        self._optimizer, self._plan, self._counters, self._group = optimizer, plan, counters, group
+        self._scales = plan.precision == "fp16"
+        self.token_budget = plan.token_budget
+
+    def pack(self, examples: Sequence[Example]) -> Step:
+        return Step(examples, self.token_budget)
+
+    def start(
+        self, step: Step, rate: float, on_tokens: Callable[[int], None] = lambda tokens: None
+    ) -> Tensor:
+        """Queues the whole step, without waiting for a GPU. Its result goes to `finish`."""
+        plan, group, number = self._plan, self._group, self._counters.step
+        scale = self._counters.loss_scale if self._scales else 1.0
+        while True:
+            try:
+                with seeded(self._device, plan.seed, number, group.rank):
+                    loss = accumulate(self._model, step, on_tokens, group, plan.precision, scale)
+            except torch.OutOfMemoryError:
+                pass  # mended below, once the traceback has let go of the activations
+            else:
+                return torch.stack([loss, self._optimizer.update(number, rate, scale)])
+            step = self._shrunk(step)
+
+    def finish(self, started: Tensor) -> tuple[float, float]:
+        """Waits for the step that the counters now include. Gives its loss and gradient norm."""
+        (own_loss, norm), counters = started.tolist(), self._counters
+        (loss,) = self._group.sum([own_loss])
+        if self._scales and math.isfinite(loss) and not math.isfinite(norm):
+            # The scale was too high for fp16, and the optimiser has left this step out.
+            counters.loss_scale, counters.last_overflow = counters.loss_scale / 2, counters.step
+            if counters.loss_scale >= 1:
+                note(f"Step {counters.step:,} overflowed fp16, and is skipped.")
+                return loss, 0.0
+        if not math.isfinite(loss + norm):
+            raise DivergedError(
+                f"Training diverged at step {counters.step}: the loss is {loss:.3g} and the "
+                f"gradient's norm {norm:.3g}. Try a lower --lr than {self._plan.lr:g}."
+            )
+        calm = counters.step - counters.last_overflow
+        if self._scales and calm % _STEPS_TO_DOUBLE_THE_SCALE == 0:
+            counters.loss_scale *= 2
+        return loss, norm
+
+    def _shrunk(self, step: Step) -> Step:
+        largest = max(len(batch.ids) for batch in step.batches)
+        if not step.can_shrink:
+            raise TrainingError(
+                f"The device ran out of memory on one example of {largest:,} tokens. Add "
+                "--checkpoint-activations, or use a lower --max-length or a smaller model."
+            )
+        if self._group.size > 1:
+            # The others are already inside this step's reduction, and cannot start it again.
+            raise TrainingError(
+                f"The device ran out of memory on {largest:,} tokens. Add --resume and "
+                f"--token-budget {largest // 2}."
+            )
+        self._optimizer.clear()
+        torch.cuda.empty_cache()
+        self.token_budget //= 2
+        while self.token_budget >= largest:
+            self.token_budget //= 2
+        note(f"Out of memory: going on with at most {self.token_budget:,} tokens at a time.")
+        return self.pack(step.examples)
+
+
+def accumulate(
+    model: Any,
+    step: Step,
+    on_tokens: Callable[[int], None] = lambda tokens: None,
+    group: Group = ALONE,
+    precision: str = "fp32",
+    loss_scale: float = 1.0,
+) -> Tensor:
+    """Adds the step's gradient to the parameters, and returns this process's part of the loss.
+
+    `model` is a network, or what `group.wrap` made of one. Each output's loss is divided by its
+    own total weight in the whole step, so how the step is split changes nothing.
+    """
+    network, batches = getattr(model, "module", model), step.batches
+    outputs, device = network.outputs, network.device
+    totals = group.sum([sum(float(b.weights[o.name].sum()) for b in batches) for o in outputs])
+    step_loss = torch.zeros((), device=device)
+    for batch in batches:
+        # Gradients cross the network once, during the last backward pass.
+        with nullcontext() if batch is batches[-1] or model is network else model.no_sync():
+            with autocast(device, precision):
+                values = model(batch)
+            losses = [
+                summed_loss(output, values.pop(output.name), batch) / (total or 1.0)
+                for output, total in zip(outputs, totals, strict=True)
+            ]
+            loss = torch.stack(losses).sum()
+            # The group takes the mean, and we want the sum.
+            (loss * (group.size * loss_scale)).backward()
+        step_loss += loss.detach()
+        on_tokens(len(batch.ids))
+    return step_loss
+
+
+def micro_batches(examples: Sequence[Example], budget: int) -> list[list[Example]]:
+    """As few as fit the budget, of about equal size, with similar lengths together."""
+    ordered = sorted(examples, key=lambda example: -example.tokens)
+    total = sum(example.tokens for example in ordered)
+    even = total // math.ceil(total / budget) + ordered[0].tokens
+    return list(within_budget(ordered, lambda example: example.tokens, min(even, budget)))
+
+
+def weightless(example: Example) -> Example:
+    """What a process with no rows runs, so that it still joins the reduction."""
+    return replace(example, weights={name: 0 * weight for name, weight in example.weights.items()})

@@ -7,6 +7,7 @@ from typing import Any
 
 from bertie.notes import note
 from bertie.progress import Bar, duration
+from bertie.reports.wording import title
 from bertie.training.log import MetricsLog
 from bertie.training.plan import Plan
 from bertie.training.state import Counters
@@ -97,7 +98,7 @@ class Monitor:
         self._record(valid={key: value for key, value in metrics.items() if "/" not in key})
         if self._metric in metrics:
             value = metrics[self._metric]
-            note(f"Step {self._counters.step:,}: validation {self._metric} {value:.4f}")
+            note(f"Step {self._counters.step:,}: validation {title(self._metric)} {value:.4f}")
 
     def _measure_speed(self, elapsed: float) -> None:
         self.tokens_per_second = (self._tokens - self._first_tokens) / (

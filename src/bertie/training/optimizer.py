@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from bertie.nn.selfcheck import passes, require_close
+from bertie.nn.kernels.selfcheck import passes, require_close
 from bertie.training.plan import Plan
 
 
@@ -62,8 +62,9 @@ class Adam:
             root = math.sqrt(1 - plan.beta2 ** (step + 1))
             factor = (1 - plan.beta1 ** (step + 1)) / root
             rate, decay, epsilon = rate * factor, decay / factor, epsilon / root
-        for gradient in () if fused else gradients.values():
-            gradient.div_(divisor)
+        if not fused:
+            for gradient in gradients.values():
+                gradient.div_(divisor)
         steps = torch.full((len(gradients),), float(step), device=self._device if fused else "cpu")
         adamw(
             [self.parameters[name] for name in gradients],

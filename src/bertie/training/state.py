@@ -1,21 +1,19 @@
 """Everything that changes in a run, and the checkpoints that hold it."""
 
 import json
-import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from bertie.errors import InputError, TrainingError, listed
-from bertie.files import flush_to_disk
+from bertie.errors import InputError, TrainingError
+from bertie.files import staged_folder
 from bertie.training.optimizer import Adam
+from bertie.training.run import Run, require_same_run
 from bertie.training.stream import Stream
 
 FORMAT_VERSION = 1
@@ -28,7 +26,7 @@ class Counters:
     tokens: int = 0
     seconds: float = 0.0
     best_step: int = 0
-    best_merit: float | None = None
+    best_merit: float | None = None  # the best validation score, under its stored name
     best_has_learnt: bool = False
     stalled: int = 0  # validations since the last gain
     loss_scale: float = 2.0**16  # for fp16, in which small gradients would round to 0
@@ -41,16 +39,16 @@ class State:
         self.counters = Counters()
         self.best: dict[str, Tensor] = {}
 
-    def offer(self, merit: float, has_learnt: bool, warming_up: bool) -> None:
+    def offer(self, score: float, has_learnt: bool, warming_up: bool) -> None:
         """Keeps the weights if they are the best so far, and counts how long that has not been."""
         counters = self.counters
-        gained = counters.best_merit is None or merit > counters.best_merit
+        gained = counters.best_merit is None or score > counters.best_merit
         # The flat stretch before a model starts to learn is no stall.
         patient = gained or warming_up or not counters.best_has_learnt
         counters.stalled = 0 if patient else counters.stalled + 1
         # A small validation set ties often, and the longer-trained of two equals is the safer.
-        if gained or merit == counters.best_merit:
-            counters.best_step, counters.best_merit = counters.step, merit
+        if gained or score == counters.best_merit:
+            counters.best_step, counters.best_merit = counters.step, score
             counters.best_has_learnt = has_learnt
             self.best.clear()
             for name, parameter in self.optimizer.parameters.items():
@@ -74,12 +72,9 @@ class State:
 class Checkpoints:
     """One file, replaced only by a whole successor: never more than two are on disk."""
 
-    def __init__(
-        self, folder: Path, identity: Mapping[str, Any], every_steps: int | None = None
-    ) -> None:
-        """`identity` is whatever must be the same for a resumed run to be the same run."""
-        self.path = folder / "state.safetensors"
-        self._identity, self._every_steps = identity, every_steps
+    def __init__(self, run: Run) -> None:
+        self.path, self._identity = run.checkpoint, run.identity
+        self._every_steps = run.options.save_every
         self._last_saved = time.monotonic()
 
     def is_due(self, step: int) -> bool:
@@ -99,20 +94,14 @@ class Checkpoints:
             "counters": asdict(state.counters),
             "stream": state.stream.position(),
         }
-        scratch = self.path.with_name("partial")
         try:
-            shutil.rmtree(scratch, ignore_errors=True)  # what a killed run left
-            scratch.mkdir(parents=True)
-            save_file(tensors, scratch / self.path.name, {"bertie": json.dumps(facts)})
-            flush_to_disk(scratch / self.path.name)
-            (scratch / self.path.name).replace(self.path)
-        except (OSError, SafetensorError) as error:
+            with staged_folder(self.path.parent) as staging:
+                save_file(tensors, staging / self.path.name, {"bertie": json.dumps(facts)})
+        except InputError as error:
             raise TrainingError(
-                f"Cannot write the checkpoint {self.path}: {error}. Any earlier one is whole: "
-                "free some space, and add --resume."
+                f"Cannot write the checkpoint {self.path}: {error.__cause__}. Any earlier one is "
+                "whole: free some space, and add --resume."
             ) from error
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
         self._last_saved = time.monotonic()
 
     @torch.no_grad()
@@ -128,21 +117,12 @@ class Checkpoints:
                 for role, named in state.tensors().items():
                     for name, tensor in named.items():
                         tensor.copy_(file.get_tensor(f"{role}/{name}"))
-                for name in state.optimizer.parameters if facts["counters"]["best_step"] else ():
-                    state.best[name] = file.get_tensor(f"best/{name}").clone()
+                if facts["counters"]["best_step"]:
+                    for name in state.optimizer.parameters:
+                        state.best[name] = file.get_tensor(f"best/{name}").clone()
         except (OSError, SafetensorError) as error:
             raise InputError(
                 f"{self.path} cannot be read ({error}). Start again with --overwrite."
             ) from error
         state.counters = Counters(**facts["counters"])
         state.stream.seek(facts["stream"])
-
-
-def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], path: Path) -> None:
-    # Only the stored keys count, so that a later release may add more.
-    current = json.loads(json.dumps(current))
-    if changed := [name for name, value in stored.items() if current.get(name) != value]:
-        raise InputError(
-            f"Cannot resume from {path}: these have changed since: {listed(changed)}. Use the "
-            "same data and settings, or start again with --overwrite and without --resume."
-        )

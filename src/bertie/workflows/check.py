@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from bertie.folder import ModelFolder
+from bertie.datasets.checks import check_rows, label_names, repeats, report_findings, vocabulary_fit
+from bertie.datasets.reading import read_with_problems
+from bertie.folders.folder import ModelFolder
 from bertie.formats.sources import Source
 from bertie.settings import CheckSettings, FinetuneSettings
-from bertie.tasks.findings import in_rows, label_names, repeats, report_findings, vocabulary_fit
-from bertie.tasks.reading import read_with_problems
-from bertie.workflows.heads import adjusted, with_length
+from bertie.workflows.finetune.setup import build_task
 
 _MOST_MEASURED = 20_000
 
@@ -22,19 +22,19 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     kind, dataset = read_with_problems(data, options)
     problems, found = list(dataset.problems), dataset.records
     if not found:
-        dataset.settle_problems(skip=False)
-    task = kind.for_training(dataset, FinetuneSettings(skip_bad_rows=True))
-    problems = sorted({*problems, *dataset.problems})
-    records = dataset.records
-
+        dataset.require_usable_rows(skip=False)
     folder = ModelFolder(options.model or kind.default_model)
-    task = adjusted(with_length(task, folder), options, folder)
+    lenient = FinetuneSettings(skip_bad_rows=True, max_length=options.max_length)
+    task = build_task(kind, dataset, lenient, folder)
+    problems, records = sorted({*problems, *dataset.problems}), dataset.records
     tokenizer, sample = folder.tokenizer, records[:: len(records) // _MOST_MEASURED + 1]
     whole = [" ".join([r.text, r.pair or "", max(r.choices, key=len, default="")]) for r in sample]
-    markers = tokenizer.pair_markers if records[0].pair is not None or records[0].choices else 2
-    lengths = np.array([len(ids) + markers for ids in tokenizer.ids(whole)])
+    specials = (
+        tokenizer.pair_special_tokens if records[0].pair is not None or records[0].choices else 2
+    )
+    lengths = np.array([len(ids) + specials for ids in tokenizer.ids(whole)])
     fit, repeated = vocabulary_fit(records, tokenizer), repeats(records)
-    findings = [*in_rows(dataset), *fit.findings()]
+    findings = [*check_rows(dataset), *fit.findings()]
     report_findings(dataset, findings)
     return {
         "task": kind.name,

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from bertie.config import EncoderConfig
 from bertie.errors import InputError, ModelError, counted, listed
 from bertie.files import read_json_object
-from bertie.folder import claim_folder, write_folder
+from bertie.folders.config import EncoderConfig
+from bertie.folders.folder import claim_folder, write_folder
+from bertie.folders.tokenizer import Tokenizer
+from bertie.folders.weights import POOLER, Tensors, check_tensors, our_name
+from bertie.inference.model import Model
 from bertie.notes import note
 from bertie.onnx.network import expected_shapes
 from bertie.settings import ConvertSettings, PathLike
 from bertie.tasks import TASKS
 from bertie.tasks.objective import IS_NEXT, WORDS, Objective
-from bertie.tokenizer import Tokenizer
-from bertie.weights import POOLER, Tensors, check_tensors, our_name
-from bertie.workflows.model import Model
 
 _TRAINING_STATE = re.compile(r"global_step|.*/(adam_[mv]|AdamWeightDecayOptimizer(_1)?)")
 # From Google's names to transformers', in order.

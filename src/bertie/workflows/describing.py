@@ -6,16 +6,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from bertie.config import EncoderConfig
-from bertie.folder import REPORT_NAME, ModelFolder
+from bertie.folders.config import EncoderConfig
+from bertie.folders.folder import REPORT_NAME, ModelFolder
+from bertie.inference.predictor import Scored
 from bertie.notes import note
 from bertie.reports.facts import RunFacts
 from bertie.settings import FinetuneSettings, PretrainSettings, TrainSettings
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.objective import Objective
 from bertie.training.log import read_log
-from bertie.workflows.run import Run
-from bertie.workflows.verdict import Judged
+from bertie.training.run import Run
 
 _MISTAKES_SHOWN = 25
 _PRETRAINING_SHOWN = (
@@ -34,11 +34,11 @@ def describe_finetuning(
     task: TrainableTask,
     summary: Mapping[str, Any],
     part: str,
-    judged: Judged,
+    scored: Scored,
     training_rows: int,
 ) -> None:
-    """`part` says which rows were `judged`: test, valid or training."""
-    pairs = list(zip(judged.records, judged.predictions, strict=True))
+    """`part` says which rows were `scored`: test, valid or training."""
+    pairs = list(zip(scored.records, scored.predictions, strict=True))
     mistakes = [(record.line, wrong) for record, p in pairs if (wrong := task.mistake(record, p))]
     own = {k: v for k, v in task.to_config()["bertie"].items() if isinstance(v, str | int | float)}
     facts = replace(
@@ -47,9 +47,9 @@ def describe_finetuning(
         metric=task.metric,
         data=f"{training_rows:,} rows",
         part=part,
-        metrics=judged.metrics,
-        gold=[record.label for record in judged.records],
-        predictions=judged.predictions,
+        metrics=scored.metrics,
+        gold=[record.label for record in scored.records],
+        predictions=scored.predictions,
         mistakes=heapq.nlargest(_MISTAKES_SHOWN, mistakes, lambda entry: entry[1].confidence),
     )
     _write(run, options, facts)

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from bertie.datasets.reading import Unlabelled, read_for
 from bertie.errors import BadRowsError, ExportError, InputError, ModelError
 from bertie.files import write_json
-from bertie.folder import FORMAT_VERSION, ModelFolder, claim_folder, staged_model
-from bertie.formats.records import Record
+from bertie.folders.folder import FORMAT_VERSION, ModelFolder, claim_folder, staged_model
+from bertie.folders.hub import ONNX_FILE, SMALL_FILES
 from bertie.formats.sources import Source
-from bertie.hub import ONNX_FILE, SMALL_FILES
+from bertie.inference.model import Model
+from bertie.inference.model_tasks import embedding_task, no_head, pretrained_task, trained_task
+from bertie.inference.predictor import score_all
+from bertie.inference.runners import Runners
 from bertie.notes import note
-from bertie.predictor import score_all
 from bertie.settings import EmbedSettings, ExportSettings, InferenceSettings, PathLike
+from bertie.tables.records import Record
 from bertie.tasks.base import Prediction, Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.pretrained import PRETRAINED_TASKS
-from bertie.tasks.reading import Unlabelled, read_for
-from bertie.workflows.heads import embedding_task, no_head, pretrained_task, trained_task
-from bertie.workflows.model import Model
-from bertie.workflows.runners import Runners
 
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit
 
@@ -128,7 +128,7 @@ def _records(
     records = records or [
         r for r, _ in Unlabelled(type(task), source, options, columns).checked_rows()
     ]
-    task.accept(records, "the --check file")
+    task.check_records(records, "the --check file")
     return records
 
 

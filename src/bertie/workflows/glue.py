@@ -11,13 +11,13 @@ from typing import Any
 
 from bertie.errors import InputError, listed, suggestion
 from bertie.files import whole_file, write_json
+from bertie.folders.hub import TOKENIZER_FILES
 from bertie.formats.glue import GLUE_TASKS, GlueTask, find_tasks, read_glue, write_submission
-from bertie.formats.records import Table, column_key
-from bertie.hub import TOKENIZER_FILES
+from bertie.inference.model import Model
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, PathLike
-from bertie.workflows.finetune import finetune
-from bertie.workflows.model import Model
+from bertie.tables.records import Table, column_key
+from bertie.workflows.finetune.workflow import finetune
 
 RESULTS_FORMAT_VERSION = 1
 PAPER_RATES = (2e-5, 3e-5, 4e-5, 5e-5)

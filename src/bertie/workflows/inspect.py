@@ -9,15 +9,15 @@ import numpy as np
 
 from bertie.batch import Batch, TokenSequence
 from bertie.errors import InputError, counted
-from bertie.folder import ModelFolder
+from bertie.folders.folder import ModelFolder
 from bertie.formats.sources import Source
+from bertie.inference.inputs import Inputs
+from bertie.inference.model import Model
+from bertie.inference.model_tasks import trained_task
 from bertie.notes import note
 from bertie.settings import InspectSettings, PathLike
 from bertie.tasks.embed import Embed
 from bertie.tasks.objective import IS_NEXT, WORDS
-from bertie.workflows.heads import trained_task
-from bertie.workflows.inputs import Inputs
-from bertie.workflows.model import Model
 
 _MAPPED_TOKENS = 40
 
@@ -86,10 +86,8 @@ def _sequences(given: Inputs, folder: ModelFolder, options: InspectSettings) -> 
     length = min(options.max_length, folder.config.max_position_embeddings)
     items = Embed(max_length=length).encode(records, folder.tokenizer)
     cut = sum(item.truncated for item in items)
-    note(
-        f"Measuring the first "
-        f"{counted(len(items), 'text')}{f', {cut} cut to {length} tokens' * bool(cut)}."
-    )
+    remark = f", {cut} cut to {length} tokens" if cut else ""
+    note(f"Measuring the first {counted(len(items), 'text')}{remark}.")
     return [item.sequences[0] for item in items]
 
 
@@ -100,8 +98,8 @@ def _probed(
     options: InspectSettings,
     out: PathLike | None,
 ) -> dict[str, Any]:
+    from bertie.nn.inspection import residual, trace
     from bertie.nn.packed import Packed
-    from bertie.nn.probes import residual, trace
 
     encoder, without = model.encoder(), options.without or []
     packed = [Packed.of_batch(Batch.of_sequences([sequence])) for sequence in sequences]

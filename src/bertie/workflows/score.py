@@ -6,17 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bertie.datasets.reading import read_labelled
 from bertie.errors import BadRowsError, InputError, Problem, counted, listed
 from bertie.formats.decoding import InputFile
-from bertie.formats.records import BadRowError, Dataset, Table
 from bertie.formats.sources import Source, read_table
-from bertie.formats.tagged import read_tagged, word_column
+from bertie.inference.predictor import score_all
 from bertie.notes import warn
-from bertie.predictor import score_all
+from bertie.scoring.metrics import Metrics
 from bertie.settings import ReadSettings
+from bertie.tables.records import BadRowError, Dataset, Table
+from bertie.tables.tagged import read_tagged, word_column
 from bertie.tasks import TASKS
-from bertie.tasks.base import Metrics, Prediction, TrainableTask
-from bertie.tasks.reading import read_labelled
+from bertie.tasks.base import Prediction, TrainableTask
 
 
 def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
@@ -122,7 +123,7 @@ def _parsed(table: Table, column: int, task: TrainableTask, dataset: Dataset) ->
 
 def _tagged(table: Table, dataset: Dataset) -> list[Prediction]:
     guessed = read_tagged(table, ReadSettings(), labelled=True)
-    guessed.settle_problems(skip=False)
+    guessed.require_usable_rows(skip=False)
     for guess, record in zip(guessed.records, dataset.records, strict=True):
         if guess.text != record.text:
             raise InputError(

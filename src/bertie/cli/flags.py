@@ -1,0 +1,79 @@
+"""Turns the declared settings into a command's flags."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import Field, fields
+from types import NoneType
+from typing import Annotated, Any, get_args
+
+import typer
+
+from bertie.settings import Column, Settings, flag
+
+NO_VALUE = " "  # in place of typer's <bool>
+
+
+def add_flags(function: Callable[..., None], group: type[Settings], skip: Collection[str]) -> None:
+    """Gives a command that takes `**settings` one flag for each option in `group`."""
+    own = inspect.signature(function).parameters
+    parameters = [parameter for name, parameter in own.items() if name != "settings"]
+    for declared in fields(group):
+        if "shown" in declared.metadata and declared.name not in (*own, *skip):
+            owner = next(c for c in group.__mro__ if declared.name in inspect.get_annotations(c))
+            parameters.append(_parameter(declared, getattr(owner, "heading")))  # noqa: B009
+    vars(function)["__signature__"] = inspect.Signature(parameters)
+
+
+def _parameter(declared: Field[Any], heading: str) -> inspect.Parameter:
+    """Its default is always None, which leaves the choice to the library and to --config."""
+    kinds = list(_parts(declared.type))
+    names, text, shown = flag(declared.name), declared.metadata["help"], declared.metadata["shown"]
+    kind: Any
+    parser: Any = None
+    if bool in kinds:
+        if NoneType in kinds:
+            names += "/" + (shown or flag(f"no_{declared.name}"))
+        kind, shown = bool, NO_VALUE
+    elif str in kinds and int in kinds:
+        kind, shown = list[str] if list[Column] in kinds else str, "NAME"
+    elif list[int] in kinds:
+        kind, shown, parser = str, "LIST", _numbers
+    elif any(getattr(part, "__origin__", None) is list for part in kinds):
+        kind, shown, parser = str, "LIST", _words
+    else:
+        kind = next((number for number in (int, float) if number in kinds), str)
+    if choices := [part for part in kinds if isinstance(part, str)]:
+        text += f" Choose from: {', '.join(choices)}."
+    if declared.default:
+        text += f" The default is {declared.default}."
+    option = typer.Option(
+        names,
+        help=text,
+        metavar=shown or {int: "N", float: "X"}.get(kind, "NAME"),
+        parser=parser,
+        envvar=declared.metadata["env"] or None,
+        show_default=False,
+        rich_help_panel=heading,
+    )
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(
+        declared.name, keyword, default=None, annotation=Annotated[kind | None, option]
+    )
+
+
+def _parts(hint: Any) -> Iterator[Any]:
+    """A type, and every type and literal value within it."""
+    yield hint
+    for inner in get_args(hint):
+        yield from _parts(inner)
+
+
+def _words(value: str) -> list[str]:
+    return [word.strip() for word in value.split(",")]
+
+
+def _numbers(value: str) -> list[int]:
+    try:
+        return [int(word) for word in _words(value)]
+    except ValueError:
+        raise typer.BadParameter(f"it takes numbers and commas, not {value!r}.") from None

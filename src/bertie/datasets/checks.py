@@ -1,0 +1,138 @@
+"""What is odd in rows that read well: the checks that `check` and `finetune` share."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from bertie.errors import Problem, counted
+from bertie.folders.tokenizer import Tokenizer
+from bertie.notes import warn
+from bertie.tables.labels import label_key
+from bertie.tables.records import Dataset, Record, Span
+
+POOR_UNKNOWN_RATE = 0.02
+_POOR_PIECES_A_WORD = 1.7  # English takes about 1.2 with an English vocabulary
+_MULTILINGUAL_SIZE = 100_000
+_TOTALS = ("total", "totals", "grand total", "sum")
+_SAMPLE_ROWS = 5000
+_MOST_LABELS_COMPARED = 1000
+
+
+class Repeats(NamedTuple):
+    """Each repeated row's line, with the line of its first copy."""
+
+    duplicates: list[tuple[int, int]]
+    conflicts: list[tuple[int, int]]  # once for each text
+
+
+class VocabularyFit(NamedTuple):
+    unknown_rate: float
+    pieces_a_word: float
+    is_multilingual: bool
+
+    def findings(self) -> list[Problem]:
+        if self.unknown_rate < POOR_UNKNOWN_RATE and self.pieces_a_word < _POOR_PIECES_A_WORD:
+            return []
+        if self.is_multilingual and self.unknown_rate < POOR_UNKNOWN_RATE:
+            return []  # it splits every language finely
+        remedy = "a model made for this text" if self.is_multilingual else "--model multilingual"
+        message = (
+            f"the model's vocabulary fits the text poorly: {self.unknown_rate:.1%} of tokens are "
+            f"unknown, and a word takes {self.pieces_a_word:.1f} pieces. Try {remedy}."
+        )
+        return [Problem(0, message)]
+
+
+def report_findings(dataset: Dataset, findings: Iterable[Problem]) -> None:
+    for finding in findings:
+        warn(f"{dataset.source}: {finding.message}")
+
+
+def label_names(record: Record) -> list[str]:
+    """Its classes or its entities' types. Numbers and answers have no names."""
+    labels = record.label if isinstance(record.label, list | tuple) else [record.label]
+    names = (label.label if isinstance(label, Span) else label for label in labels)
+    return [name for name in names if isinstance(name, str)]
+
+
+def repeats(records: Sequence[Record]) -> Repeats:
+    first: dict[Hashable, Record] = {}
+    duplicates, conflicts = [], {}
+    for record in records:
+        earlier = first.setdefault(record.content, record)
+        # Spans are places in a text, so only an exact copy can contradict them.
+        comparable = not isinstance(record.label, list) or earlier.text == record.text
+        if comparable and earlier.label != record.label:
+            conflicts[earlier.line] = (record.line, earlier.line)
+        elif earlier is not record:
+            duplicates.append((record.line, earlier.line))
+    return Repeats(duplicates, list(conflicts.values()))
+
+
+def check_rows(dataset: Dataset) -> list[Problem]:
+    found, findings = repeats(dataset.records), _similar_labels(dataset.records)
+    for lines, noun, fault in (
+        (found.conflicts, "text", "with more than one label"),
+        (found.duplicates, "row", "repeating an earlier one"),
+    ):
+        if lines:
+            later, earlier = lines[0]
+            message = f"{counted(len(lines), noun)} {fault}, as on lines {earlier} and {later}."
+            findings.append(Problem(later, message))
+    if (last := dataset.records[-1]).content[0].rstrip(":") in _TOTALS:
+        message = (
+            f"line {last.line} looks like a sheet's total, and is read as an example. If it is "
+            f"one, delete it."
+        )
+        findings.append(Problem(last.line, message))
+    return findings
+
+
+def overlap(training: Dataset, other: Dataset) -> list[Problem]:
+    seen = {record.content for record in training.records}
+    shared = [record.line for record in other.records if record.content in seen]
+    if not shared:
+        return []
+    rows = f"{counted(len(shared), 'row')} also in the training data, as on line {shared[0]}"
+    return [Problem(shared[0], f"{rows}. Such rows flatter the score.")]
+
+
+def vocabulary_fit(records: Sequence[Record], tokenizer: Tokenizer) -> VocabularyFit:
+    sample = records[:: len(records) // _SAMPLE_ROWS + 1]
+    texts = [" ".join([r.text, r.pair or "", *r.choices])[:10_000] for r in sample]
+    tokens = unknown = words = 0
+    for pieces in tokenizer.pieces(texts):
+        tokens += len(pieces)
+        unknown += sum(piece == tokenizer.unknown_id for piece in pieces.ids)
+        words += len(set(pieces.word_ids))
+    return VocabularyFit(
+        unknown / max(tokens, 1), tokens / max(words, 1), tokenizer.size > _MULTILINGUAL_SIZE
+    )
+
+
+def _similar_labels(records: Sequence[Record]) -> list[Problem]:
+    """A label that differs from another only in punctuation, or that looks like a rare slip."""
+    counts = Counter(name for record in records for name in label_names(record))
+    lines = {name: record.line for record in reversed(records) for name in label_names(record)}
+    commoner: dict[str, str] = {}  # by their letters and digits
+    findings = []
+    for name, count in counts.most_common(_MOST_LABELS_COMPARED):
+        key = "".join(filter(str.isalnum, label_key(name)))
+        if len(key) < 3 or key.isdecimal():
+            continue
+        far_commoner = [k for k, other in commoner.items() if counts[other] >= 5 * count]
+        near = [key] if key in commoner else get_close_matches(key, far_commoner, 1, 0.85)
+        if near and _digits(near[0]) == _digits(key):
+            other = commoner[near[0]]
+            message = (
+                f"the label {name!r} ({counted(count, 'time')}, first on line {lines[name]}) looks "
+                f"like {other!r} ({counts[other]:,}). They stay apart: if they are one, respell it."
+            )
+            findings.append(Problem(lines[name], message))
+        commoner.setdefault(key, name)
+    return findings
+
+
+def _digits(key: str) -> str:
+    return "".join(filter(str.isdigit, key))

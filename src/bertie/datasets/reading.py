@@ -1,0 +1,147 @@
+"""From a user's source to a task's records, saying what was inferred on the way."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from bertie.errors import InputError, Problem, counted, listed, suggestion
+from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
+from bertie.notes import note
+from bertie.settings import ReadSettings
+from bertie.tables.columns import as_list, choose_columns, is_prose
+from bertie.tables.labels import kind_of_labels
+from bertie.tables.records import Dataset, OpenTable, Record, Table
+from bertie.tasks import TASKS
+from bertie.tasks.base import Task, TrainableTask
+
+_PART_ROWS = 2000
+
+
+def task_named(name: str) -> type[TrainableTask]:
+    if name not in TASKS:
+        raise InputError(f"There is no task {name!r} to train or score. {suggestion(name, TASKS)}")
+    return TASKS[name]
+
+
+def read_labelled(source: Source, settings: ReadSettings) -> tuple[type[TrainableTask], Dataset]:
+    """Reads a file for the task that the settings name, or else that the file shows."""
+    kind, dataset = read_with_problems(source, settings)
+    dataset.require_usable_rows(settings.skip_bad_rows)
+    _describe(dataset, len(dataset.records), kind)
+    return kind, dataset
+
+
+def read_with_problems(
+    source: Source, settings: ReadSettings
+) -> tuple[type[TrainableTask], Dataset]:
+    kind = None if settings.task is None else task_named(settings.task)
+    table = read_table(source, settings, labelled=True)
+    kind = kind or next((task for task in TASKS.values() if task.recognises(table)), None)
+    kind = kind or task_named(kind_of_labels(table, choose_columns(table, settings, True).label))
+    return kind, kind.read(table, settings, labelled=True)
+
+
+def read_for(
+    kind: type[Task], source: Source, settings: ReadSettings, remembered: Mapping[str, Any]
+) -> Dataset:
+    """Reads a labelled file for a model, through its remembered columns where they are there."""
+    table = next(_open_for(kind, source, settings, remembered, labelled=True).parts())
+    dataset = kind.read(table, _with_columns(settings, remembered, table), labelled=True)
+    dataset.require_usable_rows(settings.skip_bad_rows)
+    _describe(dataset, len(dataset.records), kind)
+    return dataset
+
+
+class Unlabelled:
+    """A table to predict for, of any size. It is read a part at a time, as often as needed."""
+
+    def __init__(
+        self,
+        kind: type[Task],
+        source: Source,
+        settings: ReadSettings,
+        remembered: Mapping[str, Any],
+    ) -> None:
+        self._kind = kind
+        self.table = _open_for(kind, source, settings, remembered, labelled=False)
+        first = next(self.table.parts(_PART_ROWS))
+        settings = _with_columns(settings, remembered, first)
+        self._first = kind.read(first, settings, labelled=False)
+        # What the first part shows holds for all, or a later one might choose another column.
+        chosen = {r: c for r, c in self._first.columns.items() if getattr(settings, r) is None}
+        self._settings = replace(settings, **chosen)
+
+    @property
+    def sample(self) -> list[Record]:
+        return self._first.records
+
+    def rows(self, problems: list[Problem] | None = None) -> Iterator[tuple[Record, list[Any]]]:
+        """Each good row's record and cells."""
+        for part in self.table.parts(_PART_ROWS):
+            dataset = self._kind.read(part, self._settings, labelled=False)
+            if problems is not None:
+                problems += dataset.problems
+            cells = dict(part.rows)
+            yield from ((record, cells[record.line]) for record in dataset.records)
+
+    def checked_rows(self) -> Iterator[tuple[Record, list[Any]]]:
+        """As `rows`, and at their end all bad ones are reported together."""
+        whole, count = replace(self._first, problems=[]), 0
+        for row in self.rows(whole.problems):
+            count += 1
+            yield row
+        whole.report_problems(self._settings.skip_bad_rows)
+        if not count:
+            raise InputError(f"{whole.source} has no usable rows. Check that it is the right file.")
+        if len(self.table.columns) > 1 and (count > 1 or whole.source != IN_MEMORY):
+            _describe(whole, count, self._kind)
+
+
+def _open_for(
+    kind: type[Task],
+    source: Source,
+    settings: ReadSettings,
+    remembered: Mapping[str, Any],
+    labelled: bool,
+) -> OpenTable:
+    names = [str(name) for columns in remembered.values() for name in as_list(columns)]
+    return open_table(source, replace(settings, task=kind.name), labelled, names)
+
+
+def _with_columns(
+    settings: ReadSettings, remembered: Mapping[str, Any], table: Table
+) -> ReadSettings:
+    def present(columns: Sequence[Any]) -> bool:
+        return all(table.find(str(name)) is not None for name in columns)
+
+    # Numbers name the same columns only in a file that has all of them.
+    every = [name for columns in remembered.values() for name in as_list(columns)]
+    if not table.named and not present(every):
+        return settings
+    texts = as_list(remembered.get("text")) if settings.text is None else []
+    if not table.named and texts:
+        prose = {name for index, name in enumerate(table.columns) if is_prose(table, index)}
+        if prose and prose.isdisjoint(texts):
+            return settings
+    if 0 < len(absent := [name for name in texts if not present([name])]) < len(texts):
+        raise InputError(
+            f"The model was trained on the columns {listed(texts)}, and {table.source} lacks "
+            f"{listed(absent)}. Add it, or name the columns to read with --text."
+        )
+    # A user who names the text has said all that there is to say of the input.
+    roles = ["label"] if settings.text is not None else ["label", "text", "text_pair"]
+    recalled = {
+        role: remembered[role]
+        for role in roles
+        if role in remembered and getattr(settings, role) is None
+        if present(as_list(remembered[role]))
+    }
+    return replace(settings, **recalled)
+
+
+def _describe(dataset: Dataset, rows: int, kind: type[Task]) -> None:
+    roles = [
+        f"{role.replace('_', ' ')} {listed(as_list(columns), 4)}"
+        for role, columns in dataset.columns.items()
+    ]
+    note(f"{dataset.source}: {', '.join([counted(rows, 'row'), f'task {kind.name}', *roles])}.")

@@ -1,0 +1,221 @@
+"""Text to WordPiece ids, and ids to the encoder's input."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import tokenizers
+from tokenizers import AddedToken, Encoding, decoders, normalizers, pre_tokenizers, processors
+from tokenizers.models import WordPiece
+
+from bertie.batch import Array, TokenSequence
+from bertie.errors import ModelError
+from bertie.files import read_json_object, write_json
+from bertie.notes import note
+
+SPECIAL_TOKENS = {
+    "pad_token": "[PAD]",
+    "unk_token": "[UNK]",
+    "cls_token": "[CLS]",
+    "sep_token": "[SEP]",
+    "mask_token": "[MASK]",
+}
+_BERT_CLASSES = re.compile(r"(Bert|DistilBert|Electra|MobileBert)Tokenizer(Fast)?")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Tokenizer:
+    """A checkpoint's tokeniser. A typed `[SEP]` is ordinary text, as in the original BERT."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, options: Mapping[str, Any]) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True
+        self._backend = backend
+        self._options = dict(options)
+        self.size: int = max(backend.get_vocab().values()) + 1
+        self.mask_id: int | None = backend.token_to_id(options["mask_token"])
+        self.unknown_id: int | None = backend.token_to_id(options["unk_token"])
+
+        # The markers of a pair are read off an example, as a few BERTs have their own.
+        pair = backend.encode("a", "a")
+        special = [i for i, side in zip(pair.ids, pair.sequence_ids, strict=True) if side is None]
+        if len(special) < 3:
+            raise ModelError("The tokeniser adds no [CLS] and [SEP], so it is not BERT's.")
+        self.cls_id: int = special[0]
+        self.sep_id: int = special[-1]
+        self._between: list[int] = special[1:-1]
+        self._has_segments = any(pair.type_ids)
+        self.pair_special_tokens = len(special)
+
+    @classmethod
+    def from_folder(cls, folder: Path, name: str, lowercase: bool | None = None) -> Self:
+        """`lowercase` is for a folder that does not state its case."""
+        stored = read_json_object(folder / "special_tokens_map.json")
+        stored |= read_json_object(folder / "tokenizer_config.json")
+        options: dict[str, Any] = {
+            k: _content(stored.get(k)) or v for k, v in SPECIAL_TOKENS.items()
+        }
+        full = read_json_object(folder / "tokenizer.json")
+        model, normalizer = full.get("model", {}), full.get("normalizer") or {}
+        is_wordpiece = isinstance(model.get("vocab"), dict) and "merges" not in model
+        if full and not (is_wordpiece and normalizer.get("type") == "BertNormalizer"):
+            try:
+                backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            except Exception as error:  # tokenizers raises the base class
+                raise ModelError(f"{name}: tokenizer.json cannot be read ({error}).") from error
+            return cls(backend, options | {"tokenizer_class": "PreTrainedTokenizerFast"})
+        if not full and not _BERT_CLASSES.fullmatch(stored.get("tokenizer_class", "BertTokenizer")):
+            raise ModelError(
+                f"{name} needs {stored['tokenizer_class']}, which bertie does not have. "
+                "Use a model with a WordPiece vocabulary or a tokenizer.json."
+            )
+
+        vocabulary = model["vocab"] if full else _read_vocabulary(folder, name)
+        lowercase = stored.get("do_lower_case", normalizer.get("lowercase", lowercase))
+        options |= {
+            "do_lower_case": _guess_lowercase(vocabulary, name) if lowercase is None else lowercase,
+            "strip_accents": stored.get("strip_accents", normalizer.get("strip_accents")),
+            "tokenize_chinese_chars": stored.get(
+                "tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True)
+            ),
+        }
+        backend = wordpiece(vocabulary, options, model.get("max_input_chars_per_word", 100))
+        _add_tokens(backend, _added_tokens(folder, stored, full), name)
+        return cls(backend, options | {"tokenizer_class": "BertTokenizer"})
+
+    @property
+    def is_cased(self) -> bool:
+        normaliser = self._backend.normalizer
+        return normaliser is None or "A" in normaliser.normalize_str("A")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for two tokenisers that give the same ids."""
+        stored = json.loads(self._backend.to_str())
+        rules = [self._backend.get_vocab(), stored["normalizer"], stored["pre_tokenizer"]]
+        return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
+
+    def save(self, folder: Path, max_length: int) -> None:
+        self._backend.save(str(folder / "tokenizer.json"))
+        options = self._options | {"model_max_length": max_length}
+        write_json(folder / "tokenizer_config.json", options)
+        if isinstance(self._backend.model, WordPiece):
+            size = max(self._backend.get_vocab(with_added_tokens=False).values()) + 1
+            lines = "".join(self.token(index) + "\n" for index in range(size))
+            (folder / "vocab.txt").write_text(lines, encoding="utf-8", newline="\n")
+
+    def ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's pieces, without markers."""
+        encodings = self._backend.encode_batch_fast(
+            list(map(encodable, texts)), add_special_tokens=False
+        )
+        return [encoding.ids for encoding in encodings]
+
+    def pieces(self, texts: Sequence[str]) -> list[Encoding]:
+        """As `ids`, with each piece's word and its offsets in code points."""
+        return list(
+            self._backend.encode_batch(list(map(encodable, texts)), add_special_tokens=False)
+        )
+
+    def token(self, index: int) -> str:
+        return self._backend.id_to_token(index) or f"[unassigned{index}]"
+
+    def sequence(
+        self, first: Sequence[int], second: Sequence[int] | None, rows: Mapping[str, Array]
+    ) -> TokenSequence:
+        """`[CLS] first [SEP]`, or `[CLS] first [SEP] second [SEP]`."""
+        if second is None:
+            ids = [self.cls_id, *first, self.sep_id]
+        else:
+            ids = [self.cls_id, *first, *self._between, *second, self.sep_id]
+        paired = second is not None and self._has_segments
+        second_start = len(first) + self.pair_special_tokens - 1 if paired else len(ids)
+        return TokenSequence(np.array(ids, dtype=np.int32), second_start, rows)
+
+
+def wordpiece(
+    vocabulary: dict[str, int], options: Mapping[str, Any], longest_word: int = 100
+) -> tokenizers.Tokenizer:
+    """BERT's tokeniser over a vocabulary, with `options` as in `tokenizer_config.json`."""
+    unknown, first, last = options["unk_token"], options["cls_token"], options["sep_token"]
+    for token in (unknown, first, last):
+        if token not in vocabulary:
+            raise ModelError(f"The vocabulary has no {token}. Use the model's own vocab.txt.")
+    backend = tokenizers.Tokenizer(
+        WordPiece(vocabulary, unk_token=unknown, max_input_chars_per_word=longest_word)
+    )
+    backend.normalizer = normalizers.BertNormalizer(
+        lowercase=options["do_lower_case"],
+        strip_accents=options.get("strip_accents"),
+        handle_chinese_chars=options.get("tokenize_chinese_chars", True),
+    )
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.post_processor = processors.BertProcessing(
+        (last, vocabulary[last]), (first, vocabulary[first])
+    )
+    backend.decoder = decoders.WordPiece()
+    backend.add_special_tokens(
+        [options[key] for key in SPECIAL_TOKENS if options[key] in vocabulary]
+    )
+    return backend
+
+
+def encodable(text: str) -> str:
+    # Half a surrogate pair, as from a cut emoji in JSON, is not UTF-8. One for one keeps offsets.
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def _content(token: str | dict[str, str] | None) -> str | None:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _read_vocabulary(folder: Path, name: str) -> dict[str, int]:
+    try:
+        text = (folder / "vocab.txt").read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"{name} has no readable vocab.txt or tokenizer.json. Copy them from the model "
+            "that it was trained from."
+        ) from error
+    # Not splitlines(): some vocabularies hold U+2028 as a token.
+    return {token: index for index, token in enumerate(text.removesuffix("\n").split("\n"))}
+
+
+def _guess_lowercase(vocabulary: Mapping[str, int], name: str) -> bool:
+    cased = any(token[:1].isupper() and token.lower() != token for token in vocabulary)
+    verdict = "has capitals: taken as cased" if cased else "has no capitals: taken as uncased"
+    note(f"{name} does not state its case. Its vocabulary {verdict}.")
+    return not cased
+
+
+def _added_tokens(
+    folder: Path, stored: Mapping[str, Any], full: Mapping[str, Any]
+) -> dict[int, dict[str, Any]]:
+    """Tokens added after pre-training, by id, from the three places where folders keep them."""
+    legacy = read_json_object(folder / "added_tokens.json")
+    added = {index: {"content": token} for token, index in legacy.items()}
+    added |= {token["id"]: token for token in full.get("added_tokens", [])}
+    return added | {int(i): token for i, token in stored.get("added_tokens_decoder", {}).items()}
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, added: dict[int, dict[str, Any]], name: str) -> None:
+    special = backend.get_added_tokens_decoder()
+    for index, token in sorted(added.items()):
+        if index in special:
+            continue
+        content = token["content"]
+        flags = {k: token[k] for k in ("single_word", "lstrip", "rstrip") if k in token}
+        normalized = token.get("normalized", not token.get("special"))
+        # Never special: tokens such as [E1] were added in order to be typed.
+        backend.add_tokens([AddedToken(content, normalized=normalized, special=False, **flags)])
+        if backend.token_to_id(content) != index:
+            raise ModelError(
+                f"{name} gives the added token {content!r} the id {index}, which does not follow "
+                "its vocabulary. Use the tokeniser files that were saved with the model."
+            )

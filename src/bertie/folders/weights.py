@@ -1,0 +1,164 @@
+"""Tensors on disk: the table of their names, and reading and writing them as NumPy arrays."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from bertie.batch import Array
+from bertie.errors import ModelError, counted, listed
+from bertie.files import read_json_object
+from bertie.folders.hub import WEIGHT_FILES
+
+Tensors = dict[str, Array]
+POOLER = "encoder.pooler."
+
+# Our module's name, and transformers' name for the same one. `{}` is a layer's number.
+NAMES = {
+    "encoder.embeddings.words": "bert.embeddings.word_embeddings",
+    "encoder.embeddings.positions": "bert.embeddings.position_embeddings",
+    "encoder.embeddings.segments": "bert.embeddings.token_type_embeddings",
+    "encoder.embeddings.norm": "bert.embeddings.LayerNorm",
+    "encoder.embeddings.widen": "bert.embeddings.projection",
+    "encoder.layers.{}.query": "bert.encoder.layer.{}.attention.self.query",
+    "encoder.layers.{}.key": "bert.encoder.layer.{}.attention.self.key",
+    "encoder.layers.{}.value": "bert.encoder.layer.{}.attention.self.value",
+    "encoder.layers.{}.attention_out": "bert.encoder.layer.{}.attention.output.dense",
+    "encoder.layers.{}.attention_norm": "bert.encoder.layer.{}.attention.output.LayerNorm",
+    "encoder.layers.{}.expand": "bert.encoder.layer.{}.intermediate.dense",
+    "encoder.layers.{}.contract": "bert.encoder.layer.{}.output.dense",
+    "encoder.layers.{}.output_norm": "bert.encoder.layer.{}.output.LayerNorm",
+    "encoder.final_norm": "bert.encoder.final_LayerNorm",
+    "encoder.pooler": "bert.pooler.dense",
+    "heads.logits.projection": "classifier",
+    "heads.logits.blend": "layer_weights",
+    "heads.logits.mixer": "bilstm",
+    "heads.span.projection": "qa_outputs",
+    "heads.span.blend": "qa_layer_weights",
+    "heads.span.mixer": "qa_bilstm",
+    "heads.is_next.projection": "cls.seq_relationship",
+    "heads.words.mixer.dense": "cls.predictions.transform.dense",
+    "heads.words.mixer.norm": "cls.predictions.transform.LayerNorm",
+    "heads.words.projection": "cls.predictions",
+}
+_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_STORED_TO_OURS = {stored: ours for ours, stored in NAMES.items()}
+_UNTIED_DECODER = {"cls.predictions.weight": "cls.predictions.decoder.weight"}
+
+
+def stored_name(ours: str) -> str:
+    name = _translate(ours, NAMES)
+    assert name is not None, f"{ours} is not in the table of names"
+    return _UNTIED_DECODER.get(name, name)
+
+
+def our_name(stored: str) -> str | None:
+    """None for tensors that no model of ours has, such as `position_ids`."""
+    name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored))
+    name = name.replace("cls.predictions.decoder.", "cls.predictions.")
+    if name.startswith(("embeddings.", "encoder.", "pooler.")):
+        name = "bert." + name
+    return _translate(name, _STORED_TO_OURS)
+
+
+def _translate(name: str, table: Mapping[str, str]) -> str | None:
+    module, _, leaf = name.rpartition(".")
+    found = table.get(_LAYER_NUMBER.sub("{}", module))
+    return found and f"{found.format(*_LAYER_NUMBER.findall(module))}.{leaf}"
+
+
+def read_weights(folder: Path, mapped: bool = False) -> Tensors:
+    """Every tensor that we know, in float32, under our names.
+
+    If `mapped`, they may be read-only views of the file, for a caller that makes its own copy.
+    """
+    tensors: Tensors = {}
+    for path in _weight_files(folder):
+        try:
+            stored = (
+                _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path, mapped)
+            )
+        except Exception as error:  # a damaged file can fail in any way
+            cause = next(iter(str(error).splitlines()), type(error).__name__)
+            raise ModelError(f"{path} cannot be read ({cause}). Fetch it again.") from error
+        for name, tensor in stored.items():
+            if ours := our_name(name):
+                if "float" not in tensor.dtype.name:
+                    raise ModelError(f"{path} is quantised. Use the model's float weights.")
+                tensors[ours] = tensor.astype(np.float32, copy=False)
+    return tensors
+
+
+def write_weights(path: Path, tensors: Mapping[str, Array]) -> None:
+    stored = {stored_name(name): np.ascontiguousarray(t) for name, t in tensors.items()}
+    safetensors.numpy.save_file(stored, path, metadata={"format": "pt"})
+
+
+def check_tensors(
+    shapes: Mapping[str, tuple[int, ...]],
+    tensors: Mapping[str, Array],
+    optional: tuple[str, ...],
+    model_name: str,
+) -> None:
+    missing = [name for name in shapes if name not in tensors and not name.startswith(optional)]
+    surplus = [name for name in tensors if name.startswith("encoder.") and name not in shapes]
+    remedy = "Use the config.json and the weights that were saved together."
+    for names, fault in ((missing, "lacks"), (surplus, "has no place in its config for")):
+        if names:
+            raise ModelError(
+                f"{model_name} {fault} {counted(len(names), 'tensor')}: "
+                f"{listed(map(stored_name, names), 4)}. {remedy}"
+            )
+    for name, shape in shapes.items():
+        if name in tensors and tensors[name].shape != shape:
+            raise ModelError(
+                f"{model_name} stores {stored_name(name)} as {list(tensors[name].shape)}, but its "
+                f"config asks for {list(shape)}. {remedy}"
+            )
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in WEIGHT_FILES:
+        path = folder / name
+        if path.exists() and path.suffix == ".json":
+            shards = set(read_json_object(path).get("weight_map", {}).values())
+            return [folder / shard for shard in sorted(shards)]
+        if path.exists():
+            return [path]
+    raise ModelError(f"{folder} has no weights. It needs model.safetensors or pytorch_model.bin.")
+
+
+def _read_safetensors(path: Path, mapped: bool) -> Tensors:
+    import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
+
+    with safetensors.safe_open(path, "np") as file:  # which also checks the header
+        # Windows cannot replace a file that is mapped.
+        views = _views(path) if mapped and os.name == "posix" else {}
+        names = sorted(file.keys())
+        return {name: views[name] if name in views else file.get_tensor(name) for name in names}
+
+
+def _views(path: Path) -> Tensors:
+    """The library has no way to give NumPy a tensor without copying it."""
+    content = np.asarray(np.memmap(path, np.uint8, "r"))
+    start = 8 + int.from_bytes(content[:8].tobytes(), "little")
+    return {
+        name: content[start:][slice(*entry["data_offsets"])].view("<f4").reshape(entry["shape"])
+        for name, entry in json.loads(content[8:start].tobytes()).items()
+        if name != "__metadata__" and entry["dtype"] == "F32"
+    }
+
+
+def _read_pickle(path: Path) -> Tensors:
+    import torch
+
+    stored = torch.load(path, map_location="cpu", weights_only=True)
+    return {
+        name: (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+        for name, tensor in stored.items()
+    }

@@ -1,0 +1,107 @@
+"""Rows that name their own fields: JSON, JSON Lines, lists of dicts and data frames."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from bertie.errors import InputError, Problem
+from bertie.formats.decoding import InputFile
+from bertie.tables.limits import DEEPEST_NESTING, check_width
+from bertie.tables.records import OpenTable, Row
+
+Numbered = Iterable[tuple[int, Any]]
+_TOO_DEEP = f"is nested more than {DEEPEST_NESTING} deep"
+
+
+def table_of_objects(source: str, read: Callable[[], Numbered]) -> OpenTable:
+    """`read` gives each row's line and value. The columns are every field that any row has."""
+    keys: dict[Any, None] = {}
+    for _, value in read():
+        if isinstance(value, Mapping):
+            keys |= dict.fromkeys(value)
+            check_width(source, len(keys))
+
+    def rows() -> Iterator[Row | Problem]:
+        for line, value in read():
+            if isinstance(value, Problem):
+                yield value
+            elif not isinstance(value, Mapping):
+                yield Problem(line, f"is a {type(value).__name__}, not an object with named fields")
+            elif _is_too_deep(value):
+                yield Problem(line, _TOO_DEEP)
+            else:
+                yield Row(line, [_plain(value.get(key)) for key in keys])
+
+    return OpenTable(source, [str(key) for key in keys], rows)
+
+
+def table_of_list(source: str, values: Iterable[Any]) -> OpenTable:
+    kept = list(values)
+    return table_of_objects(source, lambda: enumerate(kept, 1))
+
+
+def is_json_lines(head: str, suffix: str) -> bool:
+    """Whether a JSON file has an object on each line, whatever its name says."""
+    first, _, rest = head.strip().partition("\n")
+    if first.startswith("[") or first.strip() == "{":
+        return False
+    return suffix in (".jsonl", ".ndjson") or bool(re.search(r"^\{.*\}\s*$", rest, re.MULTILINE))
+
+
+def parse_json(file: InputFile) -> Any:
+    """One document. Indented objects that follow one another are read as a list."""
+    text, decoder, values, place = file.text(), json.JSONDecoder(strict=False), [], 0
+    try:
+        while start := re.compile(r"\S").search(text, place):
+            value, place = decoder.raw_decode(text, start.start())
+            values.append(value)
+    except RecursionError:
+        raise InputError(f"{file.name} {_TOO_DEEP}. Check that it is the right file.") from None
+    except ValueError as error:
+        raise InputError(f"{file.name} is not valid JSON ({error}). Correct that place.") from None
+    return values[0] if len(values) == 1 else values
+
+
+def json_lines(file: InputFile) -> Numbered:
+    for line, content in enumerate(file.lines(), 1):
+        if content.strip():
+            try:
+                yield line, json.loads(content.strip().removesuffix(","), strict=False)
+            except RecursionError:
+                yield line, Problem(line, _TOO_DEEP)
+            except ValueError as error:
+                yield line, Problem(line, f"is not valid JSON ({getattr(error, 'msg', error)})")
+
+
+def rows_of_frame(frame: Any) -> Iterable[Any]:
+    """The rows of a pandas or polars frame or an Arrow table. Anything else is given back."""
+    if hasattr(frame, "notna") and hasattr(frame, "columns"):
+        frame = (
+            frame.reset_index()
+            if set(frame.index.names).isdisjoint([None, *frame.columns])
+            else frame
+        )
+        frame = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    for method in ("to_dicts", "to_pylist"):
+        if hasattr(frame, method):
+            frame = getattr(frame, method)()
+    if isinstance(frame, Mapping) or not isinstance(frame, Iterable):
+        kind = type(frame).__name__
+        raise InputError(f"Cannot read a {kind}. Give a path, a list of dicts or a data frame.")
+    return frame
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(DEEPEST_NESTING):
+        inner = (
+            x for item in level for x in (item.values() if isinstance(item, Mapping) else item)
+        )
+        if not (level := [x for x in inner if isinstance(x, dict | list)]):
+            return False
+    return True
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,60 @@
+"""Workbooks: xlsx, xls and ods."""
+
+import io
+from collections.abc import Collection, Iterator
+from itertools import islice
+
+from bertie.errors import InputError, listed, suggestion
+from bertie.formats.decoding import InputFile
+from bertie.notes import note
+from bertie.settings import Column, ReadSettings
+from bertie.tables.cells import has_names, is_filled, table_of_cells
+from bertie.tables.records import OpenTable, Row, column_key
+
+
+def open_workbook(file: InputFile, settings: ReadSettings, names: Collection[str]) -> OpenTable:
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+    with file.open_bytes() as content:
+        stored = io.BytesIO(content.read())
+    try:
+        book = CalamineWorkbook.from_filelike(stored)
+        listing = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+        if settings.sheet is None:
+            wanted = [sheet.name for sheet in listing if sheet.visible == SheetVisibleEnum.Visible]
+        else:
+            wanted = [_sheet_named(settings.sheet, [sheet.name for sheet in listing], file.name)]
+        sheets = {name: book.get_sheet_by_name(name) for name in wanted}
+    except CalamineError as error:
+        raise InputError(
+            f"{file.name} cannot be read as a workbook ({error}). Save it again as .xlsx or CSV, "
+            "with no password."
+        ) from None
+
+    def rows_of(name: str) -> Iterator[Row]:
+        if not sheets[name].height:
+            return
+        for line, cells in enumerate(sheets[name].iter_rows(), 1):
+            # A sheet has only floats, but shows 7.0 as 7.
+            yield Row(
+                line, [int(c) if isinstance(c, float) and c.is_integer() else c for c in cells]
+            )
+
+    tops = {name: list(islice(filter(is_filled, rows_of(name)), 20)) for name in sheets}
+    filled = [name for name, top in tops.items() if top]
+    tables = [name for name in filled if any(has_names(row, names) for row in tops[name])] or filled
+    if not tables:
+        raise InputError(f"{file.name} is empty. Check the file, or name a hidden --sheet.")
+    if len(tables) > 1:
+        raise InputError(f"{file.name} has tables in {listed(tables)}. Choose one with --sheet.")
+    if len(filled) > 1:
+        note(f"{file.name}: reading the sheet {tables[0]!r}. To read another, use --sheet.")
+    return table_of_cells(file.name, lambda: rows_of(tables[0]), settings.header, names)
+
+
+def _sheet_named(sheet: Column, names: list[str], source: str) -> str:
+    by_key = {str(number): name for number, name in enumerate(names, 1)}
+    by_key |= {column_key(name): name for name in names if isinstance(sheet, str)}
+    if column_key(str(sheet)) not in by_key:
+        raise InputError(f"{source} has no sheet {sheet!r}. {suggestion(str(sheet), names)}")
+    return by_key[column_key(str(sheet))]

@@ -1,0 +1,121 @@
+"""Predicting for any number of rows: one pass to check them all, and one to run and write."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain, islice, tee
+from pathlib import Path
+from typing import Any
+
+from bertie.datasets.reading import Unlabelled
+from bertie.errors import counted
+from bertie.files import write_json
+from bertie.formats.sheets import TABLE_SUFFIXES, Survey, write_table
+from bertie.formats.sources import JSON_SUFFIXES
+from bertie.formats.squad import prediction_files
+from bertie.formats.writing import write_objects
+from bertie.inference.inputs import Listed
+from bertie.inference.predictor import Predictor
+from bertie.notes import note
+from bertie.tasks.base import Prediction, Task
+from bertie.tasks.qa import N_BEST, QuestionAnswering
+
+_FLAGS = ("review", "truncated", "empty")
+_WHOLE_NUMBERS = ("start", "end")  # None where a question has no answer
+
+
+def prediction_suffixes(task: Task) -> tuple[str, ...]:
+    """No suffix is a folder, for SQuAD's three files."""
+    folder = ("",) if isinstance(task, QuestionAnswering) else ()
+    return (*TABLE_SUFFIXES, *JSON_SUFFIXES, *folder)
+
+
+class PredictionJob:
+    def __init__(
+        self, task: Task, source: Unlabelled | Listed, predictor_for: Callable[[Task], Predictor]
+    ) -> None:
+        """Reads every row, so that a fault in the last is found before the model loads."""
+        self._task, self._source, self._predictor_for = task, source, predictor_for
+        self._survey = Survey(len(source.table.columns))
+        self._flagged: Counter[str] = Counter()
+        for record, cells in source.checked_rows():
+            task.check_records([record], source.table.source)
+            self._survey.add(cells)
+
+    def predictions(self) -> Iterator[Prediction]:
+        return (prediction for _, prediction in self._rows())
+
+    def write(self, out: Path) -> None:
+        suffix = out.suffix.lower()
+        if isinstance(self._task, QuestionAnswering) and suffix in ("", ".json"):
+            self._write_squad(out)
+        else:
+            self._survey.check_fits(out)
+            self._write_beside_input(out)
+        flagged = [
+            f"{self._flagged[flag]:,} flagged {flag}" for flag in _FLAGS if self._flagged[flag]
+        ]
+        note(
+            ", ".join([f"Wrote {counted(self._survey.rows, 'prediction')} to {out}", *flagged])
+            + "."
+        )
+
+    def _rows(self) -> Iterator[tuple[list[Any], Prediction]]:
+        # The copy for the cells lags by no more than the predictor's chunk.
+        for_records, for_cells = tee(self._source.rows())
+        records = (record for record, _ in for_records)
+        predictions = self._predictor_for(self._task).predict(records, self._survey.rows)
+        for prediction, (_, cells) in zip(predictions, for_cells, strict=True):
+            self._flagged.update(flag for flag in _FLAGS if flag in prediction)
+            yield cells, prediction
+
+    def _write_squad(self, out: Path) -> None:
+        self._task = replace(self._task, top_k=self._task.top_k or N_BEST)
+        files = prediction_files(list(self.predictions()))
+        if out.suffix:
+            write_json(out, files["predictions.json"])
+            return
+        for name, content in files.items():
+            write_json(out / name, content)
+
+    def _write_beside_input(self, out: Path) -> None:
+        """Every input column under its own name, then the prediction's."""
+        table, as_json = self._source.table, out.suffix.lower() in JSON_SUFFIXES
+        rows = self._rows()
+        head = list(islice(rows, 1))
+        first = head[0][1] if head else {}
+        keys = [key for key in first if key not in ("id", *_FLAGS)]
+        if "score" in keys and "scores" in keys and not (as_json or self._task.top_k):
+            keys.remove("scores")  # too wide for a sheet, unless --top-k asks
+        flags = _FLAGS[1:] if getattr(self._task, "review_below", None) is None else _FLAGS
+        names = _distinct(table.columns, [*keys, *flags])
+
+        def values(cells: list[Any], prediction: Prediction) -> list[Any]:
+            return [*cells, *map(prediction.get, keys), *(flag in prediction for flag in flags)]
+
+        lines = (values(*row) for row in chain(head, rows))
+        if as_json:
+            write_objects(
+                out, (dict(zip(names, map(_finite, line), strict=True)) for line in lines)
+            )
+            return
+        kinds = [int if key in _WHOLE_NUMBERS else type(first[key]) for key in keys]
+        kinds = [*self._survey.kinds(), *kinds, *[bool] * len(flags)]
+        write_table(out, names, lines, kinds, table.schema)
+
+
+def _distinct(columns: list[str], added: list[str]) -> list[str]:
+    names: list[str] = []
+    for number, name in enumerate(columns, 1):
+        names.append(f"{name} ({number})" if name in names else name)
+    for name in added:
+        while name in names:
+            name = "predicted_" + name
+        names.append(name)
+    return names
+
+
+def _finite(cell: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(cell, float) and not math.isfinite(cell) else cell

@@ -1,0 +1,86 @@
+"""The many ways to hand a model its input, brought to one stream of records."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bertie.datasets.reading import Unlabelled
+from bertie.errors import InputError
+from bertie.formats.sources import Source
+from bertie.settings import ReadSettings
+from bertie.tables.records import OpenTable, Record
+from bertie.tasks.base import Task
+
+
+class Listed:
+    """Inputs that were given one by one, in the shape of a table's."""
+
+    def __init__(self, records: list[Record]) -> None:
+        self.sample = records
+        paired = any(record.pair is not None for record in records)
+        self.table = OpenTable("the input", ["text", "text_pair"][: 1 + paired], list)
+
+    def rows(self) -> Iterator[tuple[Record, list[Any]]]:
+        return ((r, [r.text, r.pair][: len(self.table.columns)]) for r in self.sample)
+
+    checked_rows = rows
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A string is a text, a tuple a pair, a dict named fields, and a list always many inputs."""
+
+    given: Any
+    file: Source = None
+    pair: str | None = None  # goes with every text
+    choices: Sequence[str] = ()  # go with every text
+
+    def __post_init__(self) -> None:
+        if (self.given is None) == (self.file is None):
+            raise InputError("Give either texts or an --input file, and not both.")
+
+    @property
+    def is_single(self) -> bool:
+        return isinstance(self.given, str | tuple | Mapping)
+
+    @property
+    def source(self) -> Source:
+        """The file or data frame, where the input is one."""
+        is_frame = any(hasattr(type(self.given), name) for name in ("columns", "column_names"))
+        return self.given if is_frame or isinstance(self.given, os.PathLike) else self.file
+
+    def open(
+        self, kind: type[Task], settings: ReadSettings, remembered: Mapping[str, Any]
+    ) -> "Unlabelled | Listed":
+        def from_table(source: Source) -> Unlabelled:
+            if self.pair is not None or self.choices:
+                raise InputError("--pair, --context and --choice go with texts, not with a table.")
+            return Unlabelled(kind, source, settings, remembered)
+
+        if self.source is not None:
+            return from_table(self.source)
+        many = isinstance(self.given, Iterable) and not self.is_single
+        values = list(self.given) if many else [self.given]
+        if values and all(isinstance(value, Mapping) for value in values):
+            return from_table(values)
+        records: list[Record] = []
+        for value in values:
+            if isinstance(value, Mapping):
+                records += [record for record, _ in from_table([value]).checked_rows()]
+            else:
+                records.append(self._record(value))
+        for line, record in enumerate(records, 1):
+            record.line = line
+        return Listed(records)
+
+    def _record(self, value: Any) -> Record:
+        match value:
+            case str():
+                return Record(value, self.pair, choices=tuple(self.choices))
+            case tuple([str(first), str(second)]) if self.pair is None:
+                return Record(first, second, choices=tuple(self.choices))
+        raise InputError(
+            f"Cannot read {value!r:.80}. An input is a text, a tuple of two texts, or a dict of "
+            "named fields; many inputs go in a list."
+        )

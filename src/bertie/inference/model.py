@@ -1,0 +1,243 @@
+"""A loaded model, and the three things that it does."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bertie.datasets.reading import read_for
+from bertie.errors import InputError
+from bertie.folders.folder import ModelFolder
+from bertie.folders.weights import POOLER
+from bertie.formats.sources import JSON_SUFFIXES, Source
+from bertie.formats.writing import check_destination
+from bertie.inference import vectors
+from bertie.inference.bulk import PredictionJob, prediction_suffixes
+from bertie.inference.inputs import Inputs
+from bertie.inference.model_tasks import (
+    apply_settings,
+    embedding_task,
+    no_head,
+    pretrained_task,
+    trained_task,
+)
+from bertie.inference.predictor import Predictor, score_all
+from bertie.inference.runners import Runners
+from bertie.notes import note, warn
+from bertie.scoring.metrics import Metrics
+from bertie.settings import (
+    CorpusEvaluateSettings,
+    EmbedSettings,
+    EvaluateSettings,
+    InferenceSettings,
+    PathLike,
+    PredictSettings,
+    ReadSettings,
+)
+from bertie.tasks.base import Prediction, Task, TrainableTask
+from bertie.tasks.features import Features, split_at_separator
+from bertie.tasks.objective import IS_NEXT, WORDS
+from bertie.tasks.pretrained import PRETRAINED_TASKS
+
+if TYPE_CHECKING:
+    from bertie.nn import Encoder
+
+
+class Model:
+    """What `load` and `finetune` return. Threads may share one.
+
+    The weights are read at first use, so that faulty input is refused before that cost.
+    """
+
+    def __init__(self, model: PathLike, **settings: Any) -> None:
+        self._defaults = asdict(InferenceSettings.of(settings))
+        self._folder = ModelFolder(model)
+        self._trained = trained_task(self._folder)
+        self._runners = Runners(self._folder)
+        self.summary: dict[str, Any] | None = None  # what training measured
+
+    def __repr__(self) -> str:
+        return f"<bertie.Model {self._folder.name!r}, task {self.task}>"
+
+    @property
+    def name(self) -> str:
+        """The Hub name or the path that it was loaded from."""
+        return self._folder.name
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def task(self) -> str | None:
+        """None for a model that has not been fine-tuned."""
+        return None if self._trained is None else self._trained.name
+
+    @property
+    def labels(self) -> list[str]:
+        return [] if self._trained is None else list(self._trained.labels)
+
+    def encoder(self) -> "Encoder":
+        """A copy of the encoder as a plain `torch.nn.Module`, on the CPU and in eval mode."""
+        from bertie.nn.network import Network
+
+        folder = self._folder
+        tensors = folder.tensors()
+        if POOLER + "weight" not in tensors:
+            note(f"{folder.name} has no pooler, so the encoder's is newly initialised.")
+        return Network.from_tensors(folder.config, (), tensors, folder.name).encoder.eval()
+
+    def predict(
+        self,
+        inputs: Any = None,
+        *,
+        pair: str | None = None,
+        context: str | None = None,
+        choice: Sequence[str] = (),
+        input: Source = None,
+        out: PathLike | None = None,
+        **settings: Any,
+    ) -> Any:
+        """One prediction for one input; a list for a list, a data frame or an `input` file.
+
+        A `pair`, a `context` or the `choice` list goes with every text of `inputs`. With `out`,
+        the predictions are streamed to that file, and nothing is returned.
+        """
+        given = Inputs(inputs, input, pair if context is None else context, choice)
+        job = self._job(given, settings, context is not None, out)
+        if out is not None:
+            return job.write(Path(out).expanduser())
+        predictions = list(job.predictions())
+        return predictions[0] if given.is_single else predictions
+
+    def stream(
+        self,
+        inputs: Any = None,
+        *,
+        pair: str | None = None,
+        context: str | None = None,
+        choice: Sequence[str] = (),
+        input: Source = None,
+        **settings: Any,
+    ) -> Iterator[Prediction]:
+        """As `predict`, a prediction at a time, in memory that does not grow with the file."""
+        given = Inputs(inputs, input, pair if context is None else context, choice)
+        return self._job(given, settings, context is not None).predictions()
+
+    def evaluate(self, data: Source, **settings: Any) -> Metrics:
+        """The task's metrics on a labelled file, list of dicts or data frame.
+
+        A model that is only pre-trained is scored on a corpus.
+        """
+        if self._trained is None:
+            return self._evaluate_on_corpus(data, CorpusEvaluateSettings.of(self._merged(settings)))
+        options = EvaluateSettings.of(self._merged(settings))
+        task = apply_settings(self._trained_for(options), options, self._folder)
+        dataset = read_for(type(task), data, options, self._columns)
+        task.check_records(dataset.records, dataset.source)
+        task = task.for_scoring(dataset.records)
+        predictions = self._predictor(task, options).predict(dataset.records)
+        metrics = score_all(task, dataset.records, predictions)
+        if reason := task.why_not_learnt(metrics):
+            warn(f"The model does not fit {dataset.source}: {reason}.")
+        return metrics
+
+    def embed(
+        self,
+        inputs: Any = None,
+        *,
+        pair: str | None = None,
+        input: Source = None,
+        out: PathLike | None = None,
+        details: bool = False,
+        **settings: Any,
+    ) -> Any:
+        """A vector for one input and a matrix for many; for tokens or words, a matrix for each.
+
+        With `details`, dicts that also hold the flags and the tokens.
+        """
+        options = EmbedSettings.of(self._merged(settings))
+        given, task = Inputs(inputs, input, pair), embedding_task(self._folder, options)
+        original, width = options.format == "original", task.width(self._folder.config)
+        if out is not None:
+            suffixes = JSON_SUFFIXES if original else vectors.EMBEDDING_SUFFIXES
+            check_destination(Path(out).expanduser(), suffixes, given.source)
+        records = [r for r, _ in given.open(type(task), options, self._columns).checked_rows()]
+        if original:
+            records = [split_at_separator(record) for record in records]
+        answers: Any = list(self._predictor(task, options).predict(records))
+        if original and isinstance(task, Features):
+            answers = [task.as_original(index, answer) for index, answer in enumerate(answers)]
+        if out is not None:
+            vectors.write_embeddings(Path(out).expanduser(), answers, width)
+        if not (details or original):
+            pooled = not isinstance(task, Features)
+            answers = (
+                vectors.stacked(answers, width) if pooled else [a["embedding"] for a in answers]
+            )
+        return answers[0] if given.is_single else answers
+
+    def _job(
+        self, given: Inputs, settings: Mapping[str, Any], asks: bool, out: PathLike | None = None
+    ) -> PredictionJob:
+        options = PredictSettings.of(self._merged(settings))
+        task: Task
+        if self._trained is None and (asks or given.choices):
+            raise no_head(self._folder)
+        if self._trained is None:
+            rows = given.open(PRETRAINED_TASKS["fill-mask"], options, {})
+            task = pretrained_task(self._folder, options.task, rows.sample)
+        else:
+            task = self._trained_for(options)
+            rows = given.open(type(task), options, self._columns)
+        if given.choices and task.name != "choice":
+            raise InputError(f"--choice does not apply to {task.name}. Leave it out.")
+        task = apply_settings(task, options, self._folder)
+        if out is not None:
+            check_destination(Path(out).expanduser(), prediction_suffixes(task), given.source)
+        return PredictionJob(task, rows, lambda task: self._predictor(task, options))
+
+    @property
+    def _columns(self) -> Mapping[str, Any]:
+        return dict(self._folder.own.get("columns", {}))
+
+    def _merged(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        return self._defaults | {
+            name: value
+            for name, value in settings.items()
+            if value is not None or name not in self._defaults
+        }
+
+    def _trained_for(self, options: ReadSettings) -> TrainableTask:
+        if self._trained is None:
+            raise no_head(self._folder)
+        if options.task not in (None, self._trained.name):
+            raise InputError(
+                f"{self._folder.name} was trained for {self._trained.name}, not {options.task}. "
+                "Leave out --task, or fine-tune a model for it."
+            )
+        return self._trained
+
+    def _evaluate_on_corpus(self, data: Source, options: CorpusEvaluateSettings) -> Metrics:
+        from bertie.inference.corpus_scoring import evaluate_on_corpus
+
+        runners = self._runners
+        if options.task or options.label or not runners.has_head(WORDS):
+            raise no_head(self._folder)
+        return evaluate_on_corpus(
+            self._folder,
+            data,
+            options,
+            runners.has_head(IS_NEXT),
+            lambda o: runners.get(o, options),
+        )
+
+    def _predictor(self, task: Task, options: InferenceSettings) -> Predictor:
+        return self._runners.predictor(task, options)
+
+
+def trained_model(folder: Path, device: str, summary: dict[str, Any]) -> Model:
+    """The model that a run has just written, with what the run measured."""
+    model = Model(folder, device=device)
+    model.summary = summary
+    return model

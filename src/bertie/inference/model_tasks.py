@@ -1,0 +1,105 @@
+"""Working out what a folder's model was trained to do."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import TypeVar
+
+from bertie.errors import InputError, ModelError
+from bertie.folders.folder import ModelFolder
+from bertie.notes import warn
+from bertie.settings import EmbedSettings, Settings, flag
+from bertie.tables.records import Record
+from bertie.tasks import TASKS
+from bertie.tasks.base import Task, TrainableTask
+from bertie.tasks.embed import Embed
+from bertie.tasks.features import Features
+from bertie.tasks.pretrained import PRETRAINED_TASKS, has_mask
+
+AnyTask = TypeVar("AnyTask", bound=Task)
+
+# Settings that change how a task runs, wherever they are given.
+_OVERRIDES = (
+    "max_length",
+    "long_text",
+    "stride",
+    "top_k",
+    "pooling",
+    "normalize",
+    "always_answer",
+    "no_answer_threshold",
+    "max_answer_length",
+    "document_context",
+    "review_below",
+)
+
+
+def trained_task(folder: ModelFolder) -> TrainableTask | None:
+    """None for a model that has not been fine-tuned."""
+    if name := folder.own.get("task"):
+        if name not in TASKS:
+            raise ModelError(f"{folder.name} is for the task {name!r}. Upgrade bertie to run it.")
+        return TASKS[name].from_config(folder.labels, folder.own)
+    kinds = [kind for kind in TASKS.values() if kind.architecture == folder.architecture]
+    if len(kinds) > 1:
+        unstated = "regression" if len(folder.labels) == 1 else "single_label_classification"
+        problem = folder.stored.get("problem_type") or unstated
+        kinds = [kind for kind in kinds if kind.problem_type == problem]
+    if not kinds:
+        return None
+    if kinds[0].problem_type == "regression" and len(folder.labels) > 1:
+        raise ModelError(f"{folder.name} predicts several numbers at once, and bertie only one.")
+    task = kinds[0].from_config(folder.labels, {})
+    return replace(task, max_length=min(task.max_length, folder.config.max_position_embeddings))
+
+
+def pretrained_task(folder: ModelFolder, name: str | None, records: Sequence[Record]) -> Task:
+    """By default, next sentence where there are pairs and no `[MASK]`."""
+    if name is None and any(map(has_mask, records)):
+        name = "fill-mask"
+    elif name is None and all(record.pair is not None for record in records):
+        name = "next-sentence"
+    if name not in PRETRAINED_TASKS:
+        raise no_head(folder, "\nA pre-trained model can also fill a [MASK], or judge a --pair.")
+    if name == "next-sentence" and folder.sentence_head == "sop":
+        warn(f"{folder.name} learnt sentence order: is_next says only that a pair is not swapped.")
+    return PRETRAINED_TASKS[name](max_length=folder.config.max_position_embeddings)
+
+
+def embedding_task(folder: ModelFolder, options: EmbedSettings) -> Embed:
+    original = options.format == "original"
+    pooling = options.pooling or ("none" if original else "mean")
+    if original and (pooling not in ("none", "words") or options.combine != "join"):
+        raise InputError(
+            "--format original lists each layer of each token. Leave out --pooling and --combine."
+        )
+    kind = Features if pooling in ("none", "words") else Embed
+    task = kind(
+        max_length=folder.config.max_position_embeddings,
+        pooling=pooling,
+        layers=tuple(options.layers or [-1]),
+        combine=options.combine,
+    )
+    if (folder.path / "modules.json").exists():
+        task = task.as_sentence_model(folder.path, folder.name, original or bool(options.pooling))
+    return apply_settings(task, options, folder)
+
+
+def no_head(folder: ModelFolder, hint: str = "") -> ModelError:
+    return ModelError(
+        f"{folder.name} has no trained head for this, so its answers would be random. Train one: "
+        f"bertie finetune YOUR_FILE --model {folder.name} --out DIR{hint}"
+    )
+
+
+def apply_settings(task: AnyTask, settings: Settings, folder: ModelFolder) -> AnyTask:
+    """The task under the user's settings, checked against the model."""
+    given = {n: value for n in _OVERRIDES if (value := getattr(settings, n, None)) is not None}
+    if foreign := given.keys() - {field.name for field in fields(task)}:
+        raise InputError(f"{flag(min(foreign))} does not apply to {task.name}. Leave it out.")
+    if given.keys() & {"max_length", "long_text"}:
+        given.setdefault("stride", None)  # a remembered stride may not fit the new windows
+    if "no_answer_threshold" in given:
+        given.setdefault("always_answer", False)
+    task = replace(task, **given)
+    task.check(folder.config, folder.tokenizer)
+    return task

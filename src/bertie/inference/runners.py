@@ -1,0 +1,114 @@
+"""Choosing the engine for a model, and building each of its runners once."""
+
+import copy
+import platform
+import shutil
+import threading
+from collections.abc import Hashable
+from importlib.util import find_spec
+from pathlib import Path
+
+from bertie.errors import InputError, ModelError
+from bertie.folders.config import EncoderConfig
+from bertie.folders.folder import ModelFolder
+from bertie.folders.weights import Tensors
+from bertie.inference.model_tasks import no_head
+from bertie.inference.predictor import Predictor, Runner
+from bertie.outputs import Output
+from bertie.settings import InferenceSettings
+from bertie.tasks.base import Task
+
+Outputs = tuple[Output, ...]
+
+
+class Runners:
+    """Threads may share it."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        self._folder = folder
+        self._tensors: Tensors | None = None
+        self._built: dict[Hashable, Runner] = {}
+        self._lock = threading.RLock()
+
+    def predictor(self, task: Task, options: InferenceSettings) -> Predictor:
+        runner = self.get(task.outputs(self._folder.config), options)
+        return Predictor(task, self._folder.tokenizer, runner)
+
+    def has_head(self, output: str) -> bool:
+        if self._folder.exported:
+            return self._folder.exported["output"] == output
+        return f"heads.{output}.projection.bias" in self._weights()
+
+    def get(self, outputs: Outputs, options: InferenceSettings) -> Runner:
+        key = (outputs, options.runtime, options.device, options.int8, options.threads)
+        with self._lock:
+            if key not in self._built:
+                self._built[key] = self._build(outputs, options)
+        runner = copy.copy(self._built[key])
+        runner.token_budget = options.token_budget or runner.token_budget
+        return runner
+
+    def _weights(self) -> Tensors:
+        with self._lock:
+            self._tensors = self._tensors or self._folder.tensors(mapped=True)
+            return self._tensors
+
+    def _build(self, outputs: Outputs, options: InferenceSettings) -> Runner:
+        folder = self._folder
+        if folder.exported:
+            return self._exported(outputs, options)
+        if not all(self.has_head(output.name) for output in outputs if output.size):
+            raise no_head(folder)
+        if _takes_onnx(folder.config, outputs, options):
+            from bertie.onnx.runner import OnnxRunner
+
+            return OnnxRunner(folder, self._weights(), outputs, options.int8, options.threads)
+
+        from bertie.nn.device import pick_device
+        from bertie.nn.network import Network
+        from bertie.nn.runner import TorchRunner
+
+        device = pick_device(options.device)
+        network = Network.from_tensors(folder.config, outputs, folder.tensors(), folder.name)
+        return TorchRunner(network.to(device).eval())
+
+    def _exported(self, outputs: Outputs, options: InferenceSettings) -> Runner:
+        from bertie.onnx.runner import ExportedRunner
+
+        folder, stored = self._folder, self._folder.exported or {}
+        remedy = "Use the model that it was made from."
+        if [(o.name, list(o.layers)) for o in outputs] != [(stored["output"], stored["layers"])]:
+            raise ModelError(f"{folder.name} was exported for {stored['task']} alone. {remedy}")
+        if options.runtime == "torch" or options.device not in ("auto", "cpu"):
+            raise ModelError(
+                f"{folder.name} is an export, which runs on ONNX Runtime and the CPU. {remedy}"
+            )
+        if options.int8 and not stored["int8"]:
+            raise ModelError(f"{folder.name} was exported without --int8. {remedy}")
+        return ExportedRunner(folder.onnx_file(), folder.config, outputs[0], options.threads)
+
+
+def _takes_onnx(config: EncoderConfig, outputs: Outputs, options: InferenceSettings) -> bool:
+    insists = options.runtime == "onnx" or options.int8
+    if not insists and (options.runtime == "torch" or not _is_cpu(options.device)):
+        return False
+    from bertie.onnx.network import covers
+
+    if insists and not covers(config, outputs):
+        raise InputError(
+            "A BiLSTM head or a variant of BERT runs only on torch. Leave out --runtime and --int8."
+        )
+    return covers(config, outputs)
+
+
+def _is_cpu(device: str) -> bool:
+    """Asks torch only where there may be a GPU, since importing it takes seconds."""
+    is_apple = platform.system() == "Darwin" and platform.machine() == "arm64"
+    has_driver = any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
+    if device != "auto":
+        return device == "cpu"
+    if not (is_apple or has_driver or shutil.which("nvidia-smi")) or find_spec("torch") is None:
+        return True
+    from bertie.nn.device import pick_device
+
+    return pick_device().type == "cpu"

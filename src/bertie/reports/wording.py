@@ -1,0 +1,60 @@
+"""The words that people read in place of the keys of a result."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_TITLES = {
+    "examples": "rows",
+    "accuracy_low": "95% interval of the accuracy",
+    "majority_accuracy": "accuracy of the commonest label",
+    "tfidf_accuracy": "accuracy of a word-counting model",
+    "chance_accuracy": "accuracy of guessing",
+    "f1": "F1",
+    "majority_f1": "F1 of the commonest label",
+    "never_answering_f1": "F1 of never answering",
+    "has_answer_f1": "F1 where there is an answer",
+    "has_answer_exact_match": "exact match where there is an answer",
+    "no_answer_accuracy": "accuracy where there is no answer",
+    "macro_f1": "mean F1 of the labels",
+    "tfidf_macro_f1": "mean F1 of a word-counting model",
+    "matthews": "Matthews correlation (0 is chance)",
+    "predicted_classes": "labels that it predicts",
+    "coverage": "share not flagged for review",
+    "covered_precision": "share of those that is right",
+    "truncated": "rows that were cut",
+    "pearson": "Pearson correlation",
+    "spearman": "Spearman correlation",
+    "rmse": "root mean squared error",
+    "mae": "mean absolute error",
+    "r2": "variance explained (R²)",
+    "mask_loss": "loss on [MASK]",
+    "unigram_loss": "loss of word frequencies alone",
+    "lr": "peak learning rate",
+}
+_PREFIXES = {"mlm": "masked-LM", "lm": "next-token", "nsp": "next-sentence", "sop": "order"}
+PER_LABEL = {"precision": "precision", "recall": "recall", "f1": "F1", "support": "rows"}
+
+
+def title(key: str) -> str:
+    """The words for a metric or a setting."""
+    first, *rest = key.split("_")
+    return _TITLES.get(key, " ".join([_PREFIXES.get(first, first), *rest]))
+
+
+def overall_scores(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """The scores over all labels, by their titles, with the accuracy beside its baselines."""
+    scores = {key: value for key, value in metrics.items() if "/" not in key}
+    scores.pop("optimistic", None)
+    if "accuracy_low" in scores:
+        scores["accuracy_low"] = (
+            f"{scores['accuracy_low']:.3f} to {scores.pop('accuracy_high'):.3f}"
+        )
+    first = ("examples", "accuracy", "accuracy_low", "majority_accuracy", "tfidf_accuracy")
+    return {title(key): scores[key] for key in (*first, *scores) if key in scores}
+
+
+def label_scores(metrics: Mapping[str, Any]) -> list[list[Any]]:
+    """A row for each label with its `PER_LABEL` scores, the weakest first."""
+    names = [key.removeprefix("f1/") for key in metrics if key.startswith("f1/")]
+    names.sort(key=lambda name: metrics[f"f1/{name}"])
+    return [[name, *(metrics[f"{key}/{name}"] for key in PER_LABEL)] for name in names]

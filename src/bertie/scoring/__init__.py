@@ -1,0 +1,1 @@
+"""Metrics, intervals, calibration and thresholds, on plain counts and arrays."""

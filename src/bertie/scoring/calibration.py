@@ -1,0 +1,75 @@
+"""How far a classifier's scores can be trusted: intervals, calibration and thresholds."""
+
+import math
+
+import numpy as np
+
+from bertie.batch import Array
+
+BINS = 15
+_Z_95 = 1.959963984540054
+_FEWEST_TO_CALIBRATE = 20
+_TEMPERATURES = (0.1, 10.0)
+
+
+def wilson_interval(right: int, total: int) -> tuple[float, float]:
+    """The 95% interval of a share."""
+    square = _Z_95**2
+    half = _Z_95 * math.sqrt(right * (total - right) / total + square / 4)
+    low, high = ((right + square / 2 + side * half) / (total + square) for side in (-1, 1))
+    return max(low, 0.0), min(high, 1.0)
+
+
+def reliability(scores: Array, right: Array) -> tuple[Array, Array, Array]:
+    """For each filled bin of equal width: its rows, their mean score, and the share right."""
+    bins = np.clip(np.ceil(scores * BINS).astype(int) - 1, 0, BINS - 1)
+    rows, claimed, delivered = (np.bincount(bins, w, BINS) for w in (None, scores, right))
+    filled = rows > 0
+    return rows[filled], claimed[filled] / rows[filled], delivered[filled] / rows[filled]
+
+
+def calibration_error(scores: Array, right: Array) -> float:
+    rows, claimed, delivered = reliability(scores, right)
+    return float(rows @ np.abs(claimed - delivered) / len(scores))
+
+
+def fit_temperature(logits: Array, gold: Array) -> float:
+    """The divisor of the logits with the least cross-entropy."""
+    from scipy.optimize import minimize_scalar
+    from scipy.special import logsumexp
+
+    if len(gold) < _FEWEST_TO_CALIBRATE:
+        return 1.0
+    # As if one more row had been a guess. Without it, a perfect score would ask for certainty.
+    smoothing = 1 / (len(gold) + 1)
+    wanted = (1 - smoothing) * logits[np.arange(len(gold)), gold].mean() + smoothing * logits.mean()
+
+    def loss(log_temperature: float) -> float:
+        inverse = math.exp(-log_temperature)
+        return float(logsumexp(logits * inverse, axis=1).mean() - wanted * inverse)
+
+    return math.exp(minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded").x)
+
+
+def threshold_for(precision: float, scores: Array, right: Array) -> float:
+    """The lowest score above which that share of rows is right; 1 where there is none."""
+    order = np.argsort(-scores, kind="stable")
+    ranked = np.append(scores[order], 0.0)
+    # Allowing for one more mistake keeps a short run of luck from making the promise.
+    delivered = np.cumsum(right[order]) / np.arange(2, len(order) + 2)
+    fitting = np.flatnonzero((delivered >= precision) & (ranked[:-1] > ranked[1:]))
+    if not len(fitting):
+        return 1.0
+    last = fitting[-1]
+    # Nothing is known of scores under the lowest that was seen.
+    below = ranked[last + 1] if last + 1 < len(order) else ranked[last] * 0.999
+    return float(ranked[last] + below) / 2
+
+
+def softmax(logits: Array) -> Array:
+    exponentials = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+    return exponentials / exponentials.sum(-1, keepdims=True)
+
+
+def sigmoid(logits: Array) -> Array:
+    return np.exp(-np.logaddexp(0, -logits))

@@ -1,0 +1,1 @@
+"""From texts to token sequences: words and their pieces, and windows over long texts."""

@@ -1,0 +1,166 @@
+"""What a column of labels means: names, numbers or sets of names."""
+
+import ast
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from bertie.errors import InputError, counted, listed
+from bertie.notes import note, warn
+from bertie.tables.numbers import looks_numeric
+from bertie.tables.records import BadRowError, Table, cell_text, is_empty
+
+_WHOLE = re.compile(r"([+-]?\d+)(?:[.,]0+)?", re.ASCII)
+_SEPARATORS = re.compile(r"[,;|]")
+_MOST_RATINGS = 30
+_MERGES_SHOWN = 8
+
+
+def label_key(name: str) -> str:
+    """Equal for spellings of one label. `1.0` is `1`, but `007` is not `7`."""
+    key = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return whole[1] if (whole := _WHOLE.fullmatch(key)) else key
+
+
+def sorted_names(names: Iterable[str]) -> tuple[str, ...]:
+    """Numbers by value, then words."""
+    return tuple(sorted(set(names), key=lambda n: (0, int(n), n) if n.isdecimal() else (1, 0, n)))
+
+
+def one_spelling(names: Iterable[str], source: str) -> dict[str, str]:
+    """Maps each spelling of a label to its commonest one, and reports those that it merges."""
+    spellings: dict[str, list[str]] = {}
+    for name, _ in Counter(names).most_common():
+        spellings.setdefault(label_key(name), []).append(name)
+    chosen: dict[str, str] = {}
+    for key, group in spellings.items():
+        kept = key if _WHOLE.fullmatch(key) else group[0].strip()
+        chosen |= dict.fromkeys(group, kept)
+    merged = [group for group in spellings.values() if len(group) > 1]
+    for group in merged[:_MERGES_SHOWN]:
+        note(f"{source}: {listed(group)} are read as one label, {chosen[group[0]]!r}.")
+    if len(merged) > _MERGES_SHOWN:
+        note(f"{source}: {len(merged):,} labels in all have several spellings. Is --label right?")
+    return chosen
+
+
+def label_set(cell: Any) -> list[str]:
+    """The names in `a,b`, `a|b`, `a;b`, `['a', 'b']` or a real list."""
+    if isinstance(cell, str) and _is_list_text(cell):
+        try:
+            cell = ast.literal_eval(cell.strip())
+        except (ValueError, SyntaxError, MemoryError, RecursionError, TypeError):
+            cell = cell.strip()[1:-1]
+    if isinstance(cell, dict):
+        raise BadRowError("the labels should be a list, not an object")
+    if not isinstance(cell, list | tuple):
+        text = cell_text(cell, "label")
+        # Where a bar or a semicolon separates, a comma may be part of a name.
+        cell = text.split(next((mark for mark in "|;" if mark in text), ","))
+    return [cell_text(name, "label").strip() for name in cell if not is_empty(name)]
+
+
+def is_flag_column(table: Table, column: int) -> bool:
+    values = table.values(column)
+    return bool(values) and all(flag_value(value) is not None for value in values)
+
+
+def flag_value(cell: Any) -> bool | None:
+    flags = {"0": False, "false": False, "1": True, "true": True}
+    return flags.get(label_key(str(cell)))
+
+
+def kind_of_labels(table: Table, columns: list[int]) -> str:
+    """`classify`, `multilabel` or `regress`, or an error where the column leaves a doubt."""
+    values = table.values(columns[0])
+    if len(columns) > 1 or any(isinstance(v, list | tuple) or _is_list_text(v) for v in values):
+        return "multilabel"
+    names = Counter(label_key(str(value)) for value in values)
+
+    def ask_for_task(reason: str, *tasks: str) -> NoReturn:
+        flags = " or ".join(f"--task {task}" for task in tasks)
+        raise InputError(f"{table.source}: column {table.names(columns)} {reason}. Add {flags}.")
+
+    numeric = [name for name in names if looks_numeric(name)]
+    fractions = [name for name in numeric if not _WHOLE.fullmatch(name)]
+    if fractions and sum(names[name] for name in numeric) > len(values) / 2:
+        with_comma = [name for name in fractions if "," in name]
+        if not with_comma or any("." in name or _is_decimal_only(name) for name in with_comma):
+            return "regress"
+        if any(name.count(",") > 1 or ", " in name for name in with_comma):
+            return "multilabel"
+        reason = f"has cells like {with_comma[0]!r}: a decimal comma, or two labels"
+        ask_for_task(reason, "regress", "multilabel")
+    if len(numeric) == len(names) > _MOST_RATINGS and not fractions:
+        wholes = [int(name) for name in names]
+        # Class ids fill their range, and each is used several times.
+        if len(names) < 0.8 * (max(wholes) - min(wholes) + 1) or len(values) < 2 * len(names):
+            ask_for_task(f"has {len(names):,} different whole numbers", "regress", "classify")
+
+    composite = [name for name in names if _SEPARATORS.search(name)]
+    parts = Counter(part for name in names for part in set(label_set(name)))
+    shared = [name for name in composite if any(parts[part] > 1 for part in label_set(name))]
+    if any(all(parts[part] > 1 for part in label_set(name)) for name in shared):
+        return "multilabel"
+    if shared:
+        reason = f"has cells like {shared[0]!r}: one name, or several labels"
+        ask_for_task(reason, "classify", "multilabel")
+    if len(values) >= 20 and len(names) > 0.9 * len(values):
+        ask_for_task("has a new label on almost every row; check --label", "classify")
+    return "classify"
+
+
+def _is_list_text(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(re.fullmatch(r"\[.*\]", cell.strip(), re.DOTALL))
+
+
+def _is_decimal_only(name: str) -> bool:
+    """`3,05`, `2,2`, `-1,5` and `1 200,5` cannot be two label ids."""
+    whole, _, fraction = name.partition(",")
+    grouped = re.fullmatch(r"\d{1,3}([ ']\d{3})+", whole)
+    return (
+        bool(grouped)
+        or whole == fraction
+        or name[0] in "-\u2212,"
+        or bool(re.fullmatch(r"0\d+", fraction))
+    )
+
+
+_RARE = 5
+
+
+def match_names(found: Iterable[str], labels: Sequence[str], source: str) -> dict[str, str]:
+    """The model's spelling of each name. One that it never saw is reported, and kept as it is."""
+    if not (counts := Counter(found)):
+        return {}
+    known = {label_key(label): label for label in labels}
+    if all(label == f"LABEL_{index}" for index, label in enumerate(labels)):
+        # transformers' placeholders stand for the class numbers.
+        known |= {str(index): label for index, label in enumerate(labels)}
+    matched = {name: name if name in labels else known.get(label_key(name)) for name in counts}
+    unseen = [name for name, label in matched.items() if label is None]
+    if unseen and len(unseen) == len(counts):
+        raise InputError(
+            f"{source} has the labels {listed(unseen, 6)}, and the model knows only "
+            f"{listed(labels, 6)}. Use the model's names, or check --label."
+        )
+    if unseen:
+        warn(
+            f"{source}: the model never saw {listed(unseen)}. That is "
+            f"{counted(sum(counts[name] for name in unseen), 'label')}, counted as wrong."
+        )
+    return {name: label or name for name, label in matched.items()}
+
+
+def spelt_as_in(labels: Sequence[str], name: str) -> str:
+    if name in labels:
+        return name
+    return next((label for label in labels if label_key(label) == label_key(name)), name)
+
+
+def report_rare(names: Iterable[str], source: str) -> None:
+    rare = [f"{name} ({count})" for name, count in Counter(names).most_common() if count < _RARE]
+    if rare:
+        note(f"{source}: labels with too few rows to learn well: {listed(reversed(rare))}.")

@@ -1,0 +1,63 @@
+"""Numbers as people write them, with a decimal point or a decimal comma."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+from bertie.errors import InputError
+from bertie.tables.records import BadRowError, Table, required_text
+
+_NUMERIC = re.compile(r"[+\-\u2212]?(\d[\d.,'\u00a0\u202f ]*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
+_EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+def looks_numeric(cell: str) -> bool:
+    return bool(_NUMERIC.fullmatch(cell.strip()))
+
+
+def parse_number(cell: Any, decimal_mark: str = ".") -> float:
+    text = required_text(cell, "label").strip()
+    if isinstance(cell, str):
+        group = re.escape("," if decimal_mark == "." else ".") + "' "
+        plain = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
+        if re.match(rf"[+-]?\d{{1,3}}([{group}]\d{{3}})+($|{re.escape(decimal_mark)})", plain):
+            plain = re.sub(f"[{group}]", "", plain)
+        if re.search(f"[{group}_]", plain):
+            raise BadRowError(f"the label {text!r} is not a number like the others")
+        text = plain.replace(decimal_mark, ".")
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise BadRowError(f"the label {text!r} is not a number")
+    return number
+
+
+def decimal_mark(table: Table, column: int) -> str:
+    """The mark that the column's own cells show. `1,234` alone shows nothing."""
+    cells = [c.strip() for c in table.values(column) if isinstance(c, str) and looks_numeric(c)]
+    shown = _shown_marks(cell for cell in cells if not _EITHER_MARK.fullmatch(cell))
+    if shown:
+        return max(".,", key=shown.count)
+    doubtful = next((cell for cell in cells if "," in cell), None)
+    if doubtful is None:
+        return "."
+    # Spreadsheets separate with semicolons exactly where the comma is the decimal mark.
+    if table.delimiter == ";":
+        return ","
+    raise InputError(
+        f"{table.source}: in column {table.names([column])}, {doubtful!r} could have a decimal "
+        "comma or a thousands separator. Write the numbers with a point and no separator."
+    )
+
+
+def _shown_marks(cells: Iterable[str]) -> list[str]:
+    shown = []
+    for cell in cells:
+        if marks := re.findall("[.,]", cell):
+            groups_thousands = marks.count(marks[-1]) > 1
+            shown.append(".,".replace(marks[-1], "") if groups_thousands else marks[-1])
+    return shown

@@ -1,0 +1,217 @@
+"""A table is what a file holds. A record is one example that a task has read out of it."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from bertie.errors import (
+    SKIP_REMEDY,
+    BadRowsError,
+    InputError,
+    Problem,
+    counted,
+    listed,
+    suggestion,
+)
+from bertie.notes import warn
+from bertie.settings import Column
+
+_PART_CHARACTERS = 2**22
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[Any]
+
+
+class BadRowError(InputError):
+    """Raised while reading one row. `Table.records` gathers these into one report."""
+
+
+class Span(NamedTuple):
+    """A labelled stretch of a text, in code points."""
+
+    start: int
+    end: int
+    label: str
+
+
+@dataclass(slots=True)
+class Record:
+    text: str
+    pair: str | None = None  # the second text; for a question, its passage
+    label: Any = None  # each task has its own kind
+    line: int = 0
+    id: str | None = None
+    choices: tuple[str, ...] = ()
+    words: list[tuple[int, int]] | None = None  # offsets, where the file gave the words
+    document: str | None = None  # records that belong together share this
+
+    @property
+    def characters(self) -> int:
+        """About its size. Even an empty record costs something."""
+        return 20 + len(self.text) + len(self.pair or "") + sum(map(len, self.choices))
+
+    @property
+    def content(self) -> tuple[str, ...]:
+        """Equal for records that are duplicates, apart from case and spacing."""
+        texts = (self.text, self.pair or "", *self.choices)
+        return tuple(" ".join(text.casefold().split()) for text in texts)
+
+
+@dataclass
+class Dataset:
+    source: str
+    records: list[Record]
+    problems: list[Problem] = field(default_factory=list)
+    columns: dict[str, Any] = field(default_factory=dict)  # by the setting that names each
+    plain_tags: bool = False  # tags that label single words, not entities
+
+    def require_usable_rows(self, skip: bool) -> None:
+        self.report_problems(skip)
+        if not self.records:
+            raise InputError(f"{self.source} has no usable rows. Check that it is the right file.")
+
+    def report_problems(self, skip: bool) -> None:
+        """Refuses bad rows, or skips them and says so."""
+        if self.problems and not skip:
+            raise BadRowsError(self.source, self.problems, SKIP_REMEDY)
+        if self.problems:
+            lines = ", ".join(str(problem.line) for problem in sorted(self.problems)[:10])
+            more = " and more" if len(self.problems) > 10 else ""
+            skipped = counted(len(self.problems), "bad row")
+            warn(f"{self.source}: skipped {skipped} (line {lines}{more}).")
+
+
+@dataclass
+class Table:
+    source: str
+    columns: list[str]  # "1", "2" and so on where the file names none
+    rows: list[Row]
+    problems: list[Problem] = field(default_factory=list)
+    named: bool = True
+    delimiter: str | None = None
+
+    def find(self, *names: str) -> int | None:
+        """The first of `names` that is a column, whatever its case and spacing."""
+        keys = [column_key(column) for column in self.columns]
+        return next((keys.index(key) for key in map(column_key, names) if key in keys), None)
+
+    def index(self, column: Column, flag: str) -> int:
+        """The column that a user named or numbered."""
+        name = str(column)
+        if isinstance(column, str):
+            if self.columns.count(name) > 1:
+                raise InputError(f"{self.source} has two columns {name!r}. Give {flag} a number.")
+            found = self.columns.index(name) if name in self.columns else self.find(name)
+            if found is not None:
+                return found
+        if name.isdecimal() and 1 <= int(name) <= len(self.columns):
+            return int(name) - 1
+        hint = suggestion(name, self.columns)
+        raise InputError(f"{self.source} has no column {name!r} for {flag}. {hint}")
+
+    def reopened(self) -> "OpenTable":
+        rows: list[Row | Problem] = [*self.problems, *self.rows]
+        return OpenTable(self.source, self.columns, lambda: rows, self.named, self.delimiter)
+
+    def require_whole(self) -> None:
+        """For a table from which no row may be skipped."""
+        if self.problems:
+            raise BadRowsError(self.source, self.problems, "Correct them.")
+
+    def values(self, index: int) -> list[Any]:
+        """The column's cells that are not empty."""
+        return [row.cells[index] for row in self.rows if not is_empty(row.cells[index])]
+
+    def names(self, indices: Iterable[int]) -> str:
+        return listed(self.columns[index] for index in indices)
+
+    def records(self, read: Callable[[list[Any]], Record], **columns: Any) -> Dataset:
+        """Applies `read` to each row's cells, and notes every row that it refuses."""
+        used = {role: names for role, names in columns.items() if names}
+        dataset = Dataset(self.source, [], list(self.problems), used)
+        for line, cells in self.rows:
+            try:
+                record = read(cells)
+            except BadRowError as error:
+                dataset.problems.append(Problem(line, str(error)))
+            else:
+                record.line = line
+                dataset.records.append(record)
+        return dataset
+
+
+@dataclass(frozen=True)
+class OpenTable:
+    """A table whose rows are still in their file, and can be read any number of times."""
+
+    source: str
+    columns: list[str]
+    rows: Callable[[], Iterable[Row | Problem]]
+    named: bool = True
+    delimiter: str | None = None
+    schema: Any = None  # Arrow's, where the file has types
+
+    def parts(self, most_rows: int | None = None) -> Iterator[Table]:
+        """The rows as one table, or as many that stay within `most_rows` and a few megabytes."""
+
+        def empty() -> Table:
+            return Table(self.source, self.columns, [], [], self.named, self.delimiter)
+
+        part, size, found = empty(), 0, False
+        for row in self.rows():
+            if isinstance(row, Problem):
+                part.problems.append(row)
+                continue
+            if most_rows and (len(part.rows) >= most_rows or size > _PART_CHARACTERS):
+                yield part
+                part, size = empty(), 0
+            part.rows.append(row)
+            found = True
+            size += (
+                sum(len(cell) for cell in row.cells if isinstance(cell, str)) if most_rows else 0
+            )
+        if not found and part.problems:
+            raise BadRowsError(self.source, part.problems, "No row is usable. Check the format.")
+        if not found:
+            raise InputError(f"{self.source} has no rows. Check that it is the right file.")
+        yield part
+
+
+def column_key(name: str) -> str:
+    return "".join(name.casefold().replace("_", " ").replace("-", " ").split())
+
+
+def is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def cell_text(cell: Any, what: str = "text") -> str:
+    """A cell as text. `null` and `N/A` are texts: only an empty cell is missing."""
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, list | tuple | dict | bytes):
+        raise BadRowError(f"the {what} should be one value, not a {type(cell).__name__}")
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    return "" if is_empty(cell) else str(cell)
+
+
+def as_structure(cell: Any) -> Any:
+    """A list or an object, which a CSV cell holds as JSON text."""
+    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
+
+
+def required_text(cell: Any, what: str) -> str:
+    if is_empty(cell):
+        raise BadRowError(f"the {what} is empty")
+    return cell_text(cell, what)

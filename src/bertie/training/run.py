@@ -1,0 +1,139 @@
+"""A training run's output folder: claiming it, resuming in it, and closing it."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.errors import InputError, listed
+from bertie.files import clear_leftovers, read_json_object, unwritable, write_json
+from bertie.folders.folder import claim_folder
+from bertie.notes import note
+from bertie.settings import PathLike, TrainSettings
+from bertie.training.group import ALONE, Group, is_launched
+from bertie.training.log import MetricsLog
+from bertie.training.plan import Plan
+
+FORMAT_VERSION = 1
+
+
+class Run:
+    def __init__(self, out: Path, options: TrainSettings, group: Group) -> None:
+        self.out, self.group, self.options = out, group, options
+        self.checkpoint = out / "checkpoint" / "state.safetensors"
+        self.resuming = options.resume or group.restarted
+        if options.tensorboard and find_spec("tensorboard") is None:
+            raise InputError("--tensorboard needs the tensorboard package: pip install tensorboard")
+        self._ended = group.on_main(self._claim)
+        if not all(group.gather(group.size == 1 or out.is_dir())):
+            raise InputError(f"Not every host can see {out}. Put --out on a shared file system.")
+
+    def _claim(self) -> dict[str, Any]:
+        """Returns the record of the run, where there is nothing left to resume."""
+        out, overwrite = self.out, self.options.overwrite
+        stopped = self.checkpoint.exists()
+        has_model = (out / "config.json").exists()
+        may_have_ended = self.resuming and has_model and not (stopped or overwrite)
+        if may_have_ended and (ended := read_json_object(out / "run.json")):
+            return ended
+        if stopped and not (self.resuming or overwrite):
+            raise InputError(
+                f"{out} holds a run that was stopped. Go on with --resume, or start again with "
+                "--overwrite."
+            )
+        # A run that was killed while saving its model has left this folder to say so.
+        claim_folder(out, overwrite or (self.resuming and self.checkpoint.parent.exists()))
+        if self.resuming and not stopped:
+            note(f"{out} has no checkpoint, so the run starts from its first step.")
+        if self.group.size > 1:
+            out.mkdir(parents=True, exist_ok=True)
+        return {}
+
+    def begin(self, plan: Plan, **identity: Any) -> dict[str, Any] | None:
+        """Records what defines the run. Returns its summary if it has already ended."""
+
+        self.plan = plan
+        # How a step is split or compiled changes only which dropout masks it draws.
+        free = ("token_budget", "compile")
+        self.identity = {k: v for k, v in asdict(plan).items() if k not in free} | identity
+        if any(other != self.identity for other in self.group.gather(self.identity)):
+            raise InputError("The processes have different data or settings. Give all the same.")
+        if self._ended:
+            require_same_run(self._ended["identity"], self.identity, self.out)
+            note(f"The run in {self.out} has already ended.")
+            return dict(self._ended["summary"])
+        self.group.on_main(self._clear)
+        return None
+
+    def _clear(self) -> None:
+        if not self.resuming:
+            self.checkpoint.unlink(missing_ok=True)
+        try:
+            self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise unwritable(self.out, error) from error
+
+    def log(self) -> MetricsLog | None:
+        return MetricsLog(self.out, self.options.tensorboard) if self.group.is_main else None
+
+    def end(self, recipe: str, summary: Mapping[str, Any]) -> None:
+        """Called once the model is saved."""
+
+        def write() -> None:
+            record = {"format": FORMAT_VERSION, "recipe": recipe, "plan": asdict(self.plan)}
+            write_json(
+                self.out / "run.json", record | {"identity": self.identity, "summary": summary}
+            )
+            self.checkpoint.unlink(missing_ok=True)
+            clear_leftovers(self.checkpoint.parent)
+            if not any(self.checkpoint.parent.iterdir()):
+                self.checkpoint.parent.rmdir()
+
+        self.group.on_main(write)
+
+
+@contextmanager
+def joined_group(device: str) -> Iterator[Group]:
+    """The group that `torchrun` started, or else this process alone."""
+    if not is_launched():
+        yield ALONE
+        return
+    from bertie.training.distributed import torch_group
+
+    with torch_group(device) as group:
+        yield group
+
+
+@contextmanager
+def started_run(out: PathLike, options: TrainSettings) -> Iterator[Run]:
+    with joined_group(options.device) as group:
+        yield Run(Path(out).expanduser(), options, group)
+
+
+def snapshot_folder(out: Path, share: float) -> Path:
+    return out / "snapshots" / f"{share:g}"
+
+
+def digest(arrays: Iterable[Array]) -> str:
+    total = hashlib.sha256()
+    for array in arrays:
+        total.update(len(array).to_bytes(8, "little"))
+        total.update(np.ascontiguousarray(array).data)
+    return total.hexdigest()[:32]
+
+
+def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], path: Path) -> None:
+    # Only the stored keys count, so that a later release may add more.
+    current = json.loads(json.dumps(current))
+    if changed := [name for name, value in stored.items() if current.get(name) != value]:
+        raise InputError(
+            f"Cannot resume from {path}: these have changed since: {listed(changed)}. Use the "
+            "same data and settings, or start again with --overwrite and without --resume."
+        )

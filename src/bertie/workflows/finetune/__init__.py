@@ -1,0 +1,1 @@
+"""Fine-tuning. `workflow.py` reads from top to bottom, and the other files are its steps."""

@@ -1,0 +1,127 @@
+"""The fine-tuning recipes: from the sizes of the model and the data to a plan."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from bertie.errors import InputError
+from bertie.folders.config import EncoderConfig
+from bertie.settings import FinetuneSettings, TrainSettings
+from bertie.tasks.base import TrainableTask
+from bertie.training.plan import Plan
+
+_BASE = EncoderConfig.of_size("base")
+_DIRECT_SETTINGS = (
+    "weight_decay",
+    "clip_norm",
+    "beta1",
+    "beta2",
+    "epsilon",
+    "bias_correction",
+    "validate_every",
+    "schedule",
+    "precision",
+    "compile",
+)
+_MOST_HELD_OUT = 2000
+# A head on a frozen encoder starts from nothing, and has nothing to forget.
+_HEAD_ONLY_RATE = 2e-3
+_QUICKER_MODELS = {
+    "minilm": EncoderConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
+    "tiny": EncoderConfig.of_size("tiny"),
+}
+
+
+def size_ratio(config: EncoderConfig) -> float:
+    """How many times less arithmetic a token takes than in base."""
+    return _BASE.dense_weights / config.dense_weights
+
+
+def with_dropout(config: EncoderConfig, rate: float | None) -> EncoderConfig:
+    if rate is None:
+        return config
+    return replace(
+        config, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate, classifier_dropout=None
+    )
+
+
+def quicker_choices(config: EncoderConfig, from_scratch: bool = False) -> str:
+    """Advice for a long run on a CPU."""
+    if from_scratch:
+        choices = {f"--size {name}": EncoderConfig.of_size(name) for name in ("mini", "tiny")}
+    else:
+        choices = {f"--model {name}": smaller for name, smaller in _QUICKER_MODELS.items()}
+    quicker = [
+        f"{choice} ({size_ratio(smaller) / size_ratio(config):.0f} times less arithmetic a step)"
+        for choice, smaller in choices.items()
+        if 2 * smaller.dense_weights <= config.dense_weights
+    ]
+    language = "" if from_scratch else ", for English"
+    return (
+        f"Quicker on a CPU, and less accurate{language}: {' or '.join(quicker)}." if quicker else ""
+    )
+
+
+def default_rate(config: EncoderConfig, labels: int) -> float:
+    """Smaller models, and heads with more labels, need higher rates. See docs/recipes.md."""
+    ratio = size_ratio(config)
+    return min(3.5e-5 * (ratio * max(labels / 2, 1)) ** 0.4, 1e-4 * ratio**0.5)
+
+
+def default_steps(config: EncoderConfig, labels: int, examples: int, batch_size: int) -> int:
+    """The fewer examples a label has, the more passes they need."""
+    epochs = max(2.6 * (5000 / examples * max(labels / 2, 1)) ** 0.3, 1)
+    return math.ceil(max(epochs * examples / batch_size, 100) * max(size_ratio(config), 1) ** 0.08)
+
+
+def held_out_share(settings: FinetuneSettings, rows: int) -> float:
+    if settings.valid_share is not None:
+        return settings.valid_share
+    return 0.0 if settings.recipe == "paper" else min(0.1, _MOST_HELD_OUT / rows)
+
+
+def plan_finetuning(
+    settings: FinetuneSettings,
+    task: TrainableTask,
+    config: EncoderConfig,
+    examples: int,
+    token_budget: int,
+) -> Plan:
+    paper = settings.recipe == "paper"
+    batch_size = settings.batch_size or (task.paper.batch_size if paper else min(32, examples))
+    if epochs := settings.epochs or (task.paper.epochs if paper else None):
+        steps = int(examples / batch_size * epochs)
+    else:
+        steps = default_steps(config, len(task.labels), examples, batch_size)
+    if settings.max_steps:
+        steps = min(steps, settings.max_steps) if settings.epochs else settings.max_steps
+    if steps < 1:
+        raise InputError(
+            f"{examples:,} examples for {epochs:g} epochs do not fill one batch of {batch_size}. "
+            "Raise --epochs or lower --batch-size."
+        )
+
+    rate = task.paper.lr if paper else default_rate(config, len(task.labels))
+    head_only = settings.freeze == config.num_hidden_layers
+    epoch = math.ceil(examples / batch_size)
+    recipe: dict[str, Any] = {
+        "bias_correction": not paper,
+        # About ten times a run, and at least once an epoch unless epochs are very short.
+        "validate_every": epoch if paper else max(min(epoch, math.ceil(steps / 10)), 20),
+    }
+    return Plan(
+        steps=steps,
+        warmup_steps=int(steps * (0.1 if settings.warmup is None else settings.warmup)),
+        lr=settings.lr or (_HEAD_ONLY_RATE if head_only else rate),
+        batch_size=batch_size,
+        seed=settings.seed,
+        token_budget=settings.token_budget or token_budget,
+        keep_best=not paper,
+        patience=0 if paper else 4 if settings.patience is None else settings.patience,
+        **(recipe | given_directly(settings)),
+    )
+
+
+def given_directly(settings: TrainSettings) -> dict[str, Any]:
+    """The settings that go into a plan as they are."""
+    return {n: value for n in _DIRECT_SETTINGS if (value := getattr(settings, n)) is not None}

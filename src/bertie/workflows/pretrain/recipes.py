@@ -1,0 +1,99 @@
+"""The pre-training recipes, which are files of settings, and how the user's own go over them."""
+
+import tomllib
+from dataclasses import asdict, replace
+from importlib.resources import files
+from typing import Any
+
+from bertie.errors import InputError
+from bertie.folders.config import VARIATIONS, EncoderConfig
+from bertie.notes import note
+from bertie.settings import MASKING, PAIRED_FORMATS, SHAPE, PretrainSettings, flag
+
+_DEFAULT_SIZE = "base"
+# What a recipe's file need not repeat.
+_BERT = {"mask_rate": 0.15, "mask_mix": [0.8, 0.1, 0.1], "whole_word_masking": False}
+# To give one of a group is to replace all that the recipe says of it.
+_GROUPS = (
+    ("epochs", "max_steps", "max_tokens", "max_minutes"),
+    ("max_length", "lengths", "length_shares"),
+    ("batch_size", "batch_tokens"),
+)
+# The paper goes from 1e-4 for a new model to 2e-5 for a trained one.
+_CONTINUING_SLOWDOWN = 5
+_SWITCHES = tuple(name for name in VARIATIONS if name != "causal")
+
+
+def read_recipe(name: str) -> dict[str, dict[str, Any]]:
+    return tomllib.loads(files("bertie").joinpath(f"recipes/{name}.toml").read_text("utf-8"))
+
+
+def architecture_of(given: PretrainSettings, existing: EncoderConfig | None) -> EncoderConfig:
+    """The model to train: `existing`, or a new one. Its vocabulary is not known yet."""
+    named = read_recipe(given.architecture or given.recipe)["architecture"]
+    own = {n: value for n in (*SHAPE, *_SWITCHES) if (value := getattr(given, n)) is not None}
+    if existing is None:
+        sized = {name: value for name, value in named.items() if not (given.size and name in SHAPE)}
+        changes = sized | own | {"causal": given.objective == "left-to-right"}
+        changes["embedding_size"] = changes.get("embedding_size") or None
+        return EncoderConfig.of_size(given.size or _DEFAULT_SIZE, **changes)
+    if own or given.architecture:
+        raise InputError(
+            f"--model has its own architecture. Leave out {flag(min(own, default='architecture'))}."
+        )
+    if given.objective and existing.causal != (given.objective == "left-to-right"):
+        kind = "left-to-right" if existing.causal else "masked"
+        raise InputError(f"--model is a {kind} model, and stays one. Leave out --objective.")
+    if named:
+        note(f"The model keeps its architecture. Only the training of {given.recipe} applies.")
+    return existing
+
+
+def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSettings:
+    """The settings, with the recipe's wherever the user gave none."""
+    own = {name: value for name, value in asdict(given).items() if value is not None}
+    recipe = _unless_given(_BERT | read_recipe(given.recipe)["training"], own)
+    if config.causal:
+        recipe = {name: value for name, value in recipe.items() if name not in MASKING}
+        recipe |= {"objective": "left-to-right", "sentence_loss": "none"}
+    if given.model is not None and "lr" in recipe:
+        recipe["lr"] /= _CONTINUING_SLOWDOWN
+    if given.model is None and given.recipe == "default":
+        recipe["dropout"] = 0.0  # a new model that sees its corpus only a few times underfits
+    if "lengths" in recipe:
+        shares = dict(zip(recipe["lengths"], recipe.get("length_shares", [1.0]), strict=True))
+        fitted = fitted_lengths(shares, config.max_position_embeddings)
+        recipe |= {"lengths": list(fitted), "length_shares": list(fitted.values())}
+
+    # The loss and the format are separate choices, and the recipe's yields to the user's.
+    loss, layout = given.sentence_loss, given.input_format
+    if loss is None:
+        loss = recipe["sentence_loss"] if layout is None or layout in PAIRED_FORMATS else "none"
+    if layout is None:
+        layout = (
+            recipe.get("input_format", "document-sentences") if loss == "none" else "segment-pairs"
+        )
+    recipe |= {"sentence_loss": loss, "input_format": layout}
+    if layout == "sentence-pairs" and "batch_size" in recipe:
+        # As in RoBERTa's comparison, the batch grows to hold as many tokens as full sequences.
+        length = given.max_length or (given.lengths or recipe["lengths"])[0]
+        recipe["batch_tokens"] = recipe.pop("batch_size") * length
+    return replace(given, **{k: v for k, v in recipe.items() if getattr(given, k) is None})
+
+
+def overridden(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    return _unless_given(lower, upper) | upper
+
+
+def _unless_given(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    replaced = {name for group in _GROUPS if upper.keys() & group for name in group}
+    replaced |= set(SHAPE) if "size" in upper else set()
+    return {name: value for name, value in lower.items() if name not in replaced}
+
+
+def fitted_lengths(shares: dict[int, float], positions: int) -> dict[int, float]:
+    """A recipe's lengths, each with its share of the budget, cut to what the model can hold."""
+    fitted: dict[int, float] = {}
+    for length, share in shares.items():
+        fitted[min(length, positions)] = fitted.get(min(length, positions), 0) + share
+    return fitted

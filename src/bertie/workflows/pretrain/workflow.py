@@ -1,0 +1,96 @@
+"""Pre-training, from raw text or a prepared corpus to a model folder."""
+
+from dataclasses import replace
+from typing import Any
+
+from bertie.corpus.reading import RawCorpus, as_sources
+from bertie.corpus.shards import Corpus
+from bertie.corpus.writing import tokenise
+from bertie.errors import InputError
+from bertie.files import whole_file
+from bertie.folders.config import EncoderConfig
+from bertie.folders.folder import ModelFolder, load_tokenizer
+from bertie.inference.corpus_scoring import prepared_corpus, why_no_pairs
+from bertie.inference.model import Model, trained_model
+from bertie.settings import PAIRED_FORMATS, PathLike, PretrainSettings
+from bertie.tasks.base import require_segments
+from bertie.training.run import Run, started_run
+from bertie.workflows.prepare import DEFAULT_VOCABULARY
+from bertie.workflows.pretrain.plan import phase_shares
+from bertie.workflows.pretrain.recipes import architecture_of, with_recipe
+
+_OWN_CORPUS_MARK = ".made-by-pretrain"
+
+
+def pretrain(
+    corpus: Any, out: PathLike, *, config: PathLike | None = None, **settings: Any
+) -> Model:
+    """Trains a new model of some `size`, or an existing `model` further, on a corpus.
+
+    `corpus` is files, folders, patterns or tables of text, or a folder that `prepare` wrote.
+    `settings` are the fields of `PretrainSettings`, and beat those in the TOML file `config`.
+    The returned model's `summary` holds the held-out scores, before and after.
+    """
+    given = PretrainSettings.of(settings, config)
+    with started_run(out, given) as run:
+        folder = None if given.model is None else ModelFolder(given.model)
+        options, shape = resolve_recipe(given, folder.config if folder else None)
+        prepared = _corpus(as_sources(corpus), folder, options, run)
+        require_suitable(prepared, options)
+        shape = shape if folder else replace(shape, vocab_size=prepared.tokenizer.size)
+
+        from bertie.workflows.pretrain.fitting import Pretraining
+
+        summary = Pretraining(shape, folder, prepared, options, run).train()
+    return trained_model(run.out, options.device, summary)
+
+
+def resolve_recipe(
+    given: PretrainSettings, existing: EncoderConfig | None = None
+) -> tuple[PretrainSettings, EncoderConfig]:
+    """The settings and the model that a recipe comes to. All checks that need no corpus."""
+    shape = architecture_of(given, existing)
+    options = with_recipe(given, shape)
+    phase_shares(options, shape.max_position_embeddings)
+    if options.input_format in PAIRED_FORMATS:
+        require_segments(shape)
+    return options, shape
+
+
+def require_suitable(corpus: Corpus, options: PretrainSettings) -> None:
+    if options.input_format not in PAIRED_FORMATS:
+        return
+    if reason := why_no_pairs(corpus, corpus.training, options.sentence_loss):
+        what = {"nsp": "Next-sentence prediction", "sop": "Sentence order"}
+        raise InputError(
+            f"{what.get(options.sentence_loss or '', 'A model of pairs')} cannot be trained: "
+            f"{reason}. Train the masked LM alone with --sentence-loss none and no --input-format, "
+            "or say where documents end with --documents."
+        )
+
+
+def _corpus(
+    sources: list[Any], folder: ModelFolder | None, options: PretrainSettings, run: Run
+) -> Corpus:
+    named = folder.tokenizer if folder else options.vocab and load_tokenizer(options.vocab)
+    if (prepared := prepared_corpus(sources, named or None)) is not None:
+        if options.valid_share is not None:
+            raise InputError(f"{prepared.folder} is already split. Give valid_share to prepare.")
+        return prepared
+    raw, tokenizer = (
+        RawCorpus(sources, options, run.out),
+        named or load_tokenizer(DEFAULT_VOCABULARY),
+    )
+    own = run.out / "corpus"
+
+    def prepare() -> None:
+        if own.exists() and not (own / _OWN_CORPUS_MARK).exists():
+            raise InputError(
+                f"The run would write to {own}, which it did not make. Choose another --out."
+            )
+        with whole_file(own / _OWN_CORPUS_MARK) as mark:
+            mark.touch()
+        tokenise(raw, tokenizer, own, options.valid_share)
+
+    run.group.on_main(prepare)  # again on resuming, so that a change in the text is noticed
+    return Corpus(own)

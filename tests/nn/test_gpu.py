@@ -1,0 +1,111 @@
+"""These need a CUDA card: `make gpu`. `test_fast_paths.py` has what a CPU can show of the same."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from support import NO_DROPOUT, random_examples, small_network
+from task_data import ROWS
+
+import bertie
+from bertie.nn.compiled import compiled_layers
+from bertie.nn.kernels.attention import flash_attention
+from bertie.nn.kernels.dispatch import trusted
+from bertie.nn.precision import checked_precision, pick_precision
+from bertie.tasks import TASKS
+from bertie.training.loop import Step, Stepper, accumulate
+from bertie.training.optimizer import Adam, check_fused
+from bertie.training.plan import Plan
+from bertie.training.state import Counters
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+
+CUDA = torch.device("cuda:0")
+PLAN = Plan(steps=9, lr=1e-3, batch_size=1, seed=0, token_budget=4096)
+
+
+def gradient(network, precision="fp32"):
+    scale = 1024 if precision == "fp16" else 1
+    step = Step(random_examples(32, longest=100), 4096)
+    accumulate(network.train(), step, precision=precision, loss_scale=scale)
+    return torch.cat([p.grad.flatten().cpu() for p in network.parameters()]) / scale
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("head_size", [32, 64])
+def test_flash_attention_passes_its_self_check(dtype, head_size):
+    if torch.cuda.get_device_capability(CUDA) < (8, 0):
+        pytest.skip("FlashAttention needs an Ampere card or later")
+    assert trusted(flash_attention, CUDA, dtype, head_size) is flash_attention
+
+
+def test_the_other_self_checks_pass():
+    check_fused(CUDA)
+    assert checked_precision("fp16", CUDA) == "fp16"
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("wanted", "tolerance"), [("fp32", 1e-3), ("fp16", 0.02), ("auto", 0.08)])
+def test_gradients_are_the_cpus(causal, wanted, tolerance):
+    network = small_network(causal=causal, **NO_DROPOUT)
+    found = gradient(copy.deepcopy(network).to(CUDA), pick_precision(wanted, CUDA))
+    expected = gradient(network)
+    assert (found - expected).norm() < tolerance * expected.norm()
+
+
+def test_compiled_layers_give_the_same_gradients():
+    plain, fast = (small_network(**NO_DROPOUT).to(CUDA) for _ in range(2))
+    with compiled_layers(fast.encoder) as is_sound:
+        torch.testing.assert_close(gradient(fast), gradient(plain), atol=1e-4, rtol=1e-3)
+    assert is_sound
+
+
+def test_a_step_never_waits_for_the_card():
+    network, plan = small_network().to(CUDA), replace(PLAN, precision=pick_precision("auto", CUDA))
+    counters = Counters(loss_scale=1024)
+    stepper = Stepper(network, Adam(network, plan), plan, counters)
+    step = stepper.pack(random_examples(32))
+    stepper.start(step, plan.lr)  # the self-checks do wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        started = stepper.start(step, plan.lr)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert stepper.finish(started)[0] > 0
+
+
+def test_a_card_that_is_really_full_halves_the_budget():
+    network = small_network(hidden_size=256, intermediate_size=1024).to(CUDA)
+    plan = replace(PLAN, token_budget=2**17)
+    stepper = Stepper(network, Adam(network, plan), plan, Counters())
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved(CUDA) + 2**29
+    torch.cuda.set_per_process_memory_fraction(
+        room / torch.cuda.get_device_properties(CUDA).total_memory
+    )
+    try:
+        loss, _ = stepper.finish(
+            stepper.start(stepper.pack(random_examples(1000, longest=200)), 1e-3)
+        )
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert loss > 0
+    assert stepper.token_budget < plan.token_budget
+
+
+@pytest.mark.parametrize("task", ROWS)
+def test_every_task_learns_on_the_card_and_scores_the_same_on_the_cpu(task, pretrained, tmp_path):
+    rows, metric = ROWS[task](64), TASKS[task].metric
+    settings = {"lr": 5e-3, "max_steps": 150, "batch_size": 16, "device": "cuda"}
+    model = bertie.finetune(rows, tmp_path, model=pretrained, valid=rows, patience=0, **settings)
+    on_cpu = bertie.evaluate(tmp_path, rows, device="cpu")[metric]
+    assert on_cpu == pytest.approx(model.summary["valid"][metric], abs=0.02)
+    assert on_cpu > 0.85
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_pre_training_learns_on_the_card(precision, corpus, tmp_path):
+    settings = {"size": "tiny", "max_length": 24, "max_steps": 300, "batch_size": 16}
+    model = bertie.pretrain(corpus.folder, tmp_path, device="cuda", precision=precision, **settings)
+    assert model.summary["valid"]["mlm_loss"] < 1

@@ -1,0 +1,279 @@
+import shutil
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import numpy as np
+import openai
+import pytest
+import uvicorn
+from huggingface_hub import InferenceClient
+from support import as_sentence_model, close, edit_json, topic_rows
+from task_data import ROWS
+
+import bertie
+from bertie.folders.folder import ModelFolder
+from bertie.inference.predictor import Predictor
+from bertie.serving.app import create_app
+from bertie.serving.service import Service
+from bertie.settings import ServeSettings
+
+LONG = "we saw " * 400
+
+
+@contextmanager
+def running(folder, **settings):
+    app = create_app(Service(ModelFolder(folder), ServeSettings(**settings)))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        with httpx.Client(base_url=address, trust_env=False, timeout=20) as client:
+            yield client
+        server.should_exit = True
+        thread.join(10)
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+        yield lambda folder, **settings: stack.enter_context(running(folder, **settings))
+
+
+def post(client, route, **body):
+    response = client.post(route, json=body)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def as_list(prediction):
+    return [{"label": label, "score": score} for label, score in prediction["scores"].items()]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("task", ROWS)
+def test_every_task_answers_as_python_does(task, trained, serve):
+    client, rows = serve(trained(task).path), ROWS[task](5)
+    expected = trained(task).predict(rows)
+    expected = list(map(as_list, expected)) if task == "classify" else expected
+    assert close(post(client, "/predict", inputs=rows), expected)
+    assert close(post(client, "/predict", inputs=rows[0]), expected[0])
+
+
+def test_a_classifier_follows_the_shapes_of_text_embeddings_inference(classifier, serve):
+    client, expected = (
+        serve(classifier.path),
+        list(map(as_list, classifier.predict(["van", "crash"]))),
+    )
+    assert close(post(client, "/predict", inputs="van"), expected[0])
+    assert close(post(client, "/predict", inputs=[["van"], ["crash"]]), expected)
+    raw = np.exp(
+        [entry["score"] for entry in post(client, "/predict", inputs="van", raw_scores=True)]
+    )
+    assert close(raw / raw.sum(), [entry["score"] for entry in expected[0]])
+    assert (
+        client.post("/predict", json={"inputs": [["van"], [LONG]]}).headers["x-bertie-truncated"]
+        == "1"
+    )
+    assert client.get("/info").json()["model_type"]["classifier"]["id2label"]["0"] == "billing"
+    assert client.get("/health").status_code == 200
+    assert 'bertie_requests_total{route="/predict",status="200"} 4.0' in client.get("/metrics").text
+    _, *words, last = post(client, "/tokenize", inputs="🚚 Oslo")[0]
+    assert [(word["text"], word["start"], word["stop"]) for word in words] == [
+        ("🚚", 0, 1),
+        ("Oslo", 2, 6),
+    ]
+    assert last == {"id": 3, "text": "[SEP]", "special": True, "start": None, "stop": None}
+
+
+def test_someone_elses_cross_encoder_reranks(trained, serve, tmp_path):
+    folder = shutil.copytree(trained("regress").path, tmp_path / "theirs")
+    edit_json(folder / "config.json", drop=["bertie", "problem_type"])
+    client, texts = serve(folder), ["my invoice", "my parcel", "my crash"]
+    values = [p["value"] for p in bertie.predict(folder, [("help", text) for text in texts])]
+    ranks = post(client, "/rerank", query="help", texts=texts, raw_scores=True, return_text=True)
+    assert close(ranks, [{"index": i, "score": values[i], "text": texts[i]} for i in (1, 2, 0)])
+    (pair,) = post(client, "/predict", inputs=["help", texts[0]])
+    assert pair["score"] == pytest.approx(1 / (1 + np.exp(-values[0])), abs=1e-5)
+
+
+def test_embeddings_through_every_client(copy_of_pretrained, serve):
+    folder, texts = as_sentence_model(copy_of_pretrained), ["my van", LONG]
+    client, expected = serve(folder, api_key="key"), bertie.embed(folder, texts)
+    address, client.headers = str(client.base_url), {"authorization": "Bearer key"}
+    assert close(post(client, "/embed", inputs=texts), expected)
+    assert close(
+        post(client, "/embed", inputs=texts, normalize=False),
+        bertie.embed(folder, texts, normalize=False),
+    )
+    embeddings = openai.OpenAI(base_url=address + "/v1", api_key="key").embeddings
+    for options in ({}, {"encoding_format": "float"}):
+        reply = embeddings.create(input=texts, model="any", **options)
+        assert close([row.embedding for row in reply.data], expected)
+        assert reply.usage.total_tokens == 4 + 16
+    with pytest.raises(openai.UnprocessableEntityError, match="at most 32"):
+        embeddings.create(input="van", model="any", dimensions=99)
+    hub = InferenceClient(address, token="key")
+    assert close(hub.feature_extraction(texts[0]), expected[:1])
+    assert (
+        hub.fill_mask("my [MASK]")[0].token_str
+        == bertie.predict(folder, "my [MASK]")["masks"][0][0]["token"]
+    )
+    assert post(client, "/predict", inputs=["we saw", "a van"]).keys() == {"is_next"}
+
+
+def test_the_hubs_client_classifies_tags_and_answers(classifier, trained, serve):
+    def hub(model):
+        return InferenceClient(str(serve(model.path).base_url), token="unused")
+
+    assert hub(classifier).text_classification("my parcel", top_k=1)[0].label == "delivery"
+    (entity,) = hub(trained("tag")).token_classification("we saw oslo today")
+    assert (entity.entity_group, entity.word, entity.start) == ("LOC", "oslo", 7)
+    assert (
+        hub(trained("qa")).question_answering("where", "we saw the my oslo is today").answer
+        == "oslo"
+    )
+
+
+@pytest.mark.parametrize(
+    ("route", "content", "status"),
+    [
+        ("/predict", b"{", 422),
+        ("/predict", b"[" * 3000, 422),
+        ("/predict", b"{}", 422),
+        ("/predict", b'{"inputs": 7}', 422),
+        ("/predict", b'{"inputs": ["a", "b"]}', 422),  # one pair, for a model of single texts
+        ("/predict", b'{"inputs": ["a", "b", "c"]}', 422),
+        ("/predict", b'{"inputs": {"text": ["a"]}}', 422),
+        ("/predict", b'{"inputs": "a", "truncation_direction": "Left"}', 422),
+        ("/predict", b'{"inputs": []}', 400),
+        ("/predict", b'{"inputs": [["a"], ["b"], ["c"], ["d"]]}', 413),
+        ("/predict", b'{"inputs": "%s", "truncate": false}' % (b"a " * 600), 413),
+        ("/predict", b'{"inputs": [["%s"], ["%s"]]}' % (b"a " * 500, b"a " * 500), 413),
+        ("/predict", b" " * 5000, 413),
+        ("/predict", [b" " * 3000] * 2, 413),  # chunked
+        ("/embed", b'{"inputs": "a"}', 424),
+        ("/rerank", b'{"query": "a", "texts": ["b"]}', 424),
+        ("/nothing", b"{}", 404),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_faulty_request_gets_its_status_in_one_shape(route, content, status, limited):
+    response = limited.post(route, content=content, headers={"content-type": "application/json"})
+    assert (response.status_code, response.json().keys()) == (status, {"error", "error_type"})
+
+
+@pytest.fixture(scope="module")
+def limited(classifier):
+    with running(
+        classifier.path, max_inputs=3, max_body_bytes=4000, max_request_tokens=900
+    ) as client:
+        yield client
+
+
+def test_the_key_guards_everything_but_the_page_and_the_probes(classifier, serve):
+    client = serve(classifier.path, api_key="key")
+    for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": "key"}):
+        for route in ("/", "/predict", "/tokenize"):
+            assert client.post(route, json={"inputs": "a"}, headers=headers).status_code == 401
+    statuses = [client.get(route).status_code for route in ("/", "/health", "/metrics", "/info")]
+    assert statuses == [200, 200, 200, 401]
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Holds the worker until `release` is set, notes its rounds, and fails on the text 'secret'."""
+    run = Predictor.run
+
+    def running_when_released(self, items):
+        running_when_released.rounds.append(len(items))
+        assert running_when_released.release.wait(20)
+        if any(item.record.text == "secret" for item in items):
+            raise RuntimeError(items[0].record.text)
+        return run(self, items)
+
+    running_when_released.rounds, running_when_released.release = [], threading.Event()
+    monkeypatch.setattr(Predictor, "run", running_when_released)
+    return running_when_released
+
+
+def send_while_held(pool, client, held, texts):
+    replies = [pool.submit(client.post, "/predict", json={"inputs": texts[0]})]
+    wait_until(lambda: held.rounds)
+    replies += [pool.submit(client.post, "/predict", json={"inputs": text}) for text in texts[1:]]
+    wait_until(lambda: f"bertie_queue_inputs {len(texts) - 1}.0" in client.get("/metrics").text)
+    return replies
+
+
+def test_waiting_requests_share_a_batch_and_a_full_queue_refuses_at_once(classifier, serve, held):
+    client, texts = serve(classifier.path, max_queue=8), [row["text"] for row in topic_rows(9)]
+    with ThreadPoolExecutor(9) as pool:
+        replies = send_while_held(pool, client, held, texts)
+        refused = client.post("/predict", json={"inputs": "one too many"})
+        held.release.set()
+    assert (refused.status_code, refused.json()["error_type"]) == (429, "Overloaded")
+    assert held.rounds == [1, 8]
+    assert close(
+        [reply.result().json() for reply in replies], list(map(as_list, classifier.predict(texts)))
+    )
+
+
+def test_a_failure_spares_other_requests_and_keeps_the_text_out_of_the_log(
+    classifier, serve, held, capsys
+):
+    client = serve(classifier.path)
+    with ThreadPoolExecutor(4) as pool:
+        replies = send_while_held(pool, client, held, ["van", "crash", "secret", "refund"])
+        held.release.set()
+    assert [reply.result().status_code for reply in replies] == [200, 200, 424, 200]
+    log = capsys.readouterr().err
+    assert "RuntimeError" in log
+    assert "secret" not in log
+
+
+def test_a_port_in_use_is_reported(classifier):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(bertie.InputError, match="--port"),
+    ):
+        bertie.serve(classifier, port=taken.getsockname()[1])
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize(
+    ("task", "first", "second", "selector", "expected"),
+    [
+        ("classify", "my parcel", "", ".bar span", "delivery"),
+        ("multilabel", "my parcel was to the", "", ".bar span", "✓ delivery"),
+        ("tag", "🚚 <b> we saw oslo today", "", "mark >> nth=-1", "osloLOC"),
+        ("qa", "where", "we saw the my oslo is today", "mark", "oslo"),
+        ("choice", "help", "the\ninvoice", ".bar span", "invoice"),
+        (None, "my [MASK]", "", ".bar span", None),
+    ],
+)
+def test_the_page(task, first, second, selector, expected, browser, trained, pretrained, serve):
+    folder = trained(task).path if task else pretrained
+    expected = expected or bertie.predict(folder, first)["masks"][0][0]["token"]
+    address, page, fetched = str(serve(folder, api_key="key").base_url), browser.new_page(), []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(address)
+    page.fill("#key", "key")
+    page.press("#key", "Tab")
+    page.fill("#first", first)
+    if second:
+        page.fill("#second", second)
+    page.click("button")
+    assert page.inner_text(f"#result >> {selector}") == expected
+    assert page.locator("#result b").count() == 0
+    assert all(url.startswith(address) for url in fetched)
+    page.close()
