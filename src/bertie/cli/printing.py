@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from bertie.progress import duration
-from bertie.reports.wording import PER_LABEL, label_scores, overall_scores, title
+from bertie.scoring.wording import PER_LABEL, label_scores, overall_scores, title
 from bertie.training.group import is_main_process
 
 _MOST_CLASSES = 15

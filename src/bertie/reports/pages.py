@@ -14,8 +14,8 @@ from bertie.notes import note
 from bertie.progress import duration
 from bertie.reports import tables
 from bertie.reports.facts import RunFacts
-from bertie.reports.wording import label_scores, title
 from bertie.scoring.calibration import reliability
+from bertie.scoring.wording import label_scores, title
 
 
 def write_report(folder: Path, facts: RunFacts) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bertie.reports.facts import RunFacts
-from bertie.reports.wording import overall_scores
+from bertie.scoring.wording import overall_scores
 from bertie.tables.labels import sorted_names
 from bertie.tables.records import Span
 from bertie.tasks.base import Mistake

@@ -2,8 +2,8 @@
 
 from bertie.errors import listed
 from bertie.notes import note, warn
-from bertie.reports.wording import title
 from bertie.scoring.metrics import Metrics
+from bertie.scoring.wording import title
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.classify import Classify
 
