@@ -38,7 +38,8 @@ def run(job):
     keep_freed_memory()
     kind, dataset = read_labelled(data / FILES[name], ReadSettings())
     records = dataset.records
-    kept, held = hold_out(records, kind().strata(records), HELD_OUT / len(records), seed=0)
+    fold = hold_out(records, kind().strata(records), HELD_OUT / len(records), seed=0)
+    kept, held = ([records[index] for index in part] for part in fold)
     if rows:
         kept = [kept[index] for index in np.random.default_rng(seed).permutation(len(kept))[:rows]]
 

@@ -3,10 +3,19 @@ import json
 import shutil
 
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 from hypothesis import settings
-from support import VOCABULARY, prose_documents, reference_config, topic_rows, write_corpus_file
+from support import (
+    TOPICS,
+    VOCABULARY,
+    as_sentence_model,
+    prose_documents,
+    reference_config,
+    topic_rows,
+    write_corpus_file,
+)
 from task_data import ROWS
 
 import bertie
@@ -46,6 +55,26 @@ def copy_of_pretrained(pretrained, tmp_path):
 def classifier(pretrained, tmp_path_factory):
     out = tmp_path_factory.mktemp("classifier")
     return bertie.finetune(topic_rows(90), out, model=pretrained, lr=3e-3, max_steps=80)
+
+
+@pytest.fixture(scope="session")
+def embedder(pretrained, tmp_path_factory):
+    """A sentence-transformers folder in which the words of each topic point the same way."""
+    folder = as_sentence_model(shutil.copytree(pretrained, tmp_path_factory.mktemp("e") / "model"))
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 512}')
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    table = tensors["bert.embeddings.word_embeddings.weight"]
+    for words in TOPICS.values():
+        rows = [VOCABULARY.index(word) for word in words]
+        table[rows] = 4 * table[rows[0]] + table[rows]
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def probe(embedder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("probe")
+    return bertie.finetune(topic_rows(90), out, model=embedder, method="probe")
 
 
 @pytest.fixture(autouse=True)

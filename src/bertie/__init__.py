@@ -1,6 +1,6 @@
 """BERT without padding: from a labelled file to a trained model to predictions.
 
-The public API is what `__all__` names here and in `bertie.nn`.
+The public API is what `__all__` names here, in `bertie.nn` and in `bertie.sklearn`.
 """
 
 from importlib import import_module
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from bertie.workflows.predict import embed, evaluate, load, predict
     from bertie.workflows.prepare import prepare, vocab
     from bertie.workflows.pretrain.workflow import pretrain
+    from bertie.workflows.review import review
     from bertie.workflows.score import score
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "predict",
     "prepare",
     "pretrain",
+    "review",
     "score",
     "serve",
     "study",
@@ -76,12 +78,12 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return import_module("bertie.nn")
+    if name in ("nn", "sklearn"):
+        return import_module(f"bertie.{name}")
     if name in __all__:
         return getattr(import_module("bertie." + _HOMES.get(name, f"workflows.{name}")), name)
     raise AttributeError(f"module 'bertie' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "nn", "__version__"]
+    return [*__all__, "nn", "sklearn", "__version__"]

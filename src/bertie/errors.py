@@ -17,6 +17,14 @@ class ModelError(InputError):
     """A model cannot be found, cannot be read, or cannot do what was asked."""
 
 
+class NoRowsError(InputError):
+    """A file holds no rows."""
+
+
+class NoLabelsError(InputError):
+    """A table has no column that could hold labels."""
+
+
 class TrainingError(BertieError, RuntimeError):
     """A run had to stop before its end."""
 

@@ -40,6 +40,7 @@ def test_from_a_file_to_predictions(cli, data, pretrained, tmp_path):
     assert json_lines(cli("predict", out, "a van", "a crash")[1])[1].keys() == {
         "label",
         "score",
+        "in_scope",
         "scores",
     }
     (vector,) = json_lines(cli("embed", out, "van", "--layers=-1,-2")[1])

@@ -181,7 +181,7 @@ def test_a_full_disk_leaves_the_old_model_whole(classifier, tmp_path, monkeypatc
     out = shutil.copytree(classifier.path, tmp_path / "model")
 
     def full_disk(path, tensors):
-        path.write_bytes(b"half")
+        (path / "model.safetensors").write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(folder_module, "write_weights", full_disk)

@@ -19,10 +19,15 @@ def stored(request, tmp_path):
     return folder, json.loads((folder / "expected.json").read_text())
 
 
+def same_as_stored(predictions, stored):
+    """A later release may add keys."""
+    return close([{key: row[key] for key in stored[0]} for row in predictions], stored)
+
+
 @pytest.mark.parametrize("name", ["model", "export"])
 def test_models_predict_as_they_did(stored, name):
     folder, expected = stored
-    assert close(bertie.predict(folder / name, TEXTS), expected["predictions"])
+    assert same_as_stored(bertie.predict(folder / name, TEXTS), expected["predictions"])
 
 
 @pytest.mark.parametrize(
@@ -32,7 +37,7 @@ def test_fine_tuning_resumes(stored, name, said, capsys):
     folder, expected = stored
     model = bertie.finetune(ROWS, folder / name, model=folder / "start", resume=True, **FINETUNE)
     assert said in capsys.readouterr().err
-    assert close(model.predict(TEXTS), expected["predictions"])
+    assert same_as_stored(model.predict(TEXTS), expected["predictions"])
 
 
 def test_pre_training_resumes_on_its_prepared_corpus(stored, capsys):

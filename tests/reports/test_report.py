@@ -82,3 +82,18 @@ def test_a_mistake_deep_in_a_long_text_is_shown():
     assert ("Oslo", "LOC", True) in shown["expected"]
     assert "Oslo" in shown["found"][-1][0]
     assert sum(len(part) for part, *_ in shown["expected"]) < 1000
+
+
+@pytest.mark.browser
+def test_a_probes_report_has_a_learning_curve_and_names_lookalike_labels(
+    browser, embedder, tmp_path
+):
+    rows = topic_rows(90)
+    for row in rows[::6]:
+        row["label"] = "payments"  # half of the rows about billing
+    bertie.finetune(rows, tmp_path, model=embedder)
+    page = opened(browser, tmp_path)
+    assert page.locator("img[alt='Learning curve']").count() == 1
+    assert "a probe" in page.inner_text("h2:text('What was tried') ~ div >> nth=0")
+    lookalikes = page.inner_text("h2:text('cannot tell apart') ~ div >> nth=0")
+    assert ("billing\tpayments" in lookalikes, "delivery" in lookalikes) == (True, False)

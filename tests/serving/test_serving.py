@@ -1,3 +1,4 @@
+import json
 import shutil
 import socket
 import threading
@@ -254,6 +255,7 @@ def test_a_port_in_use_is_reported(classifier):
     ("task", "first", "second", "selector", "expected"),
     [
         ("classify", "my parcel", "", ".bar span", "delivery"),
+        ("classify", "🚚 <b> parcel", "", "mark[style*='0.5)']", "parcel"),
         ("multilabel", "my parcel was to the", "", ".bar span", "✓ delivery"),
         ("tag", "🚚 <b> we saw oslo today", "", "mark >> nth=-1", "osloLOC"),
         ("qa", "where", "we saw the my oslo is today", "mark", "oslo"),
@@ -277,3 +279,19 @@ def test_the_page(task, first, second, selector, expected, browser, trained, pre
     assert page.locator("#result b").count() == 0
     assert all(url.startswith(address) for url in fetched)
     page.close()
+
+
+def test_a_probe_is_served_with_its_scope_and_its_evidence(probe, serve):
+    texts = ["my parcel was today", "we saw ada"]
+    offline = probe.predict(texts)
+    client = serve(probe.path, out_of_scope_below=offline[0]["in_scope"] - 0.01)
+    reply = client.post("/predict", json={"inputs": [[text] for text in texts]})
+    assert close(reply.json(), list(map(as_list, offline)))
+    assert reply.headers["x-bertie-out-of-scope"] == "1"
+    assert close(
+        json.loads(f"[{reply.headers['x-bertie-in-scope']}]"), [row["in_scope"] for row in offline]
+    )
+    assert close(
+        post(client, "/predict", inputs=texts[0], explain=True),
+        probe.predict(texts[0], explain=True),
+    )

@@ -32,7 +32,7 @@ def torchrun(*arguments):
 
 
 @pytest.fixture(scope="module")
-def jobs(pretrained, corpus_file, tmp_path_factory):
+def jobs(pretrained, embedder, corpus_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("group")
     shared = {
         "model": str(pretrained),
@@ -49,6 +49,7 @@ def jobs(pretrained, corpus_file, tmp_path_factory):
             shared | {"batch_size": 7, "valid": topic_rows(7, 1), "test": one},
         ),
         "one row": ("finetune", rows, shared | {"batch_size": 1, "valid": one}),
+        "probe": ("finetune", topic_rows(30), {"model": str(embedder), "dropout": 0}),
         "corpus": ("pretrain", str(corpus_file), shared | {"batch_size": 5, "max_length": 32}),
     }
     listed = [
@@ -60,7 +61,7 @@ def jobs(pretrained, corpus_file, tmp_path_factory):
     return folder, table
 
 
-@pytest.mark.parametrize("name", ["seven rows", "one row", "corpus"])
+@pytest.mark.parametrize("name", ["seven rows", "one row", "probe", "corpus"])
 def test_two_processes_match_one(jobs, name, tmp_path):
     folder, table = jobs
     verb, data, settings = table[name]

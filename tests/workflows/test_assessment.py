@@ -126,8 +126,8 @@ def test_the_score_stands_beside_its_interval_and_the_baselines(cli, pretrained,
 def test_losing_to_tfidf_and_missing_a_class_are_warned_of(classifier):
     metrics = classifier.evaluate(topic_rows(30)) | {"accuracy": 0.8, "accuracy_high": 0.85}
     task = Classify(labels=tuple(classifier.labels))
-    assert assess(task, metrics | {"tfidf_accuracy": 0.7}, None) == []
-    lost, missed = assess(task, metrics | {"tfidf_accuracy": 0.9, "recall/bug": 0}, None)
+    assert assess(task, metrics | {"tfidf_accuracy": 0.7}, {}) == []
+    lost, missed = assess(task, metrics | {"tfidf_accuracy": 0.9, "recall/bug": 0}, {})
     assert "below the 0.900 of a TF-IDF baseline." in lost
     assert "'bug'" in missed
 

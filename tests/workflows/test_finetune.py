@@ -147,7 +147,8 @@ def test_a_text_with_two_labels_is_reported(finetune, capsys):
 def test_the_split_is_stratified_and_keeps_duplicates_together(seed):
     sizes = {"a": 200, "b": 60, "c": 20, "d": 1}
     records = [Record(f"{name} {n // 2}", label=name) for name in sizes for n in range(sizes[name])]
-    kept, held = hold_out(records, [record.label for record in records], 0.1, seed)
+    fold = hold_out(records, [record.label for record in records], 0.1, seed)
+    kept, held = ([records[index] for index in part] for part in fold)
     counts = Counter(record.label for record in held)
     assert all(abs(counts[name] - size / 10) <= 2 for name, size in sizes.items())
     assert len(kept) + len(held) == len(records)

@@ -26,6 +26,7 @@ from bertie.settings import (
     PrepareSettings,
     PretrainSettings,
     ReadSettings,
+    ReviewSettings,
     RunSettings,
     ServeSettings,
     Settings,
@@ -51,6 +52,7 @@ OutFolder = Annotated[Path, _option("The folder to write.", "DIR")]
 OutFile = Annotated[Path | None, _option("Write the results here, as its suffix says.", "FILE")]
 Input = Annotated[Path | None, _option("Read the texts from a file; - is standard input.", "FILE")]
 Pair = Annotated[str | None, _option("The second text of a pair.", "TEXT")]
+OutOfScope = Annotated[Path | None, _option("Texts that fit none of the labels.", "FILE")]
 Config = Annotated[Path | None, _option("A TOML file of settings. Flags beat it.", "FILE")]
 
 
@@ -125,17 +127,30 @@ def check(data: Data, json: Json = False, **settings: Any) -> None:
 
 @_command(_LABELLED, FinetuneSettings)
 def finetune(
-    data: Data,
     out: OutFolder,
+    data: Annotated[Path | None, Argument(metavar="FILE", help="A labelled file.")] = None,
     valid: Annotated[Path | None, _option("Picks the best model and thresholds.", "FILE")] = None,
     test: Annotated[Path | None, _option("Scored once, at the end.", "FILE")] = None,
+    unlabelled: Annotated[Path | None, _option("More texts, without labels.", "FILE")] = None,
+    label_descriptions: Annotated[Path | None, _option("What each label means.", "FILE")] = None,
+    out_of_scope: OutOfScope = None,
     config: Config = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
     """Train a model on a labelled file. It starts from BERT-base unless --model names another."""
-    model = bertie.finetune(data, out, valid=valid, test=test, config=config, **settings)
+    settings |= {"unlabelled": unlabelled, "label_descriptions": label_descriptions}
+    settings |= {"valid": valid, "test": test, "out_of_scope": out_of_scope}
+    model = bertie.finetune(data, out, config=config, **settings)
     printing.show(model.summary, json, printing.print_run)
+
+
+@_command(_LABELLED, ReviewSettings, ["stride", "token_budget"])
+def review(data: Data, out: OutFile = None, json: Json = False, **settings: Any) -> None:
+    """List the labels that are probably wrong, and the rows most worth labelling next."""
+    found = bertie.review(data, out=out, **settings)
+    if out is None or json:
+        printing.print_json(found)
 
 
 @_command(_LABELLED, FinetuneSettings, ReadSettings.__annotations__.keys() - {"skip_bad_rows"})
@@ -183,12 +198,14 @@ def pretrain(
 def evaluate(
     model: ModelName,
     data: Annotated[Path, Argument(metavar="FILE", help="A labelled file, or a corpus.")],
+    out_of_scope: OutOfScope = None,
     max_examples: Annotated[int | None, _option("How much of a corpus to score.", "N")] = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
     """Score a model on a labelled file, or a pre-trained model on a corpus."""
-    metrics = bertie.evaluate(model, data, **_given(max_examples=max_examples, **settings))
+    arguments = _given(max_examples=max_examples, out_of_scope=out_of_scope, **settings)
+    metrics = bertie.evaluate(model, data, **arguments)
     printing.show(metrics, json, printing.print_metrics)
 
 

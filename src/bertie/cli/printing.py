@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from bertie.progress import duration
-from bertie.scoring.wording import PER_LABEL, label_scores, overall_scores, title
+from bertie.scoring.wording import PER_LABEL, candidate_table, label_scores, overall_scores, title
 from bertie.training.group import is_main_process
 
 _MOST_CLASSES = 15
@@ -27,7 +27,14 @@ def show(result: Any, as_json: bool, in_words: Callable[[Any], None] | None = No
 
 def print_run(summary: Mapping[str, Any]) -> None:
     steps, speed = summary["steps"], summary["tokens_per_second"]
-    print(f"Trained {steps:,} steps in {duration(summary['seconds'])}, at {speed:,.0f} tokens/s.")
+    if len(summary.get("candidates", ())) > 1:
+        _print_candidates(summary)
+    elif steps:
+        print(
+            f"Trained {steps:,} steps in {duration(summary['seconds'])}, at {speed:,.0f} tokens/s."
+        )
+    else:
+        print(f"Fitted a probe in {duration(summary['seconds'])}.")
     if summary["kept_step"] != steps:
         print(f"Kept the weights of step {summary['kept_step']:,}.")
     valid = summary.get("valid")
@@ -38,11 +45,17 @@ def print_run(summary: Mapping[str, Any]) -> None:
         print_table([["", "before", "after"], *rows])
     elif valid:
         caveat = " (optimistic: these rows also steered training, unlike a --test)"
-        print("\nValidation" + (caveat if valid.get("optimistic") else ""))
+        heading = "\nCross-validation" if "folds" in summary else "\nValidation"
+        print(heading + caveat if valid.get("optimistic") else heading)
         print_metrics(valid, per_label="test" not in summary)
     if test := summary.get("test"):
         print("\nTest")
         print_metrics(test)
+
+
+def _print_candidates(summary: Mapping[str, Any]) -> None:
+    header, rows = candidate_table(summary)
+    print_table([header, *rows])
 
 
 def print_metrics(metrics: Mapping[str, Any], per_label: bool = True) -> None:
@@ -63,7 +76,7 @@ def print_check(found: Mapping[str, Any]) -> None:
     ]
     print_table(
         [
-            *([key, found[key]] for key in ("task", "examples")),
+            *([key, found[key]] for key in ("task", "examples", "unlabelled")),
             *columns,
             ["bad rows", len(found["problems"])],
             ["duplicate rows", found["duplicates"]],

@@ -4,23 +4,30 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from bertie.batch import spread
 from bertie.scoring.metrics import Metrics
 from bertie.tables.records import Record
-from bertie.tasks.base import TrainableTask
+from bertie.tasks.base import Prediction, TrainableTask
 from bertie.tasks.classify import Classify
 
 _MOST_ROWS = 100_000
-_MOST_FEATURES = 200_000
+_MOST_FEATURES, _MOST_WEIGHTS = 200_000, 20_000_000
 
 
 def baseline_scores(
-    task: TrainableTask, training: Sequence[Record], scored: Sequence[Record]
+    task: TrainableTask, splits: Sequence[tuple[Sequence[Record], Sequence[Record]]]
 ) -> Metrics:
-    """The scores of a word-counting classifier that is trained on the same rows."""
-    guesses = _tfidf_guesses(training, scored) if isinstance(task, Classify) else None
-    if guesses is None:
+    """The scores of a word-counting classifier, over some pairs of training and held-out rows."""
+    if not isinstance(task, Classify):
         return {}
-    scores = task.score(scored, [{"label": label} for label in guesses])
+    records: list[Record] = []
+    predictions: list[Prediction] = []
+    for training, held in splits:
+        if (guesses := _tfidf_guesses(training, held)) is None:
+            return {}
+        records += held
+        predictions += [{"label": label} for label in guesses]
+    scores = task.score(records, predictions)
     return {f"tfidf_{key}": scores[key] for key in ("accuracy", "macro_f1")}
 
 
@@ -30,7 +37,8 @@ def _tfidf_guesses(training: Sequence[Record], scored: Sequence[Record]) -> list
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.svm import LinearSVC
 
-    training = training[:: len(training) // _MOST_ROWS + 1]
+    training = spread(training, _MOST_ROWS)
+    classes = max(len({record.label for record in training}), 1)
     texts = [text for record in training for text in (record.text, record.pair) if text]
     # Scripts without spaces have no words to count.
     spaced = sum(text.count(" ") for text in texts) > sum(map(len, texts)) / 30
@@ -38,7 +46,7 @@ def _tfidf_guesses(training: Sequence[Record], scored: Sequence[Record]) -> list
         analyzer="word" if spaced else "char",
         ngram_range=(1, 2 if spaced else 3),
         sublinear_tf=True,
-        max_features=_MOST_FEATURES,
+        max_features=min(_MOST_FEATURES, _MOST_WEIGHTS // classes),
     )
 
     def features(records: Sequence[Record]) -> Any:

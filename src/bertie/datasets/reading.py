@@ -23,12 +23,40 @@ def task_named(name: str) -> type[TrainableTask]:
     return TASKS[name]
 
 
-def read_labelled(source: Source, settings: ReadSettings) -> tuple[type[TrainableTask], Dataset]:
-    """Reads a file for the task that the settings name, or else that the file shows."""
+def read_labelled(
+    source: Source, settings: ReadSettings, partly: bool = False
+) -> tuple[type[TrainableTask], Dataset]:
+    """Reads a file for the task that the settings name, or else that the file shows.
+
+    If it need only be `partly` labelled, rows with an empty label are kept apart.
+    """
     kind, dataset = read_with_problems(source, settings)
-    dataset.require_usable_rows(settings.skip_bad_rows)
+    if not partly:
+        dataset.require_labels()
+    if dataset.unlabelled:
+        dataset.report_problems(settings.skip_bad_rows)
+    else:
+        dataset.require_usable_rows(settings.skip_bad_rows)
     _describe(dataset, len(dataset.records), kind)
+    if dataset.unlabelled:
+        rows, line = counted(len(dataset.unlabelled), "more row"), dataset.unlabelled[0].line
+        note(
+            f"{dataset.source}: {rows} with an empty label, from line {line}, taken as unlabelled."
+        )
     return kind, dataset
+
+
+def read_texts(
+    kind: type[Task], source: Source, settings: ReadSettings, remembered: Mapping[str, Any]
+) -> list[Record]:
+    """The texts of a file that goes with a labelled one, or of a list. Any labels are ignored."""
+    if source is None:
+        return []
+    if isinstance(source, list | tuple) and all(isinstance(text, str) for text in source):
+        source = [{"text": text} for text in source]
+    own = ReadSettings(encoding=settings.encoding, skip_bad_rows=settings.skip_bad_rows)
+    rows = Unlabelled(kind, source, own, remembered).checked_rows()
+    return [record for record, _ in rows if record.text.strip()]
 
 
 def read_with_problems(
@@ -47,6 +75,7 @@ def read_for(
     """Reads a labelled file for a model, through its remembered columns where they are there."""
     table = next(_open_for(kind, source, settings, remembered, labelled=True).parts())
     dataset = kind.read(table, _with_columns(settings, remembered, table), labelled=True)
+    dataset.require_labels()
     dataset.require_usable_rows(settings.skip_bad_rows)
     _describe(dataset, len(dataset.records), kind)
     return dataset

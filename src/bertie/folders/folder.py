@@ -1,25 +1,41 @@
 """Model folders in the Hugging Face layout, with our own settings under one `bertie` key."""
 
+import copy
 import os
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from bertie.errors import InputError, ModelError, listed
 from bertie.files import read_json_object, staged_folder, write_json
 from bertie.folders.config import EncoderConfig
-from bertie.folders.hub import ONNX_FILE, SENTENCE_FILES, TOKENIZER_FILES, WEIGHT_FILES, Location
+from bertie.folders.hub import (
+    ONNX_FILE,
+    SCOPE_FILE,
+    SENTENCE_FILES,
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+    Location,
+)
 from bertie.folders.tokenizer import Tokenizer
-from bertie.folders.weights import Tensors, read_weights, write_weights
+from bertie.folders.weights import POOLER, Tensors, read_weights, write_weights
 
 FORMAT_VERSION = 1
 # The `model_type` of models that transformers would compute differently, so that it refuses them.
 OWN_MODEL_TYPE = "bertie"
 REPORT_NAME, CARD_NAMES = "report.html", ("README.md", "MODEL_CARD.md")
 CARD_MARK = "<!-- written by bertie -->"
-_MODEL_FILES = ("config.json", ONNX_FILE, *WEIGHT_FILES, *TOKENIZER_FILES, *SENTENCE_FILES)
+_MODEL_FILES = (
+    "config.json",
+    ONNX_FILE,
+    SCOPE_FILE,
+    *WEIGHT_FILES,
+    *TOKENIZER_FILES,
+    *SENTENCE_FILES,
+)
 
 
 class ModelFolder:
@@ -40,6 +56,7 @@ class ModelFolder:
                 f"{FORMAT_VERSION}. Upgrade bertie."
             )
         self.config = EncoderConfig.from_json(self.stored)
+        self._left_out: tuple[str, ...] = ()  # prefixes of tensors
         self.tokenizer = Tokenizer.from_folder(self.path, self.name)
         if self.tokenizer.size > self.config.vocab_size:
             raise ModelError(
@@ -77,7 +94,27 @@ class ModelFolder:
                 f"{self.name} is an export, which only predicts. Use the model that it was made "
                 f"from."
             )
-        return read_weights(self._location.fetch_weights(), mapped)
+        tensors = read_weights(self._location.fetch_weights(), mapped)
+        return {name: x for name, x in tensors.items() if not name.startswith(self._left_out)}
+
+    @property
+    def has_mean_layer(self) -> bool:
+        return bool(self.own.get("mean_layer"))
+
+    @property
+    def is_embedder(self) -> bool:
+        """Whether the mean of its states was trained to say what a text means."""
+        return (self.path / "modules.json").exists() or bool(self.own.get("embedder"))
+
+    def without_mean_layer(self) -> Self:
+        """The encoder that a probe was built on, without the probe. Any other model as it is."""
+        if not self.has_mean_layer:
+            return self
+        bare, depth = copy.copy(self), self.config.num_hidden_layers - 1
+        bare.config = replace(self.config, num_hidden_layers=depth)
+        bare.stored, bare.own = {}, {"embedder": self.is_embedder}
+        bare._left_out = (f"encoder.layers.{depth}.", POOLER, "heads.")
+        return bare
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
@@ -139,9 +176,9 @@ def write_folder(
         stored["bertie"]["variations"] = config.variations
     with staged_model(out) as staging:
         write_json(staging / "config.json", stored)
-        write_weights(staging / "model.safetensors", tensors)
-        # safetensors makes its file private, whatever the umask.
-        shutil.copymode(staging / "config.json", staging / "model.safetensors")
+        write_weights(staging, tensors)
+        for path in staging.glob("*.safetensors"):
+            shutil.copymode(staging / "config.json", path)  # safetensors makes its files private
         # transformers cuts texts at the tokeniser's limit, so it gets ours only if we cut too.
         own = stored["bertie"]
         cuts = own.get("long_text") == "cut"

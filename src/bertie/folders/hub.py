@@ -25,6 +25,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 ONNX_FILE = "model.onnx"
+SCOPE_FILE = "scope.safetensors"  # apart from the weights, so that transformers meets no stranger
 TOKENIZER_FILES = (
     "vocab.txt",
     "tokenizer.json",
@@ -33,7 +34,13 @@ TOKENIZER_FILES = (
     "added_tokens.json",
 )
 SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-SMALL_FILES = ("config.json", *TOKENIZER_FILES, *SENTENCE_FILES, "*_Pooling/config.json")
+SMALL_FILES = (
+    "config.json",
+    SCOPE_FILE,
+    *TOKENIZER_FILES,
+    *SENTENCE_FILES,
+    "*_Pooling/config.json",
+)
 _SHARDS = {WEIGHT_FILES[1]: "model-*.safetensors", WEIGHT_FILES[3]: "pytorch_model-*.bin"}
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import safetensors.numpy
 from bertie.batch import Array
 from bertie.errors import ModelError, counted, listed
 from bertie.files import read_json_object
-from bertie.folders.hub import WEIGHT_FILES
+from bertie.folders.hub import SCOPE_FILE, WEIGHT_FILES
 
 Tensors = dict[str, Array]
 POOLER = "encoder.pooler."
@@ -38,6 +39,7 @@ NAMES = {
     "heads.logits.projection": "classifier",
     "heads.logits.blend": "layer_weights",
     "heads.logits.mixer": "bilstm",
+    "heads.scope.projection": "scope",
     "heads.span.projection": "qa_outputs",
     "heads.span.blend": "qa_layer_weights",
     "heads.span.mixer": "qa_bilstm",
@@ -78,7 +80,7 @@ def read_weights(folder: Path, mapped: bool = False) -> Tensors:
     If `mapped`, they may be read-only views of the file, for a caller that makes its own copy.
     """
     tensors: Tensors = {}
-    for path in _weight_files(folder):
+    for path in (*_weight_files(folder), *folder.glob(SCOPE_FILE)):
         try:
             stored = (
                 _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path, mapped)
@@ -94,9 +96,13 @@ def read_weights(folder: Path, mapped: bool = False) -> Tensors:
     return tensors
 
 
-def write_weights(path: Path, tensors: Mapping[str, Array]) -> None:
-    stored = {stored_name(name): np.ascontiguousarray(t) for name, t in tensors.items()}
-    safetensors.numpy.save_file(stored, path, metadata={"format": "pt"})
+def write_weights(folder: Path, tensors: Mapping[str, Array]) -> None:
+    files: dict[str, Tensors] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        file = SCOPE_FILE if name.startswith("heads.scope.") else WEIGHT_FILES[0]
+        files[file][stored_name(name)] = np.ascontiguousarray(tensor)
+    for file, stored in files.items():
+        safetensors.numpy.save_file(stored, folder / file, metadata={"format": "pt"})
 
 
 def check_tensors(

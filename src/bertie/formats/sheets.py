@@ -13,7 +13,8 @@ from bertie.batch import within_budget
 from bertie.errors import InputError, counted
 from bertie.files import whole_file
 from bertie.folders.tokenizer import encodable
-from bertie.formats.writing import to_json
+from bertie.formats.sources import JSON_SUFFIXES
+from bertie.formats.writing import to_json, write_objects
 from bertie.notes import note
 from bertie.tables.numbers import looks_numeric
 
@@ -27,7 +28,7 @@ _TIME_FORMATS = {
     datetime.timedelta: "[h]:mm:ss",
 }
 
-Rows = Iterable[Sequence[Any]]
+Cells = Iterable[Sequence[Any]]
 
 
 class Survey:
@@ -63,8 +64,11 @@ class Survey:
             raise _too_big_for_a_sheet()
 
 
-def write_table(out: Path, names: list[str], rows: Rows, kinds: list[type], schema: Any) -> None:
-    """`schema` is Arrow's for the first columns, where they came from Parquet."""
+def write_rows(out: Path, names: list[str], rows: Cells, kinds: list[type], schema: Any) -> None:
+    """Writes the format that the suffix names. `schema` is Arrow's, for columns from Parquet."""
+    if out.suffix.lower() in JSON_SUFFIXES:
+        write_objects(out, (dict(zip(names, map(_finite, row), strict=True)) for row in rows))
+        return
     with whole_file(out) as partial:
         match out.suffix.lower():
             case ".xlsx":
@@ -81,7 +85,7 @@ def _as_text(value: Any) -> str:
     return "" if value is None else encodable(str(value))
 
 
-def _write_delimited(path: Path, names: list[str], rows: Rows, delimiter: str) -> None:
+def _write_delimited(path: Path, names: list[str], rows: Cells, delimiter: str) -> None:
     guarded = 0
 
     def cell(value: Any) -> str:
@@ -104,7 +108,7 @@ def _write_delimited(path: Path, names: list[str], rows: Rows, delimiter: str) -
         )
 
 
-def _write_workbook(path: Path, names: list[str], rows: Rows) -> None:
+def _write_workbook(path: Path, names: list[str], rows: Cells) -> None:
     import xlsxwriter
     from xlsxwriter.exceptions import FileCreateError
 
@@ -147,7 +151,7 @@ def _is_sheet_time(value: Any) -> bool:
     return getattr(value, "tzinfo", None) is None and getattr(value, "year", 1900) >= 1900
 
 
-def _write_parquet(path: Path, names: list[str], rows: Rows, kinds: list[type], kept: Any) -> None:
+def _write_parquet(path: Path, names: list[str], rows: Cells, kinds: list[type], kept: Any) -> None:
     import pyarrow
     from pyarrow import parquet
 
@@ -178,3 +182,20 @@ def _too_big_for_a_sheet() -> InputError:
         f"A sheet holds {_SHEET_ROWS:,} rows and {_SHEET_CELL:,} characters a cell, and these "
         "rows need more. Give --out a .csv, .jsonl or .parquet name."
     )
+
+
+def distinct_names(columns: list[str], added: list[str]) -> list[str]:
+    """A table's own columns and those that we add, with no name twice."""
+    names: list[str] = []
+    for number, name in enumerate(columns, 1):
+        names.append(f"{name} ({number})" if name in names else name)
+    for name in added:
+        while name in names:
+            name = "predicted_" + name
+        names.append(name)
+    return names
+
+
+def _finite(cell: Any) -> Any:
+    """JSON has no NaN."""
+    return None if isinstance(cell, float) and not math.isfinite(cell) else cell

@@ -24,7 +24,7 @@ from bertie.formats.squad import flatten_squad, is_squad
 from bertie.formats.workbook import open_workbook
 from bertie.notes import note
 from bertie.settings import ReadSettings
-from bertie.tables.columns import KNOWN_NAMES, as_list
+from bertie.tables.columns import KNOWN_NAMES, as_list, without_review_columns
 from bertie.tables.records import OpenTable, Row, Table, column_key
 from bertie.tables.tagged import SPAN_NAMES
 
@@ -39,7 +39,9 @@ _LISTS_WITHIN_A_ROW = {*SPAN_NAMES, "answers", "choices", "options"}
 def read_table(
     source: Source, settings: ReadSettings, labelled: bool, known_names: Collection[str] = ()
 ) -> Table:
-    return next(open_table(source, settings, labelled, known_names).parts())
+    """The whole of any source, in memory."""
+    table = next(open_table(source, settings, labelled, known_names).parts())
+    return without_review_columns(table) if labelled else table
 
 
 def open_table(

@@ -1,6 +1,5 @@
 """Predicting for any number of rows: one pass to check them all, and one to run and write."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,17 +10,17 @@ from typing import Any
 from bertie.datasets.reading import Unlabelled
 from bertie.errors import counted
 from bertie.files import write_json
-from bertie.formats.sheets import TABLE_SUFFIXES, Survey, write_table
+from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, write_rows
 from bertie.formats.sources import JSON_SUFFIXES
 from bertie.formats.squad import prediction_files
-from bertie.formats.writing import write_objects
 from bertie.inference.inputs import Listed
 from bertie.inference.predictor import Predictor
 from bertie.notes import note
 from bertie.tasks.base import Prediction, Task
+from bertie.tasks.classify import Classify
 from bertie.tasks.qa import N_BEST, QuestionAnswering
 
-_FLAGS = ("review", "truncated", "empty")
+FLAGS = ("review", "out_of_scope", "truncated", "empty")
 _WHOLE_NUMBERS = ("start", "end")  # None where a question has no answer
 
 
@@ -54,7 +53,7 @@ class PredictionJob:
             self._survey.check_fits(out)
             self._write_beside_input(out)
         flagged = [
-            f"{self._flagged[flag]:,} flagged {flag}" for flag in _FLAGS if self._flagged[flag]
+            f"{self._flagged[flag]:,} flagged {flag}" for flag in FLAGS if self._flagged[flag]
         ]
         note(
             ", ".join([f"Wrote {counted(self._survey.rows, 'prediction')} to {out}", *flagged])
@@ -67,7 +66,7 @@ class PredictionJob:
         records = (record for record, _ in for_records)
         predictions = self._predictor_for(self._task).predict(records, self._survey.rows)
         for prediction, (_, cells) in zip(predictions, for_cells, strict=True):
-            self._flagged.update(flag for flag in _FLAGS if flag in prediction)
+            self._flagged.update(flag for flag in FLAGS if flag in prediction)
             yield cells, prediction
 
     def _write_squad(self, out: Path) -> None:
@@ -85,37 +84,19 @@ class PredictionJob:
         rows = self._rows()
         head = list(islice(rows, 1))
         first = head[0][1] if head else {}
-        keys = [key for key in first if key not in ("id", *_FLAGS)]
+        keys = [key for key in first if key not in ("id", *FLAGS)]
         if "score" in keys and "scores" in keys and not (as_json or self._task.top_k):
             keys.remove("scores")  # too wide for a sheet, unless --top-k asks
-        flags = _FLAGS[1:] if getattr(self._task, "review_below", None) is None else _FLAGS
-        names = _distinct(table.columns, [*keys, *flags])
+        # A flag with a threshold has a column only where the threshold is set.
+        flags = [flag for flag in FLAGS if getattr(self._task, f"{flag}_below", 0) is not None]
+        if not isinstance(self._task, Classify):
+            flags = ["truncated", "empty"]
+        names = distinct_names(table.columns, [*keys, *flags])
 
         def values(cells: list[Any], prediction: Prediction) -> list[Any]:
             return [*cells, *map(prediction.get, keys), *(flag in prediction for flag in flags)]
 
         lines = (values(*row) for row in chain(head, rows))
-        if as_json:
-            write_objects(
-                out, (dict(zip(names, map(_finite, line), strict=True)) for line in lines)
-            )
-            return
         kinds = [int if key in _WHOLE_NUMBERS else type(first[key]) for key in keys]
         kinds = [*self._survey.kinds(), *kinds, *[bool] * len(flags)]
-        write_table(out, names, lines, kinds, table.schema)
-
-
-def _distinct(columns: list[str], added: list[str]) -> list[str]:
-    names: list[str] = []
-    for number, name in enumerate(columns, 1):
-        names.append(f"{name} ({number})" if name in names else name)
-    for name in added:
-        while name in names:
-            name = "predicted_" + name
-        names.append(name)
-    return names
-
-
-def _finite(cell: Any) -> Any:
-    """JSON has no NaN."""
-    return None if isinstance(cell, float) and not math.isfinite(cell) else cell
+        write_rows(out, names, lines, kinds, table.schema)

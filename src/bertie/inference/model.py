@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bertie.datasets.reading import read_for
+from bertie.datasets.reading import read_for, read_texts
 from bertie.errors import InputError
 from bertie.folders.folder import ModelFolder
 from bertie.folders.weights import POOLER
@@ -25,6 +25,7 @@ from bertie.inference.predictor import Predictor, score_all
 from bertie.inference.runners import Runners
 from bertie.notes import note, warn
 from bertie.scoring.metrics import Metrics
+from bertie.scoring.scope import scope_scores
 from bertie.settings import (
     CorpusEvaluateSettings,
     EmbedSettings,
@@ -35,6 +36,7 @@ from bertie.settings import (
     ReadSettings,
 )
 from bertie.tasks.base import Prediction, Task, TrainableTask
+from bertie.tasks.classify import Classify
 from bertie.tasks.features import Features, split_at_separator
 from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pretrained import PRETRAINED_TASKS
@@ -124,11 +126,14 @@ class Model:
         given = Inputs(inputs, input, pair if context is None else context, choice)
         return self._job(given, settings, context is not None).predictions()
 
-    def evaluate(self, data: Source, **settings: Any) -> Metrics:
+    def evaluate(self, data: Source, *, out_of_scope: Source = None, **settings: Any) -> Metrics:
         """The task's metrics on a labelled file, list of dicts or data frame.
 
-        A model that is only pre-trained is scored on a corpus.
+        `out_of_scope` holds texts that fit no label. A model that is only pre-trained is scored on
+        a corpus.
         """
+        if out_of_scope is not None and not isinstance(self._trained, Classify):
+            raise InputError("--out-of-scope is for classifiers. Leave it out.")
         if self._trained is None:
             return self._evaluate_on_corpus(data, CorpusEvaluateSettings.of(self._merged(settings)))
         options = EvaluateSettings.of(self._merged(settings))
@@ -136,8 +141,13 @@ class Model:
         dataset = read_for(type(task), data, options, self._columns)
         task.check_records(dataset.records, dataset.source)
         task = task.for_scoring(dataset.records)
-        predictions = self._predictor(task, options).predict(dataset.records)
+        strangers = read_texts(type(task), out_of_scope, options, self._columns)
+        task.check_records(strangers, "the --out-of-scope file")
+        predictor = self._predictor(task, options)
+        predictions = list(predictor.predict(dataset.records))
         metrics = score_all(task, dataset.records, predictions)
+        if strangers:
+            metrics |= scope_scores(predictions, list(predictor.predict(strangers)))
         if reason := task.why_not_learnt(metrics):
             warn(f"The model does not fit {dataset.source}: {reason}.")
         return metrics

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from bertie.errors import InputError, ModelError
 from bertie.folders.folder import ModelFolder
+from bertie.folders.hub import SCOPE_FILE
 from bertie.notes import warn
 from bertie.settings import EmbedSettings, Settings, flag
 from bertie.tables.records import Record
@@ -30,6 +31,8 @@ _OVERRIDES = (
     "max_answer_length",
     "document_context",
     "review_below",
+    "out_of_scope_below",
+    "explain",
 )
 
 
@@ -38,7 +41,11 @@ def trained_task(folder: ModelFolder) -> TrainableTask | None:
     if name := folder.own.get("task"):
         if name not in TASKS:
             raise ModelError(f"{folder.name} is for the task {name!r}. Upgrade bertie to run it.")
-        return TASKS[name].from_config(folder.labels, folder.own)
+        own = folder.own
+        if own.get("centroids") and not (folder.path / SCOPE_FILE).exists():
+            warn(f"{folder.name} has lost its {SCOPE_FILE}, so no text is flagged out of scope.")
+            own = own | {"centroids": False, "out_of_scope_below": None}
+        return TASKS[name].from_config(folder.labels, own)
     kinds = [kind for kind in TASKS.values() if kind.architecture == folder.architecture]
     if len(kinds) > 1:
         unstated = "regression" if len(folder.labels) == 1 else "single_label_classification"

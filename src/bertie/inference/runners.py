@@ -30,6 +30,10 @@ class Runners:
         self._built: dict[Hashable, Runner] = {}
         self._lock = threading.RLock()
 
+    def __reduce__(self) -> tuple[type, tuple[ModelFolder]]:
+        """A copy builds its own runners, which cannot be pickled."""
+        return Runners, (self._folder,)
+
     def predictor(self, task: Task, options: InferenceSettings) -> Predictor:
         runner = self.get(task.outputs(self._folder.config), options)
         return Predictor(task, self._folder.tokenizer, runner)
@@ -77,7 +81,7 @@ class Runners:
 
         folder, stored = self._folder, self._folder.exported or {}
         remedy = "Use the model that it was made from."
-        if [(o.name, list(o.layers)) for o in outputs] != [(stored["output"], stored["layers"])]:
+        if (outputs[0].name, list(outputs[0].layers)) != (stored["output"], stored["layers"]):
             raise ModelError(f"{folder.name} was exported for {stored['task']} alone. {remedy}")
         if options.runtime == "torch" or options.device not in ("auto", "cpu"):
             raise ModelError(
@@ -85,7 +89,7 @@ class Runners:
             )
         if options.int8 and not stored["int8"]:
             raise ModelError(f"{folder.name} was exported without --int8. {remedy}")
-        return ExportedRunner(folder.onnx_file(), folder.config, outputs[0], options.threads)
+        return ExportedRunner(folder.onnx_file(), folder.config, outputs, options.threads)
 
 
 def _takes_onnx(config: EncoderConfig, outputs: Outputs, options: InferenceSettings) -> bool:

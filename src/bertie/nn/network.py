@@ -99,13 +99,6 @@ class Network(nn.Module):
             return packed.last_rows, batch.row_offsets[output.name]
         return batch.rows[output.name], batch.row_offsets[output.name]
 
-    @torch.no_grad()
-    def divide_logits(self, temperature: float) -> None:
-        """In the projections' own weights, so that any program that loads them agrees."""
-        for name, parameter in self.heads.named_parameters():
-            if ".projection." in name:
-                parameter.div_(temperature)
-
     def freeze_unused(self) -> None:
         """Weights that no output depends on are carried along unchanged."""
         top = max(self.depths_read)

@@ -129,6 +129,8 @@ class NetworkWriter:
 
         def project(x: str, site: str, *names: str) -> list[str]:
             weights = [self._tensors[f"{prefix}{name}.weight"] for name in names or [site]]
+            if all(map(_only_scales, weights)):
+                return [op("Mul", x, weight[0, 0]) for weight in weights]
             return kernels.project(prefix + site, x, weights)
 
         def bias(name: str) -> Array:
@@ -157,6 +159,8 @@ class NetworkWriter:
         )
         x = add_and_norm(attended, "attention_out", x, "attention_norm")
 
+        if _is_zero(self._tensors[f"{prefix}contract.weight"]):
+            return kernels.norm(op("Add", x, bias("contract")), *self._pair(prefix + "output_norm"))
         expanded = kernels.activate(project(x, "expand")[0], bias("expand"))
         return add_and_norm(expanded, "contract", x, "output_norm")
 
@@ -169,3 +173,14 @@ class NetworkWriter:
 
 def _is_tied(output: Output, config: EncoderConfig) -> bool:
     return output.mixer == "transform" and config.tie_word_embeddings
+
+
+def _only_scales(weight: Array) -> bool:
+    """True in a mean layer, whose products then cost nothing, and stay exact in int8."""
+    if weight.shape[0] != weight.shape[1] or weight[0, 1:].any():
+        return False
+    return np.array_equal(weight, weight[0, 0] * np.eye(len(weight), dtype=weight.dtype))
+
+
+def _is_zero(weight: Array) -> bool:
+    return not (weight[0].any() or weight.any())  # the first row spares reading the rest

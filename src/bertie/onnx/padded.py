@@ -1,6 +1,6 @@
 """The exported graph: transformers' inputs and outputs around the packed network."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,11 @@ from bertie.onnx.packed import grid_of
 from bertie.outputs import Output
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-_NAMES = {"span": ("start_logits", "end_logits"), "states": ("last_hidden_state",)}
+_NAMES = {
+    "span": ("start_logits", "end_logits"),
+    "states": ("last_hidden_state",),
+    "scope": ("label_cosines",),
+}
 _AT_PADDING = -1e4  # so that no answer starts or ends there
 
 
@@ -20,9 +24,10 @@ def output_names(output: Output) -> tuple[str, ...]:
 
 
 def write_padded(
-    writer: NetworkWriter, output: Output, pooling: str = "", normalize: bool = False
+    writer: NetworkWriter, outputs: Sequence[Output], pooling: str = "", normalize: bool = False
 ) -> None:
-    """With `pooling`, there is also a `sentence_embedding`."""
+    """Only pooled outputs come several at once. With `pooling`, there is a `sentence_embedding`."""
+    output = outputs[0]
     op, size = writer.graph, output.size or writer.config.hidden_size
     ids, mask, segments = (op.input(name, np.int64, "batch", "length") for name in _INPUTS)
     shape, flat_mask = op("Shape", mask), op("Reshape", mask, [-1])
@@ -42,12 +47,13 @@ def write_padded(
             rows=first_rows, queries=Side(op("Unsqueeze", numbers, [1]), numbers)
         )
     states = writer.hidden_states(layout, output.layers)
-    values = writer.head(output, [states[layer] for layer in output.layers])
-    names = output_names(output)
+    layers, names = [states[layer] for layer in output.layers], output_names(output)
     if output.mixer == "pooler":
-        op.output(names[0], values, "batch", size)
+        for each in outputs:
+            op.output(output_names(each)[0], writer.head(each, layers), "batch", size)
         return
 
+    values = writer.head(output, layers)
     values, real = op("Gather", values, grid), op("Unsqueeze", op("Cast", mask, to=bool), [2])
     if len(names) > 1:
         values = op("Where", real, values, _AT_PADDING)

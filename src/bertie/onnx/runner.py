@@ -48,15 +48,21 @@ class ExportedRunner:
     """Runs the very file that other programs get."""
 
     def __init__(
-        self, path: Path, config: EncoderConfig, output: Output, threads: int | None
+        self, path: Path, config: EncoderConfig, outputs: Sequence[Output], threads: int | None
     ) -> None:
-        self._session, self._output = Session(path, threads), output
+        self._session, self._outputs = Session(path, threads), outputs
         self.token_budget = _token_budget(config)
 
     def __call__(self, batch: Batch) -> dict[str, Array]:
-        output, feeds = self._output, padded_feeds(batch)
-        results = self._session.run(list(output_names(output)), feeds)
-        return {output.name: read_rows(output, results, batch, feeds)}
+        feeds = padded_feeds(batch)
+        names = [name for output in self._outputs for name in output_names(output)]
+        found = dict(zip(names, self._session.run(names, feeds), strict=True))
+        return {
+            output.name: read_rows(
+                output, [found[name] for name in output_names(output)], batch, feeds
+            )
+            for output in self._outputs
+        }
 
 
 def network_writer(

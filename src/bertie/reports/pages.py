@@ -15,7 +15,7 @@ from bertie.progress import duration
 from bertie.reports import tables
 from bertie.reports.facts import RunFacts
 from bertie.scoring.calibration import reliability
-from bertie.scoring.wording import label_scores, title
+from bertie.scoring.wording import candidate_table, label_scores, title
 
 
 def write_report(folder: Path, facts: RunFacts) -> None:
@@ -27,16 +27,22 @@ def write_report(folder: Path, facts: RunFacts) -> None:
     if checks := [line for line in facts.log if "valid" in line]:
         levels = {"word frequencies": metrics["unigram_loss"]} if "unigram_loss" in metrics else {}
         name = "mask_loss" if levels and "mask_loss" in metrics else facts.metric
-        kept = facts.summary["kept_step"] if facts.settings["keep_best"] else None
+        kept = facts.summary["kept_step"] if facts.settings.get("keep_best") else None
         points = [(line["step"], line["valid"][name]) for line in checks]
         figures["Validation"] = plots.curve(points, title(name), kept, levels)
 
     extras: dict[str, Any] = {}
+    if len(facts.summary.get("candidates", ())) > 1:
+        extras["candidates"] = candidate_table(facts.summary)
+    if curve := facts.summary.get("learning_curve"):
+        sizes = [(point["rows"], point["score"]) for point in curve]
+        extras["learning_curve"] = plots.curve(sizes, title(facts.metric), along="labelled rows")
     if facts.task == "classify":
         guessed = [prediction["label"] for prediction in facts.predictions]
         claimed = np.array([prediction["score"] for prediction in facts.predictions])
         right = np.array([a == b for a, b in zip(facts.gold, guessed, strict=True)])
         extras["confusions"] = tables.confusions(facts.gold, guessed)
+        extras["lookalikes"] = tables.lookalikes(facts.gold, guessed)
         extras["review"] = tables.review_choices(claimed, right)
         extras["calibration"] = plots.reliability(*reliability(claimed, right))
     elif facts.task == "regress":

@@ -62,9 +62,10 @@ def curve(
     name: str,
     kept_step: int | None = None,
     levels: Mapping[str, float] | None = None,
+    along: str = "step",
 ) -> str:
     """A value by step, with the step that was kept and any baselines."""
-    with _plot("step", name) as plot:
+    with _plot(along, name) as plot:
         steps, values = zip(*points[:: len(points) // _MOST_POINTS + 1], strict=True)
         plot.axes.plot(steps, values, color=_BLUE, marker="." if len(points) < 30 else "")
         if kept_step:

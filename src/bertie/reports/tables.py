@@ -19,7 +19,7 @@ _PART_TITLES = {
     "training": "training rows",
 }
 _MOST_IN_A_MATRIX = 12
-_CONFUSIONS_LISTED = 20
+_CONFUSIONS_LISTED, _LOOKALIKE_SHARE = 20, 0.1
 _REVIEW_SCORES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _EXCERPT = 700  # characters
 
@@ -45,6 +45,17 @@ def confusions(gold: Sequence[str], guessed: Sequence[str]) -> dict[str, Any]:
         return {"names": names, "matrix": list(zip(names, cells, strict=True))}
     wrong = [[a, b, count, count / totals[a]] for (a, b), count in pairs.most_common() if a != b]
     return {"pairs": wrong[:_CONFUSIONS_LISTED]}
+
+
+def lookalikes(gold: Sequence[str], guessed: Sequence[str]) -> list[list[Any]]:
+    """Pairs of labels that are often taken for each other, with their mix-ups and that share."""
+    totals = Counter(gold)
+    pairs = Counter(tuple(sorted(pair)) for pair in zip(gold, guessed, strict=True))
+    rows: list[list[Any]] = [
+        [a, b, n, n / (totals[a] + totals[b])] for (a, b), n in pairs.items() if a != b and n > 2
+    ]
+    rows = [row for row in rows if row[3] >= _LOOKALIKE_SHARE]
+    return sorted(rows, key=lambda row: -row[3])[:_CONFUSIONS_LISTED]
 
 
 def review_choices(claimed: Any, right: Any) -> list[list[float]]:

@@ -8,7 +8,7 @@ from bertie.batch import Array
 
 BINS = 15
 _Z_95 = 1.959963984540054
-_FEWEST_TO_CALIBRATE = 20
+FEWEST_TO_CALIBRATE = 20
 _TEMPERATURES = (0.1, 10.0)
 
 
@@ -38,7 +38,7 @@ def fit_temperature(logits: Array, gold: Array) -> float:
     from scipy.optimize import minimize_scalar
     from scipy.special import logsumexp
 
-    if len(gold) < _FEWEST_TO_CALIBRATE:
+    if len(gold) < FEWEST_TO_CALIBRATE:
         return 1.0
     # As if one more row had been a guess. Without it, a perfect score would ask for certainty.
     smoothing = 1 / (len(gold) + 1)

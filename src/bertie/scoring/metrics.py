@@ -1,8 +1,10 @@
 """Precision, recall and F1 from counts, for classes, label sets and entities alike."""
 
+import math
 from collections import Counter
 from typing import Any
 
+from bertie.batch import Array
 from bertie.tables.labels import sorted_names
 
 Metrics = dict[str, Any]
@@ -32,3 +34,9 @@ def micro_scores(right: Counter[str], guessed: Counter[str], gold: Counter[str])
     macro_f1, per_class = class_scores(right, guessed, gold)
     overall = precision_recall_f1(right.total(), guessed.total(), gold.total())
     return overall | {"macro_f1": macro_f1} | per_class
+
+
+def standard_errors(gains: Array) -> float:
+    """How many standard errors the mean of some paired differences lies above 0."""
+    error = gains.std() / math.sqrt(max(len(gains) - 1, 1))
+    return float(gains.mean() / max(error, 1e-12))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from bertie.progress import duration
+
 _TITLES = {
     "examples": "rows",
     "accuracy_low": "95% interval of the accuracy",
@@ -21,6 +23,9 @@ _TITLES = {
     "predicted_classes": "labels that it predicts",
     "coverage": "share not flagged for review",
     "covered_precision": "share of those that is right",
+    "out_of_scope_auroc": "chance that an in-scope text outranks another",
+    "out_of_scope_recall": "share of out-of-scope texts that is flagged",
+    "in_scope_recall": "share of in-scope texts that is not",
     "truncated": "rows that were cut",
     "pearson": "Pearson correlation",
     "spearman": "Spearman correlation",
@@ -58,3 +63,15 @@ def label_scores(metrics: Mapping[str, Any]) -> list[list[Any]]:
     names = [key.removeprefix("f1/") for key in metrics if key.startswith("f1/")]
     names.sort(key=lambda name: metrics[f"f1/{name}"])
     return [[name, *(metrics[f"{key}/{name}"] for key in PER_LABEL)] for name in names]
+
+
+def candidate_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]:
+    """The titles and rows of a table of what fine-tuning tried."""
+    metric, rows = summary["metric"], []
+    for candidate in summary["candidates"]:
+        valid = candidate["valid"] or {}
+        name = "a probe" if candidate["method"] == "probe" else "fine-tuning"
+        figures = [duration(candidate["seconds"]), valid.get("examples"), valid.get(metric)]
+        outcome = "kept" if candidate["method"] == summary["method"] else ""
+        rows.append([name, *figures, candidate.get("probe_score"), outcome])
+    return ["tried", "time", "held-out rows", title(metric), "the probe on those rows", ""], rows

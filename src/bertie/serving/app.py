@@ -13,6 +13,7 @@ from fastapi.responses import HTMLResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from bertie.inference.bulk import FLAGS
 from bertie.inference.predictor import Predictor, decode_all
 from bertie.serving import shapes
 from bertie.serving.batcher import Batcher, Computed, Job
@@ -39,12 +40,14 @@ class Routes:
     async def predict(self, body: shapes.PredictRequest) -> Response:
         inputs, is_single = as_batch(body.inputs)
         predictor, records = self._service.prediction(inputs)
-        if body.raw_scores and not self._service.gives_label_list:
+        if body.explain:
+            predictor = self._service.explaining(predictor)
+        if body.raw_scores and (body.explain or not self._service.gives_label_list):
             raise RefusalError(422, f"raw_scores does not apply to {predictor.task.name}.")
         computed = await self._compute(predictor, records, body.truncate)
         answers: list[Any] = _decoded(predictor, computed)
         headers = _headers(computed, answers)
-        if self._service.gives_label_list:
+        if self._service.gives_label_list and not body.explain:
             answers = shapes.label_lists(predictor.task, computed, body.raw_scores)
         return json_response(answers[0] if is_single else answers, headers=headers)
 
@@ -218,7 +221,9 @@ def _decoded(predictor: Predictor, computed: Computed) -> list[Prediction]:
 def _headers(computed: Computed, predictions: list[Prediction]) -> dict[str, str]:
     """A list of labels or a vector has no room for flags, so headers list the inputs with each."""
     headers = {"x-compute-tokens": str(computed.tokens)}
-    for flag in ("truncated", "empty", "review"):
+    if "in_scope" in predictions[0]:
+        headers["x-bertie-in-scope"] = ",".join(f"{row['in_scope']:.4f}" for row in predictions)
+    for flag in FLAGS:
         if flagged := [str(index) for index, row in enumerate(predictions) if flag in row]:
-            headers[f"x-bertie-{flag}"] = ",".join(flagged)
+            headers[f"x-bertie-{flag.replace('_', '-')}"] = ",".join(flagged)
     return headers

@@ -13,7 +13,7 @@ from typing import Any
 from bertie.errors import InputError
 from bertie.folders.folder import ModelFolder
 from bertie.inference.model import Model
-from bertie.notes import logger, note, warn
+from bertie.notes import note, quiet, warn
 from bertie.settings import PathLike, ServeSettings
 
 _NEEDED = {
@@ -50,7 +50,7 @@ def serve(model: Model | PathLike, *, config: PathLike | None = None, **settings
         server = uvicorn.Server(setup)
         with _stopping_quietly(server):
             note(f"Serving {folder.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
-            with _errors_only():
+            with quiet(logging.ERROR):  # notes about an input may quote it
                 server.run([listener])
 
 
@@ -81,14 +81,3 @@ def _stopping_quietly(server: Any) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-@contextmanager
-def _errors_only() -> Iterator[None]:
-    """Notes about an input may quote it."""
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -20,6 +20,7 @@ from bertie.settings import EmbedSettings, InferenceSettings, ReadSettings, Serv
 from bertie.tables.records import Record
 from bertie.tasks.base import Task
 from bertie.tasks.objective import IS_NEXT, WORDS
+from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import PRETRAINED_TASKS, has_mask
 
 EMBED = "embed"
@@ -89,6 +90,11 @@ class Service:
                 422, f"{error} Over HTTP, a pair is [a, b], and a batch is [[a], [b]]."
             ) from None
         return self.predictors[name], records
+
+    def explaining(self, predictor: Predictor) -> Predictor:
+        if not isinstance(predictor.task, PooledTask):
+            raise RefusalError(422, f"explain does not apply to {predictor.task.name}.")
+        return replace(predictor, task=replace(predictor.task, explain=True))
 
     def check_count(self, count: int) -> None:
         if not count:

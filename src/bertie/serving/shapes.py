@@ -28,6 +28,7 @@ class Request(BaseModel):
 class PredictRequest(Request):
     inputs: Any
     raw_scores: bool = False
+    explain: bool = False
 
 
 class EmbedRequest(Request):

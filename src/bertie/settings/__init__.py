@@ -28,7 +28,13 @@ from bertie.settings.running import (
     RunSettings,
     ServeSettings,
 )
-from bertie.settings.training import FinetuneSettings, Precision, TrainSettings
+from bertie.settings.training import (
+    FinetuneSettings,
+    Method,
+    Precision,
+    ReviewSettings,
+    TrainSettings,
+)
 
 __all__ = [
     "MASKING",
@@ -47,6 +53,7 @@ __all__ = [
     "InferenceSettings",
     "InspectSettings",
     "LongText",
+    "Method",
     "PathLike",
     "Pooling",
     "Precision",
@@ -54,6 +61,7 @@ __all__ = [
     "PrepareSettings",
     "PretrainSettings",
     "ReadSettings",
+    "ReviewSettings",
     "RunSettings",
     "ServeSettings",
     "Settings",

@@ -89,6 +89,7 @@ class InferenceSettings(RunSettings):
 @dataclass(frozen=True, kw_only=True)
 class FlaggingSettings(InferenceSettings):
     review_below: float | None = option("Flag rows up to this score for review.", ge=0, le=1)
+    out_of_scope_below: float | None = option("Flag rows whose in_scope is lower.", ge=0, le=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +109,7 @@ class EvaluateSettings(DecodingSettings, FlaggingSettings, ReadSettings):
 class PredictSettings(EvaluateSettings):
     heading = "Options"
     top_k: int | None = option("How many of the best to list.", ge=1)
+    explain: bool | None = option("List the words that moved each prediction.")
 
 
 @dataclass(frozen=True, kw_only=True)

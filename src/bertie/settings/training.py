@@ -14,6 +14,7 @@ from bertie.settings.running import (
     RunSettings,
 )
 
+Method = Literal["auto", "probe", "full"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
@@ -48,7 +49,13 @@ class TrainSettings(RunSettings, OutputSettings):
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(DecodingSettings, TrainSettings, ReadSettings):
     heading = "Fine-tuning"
-    recipe: Literal["default", "paper"] = option("The default needs no tuning.", "default")
+    recipe: Literal["default", "paper"] = option("How the settings are chosen.", "default")
+    method: Method | None = option(
+        "A probe is a linear head on the frozen model. auto tries it and full fine-tuning."
+    )
+    folds: int | None = option("Judge by cross-validation, with so many folds.", ge=2, le=100)
+    label_names: bool = setting("Whether a probe may learn from the labels' own names.", True)
+    in_scope_share: float | None = setting("The share of known texts not to flag.", gt=0, le=1)
     valid_share: float | None = setting("The share of rows to hold out.", ge=0, le=0.5)
     patience: int | None = setting("Validations without a gain before stopping.", ge=0)
     freeze: int | None = option("Freeze the embeddings and the lowest N layers.", ge=0)
@@ -61,3 +68,12 @@ class FinetuneSettings(DecodingSettings, TrainSettings, ReadSettings):
     head: Literal["linear", "bilstm"] | None = option("A BiLSTM freezes the encoder by default.")
     layers: list[int] | None = option(LAYERS_HELP)
     combine: Literal["join", "sum", "weighted"] | None = option("How to combine layers.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReviewSettings(RunSettings, ReadSettings):
+    heading = "Options"
+    model: str | Path = option(MODEL_HELP, "minilm", shown="MODEL")
+    top_k: int | None = option("The most rows to list for each reason.", ge=1)
+    folds: int = setting("Each row is judged by a head that learnt from the other folds.", 10, ge=2)
+    seed: int = setting("Decides the folds.", 0, ge=0)

@@ -10,7 +10,7 @@ from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
 from bertie.settings import FinetuneSettings, PretrainSettings
 from bertie.studies.definition import Definition, Table, within
-from bertie.workflows.finetune.setup import with_freezing
+from bertie.workflows.finetune.task import with_freezing
 from bertie.workflows.pretrain.recipes import overridden
 from bertie.workflows.pretrain.workflow import resolve_recipe
 

@@ -22,7 +22,7 @@ from bertie.studies.arms import Arm, refuse_own_settings
 from bertie.studies.definition import Definition, Table, within
 from bertie.tasks.base import TrainableTask, check_layers
 from bertie.training.run import digest
-from bertie.workflows.finetune.setup import task_of_data
+from bertie.workflows.finetune.task import task_of_data
 from bertie.workflows.prepare import DEFAULT_VOCABULARY, prepare, vocab
 
 _CHARACTERS_A_TOKEN = 3.5

@@ -16,7 +16,7 @@ from bertie.studies.data import Downstream
 from bertie.studies.definition import Table
 from bertie.studies.runs import Trial, read_result
 from bertie.workflows.finetune.recipes import plan_finetuning
-from bertie.workflows.finetune.setup import with_freezing
+from bertie.workflows.finetune.task import with_freezing
 from bertie.workflows.pretrain.plan import operations_a_token, phase_shares
 from bertie.workflows.pretrain.workflow import resolve_recipe
 

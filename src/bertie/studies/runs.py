@@ -143,6 +143,7 @@ class Runs:
 
         def work() -> Table:
             settings: Table = {"device": self.device, "report": False, "baseline": False}
+            settings["method"] = "full"  # so that every arm is measured in the same way
             settings |= trial.arm.finetuning(data.settings) | {"seed": trial.seed}
             settings["model"] = self._starting_model(trial, share, folder)
             resume = self.group.on_main(scratch.exists)

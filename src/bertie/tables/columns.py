@@ -1,13 +1,13 @@
 """Which columns hold the text, the second text and the label."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from bertie.errors import InputError, listed
+from bertie.errors import InputError, NoLabelsError, listed
 from bertie.settings import Column, ReadSettings
 from bertie.tables.labels import is_flag_column
-from bertie.tables.records import BadRowError, Record, Table, cell_text, column_key
+from bertie.tables.records import BadRowError, Record, Row, Table, cell_text, column_key
 
 PAIR_NAMES = (
     ("text", "text_pair"),
@@ -35,9 +35,16 @@ LABEL_NAMES = (
     ("score", "rating", "tags", "categories"),
 )
 ID_NAMES = ("id", "idx", "index", "guid", "uid")
+REVIEW_COLUMNS = ("line", "suggested", "score", "reason")  # which `review` adds to a sheet
 KNOWN_NAMES = {
     column_key(name)
-    for group in (*PAIR_NAMES, *TEXT_NAMES, *LABEL_NAMES, ID_NAMES, ("context", "choices"))
+    for group in (
+        *PAIR_NAMES,
+        *TEXT_NAMES,
+        *LABEL_NAMES,
+        ID_NAMES,
+        ("context", "choices", "suggested"),
+    )
     for name in group
 }
 _SAMPLE_ROWS = 2000
@@ -69,6 +76,17 @@ class TextColumns:
 
 def as_list(columns: Column | Sequence[Column] | None) -> list[Column]:
     return [] if columns is None else [columns] if isinstance(columns, str | int) else [*columns]
+
+
+def without_review_columns(table: Table) -> Table:
+    """A sheet from `review` as the user's own columns, so that ours are never taken for labels."""
+    names = [name.rpartition("predicted_")[2] for name in table.columns]
+    for start in range(len(names)):
+        end = start + len(REVIEW_COLUMNS)
+        if tuple(names[start:end]) == REVIEW_COLUMNS:
+            rows = [Row(line, cells[:start] + cells[end:]) for line, cells in table.rows]
+            return replace(table, columns=table.columns[:start] + table.columns[end:], rows=rows)
+    return table
 
 
 def choose_columns(table: Table, settings: ReadSettings, labelled: bool) -> TextColumns:
@@ -144,4 +162,5 @@ def _only(table: Table, candidates: list[int], flag: str) -> int:
         fault = f"found no {role} among the columns {listed(table.columns)}"
     pair = " (and --text-pair, for pairs)" if role == "text" and len(candidates) > 1 else ""
     layout = ", or check --delimiter" if len(table.columns) == 1 else ""
-    raise InputError(f"{table.source}: {fault}. Name it with {flag}{pair}{layout}.")
+    error = NoLabelsError if role == "label" and not candidates else InputError
+    raise error(f"{table.source}: {fault}. Name it with {flag}{pair}{layout}.")

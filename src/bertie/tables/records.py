@@ -11,6 +11,7 @@ from bertie.errors import (
     SKIP_REMEDY,
     BadRowsError,
     InputError,
+    NoRowsError,
     Problem,
     counted,
     listed,
@@ -69,6 +70,12 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)  # by the setting that names each
     plain_tags: bool = False  # tags that label single words, not entities
+    unlabelled: list[Record] = field(default_factory=list)  # rows whose label is empty
+
+    def require_labels(self) -> None:
+        """Makes bad rows of those without a label, for a use that has no place for them."""
+        self.problems += [Problem(r.line, "the label is empty") for r in self.unlabelled]
+        self.unlabelled = []
 
     def require_usable_rows(self, skip: bool) -> None:
         self.report_problems(skip)
@@ -178,7 +185,7 @@ class OpenTable:
         if not found and part.problems:
             raise BadRowsError(self.source, part.problems, "No row is usable. Check the format.")
         if not found:
-            raise InputError(f"{self.source} has no rows. Check that it is the right file.")
+            raise NoRowsError(f"{self.source} has no rows. Check that it is the right file.")
         yield part
 
 

@@ -199,8 +199,7 @@ class TrainableTask(Task):
         if not unnamed and sorted(self.labels) != sorted(earlier.labels):
             return None
         ours, theirs = (
-            [replace(output, scale=1, shift=0) for output in task.outputs(config)]
-            for task in (self, earlier)
+            replace(task.outputs(config)[0], scale=1, shift=0) for task in (self, earlier)
         )
         if ours != theirs:
             return None
@@ -241,7 +240,7 @@ class TrainableTask(Task):
         return None
 
 
-_NOT_OWN = ("labels", "top_k")
+_NOT_OWN = ("labels", "top_k", "explain")
 _HEAD_FIELDS = ("head", "layers", "combine")
 
 

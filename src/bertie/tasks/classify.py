@@ -10,6 +10,8 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError
+from bertie.folders.config import EncoderConfig
+from bertie.outputs import Output
 from bertie.scoring.calibration import (
     calibration_error,
     fit_temperature,
@@ -29,8 +31,11 @@ from bertie.tables.labels import (
     spelt_as_in,
 )
 from bertie.tables.records import Dataset, Record, required_text
-from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, Results
+from bertie.tasks.base import LOGITS, Arrays, Encoded, Mistake, Prediction, Results
 from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
+
+SCOPE = "scope"  # the output that gives a text's cosine with each label's mean vector
+_PROBABILITY_SHARE = 0.25  # of `in_scope`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +44,13 @@ class Classify(PooledTask):
     problem_type = "single_label_classification"
     loss = "softmax"
     answer_key = "label"
-    specific_settings = ("class_weights", "min_precision", "calibrate")
+    specific_settings = ("class_weights", "min_precision", "calibrate", "in_scope_share")
     class_weights: Mapping[str, float] | None = None
     min_precision: float | None = None
     review_below: float | None = None  # rows that score no higher are flagged
+    centroids: bool = False  # whether the model has the output `SCOPE`
+    in_scope_share: float = 0.95  # of known texts, which the threshold keeps
+    out_of_scope_below: float | None = None
 
     @property
     def metric(self) -> str:  # type: ignore[override]
@@ -71,6 +79,7 @@ class Classify(PooledTask):
             paired=dataset.records[0].pair is not None,
             class_weights=balanced if settings.class_weights else None,
             min_precision=settings.min_precision,
+            in_scope_share=settings.in_scope_share or cls.in_scope_share,
         )
 
     @classmethod
@@ -91,7 +100,7 @@ class Classify(PooledTask):
         return np.array([self.labels.index(label)], dtype=np.int64)
 
     def weight(self, label: str) -> float:
-        return self.class_weights[label] if self.class_weights else 1.0
+        return self.class_weights.get(label, 1.0) if self.class_weights else 1.0
 
     def temperature(self, items: Sequence[Encoded], results: Results) -> float:
         logits, gold = self._logits_and_gold(items, results)
@@ -110,15 +119,42 @@ class Classify(PooledTask):
         gold = np.array([numbers.get(item.record.label, -1) for item in items])
         return np.stack([mean_logits(result) for result in results]), gold
 
-    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+    def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
+        cosines = Output(name=SCOPE, size=len(self.labels), mixer="pooler")
+        return (*super().outputs(config), cosines) if self.centroids else super().outputs(config)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return (LOGITS, SCOPE) if self.centroids else (LOGITS,)
+
+    def target_matrix(self, records: Sequence[Record]) -> Array:
+        """One-hot. A label that the model never saw has a row of zeros."""
+        gold = np.array([record.label for record in records], dtype=object)
+        return np.asarray(gold[:, None] == np.array(self.labels, dtype=object), np.float32)
+
+    def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         probabilities = softmax(mean_logits(results))
         ranked = np.argsort(-probabilities, kind="stable")[: self.top_k]
         names = [self.labels[index] for index in ranked.tolist()]
         scores = dict(zip(names, probabilities[ranked].tolist(), strict=True))
-        prediction: Prediction = {"label": names[0], "score": scores[names[0]], "scores": scores}
-        if self.review_below is not None and (item.empty or scores[names[0]] <= self.review_below):
+        score = in_scope = scores[names[0]]
+        if SCOPE in results[0]:
+            # The probability alone cannot say "neither": with two labels it is never under a half.
+            nearness = float(mean_logits(results, SCOPE).max().clip(0, 1))
+            in_scope = (1 - _PROBABILITY_SHARE) * nearness + _PROBABILITY_SHARE * score
+        prediction = {"label": names[0], "score": score, "in_scope": in_scope, "scores": scores}
+        if self.review_below is not None and (item.empty or score <= self.review_below):
             prediction["review"] = True
+        if self.out_of_scope_below is not None and in_scope < self.out_of_scope_below:
+            prediction["out_of_scope"] = True
         return prediction
+
+    def support(self, logits: Array, chosen: int) -> float:
+        """The log-odds, which still move where a probability is stuck near 1."""
+        return float(logits[chosen] - np.logaddexp.reduce(np.delete(logits, chosen)))
+
+    def row_score(self, record: Record, prediction: Prediction) -> float:
+        return self.weight(record.label) if prediction["label"] == record.label else 0.0
 
     def parse(self, answer: Any, record: Record) -> Any:
         return spelt_as_in(self.labels, required_text(answer, "label"))

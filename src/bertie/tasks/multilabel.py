@@ -96,7 +96,11 @@ class Multilabel(PooledTask):
         ]
         return replace(self, thresholds=tuple(thresholds))
 
-    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+    def row_score(self, record: Record, prediction: Prediction) -> float:
+        gold, found = set(record.label), set(prediction["labels"])
+        return len(gold & found) - len(gold ^ found) / 2
+
+    def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         scores = _probabilities(results)
         chosen = scores >= (self.thresholds or 0.5)
         ranked = np.argsort(-scores, kind="stable")

@@ -3,22 +3,24 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 
-from bertie.batch import FIRST_ROW, Array, Example
+from bertie.batch import FIRST_ROW, Array, Example, offsets_of
 from bertie.errors import InputError
 from bertie.folders.config import EncoderConfig
 from bertie.folders.tokenizer import Tokenizer
 from bertie.outputs import Loss, Output
+from bertie.sequences.occlusion import occlusions
 from bertie.sequences.windows import fit_to_length, tokenise_pairs
 from bertie.settings import ReadSettings
 from bertie.tables.columns import TextColumns, choose_columns
-from bertie.tables.records import Dataset, Record, Table
-from bertie.tasks.base import LOGITS, Arrays, Encoded, TrainableTask, require_segments
+from bertie.tables.records import Dataset, Record, Table, is_empty
+from bertie.tasks.base import LOGITS, Arrays, Encoded, Prediction, TrainableTask, require_segments
 
-_READS_CLS = {LOGITS: FIRST_ROW}
+_MOST_EVIDENCE = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class PooledTask(TrainableTask):
     architecture = "BertForSequenceClassification"
     loss: ClassVar[Loss]
     paired: bool | None = None  # unknown for others' models
+    explain: bool = False
 
     @classmethod
     @abstractmethod
@@ -36,6 +39,18 @@ class PooledTask(TrainableTask):
     def target(self, label: Any) -> Array:
         """One row of targets."""
 
+    @abstractmethod
+    def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        """The prediction that one text's outputs come to."""
+
+    @abstractmethod
+    def row_score(self, record: Record, prediction: Prediction) -> float:
+        """One row's part in the metric, to tell whether two models differ by more than noise."""
+
+    def support(self, logits: Array, chosen: int) -> float:
+        """How strongly some logits speak for the output that was `chosen`."""
+        return float(logits[chosen])
+
     @classmethod
     def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
         if not labelled:
@@ -45,10 +60,15 @@ class PooledTask(TrainableTask):
 
         def read_row(cells: list[Any]) -> Record:
             record = columns.record(cells, allow_empty=False)
-            record.label = read_label(cells)
+            # For a set of labels, an empty cell is the empty set.
+            if cls.loss == "sigmoid" or not is_empty(cells[columns.label[0]]):
+                record.label = read_label(cells)
             return record
 
-        return table.records(read_row, **columns.by_setting())
+        dataset = table.records(read_row, **columns.by_setting())
+        dataset.unlabelled = [record for record in dataset.records if record.label is None]
+        dataset.records = [record for record in dataset.records if record.label is not None]
+        return dataset
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
@@ -74,12 +94,48 @@ class PooledTask(TrainableTask):
         )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
-        items = []
+        """To explain, each item also holds the sequences of its text without each word."""
+        items = self._encoded(records, tokenizer)
+        if self.explain:
+            for item in items:
+                variants = occlusions(item.record, tokenizer)
+                rests = self._encoded([variant.rest for variant in variants], tokenizer)
+                edges = offsets_of([len(part.sequences) for part in (item, *rests)])
+                item.layout = [variant.place for variant in variants], edges.tolist()
+                item.sequences += [sequence for rest in rests for sequence in rest.sequences]
+        return items
+
+    def _encoded(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
+        items, rows = [], dict.fromkeys(self.output_names, FIRST_ROW)
         for record, whole in zip(records, tokenise_pairs(records, tokenizer), strict=True):
             parts, truncated = fit_to_length(whole, self, tokenizer)
-            sequences = [tokenizer.sequence(*part, _READS_CLS) for part in parts]
+            sequences = [tokenizer.sequence(*part, rows) for part in parts]
             items.append(Encoded(record, sequences, truncated, empty=not any(whole)))
         return items
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return (LOGITS,)
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        if not self.explain:
+            return self.answer(item, results)
+        places, edges = item.layout
+        whole, *rests = (mean_logits(results[start:end]) for start, end in pairwise(edges))
+        chosen = int(whole.argmax())
+        evidence = [
+            place | {"weight": self.support(whole, chosen) - self.support(rest, chosen)}
+            for place, rest in zip(places, rests, strict=True)
+        ]
+        if self.loss != "squared":  # a number has no side to speak against
+            evidence = [word for word in evidence if word["weight"] > 0]
+        evidence.sort(key=lambda word: -abs(word["weight"]))
+        return self.answer(item, results[: edges[1]]) | {"evidence": evidence[:_MOST_EVIDENCE]}
+
+    def target_matrix(self, records: Sequence[Record]) -> Array:
+        """[rows, outputs], as a linear head learns them."""
+        rows = [self.target(record.label) for record in records]
+        return np.concatenate([np.zeros((0, len(self.labels)), np.float32), *rows])
 
     def weight(self, label: Any) -> float:
         return 1.0
@@ -95,9 +151,9 @@ class PooledTask(TrainableTask):
         return [Example([sequence], targets, weights) for sequence in item.sequences]
 
 
-def mean_logits(results: Sequence[Arrays]) -> Array:
+def mean_logits(results: Sequence[Arrays], name: str = LOGITS) -> Array:
     """One text's logits, averaged over its windows."""
-    return np.asarray(np.concatenate([r[LOGITS] for r in results]).mean(0, dtype=np.float64))
+    return np.asarray(np.concatenate([r[name] for r in results]).mean(0, dtype=np.float64))
 
 
 def single_label_column(columns: TextColumns) -> int:

@@ -63,7 +63,10 @@ class Regress(PooledTask):
     def target(self, label: float) -> Array:
         return np.array([[label]], dtype=np.float32)
 
-    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+    def row_score(self, record: Record, prediction: Prediction) -> float:
+        return float(-((record.label - prediction["value"]) ** 2))
+
+    def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         return {"value": float(mean_logits(results)[0])}
 
     def parse(self, answer: Any, record: Record) -> Any:

@@ -27,12 +27,14 @@ from bertie.training.state import Checkpoints, Counters, State
 from bertie.training.stream import Stream
 
 _STEPS_TO_DOUBLE_THE_SCALE = 1000
+_TIME_TO_CATCH_UP = 0.6  # of the budget
 
 
 class Validation(NamedTuple):
     score: float  # the higher the better
     metrics: Mapping[str, Any]
     has_learnt: bool = True  # beats the trivial baseline
+    is_behind: bool = False  # a cheaper model, which it has to beat
 
 
 @dataclass(frozen=True)
@@ -127,11 +129,13 @@ def train(
 
             if validate and plan.validates_after(count.step, before, progress):
                 with monitor.paused():
-                    score, metrics, has_learnt = validate()
+                    score, metrics, has_learnt, is_behind = validate()
                 network.train()
                 monitor.validation(metrics)
                 if plan.keep_best:
                     state.offer(score, has_learnt, warming_up=count.step <= plan.warmup_steps)
+                if is_behind and progress >= _TIME_TO_CATCH_UP:
+                    count.stalled = plan.patience
             if checkpoints and group.is_main and checkpoints.is_due(count.step):
                 with monitor.paused():
                     checkpoints.save(state)

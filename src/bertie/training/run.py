@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
 
 from bertie.batch import Array
 from bertie.errors import InputError, listed
@@ -18,7 +19,7 @@ from bertie.folders.folder import claim_folder
 from bertie.notes import note
 from bertie.settings import PathLike, TrainSettings
 from bertie.training.group import ALONE, Group, is_launched
-from bertie.training.log import MetricsLog
+from bertie.training.log import LOG_NAME, MetricsLog
 from bertie.training.plan import Plan
 
 FORMAT_VERSION = 1
@@ -41,7 +42,8 @@ class Run:
         stopped = self.checkpoint.exists()
         has_model = (out / "config.json").exists()
         may_have_ended = self.resuming and has_model and not (stopped or overwrite)
-        if may_have_ended and (ended := read_json_object(out / "run.json")):
+        ended = read_json_object(out / "run.json") if may_have_ended else {}
+        if ended and ended.get("finished", True):
             return ended
         if stopped and not (self.resuming or overwrite):
             raise InputError(
@@ -56,13 +58,12 @@ class Run:
             out.mkdir(parents=True, exist_ok=True)
         return {}
 
-    def begin(self, plan: Plan, **identity: Any) -> dict[str, Any] | None:
+    def begin(self, plan: Plan | None, **identity: Any) -> dict[str, Any] | None:
         """Records what defines the run. Returns its summary if it has already ended."""
-
-        self.plan = plan
+        self.plan = asdict(plan) if plan else {}
         # How a step is split or compiled changes only which dropout masks it draws.
         free = ("token_budget", "compile")
-        self.identity = {k: v for k, v in asdict(plan).items() if k not in free} | identity
+        self.identity = {k: v for k, v in self.plan.items() if k not in free} | identity
         if any(other != self.identity for other in self.group.gather(self.identity)):
             raise InputError("The processes have different data or settings. Give all the same.")
         if self._ended:
@@ -72,9 +73,20 @@ class Run:
         self.group.on_main(self._clear)
         return None
 
+    def earlier_identity(self) -> dict[str, Any]:
+        """That of the run which is being resumed, if there is one."""
+        if self._ended or not (self.resuming and self.checkpoint.exists()):
+            return dict(self._ended.get("identity", {}))
+        try:
+            with safe_open(self.checkpoint, "np") as file:
+                return dict(json.loads(file.metadata()["bertie"])["identity"])
+        except (OSError, SafetensorError):
+            return {}  # restoring it will say what is wrong
+
     def _clear(self) -> None:
         if not self.resuming:
             self.checkpoint.unlink(missing_ok=True)
+            (self.out / LOG_NAME).unlink(missing_ok=True)
         try:
             self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -83,20 +95,21 @@ class Run:
     def log(self) -> MetricsLog | None:
         return MetricsLog(self.out, self.options.tensorboard) if self.group.is_main else None
 
-    def end(self, recipe: str, summary: Mapping[str, Any]) -> None:
-        """Called once the model is saved."""
+    def record(self, recipe: str, summary: Mapping[str, Any], finished: bool) -> None:
+        """Writes run.json, once a model is saved."""
+        record = {"format": FORMAT_VERSION, "finished": finished, "recipe": recipe}
+        record |= {"plan": self.plan, "identity": self.identity, "summary": summary}
+        self.group.on_main(lambda: write_json(self.out / "run.json", record))
 
-        def write() -> None:
-            record = {"format": FORMAT_VERSION, "recipe": recipe, "plan": asdict(self.plan)}
-            write_json(
-                self.out / "run.json", record | {"identity": self.identity, "summary": summary}
-            )
+    def end(self, recipe: str, summary: Mapping[str, Any]) -> None:
+        def drop_checkpoint() -> None:
             self.checkpoint.unlink(missing_ok=True)
             clear_leftovers(self.checkpoint.parent)
             if not any(self.checkpoint.parent.iterdir()):
                 self.checkpoint.parent.rmdir()
 
-        self.group.on_main(write)
+        self.record(recipe, summary, finished=True)
+        self.group.on_main(drop_checkpoint)
 
 
 @contextmanager
@@ -130,10 +143,16 @@ def digest(arrays: Iterable[Array]) -> str:
 
 
 def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], path: Path) -> None:
-    # Only the stored keys count, so that a later release may add more.
     current = json.loads(json.dumps(current))
-    if changed := [name for name, value in stored.items() if current.get(name) != value]:
+    if changed := [name for name, value in stored.items() if _differs(value, current.get(name))]:
         raise InputError(
             f"Cannot resume from {path}: these have changed since: {listed(changed)}. Use the "
             "same data and settings, or start again with --overwrite and without --resume."
         )
+
+
+def _differs(stored: Any, current: Any) -> bool:
+    """Only the stored keys count, so that a later release may add more."""
+    if isinstance(stored, dict) and isinstance(current, dict):
+        return any(_differs(value, current.get(key)) for key, value in stored.items())
+    return bool(stored != current)

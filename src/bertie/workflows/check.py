@@ -11,7 +11,7 @@ from bertie.datasets.reading import read_with_problems
 from bertie.folders.folder import ModelFolder
 from bertie.formats.sources import Source
 from bertie.settings import CheckSettings, FinetuneSettings
-from bertie.workflows.finetune.setup import build_task
+from bertie.workflows.finetune.task import build_task
 
 _MOST_MEASURED = 20_000
 
@@ -22,6 +22,7 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     kind, dataset = read_with_problems(data, options)
     problems, found = list(dataset.problems), dataset.records
     if not found:
+        dataset.require_labels()
         dataset.require_usable_rows(skip=False)
     folder = ModelFolder(options.model or kind.default_model)
     lenient = FinetuneSettings(skip_bad_rows=True, max_length=options.max_length)
@@ -39,6 +40,7 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     return {
         "task": kind.name,
         "examples": len(records),
+        "unlabelled": len(dataset.unlabelled),
         "columns": dataset.columns,
         "labels": dict(Counter(name for r in records for name in label_names(r)).most_common()),
         "problems": [asdict(problem) for problem in problems],

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -88,17 +88,19 @@ def _facts(
         # A card is often published, so it names a local model without its path.
         is_local = Path(folder.name).expanduser().is_dir()
         base = folder.path.resolve().name if is_local else folder.name
-    plan = {name: value for name, value in asdict(run.plan).items() if value is not None}
-    # Each of these is given either by steps or as a share of the budget.
-    del plan["warmup_share" if run.plan.warmup_steps else "warmup_steps"]
-    del plan["validations" if run.plan.validate_every else "validate_every"]
+    plan = {}
+    if summary["steps"]:
+        plan = {name: value for name, value in run.plan.items() if value is not None}
+        # Each of these is given either by steps or as a share of the budget.
+        del plan["warmup_share" if plan["warmup_steps"] else "warmup_steps"]
+        del plan["validations" if plan["validate_every"] else "validate_every"]
     return RunFacts(
         name=run.out.resolve().name,
         base_model=base,
         base_is_on_hub=folder is not None and not is_local,
         summary=summary,
         settings={**settings, **plan},
-        log=read_log(run.out),
+        log=read_log(run.out) if summary["steps"] else [],
     )
 
 

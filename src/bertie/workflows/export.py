@@ -47,8 +47,9 @@ def export(
     claim_folder(out, options.overwrite)
     task = _task(folder, options.task)
     records = [] if check is None else _records(check, task, folder, options)
-    (output,), tensors = task.outputs(folder.config), folder.tensors()
-    if not covers(folder.config, [output]):
+    outputs, tensors = task.outputs(folder.config), folder.tensors()
+    output = outputs[0]
+    if not covers(folder.config, outputs):
         raise ModelError(
             f"{folder.name} has a BiLSTM head or is a variant of BERT, and cannot be exported. "
             f"Serve it as it is."
@@ -59,9 +60,9 @@ def export(
     if fp32_bytes > _LARGEST_FILE and not options.int8:
         raise ModelError(f"{folder.name} does not fit in ONNX's 2 GB. Export it with --int8.")
 
-    writer = network_writer(folder, tensors, [output], options.int8, portable=True)
+    writer = network_writer(folder, tensors, outputs, options.int8, portable=True)
     write_padded(
-        writer, output, *((task.pooling, task.normalize) if isinstance(task, Embed) else ())
+        writer, outputs, *((task.pooling, task.normalize) if isinstance(task, Embed) else ())
     )
     facts = {
         "task": task.name,

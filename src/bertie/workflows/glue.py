@@ -69,6 +69,7 @@ def glue(
             for seed in range(options.seed, options.seed + seeds):
                 folder = out / entry.task.name / f"lr-{rate or 'default'}-seed-{seed}"
                 changes = {"lr": rate, "seed": seed, "task": entry.task.task}
+                changes["method"] = options.method or "full"  # GLUE measures fine-tuning
                 model = finetune(
                     entry.train, folder, config=config, **({"baseline": False} | settings | changes)
                 )

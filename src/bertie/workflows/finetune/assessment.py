@@ -1,39 +1,87 @@
 """Saying plainly whether a trained model is of use."""
 
-from bertie.errors import listed
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bertie.errors import counted, listed
 from bertie.notes import note, warn
+from bertie.progress import duration
+from bertie.scoring.calibration import FEWEST_TO_CALIBRATE, wilson_interval
 from bertie.scoring.metrics import Metrics
 from bertie.scoring.wording import title
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.classify import Classify
+from bertie.workflows.finetune.candidate import Candidate
 
 
-def assess(task: TrainableTask, metrics: Metrics, valid: Metrics | None) -> list[str]:
+def announcement(probe: Candidate, out: Path) -> str:
+    """What to say of a probe as soon as it is saved."""
+    saved = f"Saved a probe to {out} after {duration(probe.facts['seconds'])}"
+    if probe.held is None:
+        return f"{saved}."
+    return f"{saved}: held-out {title(probe.held.task.metric)} {probe.held.score:.3f}."
+
+
+def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) -> list[str]:
     """Gives the warnings that the final scores call for, and returns them."""
-    warnings = []
-    if reason := task.why_not_learnt(metrics):
+    warnings, valid = [], summary.get("valid")
+    if summary.get("zero_shot"):
         warnings.append(
-            f"The model has not learnt the task: {reason}. Try a lower --lr, more --epochs or "
-            "more rows."
+            "This is a zero-shot model: it has seen only the labels' descriptions, and no example. "
+            "Its scores are rough. A few labelled rows for each label would improve it a lot."
         )
+    elif reason := task.why_not_learnt(metrics):
+        remedy = (
+            "--method full" if summary.get("method") == "probe" else "a lower --lr, more --epochs"
+        )
+        warnings.append(f"The model has not learnt the task: {reason}. Try {remedy} or more rows.")
     elif isinstance(task, Classify):
         warnings += _classifier_warnings(task, metrics)
-    if isinstance(task, Classify) and task.min_precision and valid:
-        if valid["coverage"]:
-            note(
-                f"For a precision of {task.min_precision:g}, rows that score up to "
-                f"{task.review_below:.3f} are flagged for review. The rest are "
-                f"{valid['coverage']:.0%} of the validation rows."
-            )
-        else:
-            warnings.append(
-                f"No threshold gives a precision of {task.min_precision:g} on "
-                f"{valid['examples']:,} validation rows, so every row will be flagged for review. "
-                "Lower --min-precision, or add rows."
-            )
+    if isinstance(task, Classify) and valid:
+        _describe_calibration(task, valid)
+        warnings += _precision_warnings(task, valid)
     for warning in warnings:
         warn(warning)
     return warnings
+
+
+def _describe_calibration(task: Classify, valid: Metrics) -> None:
+    if valid["examples"] < FEWEST_TO_CALIBRATE:
+        note(
+            f"With only {counted(valid['examples'], 'validation row')}, the scores are not "
+            f"calibrated, and any threshold is rough. That takes {FEWEST_TO_CALIBRATE} rows."
+        )
+    if task.out_of_scope_below is not None:
+        kept = valid.get("in_scope_recall", task.in_scope_share)
+        note(
+            f"Texts with an in_scope under {task.out_of_scope_below:.3f} are flagged out of scope. "
+            f"That keeps {kept:.0%} of the validation rows."
+        )
+
+
+def _precision_warnings(task: Classify, valid: Metrics) -> list[str]:
+    if not task.min_precision:
+        return []
+    rows, wanted = valid["examples"], f"a precision of {task.min_precision:g}"
+    covered = round(valid["coverage"] * rows)
+    needed = math.ceil(3 / (1 - task.min_precision))  # to rule out a lower one at 95% confidence
+    if not covered:
+        cause = "Too few rows to promise" if rows < needed else "No threshold gives"
+        return [
+            f"{cause} {wanted} on {rows:,} validation rows, so every row will be flagged for "
+            "review. Lower --min-precision, or add rows."
+        ]
+    low, _ = wilson_interval(round(valid["covered_precision"] * covered), covered)
+    note(
+        f"For {wanted}, rows that score up to {task.review_below:.3f} are flagged for review. The "
+        f"rest are {valid['coverage']:.0%} of the validation rows. On new rows their precision "
+        f"could be as low as {low:.2f}."
+    )
+    if covered >= needed:
+        return []
+    return [f"Too few rows to promise {wanted}: it rests on {covered:,}, and needs {needed:,}."]
 
 
 def _classifier_warnings(task: Classify, metrics: Metrics) -> list[str]:

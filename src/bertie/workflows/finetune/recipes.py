@@ -74,6 +74,12 @@ def default_steps(config: EncoderConfig, labels: int, examples: int, batch_size:
     return math.ceil(max(epochs * examples / batch_size, 100) * max(size_ratio(config), 1) ** 0.08)
 
 
+def steps_from_probe(examples: int, batch_size: int) -> int:
+    """The head has nothing left to learn, so three passes do, and on a large file fewer."""
+    epochs = min(max(20_000 / examples, 1), 3)
+    return max(math.ceil(epochs * examples / batch_size), 25)
+
+
 def held_out_share(settings: FinetuneSettings, rows: int) -> float:
     if settings.valid_share is not None:
         return settings.valid_share
@@ -86,11 +92,14 @@ def plan_finetuning(
     config: EncoderConfig,
     examples: int,
     token_budget: int,
+    from_probe: bool = False,
 ) -> Plan:
     paper = settings.recipe == "paper"
     batch_size = settings.batch_size or (task.paper.batch_size if paper else min(32, examples))
     if epochs := settings.epochs or (task.paper.epochs if paper else None):
         steps = int(examples / batch_size * epochs)
+    elif from_probe:
+        steps = steps_from_probe(examples, batch_size)
     else:
         steps = default_steps(config, len(task.labels), examples, batch_size)
     if settings.max_steps:
@@ -102,6 +111,8 @@ def plan_finetuning(
         )
 
     rate = task.paper.lr if paper else default_rate(config, len(task.labels))
+    if from_probe:
+        rate = 4.4e-5 * size_ratio(config) ** 0.4
     head_only = settings.freeze == config.num_hidden_layers
     epoch = math.ceil(examples / batch_size)
     recipe: dict[str, Any] = {

@@ -1,23 +1,21 @@
 """Fine-tuning, from the user's files to a model folder. All input is checked before torch loads."""
 
+from dataclasses import replace
 from typing import Any
 
 from bertie.batch import spread
 from bertie.datasets.baselines import baseline_scores
-from bertie.datasets.checks import check_rows, report_findings, vocabulary_fit
-from bertie.datasets.reading import read_labelled
-from bertie.errors import InputError
-from bertie.folders.folder import ModelFolder, write_folder
 from bertie.formats.sources import Source
 from bertie.inference.model import Model, trained_model
-from bertie.inference.predictor import Scored, encode_all
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, PathLike
 from bertie.training.run import started_run
 from bertie.workflows.describing import describe_finetuning
-from bertie.workflows.finetune.assessment import assess
-from bertie.workflows.finetune.calibration import calibrate
-from bertie.workflows.finetune.setup import build_task, read_beside, split, with_freezing
+from bertie.workflows.finetune.assessment import announcement, assess
+from bertie.workflows.finetune.candidate import save_model
+from bertie.workflows.finetune.job import Sources, prepare_job
+from bertie.workflows.finetune.probing import Probing
+from bertie.workflows.finetune.start import begin
 
 _SELF_CHECK_ROWS = 1000
 
@@ -29,68 +27,73 @@ def finetune(
     valid: Source = None,
     test: Source = None,
     config: PathLike | None = None,
+    unlabelled: Source = None,
+    label_descriptions: Source = None,
+    out_of_scope: Source = None,
     **settings: Any,
 ) -> Model:
     """Trains a model on `data`, writes it to the folder `out`, and returns it.
 
-    `valid` picks the best checkpoint. `test` is scored once, at the end, and steers nothing.
-    `settings` are the fields of `FinetuneSettings`, and beat those in the TOML file `config`.
-    The returned model's `summary` holds the scores.
+    `valid` picks the best model. `test` is scored once, at the end, and steers nothing. A probe
+    also learns from `unlabelled` texts and `label_descriptions`, and `out_of_scope` holds texts
+    that fit no label. `settings` are the fields of `FinetuneSettings`, and beat those in the TOML
+    file `config`. The returned model's `summary` holds the scores.
     """
     options = FinetuneSettings.of(settings, config)
+    sources = Sources(data, valid, test, unlabelled, label_descriptions, out_of_scope)
     with started_run(out, options) as run:
-        # Read and check everything that the user gave.
-        kind, training = read_labelled(data, options)
-        folder = ModelFolder(options.model or kind.default_model)
-        task, options = (
-            build_task(kind, training, options, folder),
-            with_freezing(options, folder.config),
-        )
-        fit = vocabulary_fit(training.records, folder.tokenizer)
-        report_findings(training, [*check_rows(training), *fit.findings()])
-        held, tested = (read_beside(training, source, task, options) for source in (valid, test))
+        # Read, check, split and encode.
+        job = prepare_job(sources, options, run.earlier_identity())
+        if ended := begin(job, run):
+            return trained_model(run.out, options.device, ended)
 
-        # Split and encode.
-        kept, held = (training.records, held) if held else split(training.records, task, options)
-        if options.min_precision and not held:
-            raise InputError("--min-precision needs validation rows. Add --valid, or more rows.")
-        items = encode_all(task, [*kept, *held], folder.tokenizer)
-        training_items, held_items = items[: len(kept)], items[len(kept) :]
+        # Probe, and save that at once, so that a model exists whatever happens next.
+        candidates, probing, rival = [], None, None
+        if job.method != "full":
+            probing = Probing(job, run.group)
+            kept = probing.candidate()
+            task, summary = save_model(job, kept, run)
+            run.record(options.recipe, summary, finished=False)
+            note(announcement(kept, run.out))
+            candidates, rival = [kept], kept.held
 
-        # Train.
-        from bertie.workflows.finetune.fitting import Fitting
+        # Fine-tune. Without validation there is no telling, and the likelier winner is taken.
+        if job.method == "full" or (
+            job.method == "auto" and (job.folds or not job.starts_from_probe)
+        ):
+            from bertie.workflows.finetune.fitting import fine_tune
 
-        fitting = Fitting(folder, task, options, run, training_items, held_items)
-        if summary := run.begin(fitting.plan, **fitting.identity(tested)):
-            return trained_model(run.out, options.device, summary)
-        summary = fitting.train()
+            candidates.append(fine_tune(job, run, probing, rival))
+            if candidates[-1].weights is not None:
+                kept = candidates[-1]
+                task, summary = save_model(job, kept, run)
+                note(f"Saved the model to {run.out}.")
+        summary["candidates"] = [candidate.summary(rival) for candidate in candidates]
 
-        # Calibrate, and set thresholds.
-        if held:
-            calibrated = calibrate(task, held_items, fitting.run(held_items), options)
-            fitting.network.divide_logits(calibrated.temperature)
-            part, task, scored = "valid", calibrated.task, calibrated.scored
-            summary |= calibrated.summary(steered=fitting.plan.keep_best)
-
-        # Save, score and report.
-        stored, tensors = task.to_config(training.columns), fitting.network.to_tensors()
-        run.group.on_main(
-            lambda: write_folder(run.out, folder.config, stored, folder.tokenizer, tensors)
-        )
-        note(f"Saved the model to {run.out}.")
-        if tested or not held:
-            part = "test" if tested else "training"
-            items = encode_all(task, tested or spread(kept, _SELF_CHECK_ROWS), folder.tokenizer)
-            scored = Scored.of(task, items, fitting.run(items))
-            summary |= {"test": scored.metrics} if tested else {}
-        if options.baseline and part != "training":
-            scored.metrics.update(
-                run.group.on_main(lambda: baseline_scores(task, kept, scored.records))
-            )
-        summary["warnings"] = assess(task, scored.metrics, summary.get("valid"))
+        # Score, and report.
+        assert kept.weights is not None
+        learnt = job.records(kept.weights.rows)
+        if job.tested:
+            part, scored = "test", kept.score(job, task, job.tested)
+            summary["test"] = scored.metrics
+            splits = [(learnt, job.tested)]
+        elif kept.held is not None:
+            part, scored = "valid", replace(kept.held.scored, metrics=summary["valid"])
+            splits = [
+                (job.records(train), job.records(held))
+                for train, held in job.folds_of(len(scored.records))
+            ]
+        else:
+            part, splits = "training", []
+            scored = kept.score(job, task, spread(learnt or job.descriptions, _SELF_CHECK_ROWS))
+        if options.baseline and splits:
+            scored.metrics.update(run.group.on_main(lambda: baseline_scores(task, splits)))
+        if probing and rival and learnt and options.report:
+            summary["learning_curve"] = run.group.on_main(lambda: probing.learning_curve(rival))
+        summary["warnings"] = assess(task, scored.metrics, summary)
         run.group.on_main(
             lambda: describe_finetuning(
-                run, options, folder, task, summary, part, scored, len(kept)
+                run, job.options, job.folder, task, summary, part, scored, len(learnt)
             )
         )
         run.end(options.recipe, summary)

@@ -1,0 +1,1 @@
+"""Linear heads on a frozen model's vectors, in NumPy. Nothing here knows a task."""

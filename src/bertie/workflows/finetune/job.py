@@ -1,0 +1,250 @@
+"""From the user's files and settings to a `Job`: read, checked, split and encoded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertie.batch import Array, spread
+from bertie.datasets.checks import check_rows, label_names, overlap, report_findings, vocabulary_fit
+from bertie.datasets.descriptions import read_descriptions
+from bertie.datasets.reading import read_for, read_labelled, read_texts, task_named
+from bertie.datasets.splitting import Fold, hold_out, k_folds
+from bertie.errors import InputError, NoLabelsError, NoRowsError, listed
+from bertie.folders.folder import ModelFolder
+from bertie.folders.mean_layer import takes_mean_layer
+from bertie.formats.sources import Source, read_table
+from bertie.inference.model_tasks import trained_task
+from bertie.inference.predictor import encode_all
+from bertie.notes import note, warn
+from bertie.settings import FinetuneSettings, Method, flag
+from bertie.tables.labels import sorted_names, spelt_as_in
+from bertie.tables.records import Dataset, Record
+from bertie.tasks.base import Encoded, TrainableTask
+from bertie.tasks.classify import Classify
+from bertie.tasks.multilabel import Multilabel
+from bertie.tasks.pooled import PooledTask
+from bertie.workflows.finetune.recipes import held_out_share
+from bertie.workflows.finetune.task import build_task, with_freezing
+
+_FEWEST_HELD_OUT = 5
+_SMALL_FILE_ROWS, _FOLDS = 2000, 5
+_MOST_UNLABELLED = 20_000
+# To set one of these is to ask for fine-tuning.
+_FINE_TUNING_SETTINGS = ("epochs", "lr", "max_steps", "freeze", "head", "layers", "combine")
+
+
+class Sources(NamedTuple):
+    data: Source
+    valid: Source = None
+    test: Source = None
+    unlabelled: Source = None
+    label_descriptions: Source = None
+    out_of_scope: Source = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    options: FinetuneSettings
+    method: Method
+    folder: ModelFolder
+    task: TrainableTask
+    columns: Mapping[str, Any]
+    items: list[Encoded]  # the training file's rows, then those of any validation file
+    training: Array  # the indices of the former
+    folds: list[Fold]
+    tested: list[Record]
+    unlabelled: list[Record]
+    descriptions: list[Record]
+    out_of_scope: list[Record]
+
+    def rows(self, indices: Array) -> list[Encoded]:
+        return [self.items[index] for index in indices]
+
+    def records(self, indices: Array) -> list[Record]:
+        return [self.items[index].record for index in indices]
+
+    def folds_of(self, held_rows: int) -> list[Fold]:
+        """The first folds, which hold out so many rows: cross-validation may have stopped early."""
+        totals = np.cumsum([len(fold.held) for fold in self.folds])
+        return self.folds[: np.searchsorted(totals, held_rows) + 1]
+
+    @property
+    def fine_tuned_rows(self) -> Array:
+        """The rows that a saved network learns from: all, unless one part steers its training."""
+        return self.folds[0].train if len(self.folds) == 1 else self.training
+
+    @property
+    def starts_from_probe(self) -> bool:
+        """On pairs, or with a model that was not trained to embed, a probe is a poor start."""
+        is_fresh = not self.task.continuing(trained_task(self.folder), self.folder.config)
+        is_paired = getattr(self.task, "paired", False)
+        return self.method == "auto" and self.folder.is_embedder and is_fresh and not is_paired
+
+
+def prepare_job(sources: Sources, options: FinetuneSettings, resumed: Mapping[str, Any]) -> Job:
+    """Reads and checks all input, before weights load. `resumed` is a stopped run's identity."""
+    descriptions = []
+    if sources.label_descriptions is not None:
+        descriptions = read_descriptions(sources.label_descriptions, options.encoding)
+    kind, data = _read_training(sources.data, options, bool(descriptions))
+    if descriptions and kind not in (Classify, Multilabel):
+        raise InputError(f"--label-descriptions does not apply to {kind.name}. Leave it out.")
+    if sources.out_of_scope is not None and kind is not Classify:
+        raise InputError(f"--out-of-scope is for classify, not {kind.name}. Leave it out.")
+
+    folder = ModelFolder(options.model or kind.default_model)
+    task = build_task(kind, _with_described_labels(data, descriptions, kind), options, folder)
+    if not task.continuing(trained_task(folder), folder.config):
+        folder = folder.without_mean_layer()
+    method, options = _method(options, task, folder, resumed), with_freezing(options, folder.config)
+    if data.records:
+        fit = vocabulary_fit(data.records, folder.tokenizer)
+        report_findings(data, [*check_rows(data), *fit.findings()])
+    elif method == "full":
+        raise InputError("Fine-tuning needs labelled rows. Label some, or use --method probe.")
+
+    valid, tested = (
+        _read_beside(data, own, task, options) for own in (sources.valid, sources.test)
+    )
+    unlabelled, out_of_scope = (
+        read_texts(kind, own, options, data.columns)
+        for own in (sources.unlabelled, sources.out_of_scope)
+    )
+    task.check_records(unlabelled, "the --unlabelled file")
+    task.check_records(out_of_scope, "the --out-of-scope file")
+    known = {record.content for record in (*data.records, *valid)}
+    unlabelled = [r for r in (*data.unlabelled, *unlabelled) if r.content not in known]
+    if unlabelled and (method == "full" or kind is not Classify):
+        warn(
+            f"Only a classifier's probe learns from unlabelled rows: left out {len(unlabelled):,}."
+        )
+        unlabelled = []
+    if descriptions and (method == "full" or getattr(task, "paired", False)):
+        raise InputError(
+            "Only a probe on single texts learns from --label-descriptions. Leave it out."
+        )
+
+    folds = _folds(data.records, len(valid), task, options, method)
+    if not folds and (options.min_precision or out_of_scope):
+        wanted = "--min-precision" if options.min_precision else "--out-of-scope"
+        raise InputError(f"{wanted} needs validation rows. Add --valid, or more rows.")
+    return Job(
+        options=options,
+        method=method if data.records else "probe",
+        folder=folder,
+        task=task,
+        columns=data.columns,
+        items=encode_all(task, [*data.records, *valid], folder.tokenizer),
+        training=np.arange(len(data.records)),
+        folds=folds,
+        tested=tested,
+        unlabelled=list(spread(unlabelled, _MOST_UNLABELLED)),
+        descriptions=descriptions,
+        out_of_scope=out_of_scope,
+    )
+
+
+def _read_training(
+    source: Source, options: FinetuneSettings, described: bool
+) -> tuple[type[TrainableTask], Dataset]:
+    """With descriptions of the labels, the file needs no label, and even no row."""
+    try:
+        if source is None:
+            raise NoRowsError("Name a labelled file, or give --label-descriptions.")
+        kind, data = read_labelled(source, options, partly=options.recipe != "paper")
+    except (NoRowsError, NoLabelsError) as error:
+        if not described:
+            raise
+        kind, data = task_named(options.task or "classify"), Dataset("the descriptions", [])
+        if isinstance(error, NoLabelsError):
+            data = kind.read(read_table(source, options, False), options, labelled=False)
+            data.records, data.unlabelled = [], data.records
+    if not (data.records or described):
+        raise InputError(
+            f"No row of {data.source} has a label. Label some, check --label, or say what the "
+            "labels mean with --label-descriptions."
+        )
+    return kind, data
+
+
+def _with_described_labels(
+    data: Dataset, descriptions: list[Record], kind: type[TrainableTask]
+) -> Dataset:
+    """Spells the descriptions' labels as the data does. One that the data lacks is a label too."""
+    known = sorted_names(name for record in data.records for name in label_names(record))
+    new = []
+    for record in descriptions:
+        name = spelt_as_in(known, record.label)
+        record.label = (name,) if kind is Multilabel else name
+        if name not in known:
+            new.append(record)
+    if new and known:
+        names = listed(dict.fromkeys(name for record in new for name in label_names(record)))
+        warn(f"No row has the labels {names}, so only their descriptions teach them.")
+    return replace(data, records=[*data.records, *new]) if new else data
+
+
+def _method(
+    options: FinetuneSettings, task: TrainableTask, folder: ModelFolder, resumed: Mapping[str, Any]
+) -> Method:
+    asked = [flag(name) for name in _FINE_TUNING_SETTINGS if getattr(options, name) is not None]
+    if options.recipe == "paper":
+        asked.append("--recipe paper")
+    can_probe = isinstance(task, PooledTask) and takes_mean_layer(folder.config)
+    if options.method == "probe" and asked:
+        raise InputError(f"{asked[0]} is for fine-tuning. Leave it out, or use --method full.")
+    if options.method == "probe" and not can_probe:
+        raise InputError(
+            "A probe classifies or regresses, with a model that is no variant of BERT. "
+            "Leave out --method."
+        )
+    began_before_probes = resumed and "method" not in resumed
+    if asked or not can_probe or began_before_probes:
+        return options.method if options.method == "probe" else "full"
+    return options.method or "auto"
+
+
+def _folds(
+    records: list[Record],
+    valid_rows: int,
+    task: TrainableTask,
+    options: FinetuneSettings,
+    method: Method,
+) -> list[Fold]:
+    """How models are judged: on a validation file, by cross-validation, or on a held-out part."""
+    rows = len(records)
+    if options.folds and (valid_rows or options.valid_share is not None):
+        raise InputError("--folds holds out every row in turn. Leave out --valid and valid_share.")
+    if valid_rows:
+        return [Fold(np.arange(rows), rows + np.arange(valid_rows))]
+    if not rows or not (options.folds or held_out_share(options, rows)):
+        return []
+    strata = task.strata(records)
+    is_small = rows < _SMALL_FILE_ROWS and method != "full" and options.valid_share is None
+    if options.folds or is_small:
+        folds = k_folds(records, strata, options.folds or _FOLDS, options.seed)
+        message = f"Judging by {len(folds)}-fold cross-validation, then learning from all rows."
+    else:
+        folds = [hold_out(records, strata, held_out_share(options, rows), options.seed)]
+        message = f"Holding out {len(folds[0].held):,} of {rows:,} rows for validation."
+    if sum(len(fold.held) for fold in folds) < _FEWEST_HELD_OUT:
+        folds, message = (
+            [],
+            "Too few rows to hold any out: training on all of them, without validation.",
+        )
+    note(message)
+    return folds
+
+
+def _read_beside(
+    training: Dataset, source: Source, task: TrainableTask, options: FinetuneSettings
+) -> list[Record]:
+    """The rows of a validation or test file, if one is given, read like the training file's."""
+    if source is None:
+        return []
+    dataset = read_for(type(task), source, options, training.columns)
+    task.check_records(dataset.records, dataset.source)
+    report_findings(dataset, overlap(training, dataset))
+    return dataset.records

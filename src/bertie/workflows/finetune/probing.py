@@ -1,0 +1,167 @@
+"""The probe: embed the rows once, then fit linear heads on the vectors, which costs little."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.datasets.descriptions import name_as_words
+from bertie.datasets.splitting import Fold, hold_out
+from bertie.folders.mean_layer import with_mean_layer
+from bertie.inference.pooling import MeanVectors
+from bertie.notes import note
+from bertie.probes.linear import LinearHead, Rows, centroids
+from bertie.probes.probe import Probe, best_penalty
+from bertie.scoring.wording import title
+from bertie.tables.records import Record
+from bertie.tasks.base import LOGITS, Arrays, Encoded, Results, TrainableTask
+from bertie.tasks.classify import SCOPE, Classify
+from bertie.tasks.pooled import PooledTask
+from bertie.training.group import Group
+from bertie.workflows.finetune.calibration import HeldOut
+from bertie.workflows.finetune.candidate import Candidate, Weights, head_tensors
+from bertie.workflows.finetune.job import Job
+
+# With more rows than this for each label, a name or an unlabelled text has nothing to add.
+_PLENTY_A_LABEL = 100
+_CURVE_SHARES = (0.25, 0.5)
+
+
+class Probing:
+    def __init__(self, job: Job, group: Group) -> None:
+        assert isinstance(job.task, PooledTask)
+        self._started = time.perf_counter()
+        self._job, self._task, self._group = job, job.task, group
+        self._folder = job.folder.without_mean_layer()
+        self._embed = MeanVectors(self._folder, job.options, group)
+        self.rows = labelled_rows(self._task, job.items, self._embed(job.items))
+        self.probe = Probe(self._task.loss)
+
+    def candidate(self) -> Candidate:
+        """Chooses the penalty and the extras on held-out rows, then fits a head on all rows."""
+        job, extras = self._job, self._extras()
+        self.probe, held, used = self._group.on_main(lambda: self._choose(extras))
+        rows = self.rows.take(job.training)
+        head = self._group.on_main(lambda: self.probe.fit(rows))
+        heads = {LOGITS: head, **scope_head(self._task, rows.join(*self.probe.extra_rows))}
+        config, tensors = with_mean_layer(self._folder.config, self._folder.tensors())
+        for name, own in heads.items():
+            tensors |= head_tensors(name, own)
+        weights = Weights(
+            config, tensors, lambda items: applied(heads, self._embed(items)), job.training, True
+        )
+        seconds, tokens = time.perf_counter() - self._started, self._embed.tokens
+        facts: dict[str, Any] = {"steps": 0, "kept_step": 0, "tokens": tokens, "seconds": seconds}
+        facts |= {"tokens_per_second": tokens / seconds, "extras": used}
+        if not len(job.training):
+            facts["zero_shot"] = True
+        return Candidate("probe", held, weights, facts, steered=True)
+
+    def head_for(self, indices: Array) -> LinearHead:
+        """The chosen probe on some of the rows, for fine-tuning to start from."""
+        return self._group.on_main(lambda: self.probe.fit(self.rows.take(indices)))
+
+    def learning_curve(self, held: HeldOut) -> list[dict[str, float]]:
+        """The held-out score after learning from a quarter, a half and all of the rows."""
+        job, plain, points = self._job, replace(self.probe, unlabelled=None), []
+        for share in _CURVE_SHARES:
+            folds = []
+            for train, rest in job.folds:
+                records = job.records(train)
+                kept = hold_out(
+                    records, job.task.strata(records), 1 - share, job.options.seed
+                ).train
+                folds.append(Fold(train[kept], rest))
+            points.append((folds, self._validate(plain, folds)))
+        points.append((job.folds, held if self.probe.unlabelled is None else self._validate(plain)))
+        return [{"rows": len(folds[0].train), "score": own.score} for folds, own in points]
+
+    def _extras(self) -> dict[str, Rows | Array]:
+        """What else there is to learn from, embedded."""
+        job, task, tokenizer = self._job, self._task, self._folder.tokenizer
+        is_short = len(job.training) < _PLENTY_A_LABEL * len(task.labels)
+        texts = {"label descriptions": job.descriptions}
+        if job.options.label_names and is_short and not task.paired and task.loss != "squared":
+            texts["label names"] = [
+                Record(words, label=(label,) if task.loss == "sigmoid" else label)
+                for label in task.labels
+                if (words := name_as_words(label))
+            ]
+        extras: dict[str, Rows | Array] = {}
+        for name, records in texts.items():
+            if items := task.encode(records, tokenizer):
+                extras[name] = labelled_rows(task, items, self._embed(items))
+        if job.unlabelled and not job.folds:
+            note("The unlabelled rows are left out, since no validation could show that they help.")
+        elif job.unlabelled:
+            extras["unlabelled rows"] = self._embed(task.encode(job.unlabelled, tokenizer))
+        return extras
+
+    def _choose(
+        self, extras: Mapping[str, Rows | Array]
+    ) -> tuple[Probe, HeldOut | None, dict[str, bool]]:
+        """Returns the probe, its held-out answers, and which extras it uses."""
+        job, probe, used = self._job, self.probe, dict.fromkeys(extras, True)
+        given = tuple(rows for rows in extras.values() if isinstance(rows, Rows))
+        if not (job.folds and len(job.training)):
+            probe = replace(probe, extra_rows=given)
+            used = {name: isinstance(rows, Rows) for name, rows in extras.items()}
+            return probe, self._validate(probe) if job.folds else None, used
+
+        # A label without rows has only its description, whatever validation says of the others.
+        if isinstance(described := extras.get("label descriptions"), Rows):
+            is_unseen = ~self.rows.targets[job.training].any(0)
+            probe = replace(probe, extra_rows=(described.take(described.targets @ is_unseen > 0),))
+        at_penalty = cache(lambda penalty: self._validate(replace(probe, penalty=penalty)))
+        penalty = best_penalty(lambda penalty: float(at_penalty(penalty).losses.mean()))
+        probe, held = replace(probe, penalty=penalty), at_penalty(penalty)
+        for name, extra in extras.items():
+            if isinstance(extra, Rows):
+                trial = replace(probe, extra_rows=(*probe.extra_rows, extra))
+            else:
+                trial = replace(probe, unlabelled=extra)
+            with_extra = self._validate(trial)
+            lead = with_extra.lead_over(held)
+            used[name] = lead.in_score >= 0 or (lead.in_score > -1 and lead.in_loss > -1)
+            note(
+                f"With the {name}, {title(job.task.metric)} goes from {held.score:.3f} to "
+                f"{with_extra.score:.3f}: {'kept' if used[name] else 'left out'}."
+            )
+            if used[name]:
+                probe, held = trial, with_extra
+        return probe, held, used
+
+    def _validate(self, probe: Probe, folds: Sequence[Fold] = ()) -> HeldOut:
+        items: list[Encoded] = []
+        results: list[Sequence[Arrays]] = []
+        for train, held in folds or self._job.folds:
+            rows = self.rows.take(train)
+            heads = {
+                LOGITS: probe.fit(rows),
+                **scope_head(self._task, rows.join(*probe.extra_rows)),
+            }
+            items += self._job.rows(held)
+            results += applied(heads, self.rows.vectors[held])
+        return HeldOut.of(self._job, items, results)
+
+
+def labelled_rows(task: PooledTask, items: Sequence[Encoded], vectors: Array) -> Rows:
+    records = [item.record for item in items]
+    weights = np.array([task.weight(record.label) for record in records])
+    return Rows(vectors, task.target_matrix(records), weights)
+
+
+def scope_head(task: TrainableTask, rows: Rows) -> dict[str, LinearHead]:
+    return {SCOPE: centroids(rows)} if isinstance(task, Classify) else {}
+
+
+def applied(heads: Mapping[str, LinearHead], vectors: Array) -> Results:
+    """The heads' outputs, in the shape in which a runner gives them."""
+    outputs = {name: head(vectors) for name, head in heads.items()}
+    return [
+        [{name: x[row : row + 1] for name, x in outputs.items()}] for row in range(len(vectors))
+    ]

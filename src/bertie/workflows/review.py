@@ -1,0 +1,182 @@
+"""Reviewing a file: the labels that are probably wrong, and the rows worth labelling next."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.datasets.reading import read_labelled
+from bertie.datasets.splitting import k_folds
+from bertie.errors import InputError, counted
+from bertie.folders.folder import ModelFolder
+from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, write_rows
+from bertie.formats.sources import JSON_SUFFIXES, Source, read_table
+from bertie.formats.writing import check_destination
+from bertie.inference.model_tasks import apply_settings
+from bertie.inference.pooling import MeanVectors
+from bertie.inference.predictor import encode_all
+from bertie.notes import note
+from bertie.probes.linear import Rows, losses_and_slopes
+from bertie.probes.probe import Probe, best_penalty
+from bertie.probes.selection import uncertain_and_varied
+from bertie.scoring.calibration import fit_temperature, sigmoid, softmax
+from bertie.settings import FinetuneSettings, PathLike, ReviewSettings
+from bertie.tables.columns import REVIEW_COLUMNS
+from bertie.tables.records import Record, Table
+from bertie.tasks.base import LOGITS, Encoded
+from bertie.tasks.pooled import PooledTask
+from bertie.workflows.finetune.probing import labelled_rows
+
+LIKELY_WRONG, LABEL_NEXT = "likely-wrong", "label-next"
+_ROWS_TO_LABEL = 100
+_FEWEST_LABELLED = 10
+_WRONG_ODDS = 4  # against a label
+_WRONG_DEVIATIONS = 2.5  # of a number
+
+
+def review(data: Source, *, out: PathLike | None = None, **settings: Any) -> list[dict[str, Any]]:
+    """Lists the rows of `data` that deserve a look, the most urgent first.
+
+    With `out`, it also writes every row to that file, these first, ready to be corrected and given
+    to `finetune`. `settings` are the fields of `ReviewSettings`.
+    """
+    options = ReviewSettings.of(settings)
+    sheet = None if out is None else Path(out).expanduser()
+    if sheet is not None:
+        check_destination(sheet, (*TABLE_SUFFIXES, *JSON_SUFFIXES), data)
+    table = read_table(data, options, labelled=True)
+    kind, dataset = read_labelled(table, options, partly=True)
+    if not issubclass(kind, PooledTask):
+        raise InputError(f"review is for classes, sets of labels and numbers, not for {kind.name}.")
+
+    folder = ModelFolder(options.model).without_mean_layer()
+    can_learn = (
+        len(dataset.records) >= _FEWEST_LABELLED and len({r.label for r in dataset.records}) > 1
+    )
+    task = kind.for_training(dataset, FinetuneSettings()) if can_learn else kind()
+    task = replace(task, max_length=min(task.max_length, folder.config.max_position_embeddings))
+    task = apply_settings(task, replace(options, top_k=None), folder)
+    embed = MeanVectors(folder, options)
+    items = encode_all(task, [*dataset.records, *dataset.unlabelled], folder.tokenizer)
+    labelled, unlabelled = items[: len(dataset.records)], items[len(dataset.records) :]
+
+    wrong, head, temperature = [], None, 1.0
+    if can_learn:
+        rows = labelled_rows(task, labelled, embed(labelled))
+        probe, logits, temperature = _out_of_fold(task, dataset.records, rows, options)
+        wrong = _likely_wrong(task, labelled, logits / temperature, rows.targets)[: options.top_k]
+        head = probe.fit(rows) if unlabelled else None
+    else:
+        note("There are too few labels to learn from, so the rows to label are only varied.")
+    worth_labelling = []
+    if unlabelled:
+        vectors = embed(unlabelled)
+        guesses = None if head is None else head(vectors) / temperature
+        worth_labelling = _label_next(task, unlabelled, vectors, guesses, options)
+    found = [*wrong, *worth_labelling]
+    note(
+        f"{counted(len(wrong), 'label')} to check, and "
+        f"{counted(len(worth_labelling), 'row')} to label next."
+    )
+    if sheet is not None:
+        _write_sheet(sheet, table, found)
+    return found
+
+
+def _out_of_fold(
+    task: PooledTask, records: Sequence[Record], rows: Rows, options: ReviewSettings
+) -> tuple[Probe, Array, float]:
+    """The best probe, each row's logits from a head that did not see it, and their temperature."""
+    folds = k_folds(records, task.strata(records), options.folds, options.seed)
+    if not folds:
+        raise InputError("Every labelled row has the same text. Check --text.")
+
+    @cache
+    def at(penalty: float) -> tuple[Array, float]:
+        logits = np.zeros_like(rows.targets)
+        for train, held in folds:
+            logits[held] = Probe(task.loss, penalty).fit(rows.take(train))(rows.vectors[held])
+        is_softmax = task.loss == "softmax"
+        return logits, fit_temperature(logits, rows.targets.argmax(1)) if is_softmax else 1.0
+
+    def loss_at(penalty: float) -> float:
+        logits, temperature = at(penalty)
+        return float(losses_and_slopes(logits / temperature, rows.targets, task.loss)[0].mean())
+
+    penalty = best_penalty(loss_at)
+    return Probe(task.loss, penalty), *at(penalty)
+
+
+def _likely_wrong(
+    task: PooledTask, items: Sequence[Encoded], logits: Array, targets: Array
+) -> list[dict[str, Any]]:
+    """A score is the probability that the label is wrong, or a number's error in deviations."""
+    if task.loss == "softmax":
+        probabilities = softmax(logits)
+        own = (probabilities * targets).sum(1)
+        scores, flagged = 1 - own, probabilities.max(1) > _WRONG_ODDS * own
+    elif task.loss == "sigmoid":
+        scores = np.abs(sigmoid(logits) - targets).max(1)
+        flagged = (scores > _WRONG_ODDS * (1 - scores)) & (logits.max(1) > 0)
+    else:
+        errors = np.abs(logits - targets)[:, 0]
+        scores = errors / max(np.sqrt(np.mean(errors**2)), 1e-12)
+        flagged = scores > _WRONG_DEVIATIONS
+    order = [index for index in np.argsort(-scores, kind="stable") if flagged[index]]
+    return [_entry(task, items[i], logits[i], scores[i], LIKELY_WRONG) for i in order]
+
+
+def _label_next(
+    task: PooledTask,
+    items: Sequence[Encoded],
+    vectors: Array,
+    logits: Array | None,
+    options: ReviewSettings,
+) -> list[dict[str, Any]]:
+    """A row's score is one minus the gap between its two likeliest labels."""
+    uncertainty = np.random.default_rng(options.seed).uniform(0.999, 1, len(items))
+    if logits is not None and task.loss == "softmax":
+        second, first = np.sort(softmax(logits), axis=1)[:, -2:].T
+        uncertainty = 1 - (first - second)
+    chosen = uncertain_and_varied(vectors, uncertainty, options.top_k or _ROWS_TO_LABEL)
+    return [
+        _entry(task, items[i], None if logits is None else logits[i], uncertainty[i], LABEL_NEXT)
+        for i in chosen
+    ]
+
+
+def _entry(
+    task: PooledTask, item: Encoded, logits: Array | None, score: float, reason: str
+) -> dict[str, Any]:
+    record, suggested = item.record, None
+    if logits is not None:
+        suggested = task.answer(item, [{LOGITS: logits[None]}])[task.answer_key]
+    texts = {"text": record.text} | ({} if record.pair is None else {"text_pair": record.pair})
+    label = list(record.label) if isinstance(record.label, tuple) else record.label
+    return {
+        "line": record.line,
+        **texts,
+        "label": label,
+        "suggested": suggested,
+        "score": float(score),
+        "reason": reason,
+    }
+
+
+def _write_sheet(out: Path, table: Table, found: Sequence[Mapping[str, Any]]) -> None:
+    """Every row under its own columns, so that the corrected sheet is the whole training file."""
+    listed_rows = {entry["line"]: entry for entry in found}
+    cells, survey = dict(table.rows), Survey(len(table.columns))
+    rows = []
+    for line in (*listed_rows, *(line for line in cells if line not in listed_rows)):
+        survey.add(cells[line])
+        entry = listed_rows.get(line, {"line": line})
+        rows.append([*cells[line], *map(entry.get, REVIEW_COLUMNS)])
+    survey.check_fits(out)
+    names = distinct_names(table.columns, list(REVIEW_COLUMNS))
+    write_rows(out, names, rows, [*survey.kinds(), int, str, float, str], None)
+    note(f"Wrote all {len(rows):,} rows to {out}, these first. Correct it for finetune.")
