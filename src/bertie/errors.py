@@ -33,6 +33,10 @@ class DivergedError(TrainingError):
     """A run's loss or gradient is no longer finite."""
 
 
+class BatchTooLargeError(TrainingError):
+    """A device has too little memory for a batch."""
+
+
 class NotFiniteError(ModelError):
     """A model's outputs are not finite."""
 

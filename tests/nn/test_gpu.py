@@ -1,4 +1,4 @@
-"""These need a CUDA card: `make gpu`. `test_fast_paths.py` has what a CPU can show of the same."""
+"""`make gpu` runs these on a CUDA card. Those that can also run on the CPU always do."""
 
 import copy
 from dataclasses import replace
@@ -19,10 +19,22 @@ from bertie.training.optimizer import Adam, check_fused
 from bertie.training.plan import Plan
 from bertie.training.state import Counters
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+NO_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+on_each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.gpu, NO_CARD])], indirect=True
+)
 
 CUDA = torch.device("cuda:0")
 PLAN = Plan(steps=9, lr=1e-3, batch_size=1, seed=0, token_budget=4096)
+
+
+@pytest.fixture
+def device(request):
+    return torch.device(request.param)
+
+
+def on_a_card(test):
+    return pytest.mark.gpu(NO_CARD(test))
 
 
 def gradient(network, precision="fp32"):
@@ -34,33 +46,39 @@ def gradient(network, precision="fp32"):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("head_size", [32, 64])
+@on_a_card
 def test_flash_attention_passes_its_self_check(dtype, head_size):
     if torch.cuda.get_device_capability(CUDA) < (8, 0):
         pytest.skip("FlashAttention needs an Ampere card or later")
     assert trusted(flash_attention, CUDA, dtype, head_size) is flash_attention
 
 
-def test_the_other_self_checks_pass():
-    check_fused(CUDA)
-    assert checked_precision("fp16", CUDA) == "fp16"
+@on_each_device
+def test_the_other_self_checks_pass(device):
+    check_fused(device)
+    assert checked_precision("fp16", device) == "fp16"
 
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("wanted", "tolerance"), [("fp32", 1e-3), ("fp16", 0.02), ("auto", 0.08)])
-def test_gradients_are_the_cpus(causal, wanted, tolerance):
+@on_each_device
+def test_gradients_are_the_cpus(causal, wanted, tolerance, device):
     network = small_network(causal=causal, **NO_DROPOUT)
-    found = gradient(copy.deepcopy(network).to(CUDA), pick_precision(wanted, CUDA))
+    found = gradient(copy.deepcopy(network).to(device), pick_precision(wanted, device))
     expected = gradient(network)
     assert (found - expected).norm() < tolerance * expected.norm()
 
 
-def test_compiled_layers_give_the_same_gradients():
-    plain, fast = (small_network(**NO_DROPOUT).to(CUDA) for _ in range(2))
-    with compiled_layers(fast.encoder) as is_sound:
+@on_each_device
+def test_compiled_layers_give_the_same_gradients(device):
+    plain, fast = (small_network(**NO_DROPOUT).to(device) for _ in range(2))
+    backend = "inductor" if device.type == "cuda" else "aot_eager"  # which needs no C++ compiler
+    with compiled_layers(fast.encoder, backend=backend) as is_sound:
         torch.testing.assert_close(gradient(fast), gradient(plain), atol=1e-4, rtol=1e-3)
     assert is_sound
 
 
+@on_a_card
 def test_a_step_never_waits_for_the_card():
     network, plan = small_network().to(CUDA), replace(PLAN, precision=pick_precision("auto", CUDA))
     counters = Counters(loss_scale=1024)
@@ -75,6 +93,7 @@ def test_a_step_never_waits_for_the_card():
     assert stepper.finish(started)[0] > 0
 
 
+@on_a_card
 def test_a_card_that_is_really_full_halves_the_budget():
     network = small_network(hidden_size=256, intermediate_size=1024).to(CUDA)
     plan = replace(PLAN, token_budget=2**17)
@@ -95,9 +114,12 @@ def test_a_card_that_is_really_full_halves_the_budget():
 
 
 @pytest.mark.parametrize("task", ROWS)
-def test_every_task_learns_on_the_card_and_scores_the_same_on_the_cpu(task, pretrained, tmp_path):
-    rows, metric = ROWS[task](64), TASKS[task].metric
-    settings = {"lr": 5e-3, "max_steps": 150, "batch_size": 16, "device": "cuda"}
+@on_each_device
+def test_every_task_learns_on_the_device_and_scores_the_same_on_the_cpu(
+    task, device, pretrained, tmp_path
+):
+    rows, metric = ROWS[task](64), TASKS[task]().metric
+    settings = {"lr": 5e-3, "max_steps": 150, "batch_size": 16, "device": str(device)}
     model = bertie.finetune(rows, tmp_path, model=pretrained, valid=rows, patience=0, **settings)
     on_cpu = bertie.evaluate(tmp_path, rows, device="cpu")[metric]
     assert on_cpu == pytest.approx(model.summary["valid"][metric], abs=0.02)
@@ -105,7 +127,12 @@ def test_every_task_learns_on_the_card_and_scores_the_same_on_the_cpu(task, pret
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-def test_pre_training_learns_on_the_card(precision, corpus, tmp_path):
+@on_each_device
+def test_pre_training_learns_on_the_device(precision, device, corpus, tmp_path):
+    if (device.type, precision) == ("cpu", "fp16"):
+        pytest.skip("a CPU takes minutes over fp16")
     settings = {"size": "tiny", "max_length": 24, "max_steps": 300, "batch_size": 16}
-    model = bertie.pretrain(corpus.folder, tmp_path, device="cuda", precision=precision, **settings)
+    model = bertie.pretrain(
+        corpus.folder, tmp_path, device=str(device), precision=precision, **settings
+    )
     assert model.summary["valid"]["mlm_loss"] < 1

@@ -19,6 +19,7 @@ import bertie
 from bertie.folders.folder import ModelFolder
 from bertie.inference.predictor import Predictor
 from bertie.serving.app import create_app
+from bertie.serving.server import impatient_protocol
 from bertie.serving.service import Service
 from bertie.settings import ServeSettings
 
@@ -28,7 +29,14 @@ LONG = "we saw " * 400
 @contextmanager
 def running(folder, **settings):
     app = create_app(Service(ModelFolder(folder), ServeSettings(**settings)))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app,
+            http=impatient_protocol(settings.get("request_timeout", 20)),
+            log_config=None,
+            ws="none",
+        )
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -295,3 +303,109 @@ def test_a_probe_is_served_with_its_scope_and_its_evidence(probe, serve):
         post(client, "/predict", inputs=texts[0], explain=True),
         probe.predict(texts[0], explain=True),
     )
+
+
+def test_a_short_request_takes_its_turn_within_a_large_one(classifier, serve, held):
+    client = serve(classifier.path, token_budget=1024)
+    with ThreadPoolExecutor(2) as pool:
+        large = pool.submit(post, client, "/predict", inputs=[[LONG]] * 40)
+        wait_until(lambda: held.rounds)
+        short = pool.submit(post, client, "/predict", inputs="my van")
+        wait_until(lambda: "bertie_queue_inputs 1.0" in client.get("/metrics").text)
+        held.release.set()
+    assert held.rounds[:2] == [2, 2]  # the second holds the short text and one long one
+    assert sum(held.rounds) == 41
+    assert close(short.result(), as_list(classifier.predict("my van")))
+    assert close(large.result(), [as_list(classifier.predict(LONG))] * 40)
+
+
+@pytest.mark.parametrize(
+    ("sent", "reply"),
+    [
+        (b"", b""),
+        (b"POST /predict HTTP/1.1\r\nHost", b""),
+        (b"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{", b"HTTP/1.1 408"),
+    ],
+)
+def test_a_client_that_stalls_is_timed_out(sent, reply, classifier, serve):
+    client = serve(classifier.path, request_timeout=0.2)
+    with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=10) as stalled:
+        stalled.sendall(sent)
+        assert stalled.recv(12) == reply
+
+
+def test_tokenize_and_explain_keep_to_the_limit_on_tokens(classifier, serve):
+    client = serve(classifier.path, max_request_tokens=700)
+    assert client.post("/tokenize", json={"inputs": LONG}).status_code == 413
+    assert client.post("/predict", json={"inputs": LONG, "explain": True}).status_code == 413
+
+
+def test_our_own_regression_model_reranks_by_its_raw_value(trained, serve):
+    model, texts = trained("regress"), ["my invoice", "my van", "a crash"]
+    ranks = post(serve(model.path), "/rerank", query="help", texts=texts)
+    values = [row["value"] for row in model.predict([("help", text) for text in texts])]
+    assert close(ranks, [{"index": n, "score": values[n]} for n in (1, 2, 0)])
+
+
+def test_a_loaded_model_is_served_with_its_own_settings(classifier, monkeypatch):
+    served = []
+    monkeypatch.setattr("bertie.serving.app.create_app", served.append)
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
+    bertie.serve(bertie.load(classifier.path, int8=True, max_length=64), port=0, max_length=32)
+    assert (served[0].options.int8, served[0].options.max_length) == (True, 32)
+
+
+def test_the_hub_client_and_its_parameters(trained, pretrained, copy_of_pretrained, serve):
+    def client_of(folder):
+        return InferenceClient(str(serve(folder).base_url))
+
+    model = trained("classify")
+    (best,) = client_of(model.path).text_classification("my van", top_k=1, function_to_apply="none")
+    assert (best.label, best.score > 1) == ("delivery", True)
+    expected = trained("multilabel").predict("my parcel")["scores"]
+    found = client_of(trained("multilabel").path).text_classification("my parcel")
+    assert close({entry.label: entry.score for entry in found}, expected)
+
+    tagger, text = client_of(trained("tag").path), "we saw acme ltd to oslo"
+    (entity,) = tagger.token_classification(
+        text, aggregation_strategy="simple", ignore_labels=["LOC"], stride=8
+    )
+    assert (entity.entity_group, entity.word) == ("ORG", "acme ltd")
+    assert [
+        word.entity for word in tagger.token_classification(text, aggregation_strategy="none")
+    ] == ["B-ORG", "I-ORG", "B-LOC"]
+
+    answerer = client_of(trained("qa").path)
+    options = {
+        "handle_impossible_answer": False,
+        "max_answer_len": 1,
+        "doc_stride": 16,
+        "max_seq_len": 128,
+        "max_question_len": 8,
+        "align_to_words": True,
+    }
+    answers = answerer.question_answering(
+        "where", "we saw the my oslo is today", top_k=3, **options
+    )
+    assert (answers[0].answer, [len(a.answer.split()) for a in answers]) == ("oslo", [1, 1, 1])
+
+    filled = client_of(pretrained).fill_mask(
+        "my [MASK] was [MASK]", targets=["van", "crash"], top_k=1
+    )
+    assert [entry.sequence.count("[MASK]") for entry in filled] == [1, 1]
+    assert {entry.token_str for entry in filled} <= {"van", "crash"}
+
+    folder = as_sentence_model(copy_of_pretrained)
+    (folder / "config_sentence_transformers.json").write_text('{"prompts": {"query": "who "}}')
+    embedder, vectors = client_of(folder), bertie.embed(folder, ["van", "who van", "crash"])
+    assert close(embedder.feature_extraction("van", prompt_name="query")[0], vectors[1])
+    assert close(
+        embedder.sentence_similarity("van", ["who van", "crash"]), vectors[1:] @ vectors[0]
+    )
+
+
+def test_the_hub_client_reads_a_model_with_one_output(pretrained, serve, tmp_path):
+    rows = [{"text": row["text"], "label": n + 0.5} for n, row in enumerate(topic_rows(9))]
+    model = bertie.finetune(rows, tmp_path, model=pretrained, max_steps=1)
+    (found,) = InferenceClient(str(serve(tmp_path).base_url)).text_classification("my van")
+    assert found.score == pytest.approx(model.predict("my van")["value"], abs=1e-4)

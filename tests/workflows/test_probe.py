@@ -1,11 +1,12 @@
 import json
+import random
 import shutil
 
 import numpy as np
 import pytest
 import transformers
 from sklearn.metrics import roc_auc_score
-from support import FILLERS, TOPICS, close, topic_rows, write_csv
+from support import TOPICS, as_sentence_model, close, sentence, topic_rows, write_csv
 from task_data import ROWS
 
 import bertie
@@ -27,13 +28,13 @@ def finetune(embedder, tmp_path):
     return run
 
 
-def order_rows(count):
-    """Only the order of two words tells the label, which a mean hardly shows."""
-    generator, rows = np.random.default_rng(0), []
-    for index in range(count):
-        words = ["acme", "oslo"] if index % 2 else ["oslo", "acme"]
-        rows.append({"text": " ".join([*words, *generator.choice(FILLERS, 6)]), "label": index % 2})
-    return rows
+def faint_rows(count):
+    """One telling word among many, which the mean of an untrained model hardly shows."""
+    generator, labels = random.Random(0), list(TOPICS) * (count // 3)
+    return [
+        {"text": sentence(generator, generator.choice(TOPICS[label]), fillers=12), "label": label}
+        for label in labels
+    ]
 
 
 def test_a_probe_is_judged_on_every_row_and_takes_no_step(probe):
@@ -78,17 +79,21 @@ def test_a_probe_quantises_and_holds_no_training_text(probe, tmp_path):
             assert not any(row["text"].encode() in path.read_bytes() for row in topic_rows(90))
 
 
-def test_auto_keeps_the_probe_unless_fine_tuning_is_better(finetune, cli, embedder, tmp_path):
+def test_auto_keeps_the_probe_unless_fine_tuning_is_better(
+    finetune, cli, embedder, copy_of_pretrained, tmp_path
+):
     data = write_csv(tmp_path / "a.csv", topic_rows(90))
     code, out, err = cli("finetune", data, "--model", embedder, "--out", tmp_path / "a")
     assert (code, "Fine-tuning, fold 1" in err, "fold 5" in err) == (0, True, False)
     assert [line.endswith("kept") for line in out.splitlines()[1:3]] == [True, False]
 
-    summary = finetune(order_rows(200), "b", batch_size=4).summary
+    summary = finetune(
+        faint_rows(210), "b", model=as_sentence_model(copy_of_pretrained), batch_size=4
+    ).summary
     _, full = summary["candidates"]
     assert (summary["method"], summary["steps"] > 0) == ("full", True)
     assert full["valid"]["accuracy"] > full["probe_score"] + 0.05
-    texts = [row["text"] for row in order_rows(4)]
+    texts = [row["text"] for row in faint_rows(4)]
     theirs = transformers.pipeline("text-classification", str(tmp_path / "b"))(texts)
     assert close(
         [{k: p[k] for k in ("label", "score")} for p in bertie.predict(tmp_path / "b", texts)],
@@ -99,10 +104,10 @@ def test_auto_keeps_the_probe_unless_fine_tuning_is_better(finetune, cli, embedd
 def test_a_model_that_was_not_trained_to_embed_is_fine_tuned_as_it_would_be_alone(
     finetune, pretrained
 ):
-    settings = {"model": pretrained, "valid": order_rows(40)}
+    settings = {"model": pretrained, "valid": faint_rows(40)}
     auto, full = (
-        finetune(order_rows(64), "a", **settings),
-        finetune(order_rows(64), "b", method="full", **settings),
+        finetune(faint_rows(64), "a", **settings),
+        finetune(faint_rows(64), "b", method="full", **settings),
     )
     assert auto.summary["method"] == "full"
     assert (auto.path / "model.safetensors").read_bytes() == (

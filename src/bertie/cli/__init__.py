@@ -1,5 +1,6 @@
 """The command line: parse, call the library, print. This is the only place that exits."""
 
+import errno
 import os
 import sys
 
@@ -11,7 +12,10 @@ from bertie.errors import BertieError, InputError
 def main(arguments: list[str] | None = None) -> None:
     prepare_process()
     try:
-        app(arguments, prog_name="bertie")
+        try:
+            app(arguments, prog_name="bertie")
+        finally:
+            sys.stdout.flush()
     except BertieError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
@@ -21,7 +25,14 @@ def main(arguments: list[str] | None = None) -> None:
             f"error: this needs the package {error.name}. Install bertie in full.", file=sys.stderr
         )
         sys.exit(2)
-    except BrokenPipeError:
-        # The reader, such as `head`, has left. Python would complain again while exiting.
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        if error.errno != errno.EPIPE:  # which only says that a reader such as `head` has left
+            print(
+                f"error: cannot write the results: {error.strerror}. Free some space.",
+                file=sys.stderr,
+            )
+        # Python would complain again while exiting.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -1,6 +1,7 @@
 """The commands. Each hands its flags, by name, to the function of the same name."""
 
 from collections.abc import Callable, Collection
+from dataclasses import fields
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,8 +36,9 @@ from bertie.settings import (
 
 _LABELLED, _RAW, _USING = "From a labelled file", "From raw text", "Using a model"
 _MOVING, _WHY = "Moving a model", "Asking why"
-_UNLABELLED = ("task", "label")
-_NO_COLUMNS = ("task", "label", "text_pair", "long_text", "stride")
+_LABEL_FLAGS = ("label", "missing_label", "answers")
+_UNLABELLED = ("task", *_LABEL_FLAGS)
+_NO_COLUMNS = (*_UNLABELLED, "text_pair", "long_text", "stride")
 
 
 def _option(text: str, value: str) -> Any:
@@ -209,7 +211,7 @@ def evaluate(
     printing.show(metrics, json, printing.print_metrics)
 
 
-@_command(_USING, PredictSettings, ["label"])
+@_command(_USING, PredictSettings, _LABEL_FLAGS)
 def predict(
     model: ModelName,
     texts: Texts = None,
@@ -224,7 +226,8 @@ def predict(
     """Predict for texts or a file: one JSON object a line, or an --out table of any size."""
     arguments = _given(pair=pair, context=context, choice=choice, input=input, **settings)
     if out is None:
-        printing.print_json(bertie.load(model).stream(texts or None, **arguments))
+        loaded = bertie.load(model, subfolder=settings["subfolder"], revision=settings["revision"])
+        printing.print_json(loaded.stream(texts or None, **arguments))
     else:
         bertie.predict(model, texts or None, out=out, **arguments)
 
@@ -290,7 +293,9 @@ def convert(
     bertie.convert(checkpoint, out, **settings)
 
 
-@_command(_WHY, RunSettings, RunSettings.__annotations__.keys() - {"device"}, _PairedDownstream)
+@_command(
+    _WHY, RunSettings, {field.name for field in fields(RunSettings)} - {"device"}, _PairedDownstream
+)
 def study(
     study: Annotated[str, Argument(help="A TOML file, or a shipped study such as objectives.")],
     out: OutFolder,

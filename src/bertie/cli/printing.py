@@ -1,5 +1,6 @@
 """Results on standard output, for people or as JSON."""
 
+import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -76,7 +77,7 @@ def print_check(found: Mapping[str, Any]) -> None:
     ]
     print_table(
         [
-            *([key, found[key]] for key in ("task", "examples", "unlabelled")),
+            *([key, found[key]] for key in ("format", "task", "examples", "unlabelled")),
             *columns,
             ["bad rows", len(found["problems"])],
             ["duplicate rows", found["duplicates"]],
@@ -94,6 +95,12 @@ def print_check(found: Mapping[str, Any]) -> None:
     if counts:
         print()
         print_table([["label", "count"], *counts])
+    print("\nThe first examples, as the model will see them")
+    for example in found["first_examples"]:
+        label = example["label"]
+        label = ", ".join(label) or "none" if isinstance(label, list) else label
+        print(f"  line {example['line']}: {textwrap.shorten(' '.join(example['tokens']), 300)}")
+        print(f"    learns: {label}")
 
 
 def print_glue(results: Mapping[str, Any]) -> None:

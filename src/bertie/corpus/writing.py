@@ -1,6 +1,7 @@
 """Tokenising a corpus once, in memory that does not grow with it."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -51,7 +52,8 @@ def tokenise(
 
 def staged_corpus(out: Path) -> AbstractContextManager[Path]:
     """A scratch folder, whose files replace the corpus in `out` only if the block finishes."""
-    return staged_folder(out, [MANIFEST, *(path.name for path in out.glob("tokens-*.bin"))])
+    shards = [p.name for p in out.glob("tokens-*.bin") if re.fullmatch(r"tokens-\d+\.bin", p.name)]
+    return staged_folder(out, [MANIFEST, *shards])
 
 
 def _write_corpus(raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float) -> dict[str, Any]:

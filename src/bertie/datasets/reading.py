@@ -4,13 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from bertie.datasets.plausibility import check_plausible, refuse_embedding_pairs
 from bertie.errors import InputError, Problem, counted, listed, suggestion
 from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
 from bertie.notes import note
 from bertie.settings import ReadSettings
 from bertie.tables.columns import as_list, choose_columns, is_prose
 from bertie.tables.labels import kind_of_labels
-from bertie.tables.records import Dataset, OpenTable, Record, Table
+from bertie.tables.records import Dataset, Record, Table
 from bertie.tasks import TASKS
 from bertie.tasks.base import Task, TrainableTask
 
@@ -38,8 +39,8 @@ def read_labelled(
     else:
         dataset.require_usable_rows(settings.skip_bad_rows)
     _describe(dataset, len(dataset.records), kind)
-    if dataset.unlabelled:
-        rows, line = counted(len(dataset.unlabelled), "more row"), dataset.unlabelled[0].line
+    if dataset.empty_labels:
+        rows, line = counted(len(dataset.empty_labels), "more row"), dataset.empty_labels[0]
         note(
             f"{dataset.source}: {rows} with an empty label, from line {line}, taken as unlabelled."
         )
@@ -62,23 +63,38 @@ def read_texts(
 def read_with_problems(
     source: Source, settings: ReadSettings
 ) -> tuple[type[TrainableTask], Dataset]:
+    """As `read_labelled`, with the bad rows only listed."""
     kind = None if settings.task is None else task_named(settings.task)
     table = read_table(source, settings, labelled=True)
-    kind = kind or next((task for task in TASKS.values() if task.recognises(table)), None)
+    refuse_embedding_pairs(table, settings)
+    kind = kind or next((task for task in TASKS.values() if task.recognises(table, settings)), None)
     kind = kind or task_named(kind_of_labels(table, choose_columns(table, settings, True).label))
-    return kind, kind.read(table, settings, labelled=True)
+    dataset = kind.read(table, settings, labelled=True)
+    check_plausible(kind.name, dataset, is_named=settings.task is not None)
+    return kind, dataset
 
 
 def read_for(
-    kind: type[Task], source: Source, settings: ReadSettings, remembered: Mapping[str, Any]
+    kind: type[Task],
+    source: Source,
+    settings: ReadSettings,
+    remembered: Mapping[str, Any],
+    conventions: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Reads a labelled file for a model, through its remembered columns where they are there."""
-    table = next(_open_for(kind, source, settings, remembered, labelled=True).parts())
+    """Reads a labelled file for a model, by the columns and conventions of its training file."""
+    recalled = {k: v for k, v in (conventions or {}).items() if getattr(settings, k, v) is None}
+    settings = replace(settings, task=kind.name, **recalled)
+    table = read_table(source, settings, True, _names(remembered))
     dataset = kind.read(table, _with_columns(settings, remembered, table), labelled=True)
     dataset.require_labels()
     dataset.require_usable_rows(settings.skip_bad_rows)
+    check_plausible(kind.name, dataset, is_named=True)
     _describe(dataset, len(dataset.records), kind)
     return dataset
+
+
+def _names(remembered: Mapping[str, Any]) -> list[str]:
+    return [str(name) for columns in remembered.values() for name in as_list(columns)]
 
 
 class Unlabelled:
@@ -92,7 +108,9 @@ class Unlabelled:
         remembered: Mapping[str, Any],
     ) -> None:
         self._kind = kind
-        self.table = _open_for(kind, source, settings, remembered, labelled=False)
+        self.table = open_table(
+            source, replace(settings, task=kind.name), False, _names(remembered)
+        )
         first = next(self.table.parts(_PART_ROWS))
         settings = _with_columns(settings, remembered, first)
         self._first = kind.read(first, settings, labelled=False)
@@ -124,17 +142,6 @@ class Unlabelled:
             raise InputError(f"{whole.source} has no usable rows. Check that it is the right file.")
         if len(self.table.columns) > 1 and (count > 1 or whole.source != IN_MEMORY):
             _describe(whole, count, self._kind)
-
-
-def _open_for(
-    kind: type[Task],
-    source: Source,
-    settings: ReadSettings,
-    remembered: Mapping[str, Any],
-    labelled: bool,
-) -> OpenTable:
-    names = [str(name) for columns in remembered.values() for name in as_list(columns)]
-    return open_table(source, replace(settings, task=kind.name), labelled, names)
 
 
 def _with_columns(

@@ -6,24 +6,29 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from bertie.errors import InputError, ModelError, listed
-from bertie.files import read_json_object, staged_folder, write_json
+from bertie.errors import InputError, ModelError, counted, listed
+from bertie.files import read_json, read_json_object, staged_folder, write_json
 from bertie.folders.config import EncoderConfig
 from bertie.folders.hub import (
     ONNX_FILE,
+    POOLING_FILES,
     SCOPE_FILE,
     SENTENCE_FILES,
     TOKENIZER_FILES,
     WEIGHT_FILES,
     Location,
+    full_name,
 )
 from bertie.folders.tokenizer import Tokenizer
 from bertie.folders.weights import POOLER, Tensors, read_weights, write_weights
+from bertie.notes import note
 
 FORMAT_VERSION = 1
+RUN_NAME, RUN_FORMAT_VERSION = "run.json", 1
 # The `model_type` of models that transformers would compute differently, so that it refuses them.
 OWN_MODEL_TYPE = "bertie"
 REPORT_NAME, CARD_NAMES = "report.html", ("README.md", "MODEL_CARD.md")
@@ -41,12 +46,18 @@ _MODEL_FILES = (
 class ModelFolder:
     """A model's config and tokeniser, checked. The weights are read only on request."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self._location = Location(model)
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        subfolder: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        self._location = Location(full_name(model, subfolder, revision))
         self.name = self._location.name
         self.path = self._location.path
         if not (self.path / "config.json").exists():
             raise ModelError(f"{self.name} has no config.json. Name the folder that holds it.")
+        self._stamp = _stamp(self.path)
         self.stored = read_json_object(self.path / "config.json")
         _refuse_other_models(self.stored, self.name)
         self.own: dict[str, Any] = self.stored.get("bertie", {})
@@ -57,6 +68,7 @@ class ModelFolder:
             )
         self.config = EncoderConfig.from_json(self.stored)
         self._left_out: tuple[str, ...] = ()  # prefixes of tensors
+        self._reported_unused = False
         self.tokenizer = Tokenizer.from_folder(self.path, self.name)
         if self.tokenizer.size > self.config.vocab_size:
             raise ModelError(
@@ -86,7 +98,42 @@ class ModelFolder:
         return self.own.get("export")
 
     def onnx_file(self) -> Path:
+        self._require_unchanged()
         return self._location.fetch_weights() / ONNX_FILE
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether another model has been written to the folder since this one was opened."""
+        return _stamp(self.path) != self._stamp
+
+    def _require_unchanged(self) -> None:
+        if self.has_changed:
+            raise ModelError(
+                f"{self.name} has been overwritten since it was loaded. Load it again."
+            )
+
+    @property
+    def longest_text(self) -> int:
+        """In tokens: its positions, or a sentence-transformers model's own lower limit."""
+        positions = self.config.max_position_embeddings
+        if not (self.path / "modules.json").exists():
+            return positions
+        stated = read_json_object(self.path / "sentence_bert_config.json").get("max_seq_length")
+        usual = read_json_object(self.path / "tokenizer_config.json").get("model_max_length")
+        return int(min(stated or usual or 512, positions))
+
+    @cached_property
+    def sentence_files(self) -> dict[str, bytes]:
+        """What makes it a sentence-transformers model, for a model that is trained from it."""
+        if not (self.path / "modules.json").exists():
+            return {}
+        kinds = {
+            module["type"].rpartition(".")[2] for module in read_json(self.path / "modules.json")
+        }
+        if not kinds <= {"Transformer", "Pooling", "Normalize"}:
+            return {}  # the others have weights of their own, which training would leave behind
+        paths = [p for name in (*SENTENCE_FILES, POOLING_FILES) for p in self.path.glob(name)]
+        return {path.relative_to(self.path).as_posix(): path.read_bytes() for path in paths}
 
     def tensors(self, mapped: bool = False) -> Tensors:
         if self.exported:
@@ -94,7 +141,14 @@ class ModelFolder:
                 f"{self.name} is an export, which only predicts. Use the model that it was made "
                 f"from."
             )
-        tensors = read_weights(self._location.fetch_weights(), mapped)
+        tensors, unused = read_weights(self._location.fetch_weights(), mapped)
+        self._require_unchanged()
+        if unused and not self._reported_unused:
+            self._reported_unused = True
+            note(
+                f"{self.name} has {counted(len(unused), 'tensor')} that bertie does not use: "
+                f"{listed(unused, 6)}."
+            )
         return {name: x for name, x in tensors.items() if not name.startswith(self._left_out)}
 
     @property
@@ -115,6 +169,14 @@ class ModelFolder:
         bare.stored, bare.own = {}, {"embedder": self.is_embedder}
         bare._left_out = (f"encoder.layers.{depth}.", POOLER, "heads.")
         return bare
+
+
+def _stamp(folder: Path) -> tuple[int, ...] | None:
+    try:
+        config = (folder / "config.json").stat()
+    except OSError:
+        return None
+    return config.st_ino, config.st_mtime_ns, config.st_size
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
@@ -147,18 +209,24 @@ def _refuse_other_models(stored: Mapping[str, Any], name: str) -> None:
 
 
 def claim_folder(out: Path, overwrite: bool, also: Sequence[str] = ()) -> None:
-    """Fails, before any work is done, if a model could not or must not be written to `out`."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. Give --out the name of a folder.")
+    """Fails, before any work is done, if a model in `out` would replace anything unasked."""
     present = [name for name in (*also, *_MODEL_FILES) if (out / name).exists()]
     if present and not overwrite:
         raise InputError(
             f"{out} already holds {listed(present, 3)}. Choose another --out, or "
             "replace it with --overwrite."
         )
-    existing = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot make a folder in {existing}. Choose another --out.")
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """The record of the run that trained a model. Empty if it has none."""
+    record = read_json_object(folder / RUN_NAME)
+    if isinstance(record.get("format"), int) and record["format"] > RUN_FORMAT_VERSION:
+        raise InputError(
+            f"{folder / RUN_NAME} has format {record['format']}, and this bertie reads up to "
+            f"{RUN_FORMAT_VERSION}. Upgrade bertie."
+        )
+    return record
 
 
 def write_folder(
@@ -167,6 +235,7 @@ def write_folder(
     task_config: Mapping[str, Any],
     tokenizer: Tokenizer,
     tensors: Tensors,
+    more_files: Mapping[str, bytes] | None = None,
 ) -> None:
     """Writes a model. One already there is untouched until the new one is whole on disk."""
     stored = {"model_type": "bert", **config.to_json(), "dtype": "float32", **task_config}
@@ -177,6 +246,9 @@ def write_folder(
     with staged_model(out) as staging:
         write_json(staging / "config.json", stored)
         write_weights(staging, tensors)
+        for name, content in (more_files or {}).items():
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_bytes(content)
         for path in staging.glob("*.safetensors"):
             shutil.copymode(staging / "config.json", path)  # safetensors makes its files private
         # transformers cuts texts at the tokeniser's limit, so it gets ours only if we cut too.
@@ -190,7 +262,7 @@ def staged_model(out: Path) -> AbstractContextManager[Path]:
     replaced = list(_MODEL_FILES)
     if (out / "config.json").exists():
         # These describe the model that is there, and would mislead beside another.
-        replaced += ["run.json", REPORT_NAME, *(n for n in CARD_NAMES if is_our_card(out / n))]
+        replaced += [RUN_NAME, REPORT_NAME, *(n for n in CARD_NAMES if is_our_card(out / n))]
     return staged_folder(out, replaced)
 
 

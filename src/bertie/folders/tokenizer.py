@@ -26,6 +26,7 @@ SPECIAL_TOKENS = {
     "mask_token": "[MASK]",
 }
 _BERT_CLASSES = re.compile(r"(Bert|DistilBert|Electra|MobileBert)Tokenizer(Fast)?")
+_OWN_SPLITTERS = re.compile("BertJapanese|RoFormer|Phobert|Bertweet|KoBert")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -64,17 +65,13 @@ class Tokenizer:
         full = read_json_object(folder / "tokenizer.json")
         model, normalizer = full.get("model", {}), full.get("normalizer") or {}
         is_wordpiece = isinstance(model.get("vocab"), dict) and "merges" not in model
+        _refuse_other_splitters(folder, stored, name)
         if full and not (is_wordpiece and normalizer.get("type") == "BertNormalizer"):
             try:
                 backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
             except Exception as error:  # tokenizers raises the base class
                 raise ModelError(f"{name}: tokenizer.json cannot be read ({error}).") from error
             return cls(backend, options | {"tokenizer_class": "PreTrainedTokenizerFast"})
-        if not full and not _BERT_CLASSES.fullmatch(stored.get("tokenizer_class", "BertTokenizer")):
-            raise ModelError(
-                f"{name} needs {stored['tokenizer_class']}, which bertie does not have. "
-                "Use a model with a WordPiece vocabulary or a tokenizer.json."
-            )
 
         vocabulary = model["vocab"] if full else _read_vocabulary(folder, name)
         lowercase = stored.get("do_lower_case", normalizer.get("lowercase", lowercase))
@@ -169,6 +166,21 @@ def wordpiece(
 def encodable(text: str) -> str:
     # Half a surrogate pair, as from a cut emoji in JSON, is not UTF-8. One for one keeps offsets.
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def _refuse_other_splitters(folder: Path, stored: Mapping[str, Any], name: str) -> None:
+    """A tokenizer.json says all that most classes do, but not how MeCab and its like split."""
+    in_config = read_json_object(folder / "config.json").get("tokenizer_class")
+    wanted = stored.get("tokenizer_class") or in_config or "BertTokenizer"
+    splitter = stored.get("word_tokenizer_type", "basic")
+    is_described = (folder / "tokenizer.json").exists() and not _OWN_SPLITTERS.match(wanted)
+    if splitter != "basic" or not (is_described or _BERT_CLASSES.fullmatch(wanted)):
+        raise ModelError(
+            f"{name} needs {wanted}, which bertie does not have. Use a model with BERT's own "
+            "WordPiece tokeniser, such as 'multilingual'."
+        )
+    if stored.get("do_basic_tokenize") is False and not (folder / "tokenizer.json").exists():
+        raise ModelError(f"{name} sets do_basic_tokenize to false, which bertie cannot honour.")
 
 
 def _content(token: str | dict[str, str] | None) -> str | None:

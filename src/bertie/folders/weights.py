@@ -18,6 +18,7 @@ from bertie.folders.hub import SCOPE_FILE, WEIGHT_FILES
 
 Tensors = dict[str, Array]
 POOLER = "encoder.pooler."
+_CAN_REPLACE_MAPPED = os.name == "posix"  # Windows cannot replace a file that is mapped
 
 # Our module's name, and transformers' name for the same one. `{}` is a layer's number.
 NAMES = {
@@ -74,12 +75,13 @@ def _translate(name: str, table: Mapping[str, str]) -> str | None:
     return found and f"{found.format(*_LAYER_NUMBER.findall(module))}.{leaf}"
 
 
-def read_weights(folder: Path, mapped: bool = False) -> Tensors:
-    """Every tensor that we know, in float32, under our names.
+def read_weights(folder: Path, mapped: bool = False) -> tuple[Tensors, list[str]]:
+    """Every tensor that we know, in float32 and under our names, and the names of the others.
 
     If `mapped`, they may be read-only views of the file, for a caller that makes its own copy.
     """
     tensors: Tensors = {}
+    unused = []
     for path in (*_weight_files(folder), *folder.glob(SCOPE_FILE)):
         try:
             stored = (
@@ -93,7 +95,9 @@ def read_weights(folder: Path, mapped: bool = False) -> Tensors:
                 if "float" not in tensor.dtype.name:
                     raise ModelError(f"{path} is quantised. Use the model's float weights.")
                 tensors[ours] = tensor.astype(np.float32, copy=False)
-    return tensors
+            elif not name.endswith(("position_ids", "token_type_ids")):  # mere counters
+                unused.append(name)
+    return tensors, unused
 
 
 def write_weights(folder: Path, tensors: Mapping[str, Array]) -> None:
@@ -143,8 +147,7 @@ def _read_safetensors(path: Path, mapped: bool) -> Tensors:
     import ml_dtypes  # noqa: F401 (it teaches NumPy bfloat16)
 
     with safetensors.safe_open(path, "np") as file:  # which also checks the header
-        # Windows cannot replace a file that is mapped.
-        views = _views(path) if mapped and os.name == "posix" else {}
+        views = _views(path) if mapped and _CAN_REPLACE_MAPPED else {}
         names = sorted(file.keys())
         return {name: views[name] if name in views else file.get_tensor(name) for name in names}
 

@@ -2,25 +2,37 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby, pairwise
 
 from bertie.errors import Problem, counted
 from bertie.tables.columns import KNOWN_NAMES
 from bertie.tables.records import Row, Table, column_key
+from bertie.tables.tags import OUTSIDE, are_entity_tags, is_entity_tag
 
+CONLL = "CoNLL columns"
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _DOCUMENT_START = "-DOCSTART-"
-_ENTITY_TAG = re.compile(r"O|[BIESLU]-.+")
-_SAMPLE_LINES = 2000
+_WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")  # also CoNLL-U's ranges and empty nodes
+
+Sentence = list[tuple[int, list[str]]]  # each word's line and fields
 
 
 def _fields(line: str) -> list[str]:
     # Only tabs and plain spaces separate: a no-break or zero-width space can be a word.
-    line = line.strip(" \t")
     if not line.strip():
         return []
-    return re.split(r" *\t[ \t]*", line) if "\t" in line else re.split(" +", line)
+    fields = re.split(r" *\t[ \t]*" if "\t" in line else " +", line.strip(" \t"))
+    is_blank_word = line[0] in " \t" and len(fields) == 1 and is_entity_tag(fields[0])
+    return [" ", *fields] if is_blank_word else fields
+
+
+def starts_with_header(text: str) -> bool:
+    """True for a table with named columns, which is read as one."""
+    first = _fields(text.lstrip().partition("\n")[0])
+    known = [column_key(name) in KNOWN_NAMES for name in first]
+    return len(known) > 1 and (all(known) or (sum(known) > 1 and "\t" in text[:200]))
 
 
 def looks_like_conll(text: str) -> bool:
@@ -28,48 +40,93 @@ def looks_like_conll(text: str) -> bool:
     words = [fields for fields in lines if fields and not fields[0].startswith("#")]
     if any(fields[0] == _DOCUMENT_START for fields in words):
         return True
-    if not words or all(column_key(field) in KNOWN_NAMES for field in words[0]):
+    if not words or starts_with_header(text) or all(column_key(f) in KNOWN_NAMES for f in words[0]):
         return False
     width, count = Counter(map(len, words)).most_common(1)[0]
     one_word = sum(" " not in fields[0] for fields in words)
     if width < 2 or min(count, one_word) < 0.8 * len(words):
         return False
-    tags = [fields[-1] for fields in words]
-    if sum(bool(_ENTITY_TAG.fullmatch(tag)) for tag in tags) >= 0.8 * len(tags):
+    columns = list(zip(*(fields for fields in words if len(fields) == width), strict=True))
+    if any(map(are_entity_tags, columns[1:])) or set(columns[-1]) == {OUTSIDE}:
         return True
     sentences = sum(filled for filled, _ in groupby(lines, bool))
-    return 1 < sentences <= len(words) / 2 and len(set(tags)) < len(tags)
+    return 1 < sentences <= len(words) / 2 and len(set(columns[-1])) < len(words)
 
 
 def read_conll(text_lines: Iterable[str], source: str) -> Table:
     """A row for each sentence. Its cells are lists, one for each column, then its document."""
     lines = [_fields(line) for line in text_lines]
-    widths = Counter(len(f) for f in lines if f and f[0] not in ("#", _DOCUMENT_START))
-    width = widths.most_common(1)[0][0] if widths else 1
+    words = [f for f in lines if f and not f[0].startswith(("#", _DOCUMENT_START))]
+    width = Counter(map(len, words)).most_common(1)[0][0] if words else 1
+    is_numbered = width > 2 and _counts_up([fields[0] for fields in words])
+    table = Table(source, [], [], format=CONLL)
+    for document, sentence in _sentences(lines, width, is_numbered):
+        if odd := [(line, len(fields)) for line, fields in sentence if len(fields) != width]:
+            fault = f"has {counted(odd[0][1], 'column')}, not {width}"
+            table.problems.append(Problem(odd[0][0], fault))
+        else:
+            columns = zip(*(fields for _, fields in sentence), strict=True)
+            table.rows.append(Row(sentence[0][0], [*map(list, columns), str(document)]))
     names = [str(number) for number in range(1, width + 1)]
-    # CoNLL-U has ten columns: the word's number, the word, its lemma, its part of speech...
-    universal = width == 10 and next(f for f in lines if len(f) == 10)[0][:1] == "1"
-    word_column, tag_column = (1, 3) if universal else (0, -1)
-    names[tag_column], names[word_column] = "tags", "words"
+    names[_tag_column(table.rows, width, is_numbered)] = "tags"
+    names[1 if is_numbered else 0] = "words"
+    return replace(table, columns=[*names, "document"])
 
-    table = Table(source, [*names, "document"], [])
+
+def _counts_up(firsts: list[str]) -> bool:
+    """Whether the first column numbers the words."""
+    numbers = [
+        int(first) for first in firsts if first.isascii() and first.isdecimal() and len(first) < 9
+    ]
+    in_step = sum(after in (0, 1, before + 1) for before, after in pairwise(numbers))
+    is_number = sum(bool(_WORD_NUMBER.fullmatch(first)) for first in firsts)
+    return is_number >= 0.9 * len(firsts) and in_step >= 0.9 * (len(numbers) - 1) > 0
+
+
+def _sentences(
+    lines: list[list[str]], width: int, is_numbered: bool
+) -> Iterator[tuple[int, Sentence]]:
+    """Each sentence with the number of its document, without comments and blank words."""
     document = 0
-    sentence: list[tuple[int, list[str]]] = []
+    sentence: Sentence = []
     for line, fields in enumerate([*lines, []], 1):
         starts_document = fields[:1] == [_DOCUMENT_START] or fields[:2] == ["#", "newdoc"]
-        if fields and not starts_document:
+        if not fields or starts_document:
+            if sentence:
+                yield document, sentence
+            document, sentence = document + starts_document, []
+        elif is_numbered:
+            is_aside = fields[0][0] == "#" or re.fullmatch(r"\d+[-.]\d+", fields[0])
+            is_blank_word = len(fields) == width - 1 and is_entity_tag(fields[1]) and width < 10
+            if not (is_aside or is_blank_word):
+                sentence.append((line, fields))
+        else:
+            # Here a word may start with #, but then it has the columns of a word.
             is_comment = (
                 fields[0][0] == "#" and not sentence and (len(fields) != width or "=" in fields)
             )
-            if not is_comment and not (universal and not fields[0].isdecimal()):
+            if not is_comment and fields[0] != " ":
                 sentence.append((line, fields))
-            continue
-        if odd := [(number, len(found)) for number, found in sentence if len(found) != width]:
-            fault = f"has {counted(odd[0][1], 'column')}, not {width}"
-            table.problems.append(Problem(odd[0][0], fault))
-        elif sentence:
-            columns = zip(*(found for _, found in sentence), strict=True)
-            table.rows.append(Row(sentence[0][0], [*map(list, columns), str(document)]))
-        sentence = []
-        document += starts_document
-    return table
+
+
+def _tag_column(rows: list[Row], width: int, is_numbered: bool) -> int:
+    """The last column of entity tags, or else the last of all, or CoNLL-U's part of speech."""
+    columns = [[tag for row in rows for tag in row.cells[index]] for index in range(width)]
+    tagged = [i for i in range(2 if is_numbered else 1, width) if are_entity_tags(columns[i])]
+    if not tagged:
+        return 3 if is_numbered and width == 10 else -1
+    if not is_numbered:
+        return -1 if set(columns[-1]) == {OUTSIDE} else tagged[-1]
+    # GermEval and its kin list the outer entities first, and then those nested in them.
+    while len(tagged) > 1 and _is_nested(columns[tagged[-1]], columns[tagged[-2]]):
+        tagged.pop()
+    return tagged[-1]
+
+
+def _is_nested(inner: list[str], outer: list[str]) -> bool:
+    around = [b for a, b in zip(inner, outer, strict=True) if a != OUTSIDE]
+    is_chunked = outer.count(OUTSIDE) < len(outer) / 3  # phrases cover nearly every word
+    return not is_chunked and around.count(OUTSIDE) <= len(around) / 20
+
+
+_SAMPLE_LINES = 2000

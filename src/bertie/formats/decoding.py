@@ -92,6 +92,12 @@ class InputFile:
     def text(self) -> str:
         return "\n".join(self.lines(sys.maxsize - 2))
 
+    def exact_text(self) -> str:
+        """The text with its own line ends, for offsets that count them."""
+        self.text()  # which refuses bad bytes by their line
+        with self.open_bytes() as file:
+            return file.read().decode(self.encoding).removeprefix("\ufeff")
+
     @cached_property
     def head(self) -> str:
         """The start of the text, for telling its format."""

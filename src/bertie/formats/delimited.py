@@ -4,12 +4,14 @@ import csv
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 from bertie.formats.decoding import InputFile
 from bertie.notes import warn
 from bertie.settings import ReadSettings
 from bertie.tables.cells import SAMPLE_ROWS, has_names, is_filled, table_of_cells, usual_width
+from bertie.tables.columns import REVIEW_COLUMNS
 from bertie.tables.limits import LONGEST_RECORD, too_long
 from bertie.tables.records import OpenTable, Row, column_key
 
@@ -17,6 +19,8 @@ from bertie.tables.records import OpenTable, Row, column_key
 _DELIMITERS = "\t;|,"
 _MOST_LOOSE_QUOTES = 200  # bounds the time that one broken line can take
 _MOST_WARNINGS = 5
+_DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
+_GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
 
 
@@ -43,12 +47,30 @@ def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[st
                 "joins them, but they look like rows of their own. If they are, remove the mark."
             )
 
-    def rows() -> Iterator[Row]:
-        if literal:
-            return split_literally(lines(), delimiter)
-        return _split_quoted(lines(), delimiter, file.name, padded, on_joined_rows)
+    is_ours = _is_our_own(sample[0] if sample else "", delimiter)
 
-    return table_of_cells(file.name, rows, settings.header, names, delimiter)
+    def rows() -> Iterator[Row]:
+        found = (
+            split_literally(lines(), delimiter)
+            if literal
+            else _split_quoted(lines(), delimiter, file.name, padded, on_joined_rows)
+        )
+        return (
+            (Row(n, [_GUARD.sub("", cell) for cell in cells]) for n, cells in found)
+            if is_ours
+            else found
+        )
+
+    table = table_of_cells(file.name, rows, settings.header, names, delimiter)
+    return replace(
+        table, format=f"text separated by {_DELIMITER_NAMES.get(delimiter, repr(delimiter))}"
+    )
+
+
+def _is_our_own(header: str, delimiter: str) -> bool:
+    """`predict` and `review` put an apostrophe before a formula, which is no part of the text."""
+    names = {name.strip('"').rpartition("predicted_")[2] for name in header.split(delimiter)}
+    return names >= {"truncated", "empty"} or names >= set(REVIEW_COLUMNS)
 
 
 def split_literally(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
@@ -86,6 +108,7 @@ def _split_quoted(
     remaining, number = iter(lines), 1
     put_back: deque[str] = deque()
     taken: list[str] = []  # the lines of the record being read
+    last_cells: set[str] = set()
 
     def feed() -> Iterator[str]:
         size = 0
@@ -104,7 +127,12 @@ def _split_quoted(
                 if len(taken) > 1 and delimiter == "\t" and _are_rows(taken, len(cells)):
                     raise csv.Error
                 if len(taken) > 1 and _resemble_rows(taken, cells, delimiter):
+                    tail = taken[0].rpartition(delimiter)[2]
+                    if len(tail) > 1 and tail in last_cells:  # it ends as earlier rows do
+                        raise csv.Error
                     on_joined_rows(number, number + len(taken) - 1)
+                if number <= SAMPLE_ROWS:
+                    last_cells.update(cells[-1:])
                 yield Row(number, cells)
                 number += len(taken)
                 taken.clear()
@@ -122,10 +150,10 @@ def _are_rows(lines: list[str], width: int) -> bool:
 
 
 def _resemble_rows(lines: list[str], cells: list[str], delimiter: str) -> bool:
+    """Lines of prose may well have commas, but a space follows those."""
+    tight = [len(re.findall(f"{re.escape(delimiter)}(?! )", line)) for line in lines]
     whole = sum(line.count(delimiter) == len(cells) - 1 for line in lines) >= 0.8 * len(lines)
-    # A few lines of prose may well have a comma each, but a space follows those.
-    tight = all(delimiter + " " not in line for line in lines)
-    return len(cells) > 1 and whole and (len(lines) > 3 or tight)
+    return len(cells) > 1 and (set(tight) == {len(cells) - 1} or (whole and len(lines) > 3))
 
 
 def _split_broken(line: str, delimiter: str) -> list[str]:

@@ -44,7 +44,7 @@ def table_of_list(source: str, values: Iterable[Any]) -> OpenTable:
 def is_json_lines(head: str, suffix: str) -> bool:
     """Whether a JSON file has an object on each line, whatever its name says."""
     first, _, rest = head.strip().partition("\n")
-    if first.startswith("[") or first.strip() == "{":
+    if first.strip() == "{" or (first.startswith("[") and not re.match(r'\[\s*"', first)):
         return False
     return suffix in (".jsonl", ".ndjson") or bool(re.search(r"^\{.*\}\s*$", rest, re.MULTILINE))
 

@@ -3,6 +3,7 @@
 import csv
 import datetime
 import math
+import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -16,10 +17,12 @@ from bertie.folders.tokenizer import encodable
 from bertie.formats.sources import JSON_SUFFIXES
 from bertie.formats.writing import to_json, write_objects
 from bertie.notes import note
+from bertie.tables.limits import MOST_COLUMNS
 from bertie.tables.numbers import looks_numeric
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _SHEET_ROWS, _SHEET_CELL, _SHEET_DIGITS = 1_048_576, 32_767, 15
+_FORMULA = re.compile(r"'*\s*[=+\-@]")  # also after apostrophes, so that the guard can be undone
 _ROW_GROUP_CHARACTERS = 2**21
 _TIME_FORMATS = {
     datetime.datetime: "yyyy-mm-dd hh:mm:ss",
@@ -58,6 +61,7 @@ class Survey:
         ]
 
     def check_fits(self, out: Path) -> None:
+        """Refuses a workbook that could not hold the rows, before any work is done."""
         if out.suffix.lower() == ".xlsx" and (
             self.rows >= _SHEET_ROWS or self._longest_cell > _SHEET_CELL
         ):
@@ -91,7 +95,7 @@ def _write_delimited(path: Path, names: list[str], rows: Cells, delimiter: str) 
     def cell(value: Any) -> str:
         nonlocal guarded
         text = _as_text(value)
-        if text.lstrip().startswith(("=", "+", "-", "@")) and not looks_numeric(text):
+        if _FORMULA.match(text) and not looks_numeric(text):
             guarded += 1
             return "'" + text
         return text
@@ -104,11 +108,14 @@ def _write_delimited(path: Path, names: list[str], rows: Cells, delimiter: str) 
     if guarded:
         note(
             f"Put an apostrophe before {counted(guarded, 'cell')} that a spreadsheet would run as "
-            "a formula. The other formats, such as .xlsx, need none."
+            "a formula. Offsets count without it, and bertie reads the file back without it. The "
+            "other formats, such as .xlsx, need none."
         )
 
 
 def _write_workbook(path: Path, names: list[str], rows: Cells) -> None:
+    if len(names) > MOST_COLUMNS:
+        raise _too_big_for_a_sheet()
     import xlsxwriter
     from xlsxwriter.exceptions import FileCreateError
 
@@ -174,13 +181,23 @@ def _write_parquet(path: Path, names: list[str], rows: Cells, kinds: list[type],
                 [v if kind is not None or v is None else _as_text(v) for v in column]
                 for column, kind in zip(zip(*group, strict=True), types, strict=True)
             ]
-            writer.write_batch(pyarrow.record_batch(columns, schema=schema))
+            writer.write_batch(
+                pyarrow.record_batch(list(map(_typed, columns, schema)), schema=schema)
+            )
+
+
+def _typed(values: list[Any], field: Any) -> Any:
+    import pyarrow
+
+    if pyarrow.types.is_timestamp(field.type) and any(isinstance(v, str) for v in values):
+        return pyarrow.array([v and str(v) for v in values]).cast(field.type)  # nanoseconds
+    return pyarrow.array(values, field.type)
 
 
 def _too_big_for_a_sheet() -> InputError:
     return InputError(
-        f"A sheet holds {_SHEET_ROWS:,} rows and {_SHEET_CELL:,} characters a cell, and these "
-        "rows need more. Give --out a .csv, .jsonl or .parquet name."
+        f"A sheet holds {_SHEET_ROWS:,} rows, {MOST_COLUMNS:,} columns and {_SHEET_CELL:,} "
+        "characters a cell, and these rows need more. Give --out a .csv, .jsonl or .parquet name."
     )
 
 

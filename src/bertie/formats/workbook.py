@@ -1,7 +1,11 @@
 """Workbooks: xlsx, xls and ods."""
 
 import io
+import re
+import zipfile
+import zlib
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import islice
 
 from bertie.errors import InputError, listed, suggestion
@@ -11,12 +15,16 @@ from bertie.settings import Column, ReadSettings
 from bertie.tables.cells import has_names, is_filled, table_of_cells
 from bertie.tables.records import OpenTable, Row, column_key
 
+_FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)(\d+)"[^>]*(?<!/)><(?!/)')
+_MOST_EMPTY_CELLS = 2_000_000
+
 
 def open_workbook(file: InputFile, settings: ReadSettings, names: Collection[str]) -> OpenTable:
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     with file.open_bytes() as content:
         stored = io.BytesIO(content.read())
+    _refuse_far_off_cells(stored, file.name)
     try:
         book = CalamineWorkbook.from_filelike(stored)
         listing = [sheet for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
@@ -50,6 +58,32 @@ def open_workbook(file: InputFile, settings: ReadSettings, names: Collection[str
     if len(filled) > 1:
         note(f"{file.name}: reading the sheet {tables[0]!r}. To read another, use --sheet.")
     return table_of_cells(file.name, lambda: rows_of(tables[0]), settings.header, names)
+
+
+def _refuse_far_off_cells(stored: io.BytesIO, source: str) -> None:
+    """The reader fills in every cell up to the last, which one stray cell can make billions."""
+    far = ""
+    with (
+        suppress(zipfile.BadZipFile, zlib.error, OSError, ValueError, RuntimeError, EOFError),
+        zipfile.ZipFile(stored) as book,
+    ):
+        for name in book.namelist():
+            cells = _FILLED_CELL.findall(book.read(name)) if "worksheets/" in name else []
+            if not cells:
+                continue
+            right = max(cells, key=lambda cell: (len(cell[0]), cell[0]))
+            rows, width = (
+                int(cells[-1][1]),
+                sum((c - 64) * 26**n for n, c in enumerate(right[0][::-1])),
+            )
+            if rows * width - 20 * len(cells) > _MOST_EMPTY_CELLS:
+                far = " and ".join(dict.fromkeys(b"".join(c).decode() for c in (right, cells[-1])))
+    stored.seek(0)
+    if far:
+        raise InputError(
+            f"{source} has a sheet whose cells reach as far as {far}, with almost nothing in "
+            "between. Clear what lies outside the table, or save the table as CSV."
+        )
 
 
 def _sheet_named(sheet: Column, names: list[str], source: str) -> str:

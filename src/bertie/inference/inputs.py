@@ -9,7 +9,7 @@ from bertie.datasets.reading import Unlabelled
 from bertie.errors import InputError
 from bertie.formats.sources import Source
 from bertie.settings import ReadSettings
-from bertie.tables.records import OpenTable, Record
+from bertie.tables.records import OpenTable, Record, is_empty
 from bertie.tasks.base import Task
 
 
@@ -69,7 +69,7 @@ class Inputs:
             if isinstance(value, Mapping):
                 records += [record for record, _ in from_table([value]).checked_rows()]
             else:
-                records.append(self._record(value))
+                records.append(self._record("" if many and _is_missing(value) else value))
         for line, record in enumerate(records, 1):
             record.line = line
         return Listed(records)
@@ -84,3 +84,10 @@ class Inputs:
             f"Cannot read {value!r:.80}. An input is a text, a tuple of two texts, or a dict of "
             "named fields; many inputs go in a list."
         )
+
+
+def _is_missing(value: Any) -> bool:
+    """None, NaN or pandas' own marks, which a column of texts has for an empty cell."""
+    return type(value).__name__ in ("NAType", "NaTType") or (
+        not isinstance(value, str) and is_empty(value)
+    )

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bertie.datasets.reading import read_for, read_texts
 from bertie.errors import InputError
-from bertie.folders.folder import ModelFolder
+from bertie.folders.folder import ModelFolder, read_run
 from bertie.folders.weights import POOLER
 from bertie.formats.sources import JSON_SUFFIXES, Source
 from bertie.formats.writing import check_destination
@@ -52,11 +53,39 @@ class Model:
     """
 
     def __init__(self, model: PathLike, **settings: Any) -> None:
-        self._defaults = asdict(InferenceSettings.of(settings))
-        self._folder = ModelFolder(model)
-        self._trained = trained_task(self._folder)
-        self._runners = Runners(self._folder)
-        self.summary: dict[str, Any] | None = None  # what training measured
+        options = InferenceSettings.of(settings)
+        self._defaults = asdict(options)
+        self._summary: dict[str, Any] | None = None
+        self._open(ModelFolder(model, options.subfolder, options.revision))
+
+    def _open(self, folder: ModelFolder) -> None:
+        self._folder, self._trained, self._runners = folder, trained_task(folder), Runners(folder)
+
+    def _stay_whole(self) -> None:
+        """Until its weights are read, a model follows its folder. After that it keeps its own."""
+        if not self._runners.is_loaded and self._folder.has_changed:
+            self._open(ModelFolder(self._folder.path))
+            self._summary = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the model's name or folder, and not its weights."""
+        place = self.path.absolute() if Path(self.name).expanduser().is_dir() else self.name
+        return partial(Model, place, **self.settings), ()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that it was loaded with, and uses wherever a call gives no others."""
+        return {k: v for k, v in self._defaults.items() if k not in ("subfolder", "revision")}
+
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        """What training measured. None for a model that bertie did not train."""
+        self._stay_whole()
+        return self._summary or read_run(self.path).get("summary")
+
+    @summary.setter
+    def summary(self, summary: dict[str, Any] | None) -> None:
+        self._summary = summary
 
     def __repr__(self) -> str:
         return f"<bertie.Model {self._folder.name!r}, task {self.task}>"
@@ -73,18 +102,20 @@ class Model:
     @property
     def task(self) -> str | None:
         """None for a model that has not been fine-tuned."""
+        self._stay_whole()
         return None if self._trained is None else self._trained.name
 
     @property
     def labels(self) -> list[str]:
+        self._stay_whole()
         return [] if self._trained is None else list(self._trained.labels)
 
     def encoder(self) -> "Encoder":
         """A copy of the encoder as a plain `torch.nn.Module`, on the CPU and in eval mode."""
         from bertie.nn.network import Network
 
-        folder = self._folder
-        tensors = folder.tensors()
+        self._stay_whole()
+        folder, tensors = self._folder, self._runners.copied_weights()
         if POOLER + "weight" not in tensors:
             note(f"{folder.name} has no pooler, so the encoder's is newly initialised.")
         return Network.from_tensors(folder.config, (), tensors, folder.name).encoder.eval()
@@ -132,13 +163,16 @@ class Model:
         `out_of_scope` holds texts that fit no label. A model that is only pre-trained is scored on
         a corpus.
         """
+        self._stay_whole()
         if out_of_scope is not None and not isinstance(self._trained, Classify):
             raise InputError("--out-of-scope is for classifiers. Leave it out.")
         if self._trained is None:
             return self._evaluate_on_corpus(data, CorpusEvaluateSettings.of(self._merged(settings)))
         options = EvaluateSettings.of(self._merged(settings))
         task = apply_settings(self._trained_for(options), options, self._folder)
-        dataset = read_for(type(task), data, options, self._columns)
+        dataset = read_for(
+            type(task), data, options, self._columns, self._folder.own.get("conventions")
+        )
         task.check_records(dataset.records, dataset.source)
         task = task.for_scoring(dataset.records)
         strangers = read_texts(type(task), out_of_scope, options, self._columns)
@@ -166,6 +200,7 @@ class Model:
 
         With `details`, dicts that also hold the flags and the tokens.
         """
+        self._stay_whole()
         options = EmbedSettings.of(self._merged(settings))
         given, task = Inputs(inputs, input, pair), embedding_task(self._folder, options)
         original, width = options.format == "original", task.width(self._folder.config)
@@ -190,6 +225,7 @@ class Model:
     def _job(
         self, given: Inputs, settings: Mapping[str, Any], asks: bool, out: PathLike | None = None
     ) -> PredictionJob:
+        self._stay_whole()
         options = PredictSettings.of(self._merged(settings))
         task: Task
         if self._trained is None and (asks or given.choices):
@@ -212,6 +248,9 @@ class Model:
         return dict(self._folder.own.get("columns", {}))
 
     def _merged(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        for name in ("subfolder", "revision"):
+            if settings.get(name) not in (None, self._defaults[name]):
+                raise InputError(f"The model is already loaded. Give {name} to bertie.load.")
         return self._defaults | {
             name: value
             for name, value in settings.items()

@@ -14,6 +14,7 @@ from bertie.tasks import TASKS
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.features import Features
+from bertie.tasks.multilabel import Multilabel
 from bertie.tasks.pretrained import PRETRAINED_TASKS, has_mask
 
 AnyTask = TypeVar("AnyTask", bound=Task)
@@ -38,9 +39,10 @@ _OVERRIDES = (
 
 def trained_task(folder: ModelFolder) -> TrainableTask | None:
     """None for a model that has not been fine-tuned."""
-    if name := folder.own.get("task"):
-        if name not in TASKS:
-            raise ModelError(f"{folder.name} is for the task {name!r}. Upgrade bertie to run it.")
+    name = folder.own.get("task")
+    if name and name not in TASKS:
+        raise ModelError(f"{folder.name} is for the task {name!r}. Upgrade bertie to run it.")
+    if name and _is_still(TASKS[name], folder):
         own = folder.own
         if own.get("centroids") and not (folder.path / SCOPE_FILE).exists():
             warn(f"{folder.name} has lost its {SCOPE_FILE}, so no text is flagged out of scope.")
@@ -57,6 +59,24 @@ def trained_task(folder: ModelFolder) -> TrainableTask | None:
         raise ModelError(f"{folder.name} predicts several numbers at once, and bertie only one.")
     task = kinds[0].from_config(folder.labels, {})
     return replace(task, max_length=min(task.max_length, folder.config.max_position_embeddings))
+
+
+def _is_still(kind: type[TrainableTask], folder: ModelFolder) -> bool:
+    """transformers keeps our settings even when it saves the model with another head."""
+    for_each_label = folder.own.get("thresholds") or folder.own.get("class_weights")
+    return (
+        folder.architecture == kind.architecture
+        and (
+            kind.problem_type is None
+            or folder.stored.get("problem_type") in (None, kind.problem_type)
+        )
+        and (
+            kind.problem_type is None
+            or (kind.problem_type == "regression") == (len(folder.labels) == 1)
+            or kind is Multilabel
+        )
+        and (not for_each_label or len(for_each_label) == len(folder.labels))
+    )
 
 
 def pretrained_task(folder: ModelFolder, name: str | None, records: Sequence[Record]) -> Task:
@@ -81,13 +101,15 @@ def embedding_task(folder: ModelFolder, options: EmbedSettings) -> Embed:
         )
     kind = Features if pooling in ("none", "words") else Embed
     task = kind(
-        max_length=folder.config.max_position_embeddings,
+        max_length=folder.longest_text,
         pooling=pooling,
-        layers=tuple(options.layers or [-1]),
+        layers=tuple(options.layers or [-2 if folder.has_mean_layer else -1]),
         combine=options.combine,
     )
     if (folder.path / "modules.json").exists():
         task = task.as_sentence_model(folder.path, folder.name, original or bool(options.pooling))
+    if options.prompt_name is not None:
+        task = task.with_prompt(options.prompt_name)
     return apply_settings(task, options, folder)
 
 

@@ -1,5 +1,6 @@
 """Encode, batch, run, regroup, decode: the one path for validation, evaluation and prediction."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -7,9 +8,9 @@ from typing import Protocol, Self
 import numpy as np
 
 from bertie.batch import Array, Batch, TokenSequence
-from bertie.errors import NotFiniteError, counted
+from bertie.errors import BatchTooLargeError, NotFiniteError, counted
 from bertie.folders.tokenizer import Tokenizer
-from bertie.notes import warn
+from bertie.notes import note, warn
 from bertie.progress import Bar
 from bertie.scoring.metrics import Metrics
 from bertie.tables.records import Record
@@ -58,9 +59,19 @@ def run_sequences(
     """Runs batches of similar length, and keeps what `reduce(index, outputs)` makes of each."""
     order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
     results: dict[int, Arrays] = {}
-    for members in _batches(order, sequences, runner.token_budget):
+    waiting = deque(_batches(order, sequences, runner.token_budget))
+    while waiting:
+        members = waiting.popleft()
         batch = Batch.of_sequences([sequences[index] for index in members])
-        outputs = runner(batch)
+        try:
+            outputs = runner(batch)
+        except BatchTooLargeError:
+            if len(members) == 1:
+                raise
+            runner.token_budget = len(batch.ids) // 2
+            note(f"Out of memory: going on with at most {runner.token_budget:,} tokens at a time.")
+            waiting = deque(_batches(order[len(results) :], sequences, runner.token_budget))
+            continue
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise NotFiniteError("The model's outputs are not finite. Fetch or train it again.")
         edges = {name: batch.row_offsets[name].tolist() for name in outputs}

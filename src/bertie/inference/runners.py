@@ -30,9 +30,12 @@ class Runners:
         self._built: dict[Hashable, Runner] = {}
         self._lock = threading.RLock()
 
-    def __reduce__(self) -> tuple[type, tuple[ModelFolder]]:
-        """A copy builds its own runners, which cannot be pickled."""
-        return Runners, (self._folder,)
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._tensors or self._built)
+
+    def copied_weights(self) -> Tensors:
+        return {name: tensor.copy() for name, tensor in self._weights().items()}
 
     def predictor(self, task: Task, options: InferenceSettings) -> Predictor:
         runner = self.get(task.outputs(self._folder.config), options)
@@ -70,10 +73,13 @@ class Runners:
 
         from bertie.nn.device import pick_device
         from bertie.nn.network import Network
+        from bertie.nn.precision import checked_precision
         from bertie.nn.runner import TorchRunner
 
         device = pick_device(options.device)
-        network = Network.from_tensors(folder.config, outputs, folder.tensors(), folder.name)
+        if device.type != "cpu":
+            checked_precision("fp32", device)
+        network = Network.from_tensors(folder.config, outputs, self.copied_weights(), folder.name)
         return TorchRunner(network.to(device).eval())
 
     def _exported(self, outputs: Outputs, options: InferenceSettings) -> Runner:

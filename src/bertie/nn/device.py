@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import numpy as np
 import torch
 
 from bertie.errors import InputError
 from bertie.folders.config import EncoderConfig
+from bertie.notes import note
 
 # What training keeps for each token of each layer, in bytes per unit of hidden size.
 _ACTIVATION_BYTES = 80
@@ -22,13 +24,40 @@ def pick_device(name: str = "auto") -> torch.device:
         "cpu": 1,
     }
     available = [kind for kind, count in present.items() if count]
-    device = torch.device(available[0] if name == "auto" else name)
+    if name == "auto":
+        name = next(kind for kind in available if kind == "cpu" or _works(kind))
+    device = torch.device(name)
     if (device.index or 0) >= present[device.type]:
         raise InputError(
             f"This machine, or this build of torch, has no device {name!r}. "
             f"Use --device {' or '.join(available)}."
         )
     return device
+
+
+@cache
+def _works(kind: str) -> bool:
+    """A card may be too old or too new for this build of torch, which shows only on using it."""
+    try:
+        square = torch.ones(2, 2, device=kind)
+        float((square @ square).sum())
+    except (RuntimeError, AssertionError) as error:
+        cause = next(iter(str(error).splitlines()), "")
+        note(f"This build of torch cannot use the {kind} device ({cause}), so the CPU is used.")
+        return False
+    return True
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """MPS has no error of its own for it."""
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
+
+
+def free_cached_memory(device: torch.device) -> None:
+    if device.type == "mps":
+        torch.mps.empty_cache()
+    else:
+        torch.cuda.empty_cache()
 
 
 def token_budget(

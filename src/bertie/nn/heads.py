@@ -59,7 +59,9 @@ class Head(nn.Module):
             x = self.projection(x, encoder.embeddings.words.weight)
         elif self.projection is not None:
             x = self.projection(x)
-        return x if (output.scale, output.shift) == (1, 0) else x * output.scale + output.shift
+        if (output.scale, output.shift) == (1, 0):
+            return x
+        return x.float() * output.scale + output.shift  # half precision is too coarse for prices
 
 
 class LayerBlend(nn.Module):

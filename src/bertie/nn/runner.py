@@ -3,7 +3,8 @@
 import torch
 
 from bertie.batch import Array, Batch
-from bertie.nn.device import token_budget
+from bertie.errors import BatchTooLargeError
+from bertie.nn.device import free_cached_memory, is_out_of_memory, token_budget
 from bertie.nn.network import Network
 
 
@@ -17,5 +18,14 @@ class TorchRunner:
     def __call__(self, batch: Batch) -> dict[str, Array]:
         if self.network.training:
             self.network.eval()
-        with torch.inference_mode():
-            return {name: x.float().cpu().numpy() for name, x in self.network(batch).items()}
+        try:
+            with torch.inference_mode():
+                return {name: x.float().cpu().numpy() for name, x in self.network(batch).items()}
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        free_cached_memory(self.network.device)
+        raise BatchTooLargeError(
+            f"The device ran out of memory on {len(batch.ids):,} tokens. Use a lower --max-length, "
+            "a smaller model or --device cpu."
+        )

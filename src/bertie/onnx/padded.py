@@ -24,7 +24,11 @@ def output_names(output: Output) -> tuple[str, ...]:
 
 
 def write_padded(
-    writer: NetworkWriter, outputs: Sequence[Output], pooling: str = "", normalize: bool = False
+    writer: NetworkWriter,
+    outputs: Sequence[Output],
+    pooling: str = "",
+    normalize: bool = False,
+    dimensions: int | None = None,
 ) -> None:
     """Only pooled outputs come several at once. With `pooling`, there is a `sentence_embedding`."""
     output = outputs[0]
@@ -65,6 +69,8 @@ def write_padded(
     if pooling:
         vectors = _pooled(op, values, real, pooling)
         vectors = op("LpNormalization", vectors, axis=1) if normalize else vectors
+        if dimensions and dimensions < size:
+            vectors, size = op("Slice", vectors, [0], [dimensions], [1]), dimensions
         op.output("sentence_embedding", vectors, "batch", size)
 
 

@@ -1,5 +1,6 @@
 """A run's report and its model card."""
 
+import re
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -84,7 +85,12 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"figure": _figure, "duration": duration, "worded": title}
+    environment.filters |= {
+        "figure": _figure,
+        "duration": duration,
+        "worded": title,
+        "as_text": _as_markdown_text,
+    }
     return environment
 
 
@@ -94,3 +100,9 @@ def _figure(value: Any) -> str:
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     return "" if value is None else str(value)
+
+
+def _as_markdown_text(value: Any) -> str:
+    """A user's words with nothing in them that Markdown would turn into a link or a style."""
+    text = " ".join(_figure(value).split())
+    return re.sub(r"[\\`*\[\]|~$!@]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.", r"\\\g<0>", text)

@@ -8,7 +8,7 @@ from bertie.folders.tokenizer import Tokenizer
 from bertie.sequences.words import split_words
 from bertie.tables.records import Record
 
-_MOST_SPANS = 64  # a longer text loses several words at a time, which bounds the cost
+MOST_SPANS = 64  # a longer text loses several words at a time, which bounds the cost
 
 
 class Occlusion(NamedTuple):
@@ -23,7 +23,7 @@ def occlusions(record: Record, tokenizer: Tokenizer) -> list[Occlusion]:
         (words,) = split_words([Record(text)], tokenizer, compounds=True)
         spans = [span for span in words.offsets if any(map(str.isalnum, text[slice(*span)]))]
         spans = spans or words.offsets
-        step = max(math.ceil(len(spans) / _MOST_SPANS), 1)
+        step = max(math.ceil(len(spans) / MOST_SPANS), 1)
         for first in range(0, len(spans), step):
             start, end = spans[first][0], spans[first : first + step][-1][1]
             place: dict[str, Any] = {"text": text[start:end], "start": start, "end": end}

@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +18,11 @@ Offsets = list[tuple[int, int]]
 _COMPOUND = re.compile(
     r"\w+[-&_@]\w+|\w['\u2019]\w{3,}|\d+[.,:/]\d+|\w\.\w|\w+\.[a-z]+",
 )
+# Thai, Lao, Myanmar, Khmer, kana and Hangul. BERT already takes each Chinese character alone.
+_JOINED_UP = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u31f0-\u31ff\uac00-\ud7af\uff66-\uff9f]"
+)
+_UNSPACED = re.compile(f"{_JOINED_UP.pattern}|[\u2e80-\u9fff]")
 _INITIALS = re.compile(r"(\w\.){2,}")
 
 
@@ -28,9 +34,17 @@ class Words:
 
 
 def split_words(
-    records: Sequence[Record], tokenizer: Tokenizer, compounds: bool = False
+    records: Sequence[Record],
+    tokenizer: Tokenizer,
+    compounds: bool = False,
+    characters: bool = False,
 ) -> list[Words]:
-    """The words that each record's file gave, or else BERT's own, which end at punctuation."""
+    """The words that each record's file gave, or else BERT's own, which end at punctuation.
+
+    With `characters`, text in a script without spaces is split into single characters.
+    """
+    if characters:
+        records = [_in_characters(record, tokenizer) for record in records]
     given = [r.text[start:end] for r in records for start, end in r.words or ()]
     pieces_of_given = iter(tokenizer.ids(given))
     encodings = iter(tokenizer.pieces([r.text for r in records if r.words is None]))
@@ -50,6 +64,52 @@ def split_words(
         words = Words(encoding.ids, firsts, offsets)
         split.append(_with_compounds(words, record.text) if compounds else words)
     return split
+
+
+def _in_characters(record: Record, tokenizer: Tokenizer) -> Record:
+    text = record.text
+    if record.words is not None or not _UNSPACED.search(text):
+        return record
+    words: Offsets = []
+    for start, end in split_words([record], tokenizer)[0].offsets:
+        inner = [place for place in range(start + 1, end) if _is_character_edge(text, place)]
+        words += pairwise([start, *inner, end])
+    return replace(record, words=words)
+
+
+def _is_character_edge(text: str, place: int) -> bool:
+    """Such text does not space its Latin names either, so `iPhone12Pro` splits as well."""
+    before, after = text[place - 1], text[place]
+    if unicodedata.category(after).startswith("M"):
+        return False
+    is_new_word = (before.islower() and after.isupper()) or before.isdigit() != after.isdigit()
+    return is_new_word or bool(_JOINED_UP.search(before + after))
+
+
+def needs_characters(records: Sequence[Record]) -> bool:
+    """Whether entities in text without spaces start or end within what BERT takes for a word."""
+    for record in records:
+        text = record.text
+        if record.words is not None:
+            joined = [end - start for start, end in record.words if _JOINED_UP.match(text, start)]
+            if len(joined) > 3 and max(joined) == 1:
+                return True
+        elif _UNSPACED.search(text):
+            edges = (place for span in record.label for place in (span.start, span.end))
+            if any(
+                0 < p < len(text) and text[p - 1 : p + 1].isalnum() and _is_character_edge(text, p)
+                for p in edges
+            ):
+                return True
+    return False
+
+
+def splits_a_word(text: str, place: int) -> bool:
+    """Whether a span's edge lies where no word can end."""
+    around = text[place - 1 : place + 1] if place else ""
+    if len(around) < 2 or not around.isalnum() or _UNSPACED.search(around):
+        return False
+    return not (_UNSPACED.search(text) and _is_character_edge(text, place))
 
 
 def piece_offsets(text: str, offsets: Offsets) -> Offsets:

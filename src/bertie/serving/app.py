@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, Response
@@ -15,15 +17,18 @@ from starlette.exceptions import HTTPException
 
 from bertie.inference.bulk import FLAGS
 from bertie.inference.predictor import Predictor, decode_all
-from bertie.serving import shapes
+from bertie.scoring.calibration import sigmoid
+from bertie.serving import hub_client, shapes
 from bertie.serving.batcher import Batcher, Computed, Job
 from bertie.serving.gate import Gate, Metrics
 from bertie.serving.refusals import RefusalError, json_response
 from bertie.serving.service import EMBED, Service, as_batch
 from bertie.tables.records import Record
 from bertie.tasks.base import Prediction
+from bertie.tasks.pooled import PooledTask, mean_logits
 from bertie.tasks.pretrained import MASK
 
+_QUICK_CHARACTERS = 5000  # more are encoded in a thread, so that other requests go on
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; "
     "style-src 'unsafe-inline'; frame-ancestors 'none'"
@@ -52,7 +57,7 @@ class Routes:
         return json_response(answers[0] if is_single else answers, headers=headers)
 
     async def embed(self, body: shapes.EmbedRequest) -> Response:
-        computed, answers = await self._embedded(body.inputs, body.truncate)
+        computed, answers = await self._embedded(body.inputs, body.truncate, body.prompt_name)
         matrix = shapes.vectors(answers, body.normalize, body.dimensions)
         return json_response(matrix.tolist(), headers=_headers(computed, answers))
 
@@ -67,40 +72,55 @@ class Routes:
             raise RefusalError(424, "Reranking needs a model that gives one number for a pair.")
         predictor, records = self._service.prediction([(body.query, text) for text in body.texts])
         computed = await self._compute(predictor, records, body.truncate)
-        ranks: list[dict[str, Any]] = [
-            {"index": index, "score": scores[0]["score"]}
+        values = [float(mean_logits(results)[0]) for results in computed.results]
+        # Ours predict a number, which no sigmoid fits. A sigmoid also ties large values.
+        is_raw = body.raw_scores or not self._service.gives_label_list
+        scores = values if is_raw else sigmoid(np.array(values)).tolist()
+        ranks = [
+            {"index": index, "score": scores[index]}
             | ({"text": body.texts[index]} if body.return_text else {})
-            for index, scores in enumerate(
-                shapes.label_lists(predictor.task, computed, body.raw_scores)
-            )
+            for index in sorted(range(len(values)), key=lambda index: -values[index])
         ]
-        ranks.sort(key=lambda rank: -rank["score"])
         return json_response(ranks, headers=_headers(computed, _decoded(predictor, computed)))
 
     def tokenize(self, body: shapes.TokenizeRequest) -> Response:
         texts, tokenizer = shapes.as_texts(body.inputs), self._service.folder.tokenizer
         self._service.check_count(len(texts))
+        self._service.check_tokens(sum(map(len, tokenizer.ids(texts))))
         return json_response(shapes.tokens(texts, tokenizer, body.add_special_tokens))
 
-    async def hub(self, body: shapes.HubRequest) -> Response:
+    async def hub(self, body: hub_client.Request) -> Response:
         """For huggingface_hub's client. Here a list of texts is a batch."""
-        service, is_batch = self._service, isinstance(body.inputs, list)
+        service, asked, is_batch = self._service, body.parameters, isinstance(body.inputs, list)
+        if isinstance(body.inputs, dict) and "source_sentence" in body.inputs:
+            texts = hub_client.sentences(body.inputs)
+            computed, answers = await self._embedded(texts, body.truncate, body.prompt_name)
+            source, *others = shapes.vectors(answers, True, None)
+            cosines = [float(source @ other) for other in others]
+            return json_response(cosines, headers=_headers(computed, answers))
         inputs = body.inputs if is_batch else [body.inputs]
         are_texts = all(isinstance(value, str) for value in inputs)
         fills = (
             are_texts and "fill-mask" in service.predictors and any(MASK in text for text in inputs)
         )
         if service.task.name == EMBED and are_texts and not fills:
-            options = body.model_dump(include={"inputs", "normalize", "dimensions", "truncate"})
-            return await self.embed(shapes.EmbedRequest(**options))
+            names = shapes.EmbedRequest.model_fields.keys()
+            options = body.model_dump(include=set(names))
+            return await self.embed(
+                shapes.EmbedRequest(
+                    **options | asked.model_dump(include=set(names), exclude_none=True)
+                )
+            )
+
         predictor, records = service.prediction(inputs if are_texts else as_batch(inputs)[0])
+        predictor = hub_client.with_parameters(predictor, asked, service.folder)
         computed = await self._compute(predictor, records, body.truncate)
         predictions, task = _decoded(predictor, computed), predictor.task
         answers = [
-            shapes.hub_answer(task, record.text, prediction, body.parameters.top_k)
-            for record, prediction in zip(records, predictions, strict=True)
+            hub_client.answer(task, item, results, prediction, asked, service.gives_label_list)
+            for item, results, prediction in zip(*computed, predictions, strict=True)
         ]
-        nested = is_batch or task.name in ("classify", "multilabel")
+        nested = is_batch or isinstance(task, PooledTask)
         return json_response(
             answers if nested else answers[0], headers=_headers(computed, predictions)
         )
@@ -153,23 +173,25 @@ class Routes:
         return HTMLResponse(page, headers={"content-security-policy": _PAGE_POLICY})
 
     async def _embedded(
-        self, inputs: str | list[str], truncate: bool | None
+        self, inputs: str | list[str], truncate: bool | None, prompt_name: str | None = None
     ) -> tuple[Computed, list[Prediction]]:
-        predictor, records = self._service.embedding(shapes.as_texts(inputs))
+        predictor, records = self._service.embedding(shapes.as_texts(inputs), prompt_name)
         computed = await self._compute(predictor, records, truncate)
         return computed, _decoded(predictor, computed)
 
     async def _compute(
         self, predictor: Predictor, records: list[Record], truncate: bool | None
     ) -> Computed:
-        job = Job(predictor, records, may_truncate=truncate is not False)
-        return await asyncio.wrap_future(self._batcher.submit(job))
+        encode = partial(self._service.encode, predictor, records, truncate is not False)
+        is_large = sum(record.characters for record in records) > _QUICK_CHARACTERS
+        items = await asyncio.to_thread(encode) if is_large else encode()
+        return await asyncio.wrap_future(self._batcher.submit(Job(predictor, items)))
 
 
 def create_app(service: Service) -> FastAPI:
     options = service.options
     metrics = Metrics(lambda: batcher.waiting)
-    batcher: Batcher = Batcher(options.max_queue, options.max_request_tokens, metrics.count_round)
+    batcher: Batcher = Batcher(options.max_queue, metrics.count_round)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

@@ -6,17 +6,17 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
+from bertie.batch import within_budget
 from bertie.inference.predictor import Predictor
 from bertie.notes import logger
 from bertie.serving.refusals import RefusalError
-from bertie.tables.records import Record
-from bertie.tasks.base import Encoded, Results
+from bertie.tasks.base import Arrays, Encoded, Results
 
-# A round takes no more than this, so that a short request does not wait for a whole long queue.
-_ROUND_CHARACTERS = 30_000
 _ENOUGH_INPUTS = 64
 _PATIENCE_SHARE, _MOST_PATIENCE = 0.4, 0.05  # of the last round; seconds
 
@@ -27,23 +27,42 @@ class Computed(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return _tokens(self.items)
+        return count_tokens(self.items)
 
 
 @dataclass
 class Job:
+    """One request's sequences. A large one is run a part at a time."""
+
     predictor: Predictor
-    records: Sequence[Record]
-    may_truncate: bool = True
+    items: Sequence[Encoded]
     future: Future[Computed] = field(default_factory=Future)
+    outputs: list[Arrays] = field(default_factory=list)  # of the sequences that have run
+
+    @cached_property
+    def pieces(self) -> list[Encoded]:
+        """An item for each sequence."""
+        return [replace(i, sequences=[sequence]) for i in self.items for sequence in i.sequences]
+
+    def next_pieces(self, tokens: int) -> list[Encoded]:
+        left = islice(self.pieces, len(self.outputs), None)
+        return next(within_budget(left, lambda piece: len(piece.sequences[0]), tokens), [])
+
+    def finish(self) -> None:
+        outputs = iter(self.outputs)
+        results = [[next(outputs) for _ in item.sequences] for item in self.items]
+        self.future.set_result(Computed(self.items, results))
+
+
+Turn = tuple[Job, list[Encoded]]
 
 
 class Batcher:
-    def __init__(
-        self, max_queue: int, max_tokens: int, on_round: Callable[[int, int], None]
-    ) -> None:
-        """`on_round` is told the inputs and tokens of each round."""
-        self._max_queue, self._max_tokens, self._on_round = max_queue, max_tokens, on_round
+    """Runs about one model batch a round. A request with more goes to the back of the queue."""
+
+    def __init__(self, max_queue: int, on_round: Callable[[int, int], None]) -> None:
+        """`on_round` is told the sequences and tokens of each round."""
+        self._max_queue, self._on_round = max_queue, on_round
         self._queue: deque[Job] = deque()
         self._changed = threading.Condition()
         self._closing = False
@@ -60,11 +79,10 @@ class Batcher:
             if not self.is_healthy:
                 raise RefusalError(503, "The server is stopping.")
             # An empty queue takes any request, or a large one could never be served.
-            if self.waiting and self.waiting + len(job.records) > self._max_queue:
+            if self.waiting and self.waiting + len(job.items) > self._max_queue:
                 raise RefusalError(429, "The queue is full. Try again shortly.")
-            self._queue.append(job)
-            self.waiting += len(job.records)
-            self._changed.notify()
+            job.future.set_running_or_notify_cancel()
+            self._enqueue(job)
         return job.future
 
     def close(self) -> None:
@@ -74,17 +92,23 @@ class Batcher:
             self._changed.notify()
         self._worker.join()
 
+    def _enqueue(self, job: Job) -> None:
+        with self._changed:
+            self._queue.append(job)
+            self.waiting += len(job.items)
+            self._changed.notify()
+
     def _work(self) -> None:
         expected, patience = 1, 0.0
-        while jobs := self._next_round(expected, patience):
+        while turns := self._next_round(expected, patience):
             started = time.monotonic()
-            self._attempt([job for job in jobs if job.future.set_running_or_notify_cancel()])
+            self._attempt(turns)
             # Clients that were just answered tend to ask again. Waiting a moment for them makes one
             # large batch of two small ones, and leaves the cores to HTTP meanwhile.
-            expected = len(jobs) + len(self._queue)
+            expected = sum(job.future.done() for job, _ in turns) + len(self._queue)
             patience = min((time.monotonic() - started) * _PATIENCE_SHARE, _MOST_PATIENCE)
 
-    def _next_round(self, expected: int, patience: float) -> list[Job]:
+    def _next_round(self, expected: int, patience: float) -> list[Turn]:
         def is_ready() -> bool:
             is_full = self.waiting >= min(_ENOUGH_INPUTS, self._max_queue)
             return len(self._queue) >= expected or is_full or self._closing
@@ -92,50 +116,36 @@ class Batcher:
         with self._changed:
             self._changed.wait_for(is_ready, patience)
             self._changed.wait_for(lambda: self._queue or self._closing)
-            jobs: list[Job] = []
-            size = 0
-            while self._queue and size < _ROUND_CHARACTERS:
-                if jobs and self._queue[0].predictor is not jobs[0].predictor:
-                    break
-                jobs.append(self._queue.popleft())
-                self.waiting -= len(jobs[-1].records)
-                size += sum(record.characters for record in jobs[-1].records)
-            return jobs
+            if not self._queue:
+                return []
+            first, turns = self._queue[0].predictor, []
+            room = first.runner.token_budget
+            while self._queue and room > 0 and self._queue[0].predictor is first:
+                job = self._queue.popleft()
+                self.waiting -= len(job.items)
+                turns.append((job, job.next_pieces(room)))
+                room -= count_tokens(turns[-1][1])
+            return turns
 
-    def _attempt(self, jobs: list[Job]) -> None:
-        """After a failure each job runs alone, so that one request cannot fail the others."""
+    def _attempt(self, turns: list[Turn]) -> None:
+        """After a failure each request runs alone, so that one cannot fail the others."""
+        pieces = [piece for _, own in turns for piece in own]
         try:
-            if jobs:
-                self._run(jobs)
+            results = iter(turns[0][0].predictor.run(pieces))
         except Exception as error:
-            if len(jobs) > 1:
-                for job in jobs:
-                    self._attempt([] if job.future.done() else [job])
-            elif not jobs[0].future.done():
-                jobs[0].future.set_exception(failure(error))
-
-    def _run(self, jobs: list[Job]) -> None:
-        predictor, accepted = jobs[0].predictor, []
-        records = [record for job in jobs for record in job.records]
-        encoded = iter(predictor.task.encode(records, predictor.tokenizer))
-        for job in jobs:
-            items = [next(encoded) for _ in job.records]
-            if not job.may_truncate and any(item.truncated for item in items):
-                fault = (
-                    f"An input has more than {predictor.task.max_length} tokens, and truncate "
-                    f"is false."
-                )
-            elif _tokens(items) > self._max_tokens:
-                fault = f"A request may hold {self._max_tokens:,} tokens. Split it."
+            if len(turns) == 1:
+                turns[0][0].future.set_exception(failure(error))
+                return
+            for turn in turns:
+                self._attempt([turn])
+            return
+        self._on_round(len(pieces), count_tokens(pieces))
+        for job, own in turns:
+            job.outputs += [next(results)[0] for _ in own]
+            if len(job.outputs) < len(job.pieces):
+                self._enqueue(job)
             else:
-                accepted.append((job, items))
-                continue
-            job.future.set_exception(RefusalError(413, fault))
-        every = [item for _, items in accepted for item in items]
-        results = iter(predictor.run(every))
-        self._on_round(len(every), _tokens(every))
-        for job, items in accepted:
-            job.future.set_result(Computed(items, [next(results) for _ in items]))
+                job.finish()
 
 
 def failure(error: Exception) -> RefusalError:
@@ -145,5 +155,5 @@ def failure(error: Exception) -> RefusalError:
     return RefusalError(424, f"The model failed on this request ({type(error).__name__}).")
 
 
-def _tokens(items: Sequence[Encoded]) -> int:
+def count_tokens(items: Sequence[Encoded]) -> int:
     return sum(len(sequence) for item in items for sequence in item.sequences)

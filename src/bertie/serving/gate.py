@@ -1,5 +1,6 @@
 """What every request passes first: the key, the limit on its size, and the counters."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import Callable, Collection
@@ -73,11 +74,15 @@ class Gate:
         """Reads the body, counting as it comes, since a chunked one declares no length."""
         limit, body = self._options.max_body_bytes, bytearray()
         declared = int(dict(scope["headers"]).get(b"content-length", 0))
-        while max(declared, len(body)) <= limit:
-            message = await receive()
-            body += message.get("body", b"")
-            if not message.get("more_body"):
-                break
+        try:
+            async with asyncio.timeout(self._options.request_timeout):
+                while max(declared, len(body)) <= limit:
+                    message = await receive()
+                    body += message.get("body", b"")
+                    if not message.get("more_body"):
+                        break
+        except TimeoutError:
+            raise RefusalError(408, "The request's body did not arrive in time.") from None
         if max(declared, len(body)) > limit:
             raise RefusalError(413, f"A request's body may hold {limit:,} bytes. Split it.")
         pending = [{**message, "body": bytes(body)}]

@@ -1,10 +1,13 @@
 """The errors of the HTTP interface, with text-embeddings-inference's types and statuses."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pydantic_core
 from starlette.responses import Response
 
+from bertie.errors import InputError
 from bertie.formats.writing import to_json
 
 _TYPES = {400: "Empty", 401: "Unauthorized", 424: "Backend", 429: "Overloaded", 503: "Unhealthy"}
@@ -21,7 +24,11 @@ class RefusalError(Exception):
         body: dict[str, Any] = {"error": message, "error_type": kind}
         if path.startswith(_OPENAI_PREFIX):
             body = {"error": {"message": message, "type": kind, "param": None, "code": self.status}}
-        extra = {429: {"retry-after": "1"}, 401: {"www-authenticate": "Bearer"}}
+        extra = {
+            408: {"connection": "close"},
+            429: {"retry-after": "1"},
+            401: {"www-authenticate": "Bearer"},
+        }
         return json_response(body, self.status, extra.get(self.status))
 
 
@@ -32,3 +39,12 @@ def json_response(body: Any, status: int = 200, headers: dict[str, str] | None =
     except pydantic_core.PydanticSerializationError:
         content = to_json(body)  # which can escape half a surrogate pair
     return Response(content, status, headers, "application/json")
+
+
+@contextmanager
+def refusing_faults() -> Iterator[None]:
+    """Turns the library's word on a request's options into a refusal."""
+    try:
+        yield
+    except InputError as error:
+        raise RefusalError(422, str(error)) from None

@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -27,6 +28,10 @@ _GRACE_SECONDS = 30
 def serve(model: Model | PathLike, *, config: PathLike | None = None, **settings: Any) -> None:
     """Serves a model over HTTP. On Ctrl-C or SIGTERM it finishes its requests, and returns."""
     options = ServeSettings.of(settings, config)
+    if isinstance(model, Model):
+        stated = {k for k, v in asdict(options).items() if v != getattr(ServeSettings, k)}
+        stated |= {name for name, value in settings.items() if value is not None}
+        options = replace(options, **{k: v for k, v in model.settings.items() if k not in stated})
     if missing := [f"'{package}'" for module, package in _NEEDED.items() if not find_spec(module)]:
         raise InputError(f"Serving needs more packages: pip install {' '.join(missing)}")
     if options.api_key is not None and not options.api_key.strip():
@@ -36,7 +41,9 @@ def serve(model: Model | PathLike, *, config: PathLike | None = None, **settings
     from bertie.serving.app import create_app
     from bertie.serving.service import Service
 
-    folder = ModelFolder(model.name if isinstance(model, Model) else model)
+    folder = ModelFolder(
+        model.name if isinstance(model, Model) else model, options.subfolder, options.revision
+    )
     with _bound(options.host, options.port) as listener:
         app = create_app(Service(folder, options))
         listener.listen(2048)
@@ -45,13 +52,43 @@ def serve(model: Model | PathLike, *, config: PathLike | None = None, **settings
             warn("Anyone who can reach this address can use the model. Consider --api-key.")
         # The access log would hold query strings, and so perhaps users' text.
         setup = uvicorn.Config(
-            app, access_log=False, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS
+            app,
+            http=impatient_protocol(options.request_timeout),
+            access_log=False,
+            log_level="warning",
+            timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         server = uvicorn.Server(setup)
         with _stopping_quietly(server):
             note(f"Serving {folder.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
             with quiet(logging.ERROR):  # notes about an input may quote it
                 server.run([listener])
+
+
+def impatient_protocol(seconds: float) -> Any:
+    """uvicorn's own, but it closes a connection whose headers do not end in time."""
+    from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+    class Impatient(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+        _deadline: Any = None
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._watch()
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            self._watch()
+
+        def _watch(self) -> None:
+            has_request = self.cycle is not None and not self.cycle.response_complete
+            if has_request and self._deadline is not None:
+                self._deadline.cancel()
+                self._deadline = None
+            elif not has_request and self._deadline is None:
+                self._deadline = self.loop.call_later(seconds, self.transport.close)
+
+    return Impatient
 
 
 def _bound(host: str, port: int) -> socket.socket:

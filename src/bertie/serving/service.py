@@ -15,10 +15,13 @@ from bertie.inference.model_tasks import (
 )
 from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Runners
-from bertie.serving.refusals import RefusalError
+from bertie.sequences.occlusion import MOST_SPANS
+from bertie.serving.batcher import count_tokens
+from bertie.serving.refusals import RefusalError, refusing_faults
 from bertie.settings import EmbedSettings, InferenceSettings, ReadSettings, ServeSettings
 from bertie.tables.records import Record
-from bertie.tasks.base import Task
+from bertie.tasks.base import Encoded, Task
+from bertie.tasks.embed import Embed
 from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import PRETRAINED_TASKS, has_mask
@@ -60,13 +63,41 @@ class Service:
         """Others' one-output models are rerankers. Ours predict a number, which no sigmoid fits."""
         return self.task.name == "classify" or (self.is_reranker and "task" not in self.folder.own)
 
-    def embedding(self, texts: Sequence[str]) -> tuple[Predictor, list[Record]]:
+    def embedding(
+        self, texts: Sequence[str], prompt_name: str | None
+    ) -> tuple[Predictor, list[Record]]:
         if EMBED not in self.predictors:
             raise RefusalError(
                 424, f"This model is for {self.task.name}, not embeddings. Use /predict."
             )
         self.check_count(len(texts))
-        return self.predictors[EMBED], [Record(text) for text in texts]
+        predictor = self.predictors[EMBED]
+        if prompt_name is not None and isinstance(predictor.task, Embed):
+            with refusing_faults():
+                predictor = replace(predictor, task=predictor.task.with_prompt(prompt_name))
+        return predictor, [Record(text) for text in texts]
+
+    def encode(
+        self, predictor: Predictor, records: Sequence[Record], may_truncate: bool
+    ) -> list[Encoded]:
+        task = predictor.task
+        if getattr(task, "explain", False):
+            # Each word costs a pass over its text, so this is counted before the copies are made.
+            lengths = map(
+                len, predictor.tokenizer.ids([f"{r.text} {r.pair or ''}" for r in records])
+            )
+            self.check_tokens(sum(length * min(length, MOST_SPANS) for length in lengths))
+        items = task.encode(records, predictor.tokenizer)
+        if not may_truncate and any(item.truncated for item in items):
+            raise RefusalError(
+                413, f"An input has more than {task.max_length} tokens, and truncate is false."
+            )
+        self.check_tokens(count_tokens(items))
+        return items
+
+    def check_tokens(self, count: int) -> None:
+        if count > (most := self.options.max_request_tokens):
+            raise RefusalError(413, f"A request may hold {most:,} tokens. Split it.")
 
     def prediction(self, inputs: Sequence[Any]) -> tuple[Predictor, list[Record]]:
         """Each input is a text, a tuple of two, or a dict of named fields."""

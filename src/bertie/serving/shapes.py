@@ -1,6 +1,7 @@
 """The bodies of requests, and the answers in each interface's own shape."""
 
 import base64
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from bertie.folders.tokenizer import Tokenizer
 from bertie.scoring.calibration import sigmoid, softmax
 from bertie.serving.batcher import Computed
 from bertie.serving.refusals import RefusalError
-from bertie.tasks.base import Prediction, Task
+from bertie.tasks.base import Prediction
 from bertie.tasks.embed import unit_length
 from bertie.tasks.pooled import mean_logits
 
@@ -33,6 +34,7 @@ class PredictRequest(Request):
 
 class EmbedRequest(Request):
     inputs: str | list[str]
+    prompt_name: str | None = None  # type: ignore[assignment]
     normalize: bool = True
     dimensions: int | None = Field(default=None, ge=1)
 
@@ -56,34 +58,24 @@ class OpenAiRequest(BaseModel):
     dimensions: int | None = Field(default=None, ge=1)
 
 
-class HubParameters(BaseModel):
-    model_config = {"extra": "forbid"}
-    top_k: int | None = Field(default=None, ge=1)
-
-
-class HubRequest(Request):
-    """What huggingface_hub's `InferenceClient` posts to the root."""
-
-    inputs: Any
-    normalize: bool = True
-    dimensions: int | None = Field(default=None, ge=1)
-    parameters: HubParameters = HubParameters()
-
-
 def as_texts(inputs: str | list[str]) -> list[str]:
     return [inputs] if isinstance(inputs, str) else inputs
 
 
 def label_lists(task: Any, computed: Computed, raw: bool) -> list[list[dict[str, Any]]]:
-    """Best first. A single output is put through a sigmoid."""
-    lists = []
-    for results in computed.results:
-        scores = logits = mean_logits(results)
-        if not raw:
-            scores = softmax(logits) if len(logits) > 1 else sigmoid(logits)
-        ranked = sorted(zip(task.labels, scores.tolist(), strict=True), key=lambda pair: -pair[1])
-        lists.append([{"label": label, "score": score} for label, score in ranked])
-    return lists
+    """A single output is put through a sigmoid."""
+    function = "none" if raw else "softmax" if len(task.labels) > 1 else "sigmoid"
+    return [label_list(task.labels, mean_logits(own), function) for own in computed.results]
+
+
+def label_list(labels: Sequence[str], logits: Array, function: str) -> list[dict[str, Any]]:
+    """Each label with its score, the best first."""
+    scores = (
+        logits if function == "none" else {"softmax": softmax, "sigmoid": sigmoid}[function](logits)
+    )
+    return [
+        {"label": labels[n], "score": float(scores[n])} for n in np.argsort(-logits, kind="stable")
+    ]
 
 
 def vectors(predictions: list[Prediction], normalize: bool, dimensions: int | None) -> Array:
@@ -123,31 +115,3 @@ def tokens(texts: list[str], tokenizer: Tokenizer, special: bool) -> list[list[d
         ]
         lists.append([first, *own, last] if special else own)
     return lists
-
-
-def hub_answer(task: Task, text: str, prediction: Prediction, top_k: int | None) -> Any:
-    """A prediction as the Hub's inference interface gives it. Ours, where it has no such task."""
-    if task.name in ("classify", "multilabel"):
-        return [{"label": label, "score": score} for label, score in prediction["scores"].items()][
-            :top_k
-        ]
-    if task.name == "tag":
-        return [
-            {"entity_group": e["label"], "word": e["text"]}
-            | {k: e[k] for k in ("score", "start", "end")}
-            for e in prediction["entities"]
-        ]
-    if task.name == "qa":
-        place = {key: prediction[key] or 0 for key in ("start", "end")}
-        return {"answer": prediction["answer"] or "", "score": prediction["score"]} | place
-    if task.name == "fill-mask" and len(prediction["masks"]) == 1:
-        return [
-            {
-                "score": c["score"],
-                "token": c["id"],
-                "token_str": c["token"],
-                "sequence": text.replace("[MASK]", c["token"]),
-            }
-            for c in prediction["masks"][0][:top_k]
-        ]
-    return prediction

@@ -34,10 +34,14 @@ class ReadSettings(Settings):
     delimiter: str | None = option("One character, or tab.", shown="CHAR")
     header: bool | None = option("Whether the first row names the columns.")
     sheet: Column | None = option("A workbook's sheet: a name or a number.")
+    missing_label: str | None = option("The label that means there is none, such as -1; or none.")
+    answers: Literal["from-0", "from-1", "text"] | None = option("How the right choice is named.")
     skip_bad_rows: bool = option("Leave out bad rows, and count them.", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.missing_label == "none":
+            object.__setattr__(self, "missing_label", "")
         if self.delimiter in ("tab", "\\t"):
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
@@ -56,7 +60,14 @@ class OutputSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(Settings):
+class HubSettings(Settings):
+    heading = "A model on the Hub"
+    revision: str | None = option("A branch, a tag or a commit.")
+    subfolder: str | None = option("Where the model is within its repository.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings(HubSettings):
     heading = "Running the model"
     device: str = option("auto, cpu, mps, cuda or cuda:N.", "auto")
     token_budget: int | None = option("The most tokens in one pass.", ge=1)
@@ -113,7 +124,7 @@ class PredictSettings(EvaluateSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckSettings(ReadSettings):
+class CheckSettings(HubSettings, ReadSettings):
     heading = "Options"
     model: str | Path | None = option(MODEL_HELP, shown="MODEL")
     max_length: int | None = option("The most tokens in a sequence.", ge=8)
@@ -126,6 +137,7 @@ class EmbedSettings(InferenceSettings, ReadSettings):
     layers: list[int] | None = option(LAYERS_HELP)
     combine: Literal["join", "sum"] = option("How to combine layers.", "join")
     normalize: bool | None = option("Scale vectors to length 1.")
+    prompt_name: str | None = option("One of the model's prompts, such as query.")
     format: Literal["bertie", "original"] = option("Ours, or extract_features.py's.", "bertie")
 
 
@@ -143,7 +155,7 @@ class CorpusEvaluateSettings(InferenceSettings, CorpusSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectSettings(ReadSettings):
+class InspectSettings(HubSettings, ReadSettings):
     heading = "Options"
     without: list[Literal["skips", "feed-forward"]] | None = option("The parts to switch off.")
     max_examples: int = option("How many texts to measure.", 32, ge=1)
@@ -151,7 +163,7 @@ class InspectSettings(ReadSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings(OutputSettings, ReadSettings):
+class ExportSettings(HubSettings, OutputSettings, ReadSettings):
     int8: bool = option("Quicker on a CPU, and slightly less exact.", False)
     max_loss: float = option("How much of its score --check may find lost.", 0.01, ge=0, le=1)
 
@@ -172,4 +184,5 @@ class ServeSettings(FlaggingSettings):
     max_body_bytes: int = option("The largest request.", 2_000_000, ge=1)
     max_inputs: int = option("The most inputs in one request.", 256, ge=1)
     max_request_tokens: int = setting("The most tokens in one request.", 131_072, ge=1)
+    request_timeout: float = setting("Seconds that a client may take to send a request.", 20, gt=0)
     max_queue: int = option("The most inputs that may wait.", 1024, ge=1)

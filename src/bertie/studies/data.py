@@ -68,7 +68,9 @@ def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downs
         train, test = Path(entry["train"]).expanduser(), Path(entry["test"]).expanduser()
         kind, data = read_labelled(train, options)
         task = task_of_data(kind, data, options)
-        task.check_records(read_for(kind, test, options, data.columns).records, str(test))
+        task.check_records(
+            read_for(kind, test, options, data.columns, data.conventions).records, str(test)
+        )
         for arm in arms:
             with within(f"the arm {arm.name!r} on {train}"):
                 own = FinetuneSettings.of(arm.finetuning(settings))

@@ -31,7 +31,7 @@ def write_outputs(out: Path, results: Table, study: Definition, arms: Sequence[A
 
     figures = {metric: _plot(metric, lines) for metric, lines in results["summary"].items()}
     for metric, url in figures.items():
-        plots.save(url, out / "plots" / (re.sub(r"\W+", "-", metric) + ".svg"))
+        plots.save(url, plot_path(out, metric))
     write_page(
         "study.html",
         out / PAGE,
@@ -43,6 +43,10 @@ def write_outputs(out: Path, results: Table, study: Definition, arms: Sequence[A
         published=asdict(Published.of(study.published)),
     )
     write_json(out / RESULTS, results)
+
+
+def plot_path(out: Path, metric: str) -> Path:
+    return out / "plots" / (re.sub(r"\W+", "-", metric) + ".svg")
 
 
 def _plot(metric: str, lines: Sequence[Table]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from bertie.corpus.shards import Corpus
 from bertie.errors import InputError, counted, listed
-from bertie.files import whole_file
+from bertie.files import read_json_object, whole_file
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
 from bertie.notes import note
@@ -17,9 +17,9 @@ from bertie.studies.arms import Arm, arms_of, check_spelling
 from bertie.studies.comparison import compare
 from bertie.studies.data import Downstream, StudyCorpus, model_identity, read_downstream
 from bertie.studies.definition import Definition, StudyFile, Table, read_study, within
-from bertie.studies.outputs import PAGE, RESULTS, TABLE, write_outputs
+from bertie.studies.outputs import PAGE, RESULTS, TABLE, plot_path, write_outputs
 from bertie.studies.runs import FORMAT_VERSION, Runs, trials_of
-from bertie.training.run import joined_group
+from bertie.training.run import joined_group, locked_by_main
 from bertie.workflows.pretrain.workflow import require_suitable, resolve_recipe
 
 _HELD_OUT_METRICS = ("mlm_loss", "lm_loss", "nsp_accuracy", "sop_accuracy")
@@ -65,7 +65,7 @@ def study(
     if dry_run:
         return facts | _dry_run(file, arms, data, text, device, out)
 
-    with joined_group(device) as group:
+    with joined_group(device) as group, locked_by_main(group, out):
         group.on_main(lambda: _claim(out))
         start = Corpus(group.on_main(text.prepare)) if text else ModelFolder(definition.model or "")
         for arm in arms:
@@ -140,7 +140,10 @@ def _claim(out: Path) -> None:
 
 def _drop_table(out: Path) -> None:
     """It may be of other runs than those to come. The runs themselves are all kept."""
-    for path in (out / RESULTS, out / TABLE, out / PAGE, *out.glob("plots/*.svg")):
+    plots = [
+        plot_path(out, metric) for metric in read_json_object(out / RESULTS).get("summary", ())
+    ]
+    for path in (*plots, out / RESULTS, out / TABLE, out / PAGE):
         path.unlink(missing_ok=True)
 
 

@@ -41,6 +41,10 @@ def table_of_cells(
         # A delimiter that ends the header alone adds no column.
         width = min(usual_width(sample[start + 1 :] or [head]), len(columns))
         del columns[max(_last_filled(head), width) :]
+        if header is None and not has_names(head, names):
+            note(
+                f"{source}: line {head.line} is read as the header. If it is data, add --no-header."
+            )
         if start:
             note(f"{source}: skipped {counted(start, 'title row')} above the header.")
     first_line = sample[0].line if head is None else head.line + 1
@@ -137,6 +141,12 @@ def _is_header(first: Row, rest: list[Row], names: Collection[str]) -> bool:
             votes -= 2
         elif values and all(map(looks_numeric, values)):
             votes += -2 if looks_numeric(cell) else 2
+        elif _is_prose(cell) and values and all(map(_is_prose, values[:20])):
+            votes -= 1
         elif len(set(values)) * 2 <= len(values) > 0:
             votes += 1
     return votes > 0
+
+
+def _is_prose(cell: str) -> bool:
+    return len(cell.split()) > 2

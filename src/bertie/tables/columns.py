@@ -35,6 +35,7 @@ LABEL_NAMES = (
     ("score", "rating", "tags", "categories"),
 )
 ID_NAMES = ("id", "idx", "index", "guid", "uid")
+_TAGGED_NAMES = ("word", "words", "token", "tokens", "tag", "ner_tags", "sentence_id", "Sentence #")
 REVIEW_COLUMNS = ("line", "suggested", "score", "reason")  # which `review` adds to a sheet
 KNOWN_NAMES = {
     column_key(name)
@@ -43,7 +44,8 @@ KNOWN_NAMES = {
         *TEXT_NAMES,
         *LABEL_NAMES,
         ID_NAMES,
-        ("context", "choices", "suggested"),
+        ("context", "choices", "suggested", "anchor"),
+        _TAGGED_NAMES,
     )
     for name in group
 }

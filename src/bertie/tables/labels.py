@@ -1,16 +1,15 @@
 """What a column of labels means: names, numbers or sets of names."""
 
-import ast
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 from bertie.errors import InputError, counted, listed
 from bertie.notes import note, warn
 from bertie.tables.numbers import looks_numeric
-from bertie.tables.records import BadRowError, Table, cell_text, is_empty
+from bertie.tables.records import BadRowError, Table, as_structure, cell_text, is_empty
 
 _WHOLE = re.compile(r"([+-]?\d+)(?:[.,]0+)?", re.ASCII)
 _SEPARATORS = re.compile(r"[,;|]")
@@ -48,11 +47,9 @@ def one_spelling(names: Iterable[str], source: str) -> dict[str, str]:
 
 def label_set(cell: Any) -> list[str]:
     """The names in `a,b`, `a|b`, `a;b`, `['a', 'b']` or a real list."""
-    if isinstance(cell, str) and _is_list_text(cell):
-        try:
-            cell = ast.literal_eval(cell.strip())
-        except (ValueError, SyntaxError, MemoryError, RecursionError, TypeError):
-            cell = cell.strip()[1:-1]
+    if _is_list_text(cell):
+        parsed = as_structure(cell)
+        cell = parsed if isinstance(parsed, list) else cell.strip()[1:-1]
     if isinstance(cell, dict):
         raise BadRowError("the labels should be a list, not an object")
     if not isinstance(cell, list | tuple):
@@ -60,6 +57,34 @@ def label_set(cell: Any) -> list[str]:
         # Where a bar or a semicolon separates, a comma may be part of a name.
         cell = text.split(next((mark for mark in "|;" if mark in text), ","))
     return [cell_text(name, "label").strip() for name in cell if not is_empty(name)]
+
+
+def multi_hot(cell: Any) -> list[bool] | None:
+    """The flags in `[0, 1, 1]` or `0 1 1`. None for any other cell."""
+    parts = cell if isinstance(cell, list | tuple) else re.findall(r"[^\s,;|\[\]]+", str(cell))
+    flags = [flag_value(str(part).removesuffix(".")) for part in parts]
+    return [bool(flag) for flag in flags] if len(flags) > 1 and None not in flags else None
+
+
+def multi_hot_width(cells: Sequence[Any]) -> int | None:
+    """How many labels there are, if the cells have a flag for each, in a fixed order."""
+    widths = Counter(len(multi_hot(cell) or ()) for cell in cells[:2000])
+    width, count = widths.most_common(1)[0] if cells else (0, 0)
+    # As text, `0,1` and `1,0` could be numbers with a decimal comma.
+    is_list = bool(cells) and (isinstance(cells[0], list | tuple) or _is_list_text(cells[0]))
+    return width if width >= (2 if is_list else 3) and count >= 0.9 * widths.total() else None
+
+
+def missing_label(names: Collection[str], source: str) -> str:
+    """The value that stands for "no label" among these names, as in SNLI. Empty if none does."""
+    others = set(names) - {"-", "-1"}
+    if "-" in names and len(others) > 1 and all(any(map(str.isalnum, name)) for name in others):
+        return "-"
+    if "-1" not in names or not others or not all(name.isdecimal() for name in others):
+        return ""
+    if others == {"0", "1"}:
+        note(f"{source}: -1 is read as a class. If it means no label, add --missing-label=-1.")
+    return "-1" if others >= {"0", "1", "2"} else ""
 
 
 def is_flag_column(table: Table, column: int) -> bool:
@@ -76,6 +101,8 @@ def kind_of_labels(table: Table, columns: list[int]) -> str:
     """`classify`, `multilabel` or `regress`, or an error where the column leaves a doubt."""
     values = table.values(columns[0])
     if len(columns) > 1 or any(isinstance(v, list | tuple) or _is_list_text(v) for v in values):
+        return "multilabel"
+    if multi_hot_width(values):
         return "multilabel"
     names = Counter(label_key(str(value)) for value in values)
 
@@ -99,6 +126,12 @@ def kind_of_labels(table: Table, columns: list[int]) -> str:
         if len(names) < 0.8 * (max(wholes) - min(wholes) + 1) or len(values) < 2 * len(names):
             ask_for_task(f"has {len(names):,} different whole numbers", "regress", "classify")
 
+    if (
+        len(values) >= 20
+        and len(names) > 0.9 * len(values)
+        and not any(map(_SEPARATORS.search, names))
+    ):
+        ask_for_task("has a new label on almost every row; check --label", "classify")
     composite = [name for name in names if _SEPARATORS.search(name)]
     parts = Counter(part for name in names for part in set(label_set(name)))
     shared = [name for name in composite if any(parts[part] > 1 for part in label_set(name))]
@@ -107,8 +140,6 @@ def kind_of_labels(table: Table, columns: list[int]) -> str:
     if shared:
         reason = f"has cells like {shared[0]!r}: one name, or several labels"
         ask_for_task(reason, "classify", "multilabel")
-    if len(values) >= 20 and len(names) > 0.9 * len(values):
-        ask_for_task("has a new label on almost every row; check --label", "classify")
     return "classify"
 
 

@@ -10,6 +10,7 @@ from bertie.errors import InputError
 from bertie.tables.records import BadRowError, Table, required_text
 
 _NUMERIC = re.compile(r"[+\-\u2212]?(\d[\d.,'\u00a0\u202f ]*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
+_DECIMAL = re.compile(r"[+-]?\d+[.,]\d+")
 _EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -43,14 +44,24 @@ def decimal_mark(table: Table, column: int) -> str:
     if shown:
         return max(".,", key=shown.count)
     doubtful = next((cell for cell in cells if "," in cell), None)
-    if doubtful is None:
-        return "."
     # Spreadsheets separate with semicolons exactly where the comma is the decimal mark.
-    if table.delimiter == ";":
+    if table.delimiter == ";" and doubtful is not None:
         return ","
+    if doubtful is None:
+        doubtful = next((cell for cell in cells if "." in cell), None)
+        others = (c.strip() for _, row in table.rows[:2000] for c in row if isinstance(c, str))
+        clear = [c for c in others if _DECIMAL.fullmatch(c) and not _EITHER_MARK.fullmatch(c)]
+        elsewhere = (
+            set(_shown_marks(clear)) if doubtful and table.delimiter not in (None, ",") else {"."}
+        )
+        if len(elsewhere) == 1:
+            return elsewhere.pop()
+        if table.delimiter != ";":
+            return "."
     raise InputError(
         f"{table.source}: in column {table.names([column])}, {doubtful!r} could have a decimal "
-        "comma or a thousands separator. Write the numbers with a point and no separator."
+        "mark or a thousands separator. Write whole numbers with no separator, and give a "
+        "fraction more or fewer than three digits."
     )
 
 

@@ -1,10 +1,13 @@
 """A table is what a file holds. A record is one example that a task has read out of it."""
 
+import ast
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from bertie.errors import (
@@ -21,6 +24,8 @@ from bertie.notes import warn
 from bertie.settings import Column
 
 _PART_CHARACTERS = 2**22
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_NUMPY_LIST = re.compile(rf"\[{_QUOTED}(?:\s+{_QUOTED})+\]")
 
 
 class Row(NamedTuple):
@@ -70,12 +75,16 @@ class Dataset:
     problems: list[Problem] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)  # by the setting that names each
     plain_tags: bool = False  # tags that label single words, not entities
-    unlabelled: list[Record] = field(default_factory=list)  # rows whose label is empty
+    unlabelled: list[Record] = field(default_factory=list)
+    empty_labels: list[int] = field(default_factory=list)  # the lines of those with an empty cell
+    format: str = ""
+    # Settings that this file has shown, and by which the model's later files are read.
+    conventions: dict[str, Any] = field(default_factory=dict)
 
     def require_labels(self) -> None:
-        """Makes bad rows of those without a label, for a use that has no place for them."""
-        self.problems += [Problem(r.line, "the label is empty") for r in self.unlabelled]
-        self.unlabelled = []
+        """Makes bad rows of those with an empty label, for a use that has no place for them."""
+        self.problems += [Problem(line, "the label is empty") for line in self.empty_labels]
+        self.unlabelled, self.empty_labels = [], []
 
     def require_usable_rows(self, skip: bool) -> None:
         self.report_problems(skip)
@@ -101,6 +110,7 @@ class Table:
     problems: list[Problem] = field(default_factory=list)
     named: bool = True
     delimiter: str | None = None
+    format: str = "a table"  # as `check` names it
 
     def find(self, *names: str) -> int | None:
         """The first of `names` that is a column, whatever its case and spacing."""
@@ -123,7 +133,22 @@ class Table:
 
     def reopened(self) -> "OpenTable":
         rows: list[Row | Problem] = [*self.problems, *self.rows]
-        return OpenTable(self.source, self.columns, lambda: rows, self.named, self.delimiter)
+        return OpenTable(
+            self.source, self.columns, lambda: rows, self.named, self.delimiter, format=self.format
+        )
+
+    def objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each row's line, and its cells by their columns' names."""
+        return ((line, dict(zip(self.columns, cells, strict=True))) for line, cells in self.rows)
+
+    def rebuilt(self, format: str, rows: Sequence[tuple[int, Mapping[str, Any]]]) -> "Table":
+        """The same source with other rows, such as a tool's records turned into ours."""
+        columns = list(dict.fromkeys(name for _, row in rows for name in row))
+        if not rows:
+            self.require_whole()
+            raise NoRowsError(f"{self.source} is read as {format}, and has no usable rows.")
+        cells = [Row(line, [row.get(name) for name in columns]) for line, row in rows]
+        return replace(self, columns=columns, rows=cells, named=True, format=format)
 
     def require_whole(self) -> None:
         """For a table from which no row may be skipped."""
@@ -140,7 +165,7 @@ class Table:
     def records(self, read: Callable[[list[Any]], Record], **columns: Any) -> Dataset:
         """Applies `read` to each row's cells, and notes every row that it refuses."""
         used = {role: names for role, names in columns.items() if names}
-        dataset = Dataset(self.source, [], list(self.problems), used)
+        dataset = Dataset(self.source, [], list(self.problems), used, format=self.format)
         for line, cells in self.rows:
             try:
                 record = read(cells)
@@ -162,12 +187,13 @@ class OpenTable:
     named: bool = True
     delimiter: str | None = None
     schema: Any = None  # Arrow's, where the file has types
+    format: str = "a table"
 
     def parts(self, most_rows: int | None = None) -> Iterator[Table]:
         """The rows as one table, or as many that stay within `most_rows` and a few megabytes."""
 
         def empty() -> Table:
-            return Table(self.source, self.columns, [], [], self.named, self.delimiter)
+            return Table(self.source, self.columns, [], [], self.named, self.delimiter, self.format)
 
         part, size, found = empty(), 0, False
         for row in self.rows():
@@ -211,10 +237,20 @@ def cell_text(cell: Any, what: str = "text") -> str:
 
 
 def as_structure(cell: Any) -> Any:
-    """A list or an object, which a CSV cell holds as JSON text."""
-    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
-        with suppress(ValueError, RecursionError):
-            return json.loads(cell)
+    """A list or an object, which a text cell holds as JSON, or as Python or NumPy prints it."""
+    if not (isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{")):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    text = cell.strip()
+    if _NUMPY_LIST.fullmatch(text):  # without commas, Python would join its strings into one
+        text = f"[{','.join(re.findall(_QUOTED, text))}]"
+    with (
+        suppress(ValueError, SyntaxError, MemoryError, RecursionError, TypeError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        value = ast.literal_eval(text)
+        return value if isinstance(value, list | dict) else cell
     return cell
 
 

@@ -18,26 +18,32 @@ from bertie.tables.records import (
     cell_text,
     is_empty,
 )
-from bertie.tables.tags import OUTSIDE, are_plain, chunks_of, has_prefix
+from bertie.tables.tags import OUTSIDE, are_plain, chunks_of, has_prefix, standard_spellings
 
 _WORD_NAMES = ("words", "tokens")
-_TAG_NAMES = ("tags", "ner_tags", "labels", "label", "ner", "pos_tags", "upos")
+_TAG_NAMES = ("tags", "ner_tags", "labels", "label", "ner", "tag", "pos_tags", "upos")
 SPAN_NAMES = ("entities", "spans", "ents", "annotations", "labels", "label")
-_TYPE_KEYS = ("label", "type", "entity", "entity_group", "tag")
+_TYPE_KEYS = ("label", "labels", "type", "entity", "entity_group", "tag")
 
 
 def word_column(table: Table, settings: ReadSettings) -> int | None:
     """The column that holds each text as a list of words, if there is one."""
     named = [table.index(column, "--text") for column in as_list(settings.text)]
-    column = named[0] if named else table.find(*_WORD_NAMES)
-    lists = [] if column is None else [c for c in table.values(column) if isinstance(c, list)]
-    return column if any(words and isinstance(words[0], str) for words in lists) else None
+    for column in named[:1] or map(table.find, (*_WORD_NAMES, "text", "sentence")):
+        lists = [] if column is None else [c for c in table.values(column) if isinstance(c, list)]
+        if any(words and isinstance(words[0], str) for words in lists):
+            return column
+    return None
 
 
-def holds_tagged_text(table: Table) -> bool:
-    if word_column(table, ReadSettings()) is not None and table.find(*_TAG_NAMES) is not None:
+def holds_tagged_text(table: Table, settings: ReadSettings) -> bool:
+    named = [table.index(column, "--label") for column in as_list(settings.label)]
+    if word_column(table, settings) is not None and (named or table.find(*_TAG_NAMES) is not None):
         return True
-    column = table.find(*SPAN_NAMES)
+    return any(_holds_spans(table, column) for column in named or map(table.find, SPAN_NAMES))
+
+
+def _holds_spans(table: Table, column: int | None) -> bool:
     cells = [] if column is None else map(as_structure, table.values(column))
     return any(isinstance(c, list) and c and isinstance(c[0], dict | list | tuple) for c in cells)
 
@@ -48,6 +54,8 @@ def read_tagged(table: Table, settings: ReadSettings, labelled: bool) -> Dataset
     names = SPAN_NAMES if words is None else _TAG_NAMES
     given = as_list(settings.label)
     label = table.index(given[0], "--label") if given and labelled else table.find(*names)
+    if words is None and labelled and not given:
+        label = next((c for c in map(table.find, names) if _holds_spans(table, c)), label)
     if labelled and label is None:
         raise InputError(
             f"{table.source} has no tags or entities among the columns {listed(table.columns)}. "
@@ -75,7 +83,8 @@ def spans_of_tags(record: Record, tags: list[str], plain: bool) -> list[Span]:
 
 def _read_words(table: Table, words: int, label: int | None) -> Dataset:
     lists = [] if label is None else [c for c in table.values(label) if isinstance(c, list)]
-    counts = Counter(str(tag) for tags in lists for tag in tags)
+    spellings = standard_spellings(str(tag).strip() for tags in lists for tag in tags)
+    counts = Counter(spellings.get(str(tag).strip(), str(tag)) for tags in lists for tag in tags)
     plain = are_plain(counts.elements())
     prefixed = sum(count for tag, count in counts.items() if has_prefix(tag))
     needs_prefix = not plain and 2 * prefixed > counts.total() - counts[OUTSIDE]
@@ -90,6 +99,7 @@ def _read_words(table: Table, words: int, label: int | None) -> Dataset:
             if not isinstance(cells[label], list) or len(cells[label]) != len(cells[words]):
                 raise BadRowError(f"needs a list of {len(cells[words])} tags, one for each word")
             tags = [cell_text(tag, "tag").strip() for tag in cells[label]]
+            tags = [spellings.get(tag, tag) for tag in tags]
             for tag in tags:
                 if not tag or (needs_prefix and tag != OUTSIDE and not has_prefix(tag)):
                     raise BadRowError(f"the tag {tag!r} is not of the kind of the others")
@@ -104,27 +114,15 @@ def _read_words(table: Table, words: int, label: int | None) -> Dataset:
 
 def _read_spans(table: Table, settings: ReadSettings, label: int | None) -> Dataset:
     columns = choose_columns(table, settings, labelled=False)
-    inside_words: list[str] = []
 
     def read_row(cells: list[Any]) -> Record:
         record = columns.record(cells, allow_empty=True)
         if label is not None:
             record.label = read_spans(cells[label], record.text)
-            inside_words.extend(
-                record.text[span.start : span.end]
-                for span in record.label
-                if _splits_word(record.text, span.start) or _splits_word(record.text, span.end)
-            )
         return record
 
     label_name = [] if label is None else [table.columns[label]]
-    dataset = table.records(read_row, **(columns.by_setting() | {"label": label_name}))
-    if inside_words:
-        warn(
-            f"{table.source}: {len(inside_words):,} of the spans start or end inside a word, as "
-            f"{inside_words[0]!r} does. Only whole words are tagged, so check their offsets."
-        )
-    return dataset
+    return table.records(read_row, **(columns.by_setting() | {"label": label_name}))
 
 
 def read_spans(cell: Any, text: str) -> list[Span]:
@@ -142,8 +140,16 @@ def _span(value: Any, text: str) -> Span:
     quoted = None
     if isinstance(value, dict):
         kind = next((value[key] for key in _TYPE_KEYS if key in value), None)
+        kind = kind[0] if isinstance(kind, list) and len(kind) == 1 else kind
         quoted = value.get("text")
         start, end = (value.get(key, value.get(f"{key}_offset")) for key in ("start", "end"))
+        if (
+            isinstance(quoted, str)
+            and isinstance(start, int)
+            and isinstance(end, int)
+            and text[start:end] != quoted
+        ):
+            start, end = _from_utf16(text, start, end, quoted)
         value = (start, end, kind)
     match value:
         case (int(start), int(end), str() | int() as label) if str(label).strip():
@@ -158,7 +164,11 @@ def _span(value: Any, text: str) -> Span:
     return Span(start, start + len(covered.strip()), str(label).strip())
 
 
-def _splits_word(text: str, place: int) -> bool:
-    around = text[place - 1 : place + 1] if place else ""
-    # Each character from U+2E80 on, as in Chinese, may be a word of its own.
-    return len(around) == 2 and around.isalnum() and max(around) < "\u2e80"
+def _from_utf16(text: str, start: int, end: int, quoted: str) -> tuple[int, int]:
+    """Tools in a browser may count an emoji twice. The quoted text shows if this one did."""
+    before = text.encode("utf-16-le", "surrogatepass")[: 2 * start].decode("utf-16-le", "replace")
+    return (
+        (len(before), len(before) + len(quoted))
+        if text.startswith(quoted, len(before))
+        else (start, end)
+    )

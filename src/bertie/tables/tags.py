@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 OUTSIDE = "O"
 _PREFIXED = re.compile(r"([BIESLUM])(?:[-_](.+))?", re.DOTALL)
+_SUFFIXED = re.compile(r"^(.{2,})[-_]([BIESLU])$")
+_OUTSIDE_SPELLINGS = (OUTSIDE, "0", "o")
 # BILOU's and BMES's letters for the same roles.
 _ROLES = {"L": "E", "U": "S", "M": "I"}
 
@@ -23,6 +25,31 @@ def split_tag(tag: str) -> tuple[str, str]:
 
 def has_prefix(tag: str) -> bool:
     return len(tag) > 2 and bool(_PREFIXED.fullmatch(tag))
+
+
+def is_entity_tag(tag: str) -> bool:
+    """Such as O, B-PER or PER-B."""
+    return tag in _OUTSIDE_SPELLINGS or has_prefix(tag) or bool(_SUFFIXED.fullmatch(tag))
+
+
+def are_entity_tags(tags: Sequence[str]) -> bool:
+    """Whether nearly all are such tags, and some of them mark an entity."""
+    counts = Counter(tags)
+    found = {tag: count for tag, count in counts.items() if is_entity_tag(tag)}
+    return sum(found.values()) >= 0.8 * len(tags) and bool(found.keys() - set(_OUTSIDE_SPELLINGS))
+
+
+def standard_spellings(tags: Iterable[str]) -> dict[str, str]:
+    """For each tag that has a usual spelling, that one: B-PER for PER-B, and O for a zero."""
+    kinds = set(tags)
+    marking = kinds - set(_OUTSIDE_SPELLINGS)
+    spellings = {}
+    if sum(bool(_SUFFIXED.fullmatch(tag)) for tag in marking) > sum(map(has_prefix, marking)):
+        spellings = {tag: _SUFFIXED.sub(r"\2-\1", tag) for tag in marking}
+    prefixed = sum(has_prefix(spellings.get(tag, tag)) for tag in marking)
+    if prefixed > len(marking) / 2:
+        spellings |= dict.fromkeys(_OUTSIDE_SPELLINGS, OUTSIDE)
+    return spellings
 
 
 def are_plain(tags: Iterable[str]) -> bool:

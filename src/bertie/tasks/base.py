@@ -131,7 +131,7 @@ class TrainableTask(Task):
     combine: Combine = "join"
 
     @classmethod
-    def recognises(cls, table: Table) -> bool:
+    def recognises(cls, table: Table, settings: ReadSettings) -> bool:
         """True where the table's columns could only be for this task."""
         return False
 
@@ -154,12 +154,10 @@ class TrainableTask(Task):
         }
         return cls(labels=labels, **values)
 
-    def to_config(self, columns: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """What config.json says of the task, and of the `columns` that it was trained on."""
+    def to_config(self) -> dict[str, Any]:
+        """What config.json says of the task."""
         left_out = (*_NOT_OWN, *(_HEAD_FIELDS if self.has_plain_head else ()))
         own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
-        if columns is not None:
-            own["columns"] = dict(columns)
         return {
             "architectures": [self.architecture],
             "id2label": dict(enumerate(self.labels)),

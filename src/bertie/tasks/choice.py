@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -57,7 +58,7 @@ class Choice(TrainableTask):
     labels: tuple[str, ...] = ("score",)
 
     @classmethod
-    def recognises(cls, table: Table) -> bool:
+    def recognises(cls, table: Table, settings: ReadSettings) -> bool:
         return bool(_choice_columns(table))
 
     @classmethod
@@ -80,11 +81,17 @@ class Choice(TrainableTask):
             record = columns.record(cells, allow_empty=True)
             record.choices = _choices([cells[index] for index in choice_columns])
             if labelled:
-                record.label = _index(cells[columns.label[0]], record.choices, first_number)
+                record.label = _index(cells[columns.label[0]], record.choices, style)
             return record
 
-        first_number = labelled and _counts_from_one(table, columns.label[0], choice_columns)
-        return table.records(read_row, **columns.by_setting())
+        style = ""
+        if labelled:
+            style = settings.answers or _answer_style(table, columns.label[0], choice_columns)
+        dataset = table.records(read_row, **columns.by_setting())
+        # Letters and words say nothing of how a later file would count.
+        if labelled and any(label_key(str(c)).isdecimal() for c in table.values(columns.label[0])):
+            dataset.conventions["answers"] = style
+        return dataset
 
     @classmethod
     def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
@@ -134,7 +141,7 @@ class Choice(TrainableTask):
         return {"choice": int(scores.argmax()), "scores": scores.tolist()}
 
     def parse(self, answer: Any, record: Record) -> Any:
-        return _index(answer, record.choices, 0)
+        return _index(answer, record.choices, "from-0")
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
         right = sum(r.label == p["choice"] for r, p in zip(records, predictions, strict=True))
@@ -173,30 +180,39 @@ def _choices(cells: list[Any]) -> tuple[str, ...]:
     return tuple(choices)
 
 
-def _counts_from_one(table: Table, label: int, choice_columns: list[int]) -> bool:
-    """True where no answer is 0, and the columns' names or the largest answer start from 1."""
-    numbers = {label_key(str(cell)) for cell in table.values(label)}
-    if "0" in numbers or not all(number.isdecimal() for number in numbers):
-        return False
-    from_one = column_key(table.columns[choice_columns[0]]).endswith("1")
+def _answer_style(table: Table, label: int, choice_columns: list[int]) -> str:
+    """How the file names the right choice: by its `text`, or by a number `from-0` or `from-1`."""
+    rows = []
     for _, cells in table.rows:
-        values = (
-            as_structure(cells[choice_columns[0]]) if len(choice_columns) == 1 else choice_columns
-        )
-        from_one |= isinstance(values, list) and label_key(str(cells[label])) == str(len(values))
-    if from_one:
+        with suppress(BadRowError):  # reported when its row is read
+            choices = _choices([cells[index] for index in choice_columns])
+            rows.append((str(cells[label]).strip(), [choice.strip() for choice in choices]))
+    numbers = {label_key(answer) for answer, _ in rows if answer}
+    if all(answer in choices for answer, choices in rows):
+        if all(number.isdecimal() for number in numbers):
+            note(f"{table.source}: each answer is read as a choice's text. If not, use --answers.")
+        return "text"
+    if "0" in numbers or not all(number.isdecimal() for number in numbers):
+        return "from-0"
+    names_start_at_1 = column_key(table.columns[choice_columns[0]]).endswith("1")
+    if names_start_at_1 or any(label_key(answer) == str(len(choices)) for answer, choices in rows):
         note(f"{table.source}: its answers count from 1. Predictions count from 0.")
-    return from_one
+        return "from-1"
+    note(f"{table.source}: its answers are taken to count from 0. If not, add --answers from-1.")
+    return "from-0"
 
 
-def _index(cell: Any, choices: Sequence[str], first_number: int) -> int:
+def _index(cell: Any, choices: Sequence[str], style: str) -> int:
     """The answer as a number, as the choice's own text, or as a letter."""
     answer = required_text(cell, "label").strip()
     key, texts = label_key(answer), [choice.strip() for choice in choices]
-    if key.isdecimal() and 0 <= int(key) - first_number < len(choices):
-        return int(key) - first_number
+    first = 1 if style == "from-1" else 0
+    if style != "text" and key.isdecimal() and 0 <= int(key) - first < len(choices):
+        return int(key) - first
     if answer in texts:
         return texts.index(answer)
     if len(key) == 1 and 0 <= ord(key) - ord("a") < len(choices):
         return ord(key) - ord("a")
-    raise BadRowError(f"the label {answer!r} names none of the {len(choices)} choices")
+    raise BadRowError(
+        f"the label {answer!r} names none of the {len(choices)} choices, with --answers {style}"
+    )

@@ -1,6 +1,6 @@
 """Hidden states as features: one vector for each text, token or word."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from bertie.batch import FIRST_ROW, Array
-from bertie.errors import InputError, ModelError, listed
+from bertie.errors import InputError, ModelError, listed, suggestion
 from bertie.files import read_json, read_json_object
 from bertie.folders.config import EncoderConfig
 from bertie.folders.tokenizer import Tokenizer
@@ -37,26 +37,37 @@ class Embed(Task):
     combine: Literal["join", "sum"] = "join"
     normalize: bool = False
     prompt: str = ""
+    prompts: Mapping[str, str] | None = None  # the model's own, by name
     lowercase: bool = False
+    dimensions: int | None = None  # keep only the first so many
+
+    def with_prompt(self, name: str) -> Self:
+        if name not in (self.prompts or {}):
+            known = suggestion(name, self.prompts) if self.prompts else "It has none."
+            raise InputError(f"The model has no prompt {name!r}. {known}")
+        return replace(self, prompt=(self.prompts or {})[name])
 
     def as_sentence_model(self, folder: Path, name: str, own_pooling: bool) -> Self:
         """Obeys a sentence-transformers folder. With `own_pooling`, only how it reads texts."""
         stored = read_json_object(folder / "sentence_bert_config.json")
-        limit = read_json_object(folder / "tokenizer_config.json").get("model_max_length")
-        prompts = read_json_object(folder / "config_sentence_transformers.json")
+        usage = read_json_object(folder / "config_sentence_transformers.json")
+        prompts = usage.get("prompts") or {}
         task = replace(
             self,
-            max_length=min(stored.get("max_seq_length") or limit or 512, self.max_length),
             lowercase=stored.get("do_lower_case", False),
-            prompt=(prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), ""),
+            prompts=prompts,
+            prompt=prompts.get(usage.get("default_prompt_name"), ""),
         )
         if own_pooling:
             return task
+        task = replace(task, dimensions=usage.get("truncate_dim") or stored.get("truncate_dim"))
         for module in read_json(folder / "modules.json"):
             kind = module["type"].rpartition(".")[2]
             if kind == "Pooling":
                 options = read_json(folder / module["path"] / "config.json")
-                task = replace(task, pooling=_sentence_pooling(options, bool(task.prompt), name))
+                task = replace(
+                    task, pooling=_sentence_pooling(options, any(prompts.values()), name)
+                )
             elif kind == "Normalize":
                 task = replace(task, normalize=True)
             elif kind != "Transformer":
@@ -70,13 +81,14 @@ class Embed(Task):
             raise InputError("In a left-to-right model [CLS] sees no text. Use --pooling mean.")
 
     def width(self, config: EncoderConfig) -> int:
-        return config.hidden_size * (len(self.layers) if self.combine == "join" else 1)
+        whole = config.hidden_size * (len(self.layers) if self.combine == "join" else 1)
+        return min(whole, self.dimensions or whole)
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         return (Output(name=STATES, layers=tuple(self.layers), combine=self.combine),)
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
-        seen = [self._as_seen(record) for record in records]
+        seen = [self.as_seen(record) for record in records]
         items = []
         for record, whole in zip(records, tokenise_pairs(seen, tokenizer), strict=True):
             parts, truncated = fit_to_length(whole, self, tokenizer)
@@ -87,7 +99,7 @@ class Embed(Task):
             items.append(Encoded(record, sequences, truncated, empty=not any(whole)))
         return items
 
-    def _as_seen(self, record: Record) -> Record:
+    def as_seen(self, record: Record) -> Record:
         text = self.prompt + record.text
         return replace(record, text=text.lower() if self.lowercase else text)
 
@@ -102,7 +114,9 @@ class Embed(Task):
         return {"embedding": self.finished(vector)}
 
     def finished(self, vectors: Array) -> Array:
-        return (unit_length(vectors) if self.normalize else vectors).astype(np.float32)
+        """Cut short after normalising, as sentence-transformers does."""
+        vectors = unit_length(vectors) if self.normalize else vectors
+        return vectors[..., : self.dimensions].astype(np.float32)
 
 
 def unit_length(vectors: Array) -> Array:

@@ -19,6 +19,8 @@ from bertie.tables.labels import (
     flag_value,
     label_set,
     match_names,
+    multi_hot,
+    multi_hot_width,
     one_spelling,
     report_rare,
     sorted_names,
@@ -47,6 +49,9 @@ class Multilabel(PooledTask):
         if len(columns.label) > 1:
             names = {index: table.columns[index] for index in columns.label}
             return lambda cells: sorted_names(n for i, n in names.items() if _is_on(cells[i], n))
+        if width := multi_hot_width(table.values(columns.label[0])):
+            note(f"{table.source}: each row flags {width} labels, named by position, from 0.")
+            return lambda cells: _flagged(cells[columns.label[0]], width)
         found: list[str] = []
         for cell in table.values(columns.label[0]):
             with suppress(BadRowError):  # reported when its row is read
@@ -139,6 +144,13 @@ class Multilabel(PooledTask):
         if 0 < metrics["majority_f1"] < 1 and metrics["f1"] <= metrics["majority_f1"]:
             return "its F1 is no better than that of always naming the commonest label"
         return None
+
+
+def _flagged(cell: Any, width: int) -> tuple[str, ...]:
+    flags = multi_hot(cell)
+    if flags is None or len(flags) != width:
+        raise BadRowError(f"the labels should be {width} flags, each 0 or 1")
+    return tuple(str(place) for place, is_on in enumerate(flags) if is_on)
 
 
 def _is_on(cell: Any, column: str) -> bool:

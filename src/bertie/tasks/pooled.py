@@ -9,14 +9,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bertie.batch import FIRST_ROW, Array, Example, offsets_of
-from bertie.errors import InputError
+from bertie.errors import InputError, counted
 from bertie.folders.config import EncoderConfig
 from bertie.folders.tokenizer import Tokenizer
+from bertie.notes import note
 from bertie.outputs import Loss, Output
 from bertie.sequences.occlusion import occlusions
 from bertie.sequences.windows import fit_to_length, tokenise_pairs
 from bertie.settings import ReadSettings
 from bertie.tables.columns import TextColumns, choose_columns
+from bertie.tables.labels import label_key, missing_label
 from bertie.tables.records import Dataset, Record, Table, is_empty
 from bertie.tasks.base import LOGITS, Arrays, Encoded, Prediction, TrainableTask, require_segments
 
@@ -56,18 +58,31 @@ class PooledTask(TrainableTask):
         if not labelled:
             return super().read(table, settings, labelled)
         columns = choose_columns(table, settings, labelled)
-        read_label = cls.label_reader(columns)
+        read_label, label = cls.label_reader(columns), columns.label[0]
+        missing = settings.missing_label
+        if missing is None and cls.loss == "softmax":
+            missing = missing_label({label_key(str(c)) for c in table.values(label)}, table.source)
 
         def read_row(cells: list[Any]) -> Record:
             record = columns.record(cells, allow_empty=False)
             # For a set of labels, an empty cell is the empty set.
-            if cls.loss == "sigmoid" or not is_empty(cells[columns.label[0]]):
+            is_missing = bool(missing) and label_key(str(cells[label])) == label_key(missing or "")
+            if not is_missing and (cls.loss == "sigmoid" or not is_empty(cells[label])):
                 record.label = read_label(cells)
             return record
 
         dataset = table.records(read_row, **columns.by_setting())
         dataset.unlabelled = [record for record in dataset.records if record.label is None]
         dataset.records = [record for record in dataset.records if record.label is not None]
+        empty = {line for line, cells in table.rows if is_empty(cells[label])}
+        dataset.empty_labels = [r.line for r in dataset.unlabelled if r.line in empty]
+        if marked := len(dataset.unlabelled) - len(dataset.empty_labels):
+            note(
+                f"{table.source}: {counted(marked, 'row')} marked {missing!r}, taken as having no "
+                "label. If that is a class, add --missing-label none."
+            )
+        if missing is not None:
+            dataset.conventions["missing_label"] = missing
         return dataset
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:

@@ -30,6 +30,7 @@ class FillMask(Task):
     long_text_options = ("windows",)
     long_text: LongText = "windows"
     top_k: int | None = 5
+    targets: tuple[int, ...] = ()  # the only tokens to consider, if any are given
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
@@ -61,7 +62,8 @@ class FillMask(Task):
         return items
 
     def reduce(self, arrays: Arrays) -> Arrays:
-        best = np.argsort(-arrays[WORDS], kind="stable")[:, : self.top_k].copy()
+        allowed = np.array(self.targets) if self.targets else np.arange(arrays[WORDS].shape[1])
+        best = allowed[np.argsort(-arrays[WORDS][:, allowed], kind="stable")[:, : self.top_k]]
         return {"ids": best, "scores": np.take_along_axis(softmax(arrays[WORDS]), best, 1)}
 
     def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:

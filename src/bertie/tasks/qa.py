@@ -33,7 +33,6 @@ from bertie.tasks.base import (
 
 SPAN = "span"
 N_BEST = 20
-_LONGEST_QUESTION = 64
 _STRIDE = 128
 
 
@@ -67,6 +66,7 @@ class QuestionAnswering(TrainableTask):
     max_length: int = 384
     long_text: LongText = "windows"
     max_answer_length: int = 30  # pieces
+    max_question_length: int = 64
     always_answer: bool | None = None  # others' models do not say
     no_answer_threshold: float = 0.0
 
@@ -76,7 +76,7 @@ class QuestionAnswering(TrainableTask):
         return squad_1 if self.always_answer else replace(squad_1, batch_size=48, epochs=2)
 
     @classmethod
-    def recognises(cls, table: Table) -> bool:
+    def recognises(cls, table: Table, settings: ReadSettings) -> bool:
         return holds_questions(table)
 
     @classmethod
@@ -110,7 +110,7 @@ class QuestionAnswering(TrainableTask):
 
     @property
     def _question_room(self) -> int:
-        return min(_LONGEST_QUESTION, self.max_length // 2 - 1)
+        return min(self.max_question_length, self.max_length // 2 - 1)
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)

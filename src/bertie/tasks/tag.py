@@ -18,7 +18,7 @@ from bertie.outputs import Output
 from bertie.scoring.calibration import softmax
 from bertie.scoring.metrics import Metrics, micro_scores
 from bertie.sequences.windows import best_windows, window_starts
-from bertie.sequences.words import Words, has_compounds, split_words
+from bertie.sequences.words import Words, has_compounds, needs_characters, split_words
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
 from bertie.tables.labels import match_names, report_rare, sorted_names
 from bertie.tables.records import Dataset, Record, Span, Table
@@ -55,10 +55,11 @@ class Tag(TrainableTask):
     strict: bool = False
     compounds: bool = True  # raw text keeps `a-b` as one word, as the training corpus did
     document_context: bool = False
+    characters: bool = False  # in scripts that join words up, each character is a word
 
     @classmethod
-    def recognises(cls, table: Table) -> bool:
-        return holds_tagged_text(table)
+    def recognises(cls, table: Table, settings: ReadSettings) -> bool:
+        return holds_tagged_text(table, settings)
 
     @classmethod
     def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
@@ -82,6 +83,7 @@ class Tag(TrainableTask):
             plain=plain,
             strict=not plain,
             compounds=has_compounds(records),
+            characters=needs_characters(records),
             document_context=bool(settings.document_context),
             max_length=512 if settings.document_context else _SENTENCE_WINDOW,
         )
@@ -115,7 +117,7 @@ class Tag(TrainableTask):
         )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
-        split = split_words(records, tokenizer, self.compounds)
+        split = split_words(records, tokenizer, self.compounds, self.characters)
         contexts = self._contexts(records, split)
         return [
             Encoded(
@@ -173,11 +175,15 @@ class Tag(TrainableTask):
             for sequence, part in zip(item.sequences, parts, strict=False)
         ]
 
-    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+    def word_tags(self, results: Sequence[Arrays]) -> tuple[list[str], Array]:
+        """Each word's tag, and its probability."""
         logits = np.concatenate([np.zeros((0, len(self.labels))), *(r[LOGITS] for r in results)])
         path = _best_valid_path(logits, self._forbidden) if self.strict else logits.argmax(1)
-        confidence = softmax(logits)[np.arange(len(path)), path]
-        chunks = chunks_of([self.labels[index] for index in path], self.plain)
+        return [self.labels[index] for index in path], softmax(logits)[np.arange(len(path)), path]
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        tags, confidence = self.word_tags(results)
+        chunks = chunks_of(tags, self.plain)
         entities = []
         for first, last, label in chunks:
             start, end = item.layout.offsets[first][0], item.layout.offsets[last - 1][1]
@@ -190,7 +196,7 @@ class Tag(TrainableTask):
             entities.append(place | {"score": float(confidence[first:last].mean())})
         if item.record.words is None:
             return {"entities": entities}
-        return {"entities": entities, "tags": tags_of(chunks, len(path), self.plain)}
+        return {"entities": entities, "tags": tags_of(chunks, len(tags), self.plain)}
 
     def parse(self, answer: Any, record: Record) -> Any:
         return [span._asdict() for span in read_spans(answer, record.text)]

@@ -17,6 +17,13 @@ def read_log(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
+def is_our_log(folder: Path) -> bool:
+    try:
+        return all({"step", "seconds"} <= line.keys() for line in read_log(folder))
+    except (ValueError, AttributeError):
+        return False
+
+
 class MetricsLog:
     def __init__(self, folder: Path, tensorboard: bool = False) -> None:
         self._folder, self._tensorboard = folder, tensorboard

@@ -13,7 +13,7 @@ from torch import Tensor
 from bertie.batch import Batch, Example, within_budget
 from bertie.errors import DivergedError, TrainingError
 from bertie.nn.compiled import compiled_layers
-from bertie.nn.device import seeded
+from bertie.nn.device import free_cached_memory, is_out_of_memory, seeded
 from bertie.nn.network import Network
 from bertie.nn.precision import autocast
 from bertie.notes import note
@@ -185,8 +185,10 @@ class Stepper:
             try:
                 with seeded(self._device, plan.seed, number, group.rank):
                     loss = accumulate(self._model, step, on_tokens, group, plan.precision, scale)
-            except torch.OutOfMemoryError:
-                pass  # mended below, once the traceback has let go of the activations
+            except RuntimeError as error:
+                # Mended below, once the traceback has let go of the activations.
+                if not is_out_of_memory(error):
+                    raise
             else:
                 return torch.stack([loss, self._optimizer.update(number, rate, scale)])
             step = self._shrunk(step)
@@ -225,7 +227,7 @@ class Stepper:
                 f"--token-budget {largest // 2}."
             )
         self._optimizer.clear()
-        torch.cuda.empty_cache()
+        free_cached_memory(self._device)
         self.token_budget //= 2
         while self.token_budget >= largest:
             self.token_budget //= 2

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,15 +14,13 @@ from safetensors import SafetensorError, safe_open
 
 from bertie.batch import Array
 from bertie.errors import InputError, listed
-from bertie.files import clear_leftovers, read_json_object, unwritable, write_json
-from bertie.folders.folder import claim_folder
+from bertie.files import clear_leftovers, locked, unwritable, write_json
+from bertie.folders.folder import REPORT_NAME, RUN_FORMAT_VERSION, RUN_NAME, claim_folder, read_run
 from bertie.notes import note
 from bertie.settings import PathLike, TrainSettings
 from bertie.training.group import ALONE, Group, is_launched
-from bertie.training.log import LOG_NAME, MetricsLog
+from bertie.training.log import LOG_NAME, MetricsLog, is_our_log
 from bertie.training.plan import Plan
-
-FORMAT_VERSION = 1
 
 
 class Run:
@@ -42,7 +40,7 @@ class Run:
         stopped = self.checkpoint.exists()
         has_model = (out / "config.json").exists()
         may_have_ended = self.resuming and has_model and not (stopped or overwrite)
-        ended = read_json_object(out / "run.json") if may_have_ended else {}
+        ended = read_run(out) if may_have_ended else {}
         if ended and ended.get("finished", True):
             return ended
         if stopped and not (self.resuming or overwrite):
@@ -51,11 +49,11 @@ class Run:
                 "--overwrite."
             )
         # A run that was killed while saving its model has left this folder to say so.
-        claim_folder(out, overwrite or (self.resuming and self.checkpoint.parent.exists()))
+        was_killed = self.checkpoint.parent.exists()
+        records = [RUN_NAME, REPORT_NAME] + ([] if was_killed and is_our_log(out) else [LOG_NAME])
+        claim_folder(out, overwrite or (self.resuming and was_killed), records)
         if self.resuming and not stopped:
             note(f"{out} has no checkpoint, so the run starts from its first step.")
-        if self.group.size > 1:
-            out.mkdir(parents=True, exist_ok=True)
         return {}
 
     def begin(self, plan: Plan | None, **identity: Any) -> dict[str, Any] | None:
@@ -97,9 +95,9 @@ class Run:
 
     def record(self, recipe: str, summary: Mapping[str, Any], finished: bool) -> None:
         """Writes run.json, once a model is saved."""
-        record = {"format": FORMAT_VERSION, "finished": finished, "recipe": recipe}
+        record = {"format": RUN_FORMAT_VERSION, "finished": finished, "recipe": recipe}
         record |= {"plan": self.plan, "identity": self.identity, "summary": summary}
-        self.group.on_main(lambda: write_json(self.out / "run.json", record))
+        self.group.on_main(lambda: write_json(self.out / RUN_NAME, record))
 
     def end(self, recipe: str, summary: Mapping[str, Any]) -> None:
         def drop_checkpoint() -> None:
@@ -126,8 +124,16 @@ def joined_group(device: str) -> Iterator[Group]:
 
 @contextmanager
 def started_run(out: PathLike, options: TrainSettings) -> Iterator[Run]:
-    with joined_group(options.device) as group:
-        yield Run(Path(out).expanduser(), options, group)
+    out = Path(out).expanduser()
+    with joined_group(options.device) as group, locked_by_main(group, out):
+        yield Run(out, options, group)
+
+
+@contextmanager
+def locked_by_main(group: Group, out: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        group.on_main(lambda: stack.enter_context(locked(out)))
+        yield
 
 
 def snapshot_folder(out: Path, share: float) -> Path:

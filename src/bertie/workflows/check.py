@@ -9,8 +9,11 @@ import numpy as np
 from bertie.datasets.checks import check_rows, label_names, repeats, report_findings, vocabulary_fit
 from bertie.datasets.reading import read_with_problems
 from bertie.folders.folder import ModelFolder
+from bertie.folders.tokenizer import Tokenizer
 from bertie.formats.sources import Source
 from bertie.settings import CheckSettings, FinetuneSettings
+from bertie.tables.records import Span
+from bertie.tasks.base import Encoded
 from bertie.workflows.finetune.task import build_task
 
 _MOST_MEASURED = 20_000
@@ -24,7 +27,7 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     if not found:
         dataset.require_labels()
         dataset.require_usable_rows(skip=False)
-    folder = ModelFolder(options.model or kind.default_model)
+    folder = ModelFolder(options.model or kind.default_model, options.subfolder, options.revision)
     lenient = FinetuneSettings(skip_bad_rows=True, max_length=options.max_length)
     task = build_task(kind, dataset, lenient, folder)
     problems, records = sorted({*problems, *dataset.problems}), dataset.records
@@ -38,11 +41,15 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     findings = [*check_rows(dataset), *fit.findings()]
     report_findings(dataset, findings)
     return {
+        "format": dataset.format,
         "task": kind.name,
         "examples": len(records),
         "unlabelled": len(dataset.unlabelled),
         "columns": dataset.columns,
         "labels": dict(Counter(name for r in records for name in label_names(r)).most_common()),
+        "first_examples": [
+            _as_seen(item, tokenizer) for item in task.encode(records[:3], tokenizer)
+        ],
         "problems": [asdict(problem) for problem in problems],
         "warnings": [asdict(finding) for finding in findings],
         "duplicates": len(repeated.duplicates),
@@ -57,3 +64,21 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
         "unknown_rate": fit.unknown_rate,
         "pieces_a_word": fit.pieces_a_word,
     }
+
+
+def _as_seen(item: Encoded, tokenizer: Tokenizer) -> dict[str, Any]:
+    """An example with the tokens that the model reads, and the answer that it learns."""
+    record, label = item.record, item.record.label
+    if record.choices:
+        label = record.choices[label]
+    elif isinstance(label, list):
+        label = [
+            f"{record.text[part.start : part.end]} ({part.label})"
+            if isinstance(part, Span)
+            else part.text
+            for part in label
+        ]
+    ids = item.sequences[0].ids.tolist() if item.sequences else []
+    texts = {"text": record.text} | ({} if record.pair is None else {"text_pair": record.pair})
+    label = list(label) if isinstance(label, tuple) else label
+    return {"line": record.line, **texts, "tokens": list(map(tokenizer.token, ids)), "label": label}

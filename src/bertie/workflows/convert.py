@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bertie.errors import InputError, ModelError, counted, listed
-from bertie.files import read_json_object
+from bertie.files import locked, read_json_object
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import claim_folder, write_folder
 from bertie.folders.tokenizer import Tokenizer
@@ -63,9 +63,10 @@ def convert(checkpoint: PathLike, out: PathLike, **settings: Any) -> Model:
     optional = () if any(output.mixer == "pooler" for output in outputs) else (POOLER,)
     shapes = expected_shapes(config, outputs)
     check_tensors(shapes, tensors, optional, str(prefix))
-    write_folder(
-        out, config, task_config, tokenizer, {n: t for n, t in tensors.items() if n in shapes}
-    )
+    with locked(out):
+        write_folder(
+            out, config, task_config, tokenizer, {n: t for n, t in tensors.items() if n in shapes}
+        )
     note(f"Wrote a {task_config['architectures'][0]} to {out}.")
     return Model(out)
 

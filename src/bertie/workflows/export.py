@@ -10,7 +10,7 @@ import numpy as np
 
 from bertie.datasets.reading import Unlabelled, read_for
 from bertie.errors import BadRowsError, ExportError, InputError, ModelError
-from bertie.files import write_json
+from bertie.files import locked, write_json
 from bertie.folders.folder import FORMAT_VERSION, ModelFolder, claim_folder, staged_model
 from bertie.folders.hub import ONNX_FILE, SMALL_FILES
 from bertie.formats.sources import Source
@@ -41,7 +41,9 @@ def export(
     from bertie.onnx.runner import network_writer
 
     options, out = ExportSettings.of(settings), Path(out).expanduser()
-    folder = ModelFolder(model.name if isinstance(model, Model) else model)
+    folder = ModelFolder(
+        model.name if isinstance(model, Model) else model, options.subfolder, options.revision
+    )
     if out.resolve() == folder.path.resolve():
         raise InputError(f"The export would replace the model in {out}. Choose another --out.")
     claim_folder(out, options.overwrite)
@@ -62,7 +64,9 @@ def export(
 
     writer = network_writer(folder, tensors, outputs, options.int8, portable=True)
     write_padded(
-        writer, outputs, *((task.pooling, task.normalize) if isinstance(task, Embed) else ())
+        writer,
+        outputs,
+        *((task.pooling, task.normalize, task.dimensions) if isinstance(task, Embed) else ()),
     )
     facts = {
         "task": task.name,
@@ -70,7 +74,7 @@ def export(
         "output": output.name,
         "layers": output.layers,
     }
-    with staged_model(out) as staging:
+    with locked(out), staged_model(out) as staging:
         size = (staging / ONNX_FILE).write_bytes(
             writer.graph.model(whole=True)[0].SerializeToString()
         )
@@ -121,7 +125,9 @@ def _records(
     columns, records = folder.own.get("columns", {}), []
     if isinstance(task, TrainableTask):
         try:
-            records = read_for(type(task), source, options, columns).records
+            records = read_for(
+                type(task), source, options, columns, folder.own.get("conventions")
+            ).records
         except InputError as error:
             if isinstance(error, BadRowsError) or options.label:
                 raise

@@ -1,7 +1,6 @@
 """GLUE: train each task that is found, pick its rate on dev, and write the submission."""
 
 import os
-import shutil
 import statistics
 import zipfile
 from collections.abc import Sequence
@@ -52,14 +51,16 @@ def glue(
         raise InputError(f"--seeds must be at least 1, not {seeds!r}.")
     roots = [data] if isinstance(data, str | os.PathLike) else list(data)
     found = [_read(*entry, options) for entry in _chosen([Path(root) for root in roots], tasks)]
-    ours = ["results.json", "submission", *(entry.task.name for entry in found)]
+    ours = ["results.json", "submission", "submission.zip", *(entry.task.name for entry in found)]
     if (present := [name for name in ours if (out / name).exists()]) and not (
         options.overwrite or options.resume
     ):
         raise InputError(
             f"{out} already holds {listed(present)}. Choose another --out, or add --overwrite."
         )
-    shutil.rmtree(out / "submission", ignore_errors=True)  # so that two runs' files never mix
+    for task in GLUE_TASKS:  # so that two runs' files never mix
+        for part in (*(task.parts or [task.name]), "AX"):
+            (out / "submission" / f"{part}.tsv").unlink(missing_ok=True)
 
     results: dict[str, Any] = {"format": RESULTS_FORMAT_VERSION, "tasks": {}, "runs": []}
     for entry in found:

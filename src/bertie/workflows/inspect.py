@@ -37,7 +37,11 @@ def inspect(
     if isinstance(settings.get("without"), str):
         settings["without"] = [part.strip() for part in settings["without"].split(",")]
     options = InspectSettings.of(settings)
-    model = model if isinstance(model, Model) else Model(model)
+    model = (
+        model
+        if isinstance(model, Model)
+        else Model(model, subfolder=options.subfolder, revision=options.revision)
+    )
     folder = ModelFolder(model.name)
     if inputs is None and input is None:
         if options.without or out is not None:

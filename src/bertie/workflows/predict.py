@@ -1,5 +1,6 @@
 """The commands that run a model, as functions. Each takes a loaded model or a model's name."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from bertie.formats.sources import Source
@@ -15,18 +16,20 @@ def load(model: PathLike, **settings: Any) -> Model:
 
 def predict(model: Model | PathLike, inputs: Any = None, **settings: Any) -> Any:
     """See `Model.predict`."""
-    return _loaded(model).predict(inputs, **settings)
+    return _loaded(model, settings).predict(inputs, **settings)
 
 
 def evaluate(model: Model | PathLike, data: Source, **settings: Any) -> Metrics:
     """See `Model.evaluate`."""
-    return _loaded(model).evaluate(data, **settings)
+    return _loaded(model, settings).evaluate(data, **settings)
 
 
 def embed(model: Model | PathLike, inputs: Any = None, **settings: Any) -> Any:
     """See `Model.embed`."""
-    return _loaded(model).embed(inputs, **settings)
+    return _loaded(model, settings).embed(inputs, **settings)
 
 
-def _loaded(model: Model | PathLike) -> Model:
-    return model if isinstance(model, Model) else Model(model)
+def _loaded(model: Model | PathLike, settings: Mapping[str, Any]) -> Model:
+    if isinstance(model, Model):
+        return model
+    return Model(model, subfolder=settings.get("subfolder"), revision=settings.get("revision"))

@@ -1,5 +1,7 @@
 """Making a vocabulary and a tokenised corpus from raw text."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +10,21 @@ from bertie.corpus.shards import MANIFEST, is_prepared
 from bertie.corpus.vocabulary import learn_pieces
 from bertie.corpus.writing import staged_corpus, tokenise
 from bertie.errors import InputError, listed
+from bertie.files import locked
 from bertie.folders.folder import claim_folder, load_tokenizer
 from bertie.folders.tokenizer import SPECIAL_TOKENS, Tokenizer, wordpiece
 from bertie.notes import note
 from bertie.settings import CorpusSettings, PathLike, PrepareSettings, VocabSettings
 
 DEFAULT_VOCABULARY = "base"
+_CORPUS_FILES = (
+    MANIFEST,
+    "tokens-0.bin",
+    "sentences.bin",
+    "documents.bin",
+    "held-out.bin",
+    "counts.bin",
+)
 
 
 def vocab(
@@ -21,17 +32,15 @@ def vocab(
 ) -> dict[str, Any]:
     """Trains a WordPiece vocabulary, and writes its tokeniser to the folder `out`."""
     options, out = VocabSettings.of(settings, config), Path(out).expanduser()
-    _claim(out, options.overwrite)
-    raw = _raw(corpus, options, out)
-    tokenizer_options = SPECIAL_TOKENS | {"do_lower_case": not options.cased}
-    ordered = learn_pieces((p.text for p in raw.passages()), options.vocab_size, tokenizer_options)
-    if len(ordered) < options.vocab_size:
-        note(f"The corpus has only enough repeated pieces for {len(ordered):,} entries.")
-    backend = wordpiece({piece: index for index, piece in enumerate(ordered)}, tokenizer_options)
-    with staged_corpus(out) as staging:
-        Tokenizer(backend, tokenizer_options | {"tokenizer_class": "BertTokenizer"}).save(
-            staging, 512
-        )
+    with _claimed(out, options.overwrite):
+        texts = (passage.text for passage in _raw(corpus, options, out).passages())
+        rules = SPECIAL_TOKENS | {"do_lower_case": not options.cased}
+        ordered = learn_pieces(texts, options.vocab_size, rules)
+        if len(ordered) < options.vocab_size:
+            note(f"The corpus has only enough repeated pieces for {len(ordered):,} entries.")
+        backend = wordpiece({piece: index for index, piece in enumerate(ordered)}, rules)
+        with staged_corpus(out) as staging:
+            Tokenizer(backend, rules | {"tokenizer_class": "BertTokenizer"}).save(staging, 512)
     note(f"Wrote a vocabulary of {len(ordered):,} to {out}.")
     return {"vocab_size": len(ordered), "cased": options.cased}
 
@@ -41,10 +50,10 @@ def prepare(
 ) -> dict[str, Any]:
     """Tokenises a corpus into the folder `out`, for `pretrain` to read. Returns its manifest."""
     options, out = PrepareSettings.of(settings, config), Path(out).expanduser()
-    _claim(out, options.overwrite)
-    raw = _raw(corpus, options, out)
-    tokenizer = load_tokenizer(options.vocab or DEFAULT_VOCABULARY)
-    return tokenise(raw, tokenizer, out, options.valid_share)
+    with _claimed(out, options.overwrite):
+        raw = _raw(corpus, options, out)
+        tokenizer = load_tokenizer(options.vocab or DEFAULT_VOCABULARY)
+        return tokenise(raw, tokenizer, out, options.valid_share)
 
 
 def _raw(corpus: Any, options: CorpusSettings, out: Path) -> RawCorpus:
@@ -59,7 +68,10 @@ def _raw(corpus: Any, options: CorpusSettings, out: Path) -> RawCorpus:
     return RawCorpus(sources, options, out)
 
 
-def _claim(out: Path, overwrite: bool) -> None:
+@contextmanager
+def _claimed(out: Path, overwrite: bool) -> Iterator[None]:
     if (out / "config.json").exists():
         raise InputError(f"{out} holds a model, which this would break. Choose another --out.")
-    claim_folder(out, overwrite, also=[MANIFEST])
+    with locked(out):
+        claim_folder(out, overwrite, _CORPUS_FILES)
+        yield

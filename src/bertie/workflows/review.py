@@ -53,12 +53,12 @@ def review(data: Source, *, out: PathLike | None = None, **settings: Any) -> lis
     if not issubclass(kind, PooledTask):
         raise InputError(f"review is for classes, sets of labels and numbers, not for {kind.name}.")
 
-    folder = ModelFolder(options.model).without_mean_layer()
+    folder = ModelFolder(options.model, options.subfolder, options.revision).without_mean_layer()
     can_learn = (
         len(dataset.records) >= _FEWEST_LABELLED and len({r.label for r in dataset.records}) > 1
     )
     task = kind.for_training(dataset, FinetuneSettings()) if can_learn else kind()
-    task = replace(task, max_length=min(task.max_length, folder.config.max_position_embeddings))
+    task = replace(task, max_length=min(task.max_length, folder.longest_text))
     task = apply_settings(task, replace(options, top_k=None), folder)
     embed = MeanVectors(folder, options)
     items = encode_all(task, [*dataset.records, *dataset.unlabelled], folder.tokenizer)

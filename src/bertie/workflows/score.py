@@ -8,8 +8,9 @@ from typing import Any
 
 from bertie.datasets.reading import read_labelled
 from bertie.errors import BadRowsError, InputError, Problem, counted, listed
+from bertie.formats.conll import CONLL
 from bertie.formats.decoding import InputFile
-from bertie.formats.sources import Source, read_table
+from bertie.formats.sources import Source, open_table, read_table
 from bertie.inference.predictor import score_all
 from bertie.notes import warn
 from bertie.scoring.metrics import Metrics
@@ -31,14 +32,18 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
     ):
         options, predictions = _gold_second_to_last(gold, options), gold
 
-    if _is_path(predictions):
+    if _is_path(predictions) and not Path(predictions).is_dir():
         predictions = InputFile(Path(predictions))
 
     if (by_id := _answers_by_id(predictions)) is not None:
         kind, dataset = read_labelled(gold, replace(options, task="qa"))
         return score_all(kind(), dataset.records, _align_by_id(by_id, dataset))
 
-    table = read_table(predictions, ReadSettings(), labelled=True)
+    table = next(open_table(predictions, ReadSettings(), labelled=True).parts())
+    if table.format == CONLL and table.find("tags") != len(table.columns) - 2:
+        # Whichever column holds the gold tags, the predicted ones come last.
+        names = [str(n) if name == "tags" else name for n, name in enumerate(table.columns, 1)]
+        table = replace(table, columns=[*names[:-2], "tags", names[-1]])
     table.require_whole()
     is_tagged = word_column(table, ReadSettings()) is not None and table.find("entities") is None
     name, column = ("tag", None) if is_tagged else _answer_column(table, options.task)
@@ -59,7 +64,7 @@ def _is_path(source: Source) -> bool:
 
 def _gold_second_to_last(source: Source, options: ReadSettings) -> ReadSettings:
     columns = read_table(source, options, labelled=True).columns
-    if columns[-2:] != ["tags", "document"] or len(columns) < 4:
+    if "tags" not in columns[-3:] or columns[-1] != "document" or len(columns) < 4:
         raise InputError(
             "Give a gold file and a predictions file, or one CoNLL file whose last two columns "
             "are the gold tag and the predicted tag."

@@ -13,6 +13,7 @@ from bertie.scoring.metrics import Metrics
 from bertie.scoring.wording import title
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.classify import Classify
+from bertie.tasks.multilabel import Multilabel
 from bertie.workflows.finetune.candidate import Candidate
 
 
@@ -39,20 +40,24 @@ def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) ->
         warnings.append(f"The model has not learnt the task: {reason}. Try {remedy} or more rows.")
     elif isinstance(task, Classify):
         warnings += _classifier_warnings(task, metrics)
+    if (
+        valid
+        and valid["examples"] < FEWEST_TO_CALIBRATE
+        and isinstance(task, Classify | Multilabel)
+    ):
+        note(
+            f"With only {counted(valid['examples'], 'validation row')}, the scores are not "
+            f"calibrated, and any threshold is rough. That takes {FEWEST_TO_CALIBRATE} rows."
+        )
     if isinstance(task, Classify) and valid:
-        _describe_calibration(task, valid)
+        _describe_scope(task, valid)
         warnings += _precision_warnings(task, valid)
     for warning in warnings:
         warn(warning)
     return warnings
 
 
-def _describe_calibration(task: Classify, valid: Metrics) -> None:
-    if valid["examples"] < FEWEST_TO_CALIBRATE:
-        note(
-            f"With only {counted(valid['examples'], 'validation row')}, the scores are not "
-            f"calibrated, and any threshold is rough. That takes {FEWEST_TO_CALIBRATE} rows."
-        )
+def _describe_scope(task: Classify, valid: Metrics) -> None:
     if task.out_of_scope_below is not None:
         kept = valid.get("in_scope_recall", task.in_scope_share)
         note(

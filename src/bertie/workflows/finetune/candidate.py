@@ -90,9 +90,10 @@ def save_model(job: Job, candidate: Candidate, run: Run) -> tuple[TrainableTask,
             tensors[name] = tensors[name] / np.float32(candidate.temperature)
     if isinstance(task, Classify):
         task = replace(task, centroids=f"heads.{SCOPE}.projection.weight" in tensors)
-    stored = task.to_config(job.columns)
+    stored = task.to_config()
+    stored["bertie"] |= {"columns": dict(job.columns), "conventions": dict(job.conventions)}
     if weights.has_mean_layer:
         stored["bertie"] |= {"mean_layer": True, "embedder": job.folder.is_embedder}
-    tokenizer = job.folder.tokenizer
-    run.group.on_main(lambda: write_folder(run.out, weights.config, stored, tokenizer, tensors))
+    parts = (weights.config, stored, job.folder.tokenizer, tensors, job.folder.sentence_files)
+    run.group.on_main(lambda: write_folder(run.out, *parts))
     return task, summary

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from bertie.datasets.splitting import Fold, hold_out, k_folds
 from bertie.errors import InputError, NoLabelsError, NoRowsError, listed
 from bertie.folders.folder import ModelFolder
 from bertie.folders.mean_layer import takes_mean_layer
+from bertie.folders.weights import Tensors
 from bertie.formats.sources import Source, read_table
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import encode_all
@@ -51,6 +53,7 @@ class Job:
     folder: ModelFolder
     task: TrainableTask
     columns: Mapping[str, Any]
+    conventions: Mapping[str, Any]
     items: list[Encoded]  # the training file's rows, then those of any validation file
     training: Array  # the indices of the former
     folds: list[Fold]
@@ -61,6 +64,11 @@ class Job:
 
     def rows(self, indices: Array) -> list[Encoded]:
         return [self.items[index] for index in indices]
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        """The starting weights, read once, since the run may write over their folder."""
+        return self.folder.tensors(mapped=True)
 
     def records(self, indices: Array) -> list[Record]:
         return [self.items[index].record for index in indices]
@@ -94,7 +102,9 @@ def prepare_job(sources: Sources, options: FinetuneSettings, resumed: Mapping[st
     if sources.out_of_scope is not None and kind is not Classify:
         raise InputError(f"--out-of-scope is for classify, not {kind.name}. Leave it out.")
 
-    folder = ModelFolder(options.model or kind.default_model)
+    folder = ModelFolder(options.model or kind.default_model, options.subfolder, options.revision)
+    if resumed and options.max_length is None and "method" not in resumed:
+        options = replace(options, max_length=resumed["task"]["bertie"]["max_length"])
     task = build_task(kind, _with_described_labels(data, descriptions, kind), options, folder)
     if not task.continuing(trained_task(folder), folder.config):
         folder = folder.without_mean_layer()
@@ -136,6 +146,7 @@ def prepare_job(sources: Sources, options: FinetuneSettings, resumed: Mapping[st
         folder=folder,
         task=task,
         columns=data.columns,
+        conventions=data.conventions,
         items=encode_all(task, [*data.records, *valid], folder.tokenizer),
         training=np.arange(len(data.records)),
         folds=folds,
@@ -244,7 +255,7 @@ def _read_beside(
     """The rows of a validation or test file, if one is given, read like the training file's."""
     if source is None:
         return []
-    dataset = read_for(type(task), source, options, training.columns)
+    dataset = read_for(type(task), source, options, training.columns, training.conventions)
     task.check_records(dataset.records, dataset.source)
     report_findings(dataset, overlap(training, dataset))
     return dataset.records

@@ -22,7 +22,7 @@ def starting_tensors(job: Job) -> Tensors:
     """The model's weights, with its head only if that is for the same labels."""
     keeps_head = job.task.continuing(trained_task(job.folder), job.folder.config)
     dropped = f"heads.{SCOPE}." if keeps_head else "heads."
-    return {name: x for name, x in job.folder.tensors().items() if not name.startswith(dropped)}
+    return {name: x.copy() for name, x in job.tensors.items() if not name.startswith(dropped)}
 
 
 def begin(job: Job, run: Run) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from bertie.settings import FinetuneSettings, flag
 from bertie.tables.records import Dataset
 from bertie.tasks import TASKS
 from bertie.tasks.base import TrainableTask
+from bertie.tasks.pooled import PooledTask
 
 
 def build_task(
@@ -19,6 +20,8 @@ def build_task(
     task = task_of_data(kind, data, options)
     # Without padding, a high limit costs nothing on short texts.
     limit = min(task.max_length, folder.config.max_position_embeddings)
+    if isinstance(task, PooledTask):
+        limit = min(limit, folder.longest_text)
     if options.recipe == "paper":
         limit = min(limit, task.paper.max_length)
     task = apply_settings(replace(task, max_length=limit), options, folder)

@@ -193,7 +193,10 @@ class Pretraining:
             "architectures": ["BertForPreTraining" if has_sentence_head else "BertForMaskedLM"],
             "bertie": {"pretraining": trained | {"scoring_length": scoring_length(self._shares)}},
         }
-        self._run.group.on_main(lambda: write_folder(out, self._shape, stored, tokenizer, tensors))
+        kept = self._folder.sentence_files if self._folder else {}
+        self._run.group.on_main(
+            lambda: write_folder(out, self._shape, stored, tokenizer, tensors, kept)
+        )
 
     def _described(self) -> str:
         plan, shape, options = self._plan, self._shape, self._options

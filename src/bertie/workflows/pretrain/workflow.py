@@ -33,7 +33,11 @@ def pretrain(
     """
     given = PretrainSettings.of(settings, config)
     with started_run(out, given) as run:
-        folder = None if given.model is None else ModelFolder(given.model)
+        folder = (
+            None
+            if given.model is None
+            else ModelFolder(given.model, given.subfolder, given.revision)
+        )
         options, shape = resolve_recipe(given, folder.config if folder else None)
         prepared = _corpus(as_sources(corpus), folder, options, run)
         require_suitable(prepared, options)

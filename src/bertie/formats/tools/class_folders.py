@@ -1,0 +1,48 @@
+"""A folder for each class, with a text file for each example."""
+
+from pathlib import Path
+
+from bertie.errors import InputError, counted, listed
+from bertie.formats.decoding import InputFile, NotTextError
+from bertie.notes import warn
+from bertie.settings import ReadSettings
+from bertie.tables.records import Table
+
+_UNLABELLED = ("unsup", "unlabelled", "unlabeled")
+
+
+def read_class_folders(root: Path, settings: ReadSettings) -> Table:
+    """Rows are numbered in the order of the files' names. Files beside the folders are not read."""
+    folders = [path for path in _visible(root) if path.is_dir()]
+    if not folders:
+        raise InputError(
+            f"{root} is a folder, with neither brat's .ann files nor a folder for each class. "
+            "Name one file in it."
+        )
+    rows, skipped = [], []
+    for folder in folders:
+        if inner := [path.name for path in _visible(folder) if path.is_dir()]:
+            raise InputError(
+                f"{folder} holds the folders {listed(inner, 4)}, where a class's texts should be. "
+                "Name the folder that has one folder for each class."
+            )
+        label = None if folder.name in _UNLABELLED else folder.name
+        for path in _visible(folder):
+            file = InputFile(path, settings.encoding)
+            try:
+                text = file.text().strip() if file.head else ""
+            except NotTextError:
+                skipped.append(path.name)
+                continue
+            name = f"{folder.name}/{path.name}"
+            rows.append({"id": name, "text": text, "label": label})
+    if skipped:
+        warn(f"{root}: skipped {counted(len(skipped), 'file')} with no text: {listed(skipped, 3)}.")
+    return Table(str(root), [], []).rebuilt("a folder for each class", list(enumerate(rows, 1)))
+
+
+def _visible(folder: Path) -> list[Path]:
+    litter = ("Thumbs.db", "desktop.ini", "__MACOSX")
+    return sorted(
+        p for p in folder.iterdir() if not p.name.startswith(".") and p.name not in litter
+    )

@@ -1,0 +1,48 @@
+"""spaCy's training data: texts with `cats` or `entities`, as objects or as pairs."""
+
+from typing import Any
+
+from bertie.errors import Problem
+from bertie.formats.tools.labels import single_where_possible
+from bertie.settings import ReadSettings
+from bertie.tables.records import Table, as_structure
+
+
+def is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and [type(part) for part in value] == [str, dict]
+
+
+def spacy_objects(values: list[Any]) -> list[Any]:
+    """`[text, {"entities": ...}]` as one object, also within the NER Annotator's wrapper."""
+    if len(values) == 1 and isinstance(values[0], dict) and "classes" in values[0]:
+        pairs = values[0].get("annotations")
+        if isinstance(pairs, list) and any(map(is_pair, pairs)):
+            values = [pair for pair in pairs if pair is not None]
+    return [{"text": value[0], **value[1]} if is_pair(value) else value for value in values]
+
+
+def read_spacy(table: Table, settings: ReadSettings) -> Table:
+    """A category holds where its score is at least a half."""
+    cats = table.find("cats")
+    if cats is None or settings.task == "tag":
+        return table
+    if not any(isinstance(c := as_structure(cell), dict) and c for cell in table.values(cats)):
+        return table
+    column, rows = "label" if not settings.label else table.columns[cats], []
+    for line, row in table.objects():
+        scores = as_structure(row[table.columns[cats]]) or {}
+        if not isinstance(scores, dict) or not all(
+            isinstance(s, int | float | None) for s in scores.values()
+        ):
+            table.problems.append(Problem(line, "cats should give each category a number"))
+            continue
+        own = {
+            key: cell
+            for key, cell in row.items()
+            if key not in ("cats", "ents", "entities", "spans")
+        }
+        rows.append((line, own | {column: [name for name, s in scores.items() if (s or 0) >= 0.5]}))
+    # A row with no true category is an example of none, not a row without a label.
+    if all(row[column] for _, row in rows):
+        single_where_possible(rows, column, settings.task)
+    return table.rebuilt("spaCy's categories", rows)

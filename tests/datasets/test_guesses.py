@@ -1,0 +1,181 @@
+"""Readings that could go either way, and the net under them."""
+
+import subprocess
+import sys
+
+import openpyxl
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+import bertie
+from bertie.datasets.reading import read_labelled
+from bertie.settings import ReadSettings
+
+
+def read(source, **options):
+    kind, dataset = read_labelled(source, ReadSettings(**options), partly=True)
+    return kind.name, [record.label for record in dataset.records]
+
+
+def labelled(*labels):
+    return [{"text": f"text number {n}", "label": label} for n, label in enumerate(labels)]
+
+
+@pytest.mark.parametrize("style", [list, str, lambda flags: " ".join(map(str, flags))])
+def test_multi_hot_rows_are_sets_of_labels_named_by_position(style):
+    rows = labelled(*map(style, [[0, 0, 1], [1, 1, 0], [0, 0, 0]]))
+    assert read(rows) == ("multilabel", [("2",), ("0", "1"), ()])
+
+
+@pytest.mark.parametrize(
+    ("labels", "kept", "said"),
+    [
+        (["yes", "no", "maybe", "-", "-"], 3, "2 rows marked '-'"),
+        ([0, 1, 2, -1, -1], 3, "2 rows marked '-1'"),
+        ([-1, 0, 1, 1], 4, "-1 is read as a class"),
+        (["+", "-", "+"], 3, "3 rows"),
+        ([-2, -1, 0, 1, 2], 5, "5 rows"),
+    ],
+)
+def test_a_mark_for_no_label_is_no_class(labels, kept, said, capsys):
+    assert len(read(labelled(*labels))[1]) == kept
+    assert said in capsys.readouterr().err
+    assert len(read(labelled(*labels), missing_label="none")[1]) == len(labels)
+
+
+def test_a_model_remembers_how_its_file_marked_no_label(pretrained, tmp_path):
+    model = bertie.finetune(labelled(0, 1, 2, -1), tmp_path, model=pretrained, max_steps=1)
+    assert model.evaluate(labelled(0, 1, -1))["examples"] == 2
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"text": "anchor"}, {"text": "anchor", "task": "classify"}]
+)
+def test_anchors_and_positives_are_never_classes(options):
+    with pytest.raises(bertie.InputError, match="embedding model"):
+        read([{"anchor": f"where {n}", "positive": f"there {n}"} for n in range(4)], **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "task", "message"),
+    [
+        (labelled(*(f"a reply of many words {n}" for n in range(5))), "classify", "new label"),
+        (labelled("{'topic': 'a'}", "{'topic': 'b'}"), "classify", "part of a list"),
+        (labelled("O B-PER", "O O", "B-LOC O"), "classify", "tags of words"),
+        ([{"text": n, "label": "ab"[n % 2]} for n in range(6)], "classify", "texts are numbers"),
+        (
+            [{"tokens": list("12345"), "tags": ["O", "O", "O", "B-X", "O"]}],
+            "tag",
+            "words are numbers",
+        ),
+        ([{"text": "Mira left", "entities": [[0, 3, "PER"]]}] * 4, "tag", "inside a word"),
+    ],
+)
+def test_an_absurd_reading_stops_until_the_task_is_named(rows, task, message):
+    with pytest.raises(bertie.InputError, match=f"{message}.*add --task {task}"):
+        read(rows)
+    assert read(rows, task=task)[0] == task
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Siparişim hâlâ gelmedi, çok geç kaldı ve yanlış ürün gönderilmiş", "cp1254"),  # noqa: RUF001
+        ("Przesyłka zaginęła, a faktura ma złą kwotę i błędną datę", "cp1250"),
+        ("Посылка так и не пришла, верните деньги", "cp1251"),
+    ],
+)
+def test_legacy_encodings_give_the_right_letters(text, encoding, write):
+    path = write("a.tsv", f"text\tlabel\n{text}\ta\nok\tb\n", encoding)
+    assert read_labelled(path, ReadSettings())[1].records[0].text == text
+
+
+def test_an_accent_late_in_a_large_file_is_found(write):
+    path = write(
+        "a.csv", "text,label\n" + "my van is late,a\n" * 20_000 + "the café is shut,b\n", "cp1252"
+    )
+    assert read_labelled(path, ReadSettings())[1].records[-1].text == "the café is shut"
+
+
+def test_a_point_groups_thousands_where_the_file_has_decimal_commas(write):
+    rows = "text;weight;label\na van;1,85;12.500\na car;1,4;3.200\na moped;0,09;950\n"
+    assert read(write("a.csv", rows)) == ("regress", [12_500, 3200, 950])
+    with pytest.raises(bertie.InputError, match=r"'12\.500' could have"):
+        read(write("a.csv", "text;label\na van;12.500\na car;3.200\n"))
+
+
+def test_a_first_row_with_a_rare_label_is_no_header(write):
+    rows = ["Wrong size sent,other", *(f"The parcel is late {n},{'ab'[n % 2]}" for n in range(6))]
+    assert len(read(write("a.csv", "\n".join(rows)))[1]) == 7
+
+
+def test_stray_quotes_around_whole_rows_are_refused_at_their_line(write):
+    rows = (
+        'text,label\nlate,post\n"Fast, they said,post\ntwice,billing\nit is 15",post\nup,billing\n'
+    )
+    with pytest.raises(bertie.BadRowsError, match="line 3"):
+        read(write("a.csv", rows))
+
+
+def test_answers_that_are_a_choices_text_are_not_indices():
+    rows = [{"question": "How many?", "choices": ["1", "2", "3"], "answer": a} for a in ("2", "1")]
+    assert read(rows) == ("choice", [1, 0])
+    assert read(rows, answers="from-0") == ("choice", [2, 1])
+
+
+def test_a_model_remembers_that_its_answers_count_from_one(pretrained, tmp_path):
+    def rows(*answers):
+        return [
+            {"question": "who", "choices": ["van", "crash", "ada"], "answer": a} for a in answers
+        ]
+
+    model = bertie.finetune(rows(1, 2, 3), tmp_path, model=pretrained, max_steps=1)
+    chosen = model.predict("who", choice=["van", "crash", "ada"])["choice"]
+    assert model.evaluate(rows(1, 2))["accuracy"] == (0.5 if chosen < 2 else 0)
+    assert [model.evaluate(rows(n))["accuracy"] for n in (1, 2, 3)].index(1) == chosen
+
+
+def test_spans_in_text_without_spaces_are_learnt_and_returned_exactly(pretrained, tmp_path):
+    rows = [
+        {"text": "きのうミラさんはきた。", "entities": [{"start": 3, "end": 5, "label": "PER"}]},
+        {"text": "我买了QuillexPro手机。", "entities": [{"start": 3, "end": 10, "label": "ORG"}]},
+    ]
+    model = bertie.finetune(rows, tmp_path, model=pretrained, lr=5e-3, max_steps=150, dropout=0)
+    assert [[e["text"] for e in row["entities"]] for row in model.predict(rows)] == [
+        ["ミラ"],
+        ["Quillex"],
+    ]
+
+
+def test_nanosecond_times_need_no_pandas(classifier, tmp_path):
+    times = pyarrow.array(
+        [1_700_000_000_123_456_789, 1_700_000_000_000_000_000], pyarrow.timestamp("ns")
+    )
+    parquet.write_table(
+        pyarrow.table({"text": ["my van", "a crash"], "at": times}), tmp_path / "a.parquet"
+    )
+    program = (
+        "import sys; sys.modules['pandas'] = None; from bertie.cli import main; main(sys.argv[1:])"
+    )
+    flags = ["--input", tmp_path / "a.parquet", "--out", tmp_path / "b.parquet"]
+    subprocess.run([sys.executable, "-c", program, "predict", classifier.path, *flags], check=True)
+    assert parquet.read_table(tmp_path / "b.parquet")["at"].combine_chunks() == times
+
+
+def test_a_far_off_cell_is_named_before_the_sheet_is_filled_in(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["text", "label"], ["my van", "a"], ["a crash", "b"]):
+        book.active.append(row)
+    book.active["XFD1048576"].number_format = "0.00"  # an empty cell costs nothing
+    book.save(tmp_path / "a.xlsx")
+    assert read(tmp_path / "a.xlsx") == ("classify", ["a", "b"])
+    book.active["XFD1048576"] = "note"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(bertie.InputError, match="XFD1048576"):
+        read(tmp_path / "a.xlsx")
+
+
+def test_ten_thousand_labels_are_refused_at_the_stated_limit():
+    with pytest.raises(bertie.InputError, match="10,000 different labels, and the limit is 8,192"):
+        read(labelled(*(f"class {n % 10_000}" for n in range(20_000))))
