@@ -81,8 +81,12 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """The model's files go along, so that a pickle works on another machine."""
         state = dict(vars(self))
         if state.pop("model_", None) is not None:
-            files = Path(state.pop("_folder").name).iterdir()
-            state["_files"] = {path.name: path.read_bytes() for path in files if path.is_file()}
+            folder = Path(state.pop("_folder").name)
+            state["_files"] = {
+                path.relative_to(folder).as_posix(): path.read_bytes()
+                for path in folder.rglob("*")
+                if path.is_file()
+            }
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -90,7 +94,9 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if files := self.__dict__.pop("_files", None):
             self._folder = tempfile.TemporaryDirectory(prefix="bertie-", ignore_cleanup_errors=True)
             for name, content in files.items():
-                Path(self._folder.name, name).write_bytes(content)
+                path = Path(self._folder.name, name)
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(content)
             self.model_ = load(Path(self._folder.name), device=self.device)
 
     def __sklearn_tags__(self) -> Any:

@@ -155,11 +155,11 @@ def test_nanosecond_times_need_no_pandas(classifier, tmp_path):
     parquet.write_table(
         pyarrow.table({"text": ["my van", "a crash"], "at": times}), tmp_path / "a.parquet"
     )
-    program = (
-        "import sys; sys.modules['pandas'] = None; from bertie.cli import main; main(sys.argv[1:])"
-    )
+    (tmp_path / "pandas.py").write_text("raise ImportError")
+    program = "import sys; from bertie.cli import main; sys.exit(main(sys.argv[1:]))"
     flags = ["--input", tmp_path / "a.parquet", "--out", tmp_path / "b.parquet"]
-    subprocess.run([sys.executable, "-c", program, "predict", classifier.path, *flags], check=True)
+    command = [sys.executable, "-c", program, "predict", classifier.path, *flags]
+    subprocess.run(command, check=True, cwd=tmp_path)
     assert parquet.read_table(tmp_path / "b.parquet")["at"].combine_chunks() == times
 
 

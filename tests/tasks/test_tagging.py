@@ -91,7 +91,7 @@ def test_plain_tags_label_each_word(write):
             "not 'Oslo'",
         ),
         ({"tokens": ["to", "Oslo"], "tags": ["O"]}, "2 tags"),
-        ({"tokens": list("abcd"), "tags": ["B-A", "I-A", "B-A", "0"]}, "'0' is not of the kind"),
+        ({"tokens": list("abcd"), "tags": ["B-A", "I-A", "B-A", "X"]}, "'X' is not of the kind"),
     ],
 )
 def test_bad_annotations_are_refused(row, message):

@@ -37,6 +37,17 @@ def faint_rows(count):
     ]
 
 
+def crossed_rows(count):
+    """The label depends on two words together, which no linear head can learn from their mean."""
+    generator, rows = random.Random(0), []
+    first_words, second_words, _ = TOPICS.values()
+    for _ in range(count):
+        first, second = generator.randrange(2), generator.randrange(2)
+        text = sentence(generator, first_words[first], second_words[second], fillers=1)
+        rows.append({"text": text, "label": "same" if first == second else "mixed"})
+    return rows
+
+
 def test_a_probe_is_judged_on_every_row_and_takes_no_step(probe):
     summary = probe.summary
     assert (summary["method"], summary["steps"], summary["folds"]) == ("probe", 0, 5)
@@ -74,8 +85,8 @@ def test_a_probes_folder_is_plain_bert(task, finetune, tmp_path):
 def test_a_probe_quantises_and_holds_no_training_text(probe, tmp_path):
     report = bertie.export(probe, tmp_path, int8=True, check=topic_rows(60, seed=1), max_loss=0.02)
     assert report["agreement"] > 0.95
-    for path in probe.path.iterdir():
-        if path.name != "report.html":
+    for path in probe.path.rglob("*"):
+        if path.is_file() and path.name != "report.html":
             assert not any(row["text"].encode() in path.read_bytes() for row in topic_rows(90))
 
 
@@ -88,12 +99,12 @@ def test_auto_keeps_the_probe_unless_fine_tuning_is_better(
     assert [line.endswith("kept") for line in out.splitlines()[1:3]] == [True, False]
 
     summary = finetune(
-        faint_rows(210), "b", model=as_sentence_model(copy_of_pretrained), batch_size=4
+        crossed_rows(400), "b", model=as_sentence_model(copy_of_pretrained), batch_size=4
     ).summary
     _, full = summary["candidates"]
     assert (summary["method"], summary["steps"] > 0) == ("full", True)
     assert full["valid"]["accuracy"] > full["probe_score"] + 0.05
-    texts = [row["text"] for row in faint_rows(4)]
+    texts = [row["text"] for row in crossed_rows(4)]
     theirs = transformers.pipeline("text-classification", str(tmp_path / "b"))(texts)
     assert close(
         [{k: p[k] for k in ("label", "score")} for p in bertie.predict(tmp_path / "b", texts)],

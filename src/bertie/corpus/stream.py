@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from random import Random
 from typing import Any
 
@@ -45,7 +45,7 @@ class ExampleSource:
         self._blocks_a_pass = min(math.ceil(rough_count / _BLOCK_EXCERPTS), len(sizes))
         # Where each block starts. They can be worked out again, but a long run need not wait.
         self.landmarks = [0]
-        self._block = lru_cache(maxsize=2)(self._plan_block)
+        self._latest_blocks: dict[int, list[tuple[int, Excerpt]]] = {}
 
     def example(self, number: int) -> Example:
         while number >= self.landmarks[-1]:
@@ -93,6 +93,13 @@ class ExampleSource:
     def _keys(self, block: int) -> tuple[int, ...]:
         sweep, place = divmod(block, self._blocks_a_pass)
         return self._seed, self._shape.room, sweep % self._copies if self._copies else sweep, place
+
+    def _block(self, block: int) -> list[tuple[int, Excerpt]]:
+        """An lru_cache would hold `self` in a cycle, and so keep the corpus mapped after a run."""
+        if block not in self._latest_blocks:
+            last = list(self._latest_blocks.items())[-1:]
+            self._latest_blocks = dict([*last, (block, self._plan_block(block))])
+        return self._latest_blocks[block]
 
     def _plan_block(self, block: int) -> list[tuple[int, Excerpt]]:
         *pass_keys, place = keys = self._keys(block)

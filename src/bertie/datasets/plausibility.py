@@ -40,8 +40,12 @@ def refuse_embedding_pairs(table: Table, settings: ReadSettings) -> None:
 
 def check_plausible(task: str, dataset: Dataset, is_named: bool) -> None:
     """Stops at a reading that is probably wrong, unless the user has named the task."""
-    records = spread(dataset.records, _SAMPLE_ROWS)
-    fault = (_fault_in_tags if task == "tag" else _fault_in_labels)(records) if records else None
+    if not dataset.records:
+        return
+    if task == "tag":
+        fault = _fault_in_tags(spread(dataset.records, _SAMPLE_ROWS))
+    else:
+        fault = _fault_in_labels(dataset.records)
     if fault and not is_named:
         raise InputError(
             f"{dataset.source} was read as {dataset.format}, for the task {task}, but {fault}. "
@@ -61,7 +65,7 @@ def check_plausible(task: str, dataset: Dataset, is_named: bool) -> None:
 
 
 def _fault_in_labels(records: Sequence[Record]) -> str | None:
-    texts = [record.text for record in records]
+    texts = [record.text for record in spread(records, _SAMPLE_ROWS)]
     if len(texts) > 2 and _mostly(texts, looks_numeric):
         return f"its texts are numbers, such as {texts[0]!r}. Name the right column with --text"
     if _mostly(texts, lambda text: text.startswith(("['", '["', '{"', "{'", "__label__"))):
@@ -69,13 +73,14 @@ def _fault_in_labels(records: Sequence[Record]) -> str | None:
     names = [name for record in records for name in label_names(record)]
     if not names:
         return None
-    if odd := next(filter(_MARKUP.search, names), None):
+    distinct = list(dict.fromkeys(names))
+    if odd := next(filter(_MARKUP.search, distinct), None):
         return f"the label {odd!r:.60} looks like part of a list or a record. Check --label"
-    tags = [tag for name in names for tag in name.split()]
+    tags = [tag for name in distinct for tag in name.split()]
     if are_entity_tags(tags) and OUTSIDE in tags:
         return f"labels such as {names[0]!r:.60} look like tags of words. Try --task tag"
     are_long = _mostly(names, lambda name: len(name.split()) > 3)
-    share = len(set(names)) / len(names)
+    share = len(distinct) / len(names)
     if (len(names) >= 20 and share > 0.9) or (len(names) >= 4 and share > 0.6 and are_long):
         return f"almost every row has a new label, such as {names[0]!r:.60}. Check --label"
     return None

@@ -64,12 +64,13 @@ class Inputs:
         values = list(self.given) if many else [self.given]
         if values and all(isinstance(value, Mapping) for value in values):
             return from_table(values)
+        is_column = many and not isinstance(self.given, list)  # a Series or an array has gaps
         records: list[Record] = []
         for value in values:
             if isinstance(value, Mapping):
                 records += [record for record, _ in from_table([value]).checked_rows()]
             else:
-                records.append(self._record("" if many and _is_missing(value) else value))
+                records.append(self._record("" if is_column and _is_missing(value) else value))
         for line, record in enumerate(records, 1):
             record.line = line
         return Listed(records)

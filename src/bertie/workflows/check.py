@@ -8,6 +8,7 @@ import numpy as np
 
 from bertie.datasets.checks import check_rows, label_names, repeats, report_findings, vocabulary_fit
 from bertie.datasets.reading import read_with_problems
+from bertie.errors import InputError
 from bertie.folders.folder import ModelFolder
 from bertie.folders.tokenizer import Tokenizer
 from bertie.formats.sources import Source
@@ -29,7 +30,11 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
         dataset.require_usable_rows(skip=False)
     folder = ModelFolder(options.model or kind.default_model, options.subfolder, options.revision)
     lenient = FinetuneSettings(skip_bad_rows=True, max_length=options.max_length)
-    task = build_task(kind, dataset, lenient, folder)
+    try:
+        task = build_task(kind, dataset, lenient, folder)
+    except InputError:
+        dataset.report_problems(skip=False)  # the rows that were left out are the likelier cause
+        raise
     problems, records = sorted({*problems, *dataset.problems}), dataset.records
     tokenizer, sample = folder.tokenizer, records[:: len(records) // _MOST_MEASURED + 1]
     whole = [" ".join([r.text, r.pair or "", max(r.choices, key=len, default="")]) for r in sample]
