@@ -19,6 +19,8 @@ from bertie.datasets.reading import read_labelled
 from bertie.notes import quiet
 from bertie.settings import ReadSettings
 
+SAMPLES = ("sst2-200", "sst2-1000", "goemotions-1000", "mrpc-600")
+
 
 def rows_of(path, **settings):
     records = read_labelled(path, ReadSettings(**settings))[1].records
@@ -60,14 +62,14 @@ def shots(data, train):
     yield {"data": "banking77, 5, unlabelled", "accuracy": model.summary["test"]["accuracy"]}
 
 
-def methods(data, train, names=("sst2-200", "sst2-1000", "goemotions-2000")):
+def methods(data, train):
     """`auto` beside the two methods that it chooses between. Each seed draws its own rows."""
     files = {
         "sst2": ("glue/SST-2/train.tsv", "glue/SST-2/dev.tsv"),
         "goemotions": ("goemotions/train.tsv.gz", "goemotions/dev.tsv"),
         "mrpc": ("glue/MRPC/train.tsv", "glue/MRPC/dev.tsv"),
     }
-    for name in names:
+    for name in train.samples:
         source, count = name.split("-")
         rows, test = (rows_of(data / path) for path in files[source])
         for seed in range(3):
@@ -76,14 +78,10 @@ def methods(data, train, names=("sst2-200", "sst2-1000", "goemotions-2000")):
                 {"data": name, "seed": seed},
             )
             for method in ("probe", "full", "auto"):
-                summary = train(sample, test=test[:2000], method=method, seed=seed).summary
+                summary = train(sample, test=test[:1000], method=method, seed=seed).summary
                 seconds = sum(candidate["seconds"] for candidate in summary["candidates"])
                 line[method] = [round(summary["test"][summary["metric"]], 4), round(seconds)]
             yield line | {"kept": summary["method"]}
-
-
-def pairs(data, train):
-    return methods(data, train, ["mrpc-3668"])
 
 
 def flips(data, train):
@@ -147,7 +145,7 @@ def evidence(data, train):
     }
 
 
-CHECKS = {check.__name__: check for check in (shots, methods, pairs, flips, rounds, evidence)}
+CHECKS = {check.__name__: check for check in (shots, methods, flips, rounds, evidence)}
 
 
 def main():
@@ -155,6 +153,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("checks", nargs="*", default=list(CHECKS), help=", ".join(CHECKS))
     parser.add_argument("--model", default="minilm")
+    parser.add_argument("--samples", nargs="+", default=SAMPLES, help="for methods: a set and rows")
     arguments = parser.parse_args()
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as out, quiet(logging.ERROR):
@@ -168,7 +167,7 @@ def main():
             }
             return bertie.finetune(rows, out, **settings)
 
-        train.model = arguments.model
+        train.model, train.samples = arguments.model, arguments.samples
         for name in arguments.checks:
             for line in CHECKS[name](arguments.data, train):
                 print(json.dumps({"check": name, **line}), flush=True)

@@ -58,6 +58,7 @@ def run(job):
             model=model,
             report=False,
             baseline=False,
+            method="full",
             **settings,
         )
         plan = json.loads(Path(out, "run.json").read_text())["plan"]

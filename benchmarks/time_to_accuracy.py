@@ -64,9 +64,10 @@ def with_setfit(arguments, scratch):
 
 
 def with_transformers(arguments, scratch):
-    """What `Trainer` does, without its overheads: fused AdamW, and padding to each batch."""
+    """`Trainer` at its quickest, without its overheads: fused AdamW, and `group_by_length`."""
     import torch
     import transformers
+    from transformers.trainer_pt_utils import get_length_grouped_indices
 
     texts, labels = read(arguments.train)
     names, batch = sorted(set(labels)), 32
@@ -88,8 +89,9 @@ def with_transformers(arguments, scratch):
         parts = (padded(texts[start : start + batch]) for start in range(0, len(texts), batch))
         return [names[n] for part in parts for n in model.eval()(**part).logits.argmax(1)]
 
+    lengths = [len(ids) for ids in tokenizer(texts)["input_ids"]]
     for _ in range(arguments.epochs):
-        for rows in torch.randperm(len(texts)).split(batch):
+        for rows in torch.tensor(get_length_grouped_indices(lengths, batch)).split(batch):
             inputs = padded([texts[row] for row in rows])
             model.train()(**inputs, labels=targets[rows]).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -1,5 +1,6 @@
-"""The README's commands, as they are typed, on small files and with a small model for the big."""
+"""The manual's commands, as they are typed, with a small model in place of each big one."""
 
+import json
 import re
 import shlex
 import shutil
@@ -7,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import topic_rows, write_csv
+from starlette.testclient import TestClient
 
 from bertie.folders import hub
 
@@ -15,45 +16,62 @@ ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+TUTORIAL = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
 
 
-def commands(program):
-    lines = "".join(blocks("sh")).replace("\\\n", " ").splitlines()
+def blocks(language, page=README):
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def commands(program, page=README):
+    lines = "".join(blocks("sh", page)).replace("\\\n", " ").splitlines()
     return [
         words[1:] for line in lines if (words := shlex.split(line, comments=True))[0] == program
     ]
 
 
-def test_its_bertie_commands_run(pretrained, corpus_file, tmp_path, monkeypatch, cli):
+@pytest.fixture
+def clone(pretrained, embedder, tmp_path, monkeypatch):
+    """A working folder with the examples, and with folders that stand in for the short names."""
     monkeypatch.chdir(tmp_path)
     for name in hub.SHORT_NAMES:
-        shutil.copytree(pretrained, name)  # a folder beats a short name
-    tickets = [{"subject": "help", "body": r["text"], "team": r["label"]} for r in topic_rows(90)]
-    write_csv(tmp_path / "tickets.csv", tickets)
-    write_csv(tmp_path / "new-tickets.csv", [{"subject": "help", "body": "my parcel"}])
-    (tmp_path / "texts").mkdir()
-    shutil.copy(corpus_file, "texts")
-    served = []
-    monkeypatch.setattr("uvicorn.Server.run", lambda server, *_: served.append(server))
+        shutil.copytree(embedder if name == "minilm" else pretrained, name)
+    shutil.copytree(ROOT / "examples", "examples")
+    return tmp_path
 
-    assert len(commands("bertie")) >= 9
-    for words in commands("bertie"):
+
+def run_page(page, cli, monkeypatch, on_serving):
+    monkeypatch.setattr("uvicorn.Server.run", lambda server, *_: on_serving(server.config.app))
+    for words in commands("bertie", page):
         code, _, said = cli(*words, *["--port", "0"] * (words[0] == "serve"))
         assert code == 0, said
+
+
+def test_the_readmes_commands_run(clone, corpus_file, monkeypatch, cli):
+    (clone / "texts").mkdir()
+    shutil.copy(corpus_file, "texts")
+    served = []
+    run_page(README, cli, monkeypatch, served.append)
     assert served
-    for made in (
-        "tickets-model/report.html",
-        "routed.xlsx",
-        "domain-bert/config.json",
-        "small/model.onnx",
-    ):
-        assert (tmp_path / made).exists()
+    for made in ("router/report.html", "domain-bert/config.json", "small/model.onnx"):
+        assert (clone / made).exists()
+
+
+def test_the_tutorial_ends_in_a_served_model(clone, monkeypatch, cli):
+    ((address, *_, body),), answers = commands("curl", TUTORIAL), []
+
+    def ask(app):
+        with TestClient(app, base_url="http://localhost:8080") as client:
+            answers.extend(client.post(f"http://{address}", json=json.loads(body)).json())
+
+    run_page(TUTORIAL, cli, monkeypatch, ask)
+    assert len(answers) == 6
+    assert sum(answer["score"] for answer in answers) == pytest.approx(1)
+    assert (clone / "routed.xlsx").exists()
 
 
 @pytest.mark.skipif(shutil.which("make") is None, reason="needs make")
-def test_its_make_targets_exist_and_the_demo_runs(pretrained, tmp_path, monkeypatch, cli):
+def test_its_make_targets_exist_and_the_demo_runs(clone, cli):
     def lines_of(target):
         made = subprocess.run(
             ["make", "--dry-run", target], cwd=ROOT, capture_output=True, text=True, check=True
@@ -62,13 +80,10 @@ def test_its_make_targets_exist_and_the_demo_runs(pretrained, tmp_path, monkeypa
 
     assert commands("make") == [["demo"], ["test"]]
     assert any(line.startswith(".venv/bin/pytest") for line in lines_of("test"))
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(pretrained, "minilm")
-    shutil.copytree(ROOT / "examples", "examples")
     demo = [
         shlex.split(line)[1:] for line in lines_of("demo") if line.startswith(".venv/bin/bertie")
     ]
-    assert [cli(*words)[0] for words in demo] == [0, 0]
+    assert [cli(*words)[0] for words in demo] == [0, 0, 0]
 
 
 @pytest.mark.large
