@@ -204,3 +204,19 @@ def test_check_shows_the_format_and_the_first_examples(cli, pretrained, tmp_path
     code, out, _ = cli("check", path, "--model", pretrained)
     assert (code, "a Label Studio export" in out) == (0, True)
     assert "line 1: [CLS] we saw oslo [SEP]\n    learns: oslo (LOC)" in out
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", '"word"\t"tag"\n"Mira"\t"B-PER"\n"left"\t"O"\n\n'),
+        ("a.jsonl", '{"text": "Mira left", "label": [[0.0, 4.0, "PER"]]}'),
+        ("a.jsonl", '{"text": "Mira left", "spans": [{"start": "0", "end": "4", "label": "PER"}]}'),
+        (
+            "a.jsonl",
+            '{"text": "Mira left", "spans": [[0, 4, "PER"]], "answer": "Accept", "_task_hash": 1}',
+        ),
+    ],
+)
+def test_an_export_that_went_through_another_program_reads_the_same(name, content, tmp_path):
+    assert read(write_as(tmp_path, name, content)) == ("tag", [("Mira left", [(0, 4, "PER")])])

@@ -24,6 +24,8 @@ def _fields(line: str) -> list[str]:
     if not line.strip():
         return []
     fields = re.split(r" *\t[ \t]*" if "\t" in line else " +", line.strip(" \t"))
+    if len(fields) > 1 and all(len(f) > 2 and f[0] == f[-1] == '"' for f in fields):
+        fields = [field[1:-1].replace('""', '"') for field in fields]  # as a spreadsheet quotes
     is_blank_word = line[0] in " \t" and len(fields) == 1 and is_entity_tag(fields[0])
     return [" ", *fields] if is_blank_word else fields
 

@@ -142,7 +142,9 @@ def _span(value: Any, text: str) -> Span:
         kind = next((value[key] for key in _TYPE_KEYS if key in value), None)
         kind = kind[0] if isinstance(kind, list) and len(kind) == 1 else kind
         quoted = value.get("text")
-        start, end = (value.get(key, value.get(f"{key}_offset")) for key in ("start", "end"))
+        start, end = (
+            _offset(value.get(key, value.get(f"{key}_offset"))) for key in ("start", "end")
+        )
         if (
             isinstance(quoted, str)
             and isinstance(start, int)
@@ -151,6 +153,8 @@ def _span(value: Any, text: str) -> Span:
         ):
             start, end = _from_utf16(text, start, end, quoted)
         value = (start, end, kind)
+    elif isinstance(value, list | tuple):
+        value = [*map(_offset, value[:2]), *value[2:]]
     match value:
         case (int(start), int(end), str() | int() as label) if str(label).strip():
             covered = text[start:end]
@@ -162,6 +166,12 @@ def _span(value: Any, text: str) -> Span:
         raise BadRowError(f"the span {start} to {end} is {covered!r}, not {quoted!r}")
     start += len(covered) - len(covered.lstrip())
     return Span(start, start + len(covered.strip()), str(label).strip())
+
+
+def _offset(value: Any) -> Any:
+    """A data frame or a form may have turned 12 into 12.0 or "12"."""
+    digits = str(value).removesuffix(".0")
+    return int(digits) if digits.isdecimal() and len(digits) < 10 else value
 
 
 def _from_utf16(text: str, start: int, end: int, quoted: str) -> tuple[int, int]:

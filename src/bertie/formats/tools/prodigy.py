@@ -24,15 +24,13 @@ def read_prodigy(table: Table, settings: ReadSettings) -> Table:
     if settings.label and table.index(as_list(settings.label)[0], "--label") == answer:
         return table
 
-    every = list(table.objects())
+    every = [(line, row | {"answer": _answer(row["answer"])}) for line, row in table.objects()]
     labels = {row["label"] for _, row in every if isinstance(row.get("label"), str)}
     # With one label, the question was whether it applies, and a rejection is the other class.
     is_yes_or_no = len(labels) == 1 and settings.task != "tag"
     kept = ("accept", "reject") if is_yes_or_no else ("accept",)
-    rows = [(line, row) for line, row in every if (row["answer"] or "accept") in kept]
-    if left := Counter(
-        str(row["answer"]) for _, row in every if (row["answer"] or "accept") not in kept
-    ):
+    rows = [(line, row) for line, row in every if row["answer"] in kept]
+    if left := Counter(row["answer"] for _, row in every if row["answer"] not in kept):
         counts = " and ".join(f"{count:,} marked {name}" for name, count in left.items())
         note(f"{table.source}: left out the answers that were not accepted: {counts}.")
 
@@ -52,3 +50,7 @@ def read_prodigy(table: Table, settings: ReadSettings) -> Table:
         merged["label"] += [n for n in names if n is not None and n not in merged["label"]]
     single_where_possible(list(texts.values()), "label", settings.task)
     return table.rebuilt("a Prodigy export", list(texts.values()))
+
+
+def _answer(cell: Any) -> str:
+    return str(cell or "accept").strip().lower()
