@@ -1,5 +1,6 @@
 """Readings that could go either way, and the net under them."""
 
+import json
 import subprocess
 import sys
 
@@ -98,11 +99,13 @@ def test_an_accent_late_in_a_large_file_is_found(write):
     assert read_labelled(path, ReadSettings())[1].records[-1].text == "the café is shut"
 
 
-def test_a_point_groups_thousands_where_the_file_has_decimal_commas(write):
+def test_a_point_groups_thousands_where_the_file_has_decimal_commas(write, capsys):
     rows = "text;weight;label\na van;1,85;12.500\na car;1,4;3.200\na moped;0,09;950\n"
     assert read(write("a.csv", rows)) == ("regress", [12_500, 3200, 950])
     with pytest.raises(bertie.InputError, match=r"'12\.500' could have"):
-        read(write("a.csv", "text;label\na van;12.500\na car;3.200\n"))
+        read(write("a.tsv", rows.replace(";", "\t")))
+    assert read(write("a.csv", "text;label\na van;12.500\na car;3.200\n"))[1] == [12.5, 3.2]
+    assert "read as a decimal mark" in capsys.readouterr().err
 
 
 def test_a_first_row_with_a_rare_label_is_no_header(write):
@@ -179,3 +182,43 @@ def test_a_far_off_cell_is_named_before_the_sheet_is_filled_in(tmp_path):
 def test_ten_thousand_labels_are_refused_at_the_stated_limit():
     with pytest.raises(bertie.InputError, match="10,000 different labels, and the limit is 8,192"):
         read(labelled(*(f"class {n % 10_000}" for n in range(20_000))))
+
+
+CLASSES = ["billing", "bug", "van"]
+
+
+@pytest.mark.parametrize(
+    ("more", "labels"),
+    [
+        ({"user": "U_3"}, CLASSES),
+        ({"channel": "E-mail"}, CLASSES),
+        ({"word": "card", "sentence": "the card"}, CLASSES),
+        ({"id": 1, "data": {"source": "web form", "lang": "en"}}, CLASSES),
+        ({"cats": {"urgent": 1}}, CLASSES),
+        ({"Comments": ""}, ["FOOD#QUALITY", "FOOD#PRICES"]),
+        ({"lang": "en"}, ["E-commerce", "E-learning"]),
+        ({}, ["O", "B-neg", "B-pos"]),
+        ({}, ['TV [32"]', "radio"]),
+        ({}, ["__label__1", "__label__2"]),
+    ],
+)
+def test_an_ordinary_file_is_not_taken_for_what_it_resembles(more, labels):
+    rows = [{"text": f"my card {n}", "label": x, **more} for n, x in enumerate(labels * 4)]
+    assert read(rows, text="text") == ("classify", labels * 4)
+
+
+@pytest.mark.parametrize("deleted", ["line", "suggested", "score", "reason"])
+def test_a_review_sheet_may_lose_one_of_its_columns(deleted):
+    ours = {"line": 2, "suggested": "bug", "score": 0.9, "reason": "likely-wrong"}
+    del ours[deleted]
+    rows = [{"text": f"my card {n}", "team": x, **ours} for n, x in enumerate(CLASSES * 4)]
+    assert read(rows) == ("classify", CLASSES * 4)
+
+
+def test_a_models_own_class_is_never_taken_for_no_label(pretrained, tmp_path):
+    rows = [{"text": f"my van {n}", "label": n % 4 - 1} for n in range(12)]
+    model = bertie.finetune(rows, tmp_path, model=pretrained, max_steps=1, missing_label="none")
+    config = json.loads((model.path / "config.json").read_text())
+    del config["bertie"]["conventions"]  # as release 0.1.0 wrote it
+    (model.path / "config.json").write_text(json.dumps(config))
+    assert bertie.evaluate(tmp_path, rows)["examples"] == 12

@@ -67,3 +67,13 @@ def test_with_no_label_at_all_the_rows_are_varied(embedder):
     found = bertie.review([row | {"label": ""} for row in rows], model=embedder, top_k=6)
     assert {row["suggested"] for row in found} == {None}
     assert len({rows[row["line"] - 1]["label"] for row in found}) == 3
+
+
+def test_a_sheet_that_may_hold_corrections_is_not_replaced(embedder, tmp_path):
+    sheet = tmp_path / "sheet.csv"
+    sheet.write_text("my corrections")
+    with pytest.raises(bertie.InputError, match="--overwrite"):
+        bertie.review(topic_rows(30), model=embedder, out=sheet)
+    assert sheet.read_text() == "my corrections"
+    bertie.review(topic_rows(30), model=embedder, out=sheet, overwrite=True)
+    assert "suggested" in sheet.read_text(encoding="utf-8")

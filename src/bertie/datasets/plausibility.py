@@ -22,12 +22,17 @@ from bertie.tables.tags import OUTSIDE, are_entity_tags
 MOST_LABELS = 8192
 _SAMPLE_ROWS = 2000
 _PAIR_COLUMNS = (("anchor", "positive"), ("query", "positive"), ("query", "pos"))
-_MARKUP = re.compile(r"""^[\[{(]\s*["'{\[]|["'][\]}]+$|^\{.*:|__label__""")
+_MARKUP = re.compile(r"""^[\[{]\s*["'{\[]|^\(["'][^)]*$|^[^\[{]*["'][\]}]+$|^\{.*:|\s__label__""")
 
 
 def refuse_embedding_pairs(table: Table, settings: ReadSettings) -> None:
     for first, second in _PAIR_COLUMNS:
-        has_pairs = table.find(first) is not None and table.find(second) is not None
+        column = table.find(second)
+        has_pairs = (
+            table.find(first) is not None
+            and column is not None
+            and len(set(map(str, table.values(column)))) > 3  # not yes and no
+        )
         has_label = table.find(*(name for names in LABEL_NAMES for name in names)) is not None
         names_another = any(column_key(str(c)) != second for c in as_list(settings.label))
         if has_pairs and not (has_label or names_another):
@@ -77,11 +82,12 @@ def _fault_in_labels(records: Sequence[Record]) -> str | None:
     if odd := next(filter(_MARKUP.search, distinct), None):
         return f"the label {odd!r:.60} looks like part of a list or a record. Check --label"
     tags = [tag for name in distinct for tag in name.split()]
-    if are_entity_tags(tags) and OUTSIDE in tags:
+    could_be_tags = len(tags) > len(distinct) or _mostly(texts, lambda text: " " not in text)
+    if could_be_tags and are_entity_tags(tags) and OUTSIDE in tags:
         return f"labels such as {names[0]!r:.60} look like tags of words. Try --task tag"
     are_long = _mostly(names, lambda name: len(name.split()) > 3)
     share = len(distinct) / len(names)
-    if (len(names) >= 20 and share > 0.9) or (len(names) >= 4 and share > 0.6 and are_long):
+    if (len(names) >= 20 and share > 0.9) or (len(names) >= 4 and share > 0.7 and are_long):
         return f"almost every row has a new label, such as {names[0]!r:.60}. Check --label"
     return None
 

@@ -49,6 +49,8 @@ def looks_like_conll(text: str) -> bool:
     if width < 2 or min(count, one_word) < 0.8 * len(words):
         return False
     columns = list(zip(*(fields for fields in words if len(fields) == width), strict=True))
+    if any(sum(" " in field for field in column) > 0.8 * len(column) for column in columns[:3]):
+        return False  # a text a line
     if any(map(are_entity_tags, columns[1:])) or set(columns[-1]) == {OUTSIDE}:
         return True
     sentences = sum(filled for filled, _ in groupby(lines, bool))

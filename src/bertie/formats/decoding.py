@@ -27,7 +27,15 @@ _KINDS = {
     b"%PDF-": "PDF",
 }
 # Hardly any program writes these, and on a short file they would win over the common ones.
-_RARE_ENCODINGS = ("iso8859-3", "iso8859-4", "iso8859-10", "iso8859-13", "iso8859-14", "cp737")
+_RARE_ENCODINGS = (
+    "iso8859-3",
+    "iso8859-4",
+    "iso8859-10",
+    "iso8859-13",
+    "iso8859-14",
+    "iso8859-15",
+    "cp737",
+)
 _BLOCK, _SCANNED_BLOCKS = 2**20, 256
 _HEAD_CHARACTERS = 2**18
 UNDECODED = re.compile("[\udc80-\udcff]")
@@ -139,8 +147,9 @@ class InputFile:
                 if not block or len(sample) > _BLOCK // 8 or sample.count(0) > len(sample) // 4:
                     break
                 if not block.isascii():
-                    sample += b"\n".join(x for x in block.splitlines() if not x.isascii()) + b"\n"
-        return sample
+                    sample += _beyond_ascii(block)
+        # Plain lines would drown the evidence, unless their NULs show UTF-16.
+        return sample if sample.count(0) > len(sample) // 8 else _beyond_ascii(sample) or sample
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -186,3 +195,7 @@ def _is_mostly_utf8(sample: bytes) -> bool:
     """Damaged UTF-8 must be refused at its line. Any other reading would garble all its accents."""
     text = sample.decode("utf-8", "surrogateescape")
     return 2 * len(UNDECODED.findall(text)) <= len(text) - len(text.encode("ascii", "ignore"))
+
+
+def _beyond_ascii(content: bytes) -> bytes:
+    return b"".join(line for line in content.splitlines(keepends=True) if not line.isascii())

@@ -20,6 +20,7 @@ from bertie.inference.model_tasks import (
     embedding_task,
     no_head,
     pretrained_task,
+    reading_conventions,
     trained_task,
 )
 from bertie.inference.predictor import Predictor, score_all
@@ -171,7 +172,7 @@ class Model:
         options = EvaluateSettings.of(self._merged(settings))
         task = apply_settings(self._trained_for(options), options, self._folder)
         dataset = read_for(
-            type(task), data, options, self._columns, self._folder.own.get("conventions")
+            type(task), data, options, self._columns, reading_conventions(self._folder, task)
         )
         task.check_records(dataset.records, dataset.source)
         task = task.for_scoring(dataset.records)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from bertie.errors import InputError, ModelError
 from bertie.folders.folder import ModelFolder
@@ -15,6 +15,7 @@ from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.features import Features
 from bertie.tasks.multilabel import Multilabel
+from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import PRETRAINED_TASKS, has_mask
 
 AnyTask = TypeVar("AnyTask", bound=Task)
@@ -132,3 +133,10 @@ def apply_settings(task: AnyTask, settings: Settings, folder: ModelFolder) -> An
     task = replace(task, **given)
     task.check(folder.config, folder.tokenizer)
     return task
+
+
+def reading_conventions(folder: ModelFolder, task: Task) -> dict[str, Any]:
+    """How the model's training file was read. One of its own classes never means "no label"."""
+    has_such_class = isinstance(task, PooledTask) and not {"-", "-1"}.isdisjoint(task.labels)
+    default = {"missing_label": ""} if has_such_class else {}
+    return default | dict(folder.own.get("conventions", {}))

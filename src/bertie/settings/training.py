@@ -75,5 +75,6 @@ class ReviewSettings(RunSettings, ReadSettings):
     heading = "Options"
     model: str | Path = option(MODEL_HELP, "minilm", shown="MODEL")
     top_k: int | None = option("The most rows to list for each reason.", ge=1)
+    overwrite: bool = option("Replace the sheet in --out.", False)
     folds: int = setting("Each row is judged by a head that learnt from the other folds.", 10, ge=2)
     seed: int = setting("Decides the folds.", 0, ge=0)

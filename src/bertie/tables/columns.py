@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 from bertie.errors import InputError, NoLabelsError, listed
@@ -37,6 +38,7 @@ LABEL_NAMES = (
 ID_NAMES = ("id", "idx", "index", "guid", "uid")
 _TAGGED_NAMES = ("word", "words", "token", "tokens", "tag", "ner_tags", "sentence_id", "Sentence #")
 REVIEW_COLUMNS = ("line", "suggested", "score", "reason")  # which `review` adds to a sheet
+LIKELY_WRONG, LABEL_NEXT = REVIEW_REASONS = ("likely-wrong", "label-next")
 KNOWN_NAMES = {
     column_key(name)
     for group in (
@@ -83,12 +85,20 @@ def as_list(columns: Column | Sequence[Column] | None) -> list[Column]:
 def without_review_columns(table: Table) -> Table:
     """A sheet from `review` as the user's own columns, so that ours are never taken for labels."""
     names = [name.rpartition("predicted_")[2] for name in table.columns]
-    for start in range(len(names)):
-        end = start + len(REVIEW_COLUMNS)
-        if tuple(names[start:end]) == REVIEW_COLUMNS:
-            rows = [Row(line, cells[:start] + cells[end:]) for line, cells in table.rows]
-            return replace(table, columns=table.columns[:start] + table.columns[end:], rows=rows)
+    # The user may have deleted one of them.
+    for ours in (REVIEW_COLUMNS, *combinations(REVIEW_COLUMNS, len(REVIEW_COLUMNS) - 1)):
+        for start in range(len(names)):
+            end = start + len(ours)
+            if tuple(names[start:end]) == ours and _are_ours(table, ours, end):
+                rows = [Row(line, cells[:start] + cells[end:]) for line, cells in table.rows]
+                columns = table.columns[:start] + table.columns[end:]
+                return replace(table, columns=columns, rows=rows)
     return table
+
+
+def _are_ours(table: Table, names: Sequence[str], end: int) -> bool:
+    """`line`, `score` and `reason` could also be the user's own columns."""
+    return "suggested" in names or all(c in REVIEW_REASONS for c in table.values(end - 1))
 
 
 def choose_columns(table: Table, settings: ReadSettings, labelled: bool) -> TextColumns:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from bertie.errors import InputError
+from bertie.notes import warn
 from bertie.tables.records import BadRowError, Table, required_text
 
 _NUMERIC = re.compile(r"[+\-\u2212]?(\d[\d.,'\u00a0\u202f ]*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -51,12 +52,17 @@ def decimal_mark(table: Table, column: int) -> str:
         doubtful = next((cell for cell in cells if "." in cell), None)
         others = (c.strip() for _, row in table.rows[:2000] for c in row if isinstance(c, str))
         clear = [c for c in others if _DECIMAL.fullmatch(c) and not _EITHER_MARK.fullmatch(c)]
-        elsewhere = (
-            set(_shown_marks(clear)) if doubtful and table.delimiter not in (None, ",") else {"."}
-        )
-        if len(elsewhere) == 1:
-            return elsewhere.pop()
-        if table.delimiter != ";":
+        if doubtful is None or table.delimiter in (None, ","):
+            return "."
+        elsewhere = set(_shown_marks(clear))
+        if elsewhere == {","} and table.delimiter == ";":
+            return ","
+        if "," not in elsewhere:
+            if not elsewhere and table.delimiter == ";":
+                warn(
+                    f"{table.source}: the point in {doubtful!r} is read as a decimal mark. If it "
+                    "groups thousands, write the numbers without it."
+                )
             return "."
     raise InputError(
         f"{table.source}: in column {table.names([column])}, {doubtful!r} could have a decimal "

@@ -39,6 +39,11 @@ def are_entity_tags(tags: Sequence[str]) -> bool:
     return sum(found.values()) >= 0.8 * len(tags) and bool(found.keys() - set(_OUTSIDE_SPELLINGS))
 
 
+def mark_entities(tags: Sequence[str]) -> bool:
+    """As `are_entity_tags`, with words outside them too. Ids such as `S-001` have none."""
+    return are_entity_tags(tags) and not set(tags).isdisjoint(_OUTSIDE_SPELLINGS)
+
+
 def standard_spellings(tags: Iterable[str]) -> dict[str, str]:
     """For each tag that has a usual spelling, that one: B-PER for PER-B, and O for a zero."""
     kinds = set(tags)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from bertie.settings import ReadSettings
-from bertie.tables.columns import as_list
+from bertie.tables.columns import as_list, is_prose
 from bertie.tables.numbers import looks_numeric
 from bertie.tables.records import Row, Table, as_structure, is_empty
-from bertie.tables.tags import are_entity_tags
+from bertie.tables.tags import are_entity_tags, mark_entities
 
 _SENTENCE_NAMES = (
     "sentence #",
@@ -90,10 +90,15 @@ def _from_word_rows(table: Table, settings: ReadSettings) -> Table | None:
         are_plain_cells = not any(isinstance(row.cells[column], list | dict) for row in sample)
         return are_plain_cells and sum(" " in cell for cell in cells(column)) < len(sample) / 10
 
+    every_column = range(len(table.columns))
+    if settings.task != "tag" and any(
+        is_prose(table, c) and not is_single(c) for c in every_column
+    ):
+        return None  # each row has a text of its own
     tag_columns = [
         c for c in _candidates(table, settings.label, "--label", _TAG_NAMES) if is_single(c)
     ]
-    tags = next((column for column in tag_columns if are_entity_tags(cells(column))), None)
+    tags = next((column for column in tag_columns if mark_entities(cells(column))), None)
     sentences = table.find(*_SENTENCE_NAMES)
     is_word_table = sentences is not None and table.find(*_WORD_NAMES) is not None
     if (

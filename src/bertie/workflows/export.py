@@ -15,7 +15,13 @@ from bertie.folders.folder import FORMAT_VERSION, ModelFolder, claim_folder, sta
 from bertie.folders.hub import ONNX_FILE, SMALL_FILES
 from bertie.formats.sources import Source
 from bertie.inference.model import Model
-from bertie.inference.model_tasks import embedding_task, no_head, pretrained_task, trained_task
+from bertie.inference.model_tasks import (
+    embedding_task,
+    no_head,
+    pretrained_task,
+    reading_conventions,
+    trained_task,
+)
 from bertie.inference.predictor import score_all
 from bertie.inference.runners import Runners
 from bertie.notes import note
@@ -126,7 +132,7 @@ def _records(
     if isinstance(task, TrainableTask):
         try:
             records = read_for(
-                type(task), source, options, columns, folder.own.get("conventions")
+                type(task), source, options, columns, reading_conventions(folder, task)
             ).records
         except InputError as error:
             if isinstance(error, BadRowsError) or options.label:

@@ -25,13 +25,12 @@ from bertie.probes.probe import Probe, best_penalty
 from bertie.probes.selection import uncertain_and_varied
 from bertie.scoring.calibration import fit_temperature, sigmoid, softmax
 from bertie.settings import FinetuneSettings, PathLike, ReviewSettings
-from bertie.tables.columns import REVIEW_COLUMNS
+from bertie.tables.columns import LABEL_NEXT, LIKELY_WRONG, REVIEW_COLUMNS
 from bertie.tables.records import Record, Table
 from bertie.tasks.base import LOGITS, Encoded
 from bertie.tasks.pooled import PooledTask
 from bertie.workflows.finetune.probing import labelled_rows
 
-LIKELY_WRONG, LABEL_NEXT = "likely-wrong", "label-next"
 _ROWS_TO_LABEL = 100
 _FEWEST_LABELLED = 10
 _WRONG_ODDS = 4  # against a label
@@ -48,6 +47,11 @@ def review(data: Source, *, out: PathLike | None = None, **settings: Any) -> lis
     sheet = None if out is None else Path(out).expanduser()
     if sheet is not None:
         check_destination(sheet, (*TABLE_SUFFIXES, *JSON_SUFFIXES), data)
+        if sheet.exists() and not options.overwrite:
+            raise InputError(
+                f"{sheet} exists, and may hold your corrections. Choose another --out, or add "
+                "--overwrite."
+            )
     table = read_table(data, options, labelled=True)
     kind, dataset = read_labelled(table, options, partly=True)
     if not issubclass(kind, PooledTask):

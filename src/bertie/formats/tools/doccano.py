@@ -18,19 +18,19 @@ def read_doccano(table: Table, settings: ReadSettings) -> Table:
     if label is None or text is None or settings.task not in (None, "classify", "multilabel"):
         return table
     cells, rows = table.values(label), list(table.objects())
-    column, has_comments = table.columns[label], "Comments" in table.columns
+    column, is_marked = table.columns[label], {"id", "Comments"} <= set(table.columns)
     if settings.label and table.index(as_list(settings.label)[0], "--label") != label:
         return table
     if cells and all(isinstance(cell, list) for cell in cells):
         are_names = all(isinstance(name, str) for cell in cells for name in cell)
-        is_doccano = has_comments or table.columns[:1] == ["id"]
+        is_doccano = is_marked or (table.columns[:1] == ["id"] and all(cells))
         if (
             not (are_names and is_doccano and any(cells))
             or table.find("tokens", "words") is not None
         ):
             return table
         single_where_possible(rows, column, settings.task)
-    elif settings.task != "classify" and _joins_labels(cells, has_comments or bool(settings.task)):
+    elif settings.task != "classify" and _joins_labels(cells, is_marked):
         for _, row in rows:
             row[column] = [] if is_empty(row[column]) else _SEPARATOR.split(str(row[column]))
     else:
@@ -47,4 +47,5 @@ def _joins_labels(cells: list[Any], is_expected: bool) -> bool:
     """Without another sign, some part of a joined cell must also be a whole label."""
     names = {cell for cell in cells if isinstance(cell, str)}
     parts = {part for name in names if _SEPARATOR.search(name) for part in _SEPARATOR.split(name)}
-    return bool(parts) and (is_expected or not parts.isdisjoint(names))
+    has_other_separator = any(re.search("[,;|]", name) for name in names)
+    return bool(parts) and (is_expected or not (parts.isdisjoint(names) or has_other_separator))

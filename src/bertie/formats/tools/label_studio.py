@@ -8,6 +8,7 @@ from bertie.errors import InputError, Problem, counted, listed
 from bertie.formats.tools.labels import single_where_possible
 from bertie.notes import note
 from bertie.settings import ReadSettings
+from bertie.tables.columns import TEXT_NAMES
 from bertie.tables.records import Table, as_structure, is_empty
 
 _BOOKKEEPING = (
@@ -50,7 +51,9 @@ def read_label_studio(table: Table, settings: ReadSettings) -> Table:
 def _is_whole_export(table: Table) -> bool:
     data = table.find("data")
     has_data = data is not None and isinstance(table.rows[0].cells[data], dict)
-    return has_data and table.find("annotations", "completions", "id") is not None
+    has_own_text = table.find(*(name for names in TEXT_NAMES for name in names if name != "data"))
+    is_task = table.find("annotations", "completions", "id") is not None
+    return has_data and is_task and has_own_text is None
 
 
 def _flattened(table: Table) -> list[tuple[int, dict[str, Any]]]:

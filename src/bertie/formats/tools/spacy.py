@@ -5,6 +5,7 @@ from typing import Any
 from bertie.errors import Problem
 from bertie.formats.tools.labels import single_where_possible
 from bertie.settings import ReadSettings
+from bertie.tables.columns import as_list
 from bertie.tables.records import Table, as_structure
 
 
@@ -25,6 +26,10 @@ def read_spacy(table: Table, settings: ReadSettings) -> Table:
     """A category holds where its score is at least a half."""
     cats = table.find("cats")
     if cats is None or settings.task == "tag":
+        return table
+    given = as_list(settings.label)
+    label = table.index(given[0], "--label") if given else table.find("label", "labels")
+    if label not in (None, cats):
         return table
     if not any(isinstance(c := as_structure(cell), dict) and c for cell in table.values(cats)):
         return table

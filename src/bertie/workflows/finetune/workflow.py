@@ -48,13 +48,16 @@ def finetune(
             return trained_model(run.out, options.device, ended)
 
         # Probe, and save that at once, so that a model exists whatever happens next.
-        candidates, probing, rival = [], None, None
+        candidates, probing, rival, saved = [], None, None, None
         if job.method != "full":
             probing = Probing(job, run.group)
             kept = probing.candidate()
-            task, summary = save_model(job, kept, run)
-            run.record(options.recipe, summary, finished=False)
-            note(announcement(kept, run.out))
+            # Saved over the starting model, it would change what a resumed run starts from.
+            if job.folder.path.resolve() != run.out.resolve():
+                task, summary = save_model(job, kept, run)
+                run.record(options.recipe, summary, finished=False)
+                note(announcement(kept, run.out))
+                saved = kept
             candidates, rival = [kept], kept.held
 
         # Fine-tune. Without validation there is no telling, and the likelier winner is taken.
@@ -66,8 +69,9 @@ def finetune(
             candidates.append(fine_tune(job, run, probing, rival))
             if candidates[-1].weights is not None:
                 kept = candidates[-1]
-                task, summary = save_model(job, kept, run)
-                note(f"Saved the model to {run.out}.")
+        if kept is not saved:
+            task, summary = save_model(job, kept, run)
+            note(f"Saved the model to {run.out}.")
         summary["candidates"] = [candidate.summary(rival) for candidate in candidates]
 
         # Score, and report.
