@@ -90,11 +90,14 @@ def _from_word_rows(table: Table, settings: ReadSettings) -> Table | None:
         are_plain_cells = not any(isinstance(row.cells[column], list | dict) for row in sample)
         return are_plain_cells and sum(" " in cell for cell in cells(column)) < len(sample) / 10
 
-    every_column = range(len(table.columns))
-    if settings.task != "tag" and any(
-        is_prose(table, c) and not is_single(c) for c in every_column
-    ):
-        return None  # each row has a text of its own
+    numbering = table.find(*(name for name in _SENTENCE_NAMES if name != "sentence"))
+
+    def is_text_of_its_row(column: int) -> bool:
+        varies = len(set(cells(column))) > len(sample) / 2
+        return column != numbering and varies and is_prose(table, column) and not is_single(column)
+
+    if settings.task != "tag" and any(map(is_text_of_its_row, range(len(table.columns)))):
+        return None
     tag_columns = [
         c for c in _candidates(table, settings.label, "--label", _TAG_NAMES) if is_single(c)
     ]
