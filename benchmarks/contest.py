@@ -112,6 +112,14 @@ def padded_inputs(examples):
     return {name: pad_sequence(rows, batch_first=True).long() for name, rows in fields.items()}
 
 
+def for_model(inputs, model):
+    """Some families take no segments, and RoBERTa finds its positions by its own padding."""
+    if getattr(model.config, "type_vocab_size", 0) < 2:
+        del inputs["token_type_ids"]
+    inputs["input_ids"][inputs["attention_mask"] == 0] = model.config.pad_token_id
+    return inputs
+
+
 def bertie_updates(network, plan, batches):
     """What the training loop does in a step."""
     from bertie.training.loop import Stepper

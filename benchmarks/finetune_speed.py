@@ -18,6 +18,7 @@ from contest import (
     bertie_updates,
     compete,
     encoder_operations,
+    for_model,
     labelled_inputs,
     report,
     spread_batches,
@@ -27,6 +28,7 @@ from contest import (
 from bertie.cli.process import keep_freed_memory
 from bertie.datasets.reading import read_labelled
 from bertie.folders.folder import ModelFolder
+from bertie.folders.names import POOLER
 from bertie.settings import FinetuneSettings
 
 RATE = 2e-5
@@ -44,7 +46,9 @@ def bertie_steps(model, task, batches, every_example, precision):
     keep_freed_memory()
     folder = ModelFolder(model)
     outputs = task.outputs(folder.config)
-    network = Network.from_tensors(folder.config, outputs, folder.tensors(), model, ["heads."])
+    network = Network.from_tensors(
+        folder.config, outputs, folder.tensors(), model, ["heads.", POOLER]
+    )
     budget = token_budget(folder.config, network.device)
     plan = Plan(steps=1, lr=RATE, batch_size=0, seed=0, token_budget=budget, precision=precision)
     # The word rows of the whole file, as in a real run.
@@ -59,10 +63,10 @@ def transformers_steps(path, task, batches, precision, tuning):
         keep_freed_memory()  # as the bertie command does
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = transformers.BertForSequenceClassification.from_pretrained(
-        path, num_labels=len(task.labels), attn_implementation="sdpa"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        path, num_labels=len(task.labels)
     )
-    inputs = list(map(labelled_inputs, batches))
+    inputs = [for_model(labelled_inputs(batch), model) for batch in batches]
     yield from transformers_updates(model, inputs, RATE, tuning == "compiled", precision)
 
 

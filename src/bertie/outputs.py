@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Loss = Literal["softmax", "sigmoid", "squared", "group"]
-Mixer = Literal["pooler", "transform", "bilstm", "pooled-bilstm"]
+Mixer = Literal["pooler", "mean", "transform", "bilstm", "pooled-bilstm"]
 Combine = Literal["join", "sum", "weighted"]
 
 
@@ -13,9 +13,9 @@ class Output:
     """One named array: rows of some layers, combined, mixed, then projected.
 
     The rows are named by each sequence (`TokenSequence.rows`). Without a `size` there is no
-    projection, and the hidden states are the output. The two pooling mixers give one row for each
-    sequence: the pooler from `[CLS]`, or in a causal model the last `[SEP]`; the BiLSTM from its
-    final state in each direction over the whole sequence.
+    projection, and the hidden states are the output. The pooling mixers give one row for each
+    sequence: the pooler from `[CLS]`, or as the config says; `mean` from all of its tokens; and the
+    BiLSTM from its final state in each direction over the whole sequence.
     """
 
     name: str

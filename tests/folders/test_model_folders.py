@@ -92,8 +92,8 @@ def test_a_missing_encoder_tensor_is_an_error(copy_of_pretrained):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "roberta"}, "roberta model, not BERT"),
-        ({"model_type": "distilbert"}, "distilbert model"),
+        ({"model_type": "roberta"}, "needs RobertaTokenizer"),
+        ({"model_type": "distilbert"}, "without .dim"),
         ({"model_type": "gpt2"}, "gpt2 model"),
         ({"drop": ["model_type"], "architectures": ["RobertaModel"]}, "RobertaModel"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
@@ -180,7 +180,7 @@ def test_an_unknown_name_lists_the_short_names(monkeypatch):
 def test_a_full_disk_leaves_the_old_model_whole(classifier, tmp_path, monkeypatch):
     out = shutil.copytree(classifier.path, tmp_path / "model")
 
-    def full_disk(path, tensors):
+    def full_disk(path, names, tensors):
         (path / "model.safetensors").write_bytes(b"half")
         raise OSError(28, "No space left on device")
 

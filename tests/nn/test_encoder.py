@@ -8,10 +8,10 @@ from support import NO_DROPOUT, edit_json, small_network
 
 import bertie
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Batch, Example, offsets_of
-from bertie.folders.config import ACTIVATIONS
+from bertie.folders.config import ACTIVATIONS, EncoderConfig
 from bertie.folders.folder import ModelFolder
 from bertie.folders.hub import SHORT_NAMES
-from bertie.folders.weights import our_name
+from bertie.folders.names import Names
 from bertie.nn import Encoder, pack
 from bertie.nn.kernels.attention import portable_attention
 from bertie.nn.kernels.dispatch import attention
@@ -83,7 +83,10 @@ def test_states_logits_and_gradients_match_transformers(name, pretrained):
     )
     close(
         {key: parameter.grad for key, parameter in network.named_parameters()},
-        {our_name(key): parameter.grad for key, parameter in reference.named_parameters()},
+        {
+            Names(EncoderConfig()).ours(key): parameter.grad
+            for key, parameter in reference.named_parameters()
+        },
     )
 
 

@@ -13,8 +13,9 @@ from task_data import ROWS
 
 import bertie
 from bertie.batch import FIRST_ROW, Batch
+from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
-from bertie.folders.weights import our_name
+from bertie.folders.names import Names
 from bertie.nn import Encoder, pack
 from bertie.nn.network import Network
 from bertie.tasks.objective import Objective
@@ -42,7 +43,7 @@ def adopted(reference, renames, **variations):
         parameter.data.add_(torch.randn_like(parameter) * 0.05)
         for theirs, berts in renames.items():
             name = re.sub(theirs, berts, name)
-        tensors[our_name(name)] = parameter.detach().numpy()
+        tensors[Names(EncoderConfig()).ours(name)] = parameter.detach().numpy()
     config = bertie.EncoderConfig(**SHAPE, **variations)
     return Network.from_tensors(config, Objective("none").outputs(config), tensors, "test").eval()
 
@@ -172,8 +173,11 @@ def test_a_variant_saves_reloads_fine_tunes_and_predicts(variant, corpus, tmp_pa
     assert bertie.evaluate(tuned.path, rows)["accuracy"] == tuned.summary["test"]["accuracy"] > 0.9
     with pytest.raises(ValueError, match="bertie"):
         transformers.AutoModel.from_pretrained(tuned.path)
-    with pytest.raises(bertie.InputError, match="variant of BERT"):
-        bertie.export(tuned, tmp_path / "export")
+    bertie.export(tuned, tmp_path / "export")
+    expected = tuned.predict(rows, runtime="torch")
+    assert close(tuned.predict(rows, runtime="onnx"), expected)
+    assert close(bertie.predict(tmp_path / "export", rows), expected)
+    assert tuned.evaluate(rows, int8=True)["accuracy"] > 0.9
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import Field, fields
+from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, get_args
 
@@ -36,6 +37,8 @@ def _parameter(declared: Field[Any], heading: str) -> inspect.Parameter:
         kind, shown = bool, NO_VALUE
     elif str in kinds and int in kinds:
         kind, shown = list[str] if list[Column] in kinds else str, "NAME"
+    elif list[str | Path] in kinds:
+        kind = list[str]
     elif list[int] in kinds:
         kind, shown, parser = str, "LIST", _numbers
     elif any(getattr(part, "__origin__", None) is list for part in kinds):

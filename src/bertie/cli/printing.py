@@ -28,6 +28,10 @@ def show(result: Any, as_json: bool, in_words: Callable[[Any], None] | None = No
 
 def print_run(summary: Mapping[str, Any]) -> None:
     steps, speed = summary["steps"], summary["tokens_per_second"]
+    if "models" in summary:
+        rows = [[m["model"], m["score"], duration(m["seconds"])] for m in summary["models"]]
+        print_table([["a probe on", title(summary["metric"]), "time"], *rows])
+        print()
     if len(summary.get("candidates", ())) > 1:
         _print_candidates(summary)
     elif steps:

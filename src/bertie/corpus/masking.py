@@ -55,11 +55,9 @@ class Masker:
 
     @cached_property
     def _continues(self) -> Array:
-        pieces = [self.tokenizer.token(index) for index in range(self.tokenizer.size)]
-        continues = np.array([piece.startswith("##") for piece in pieces])
-        if not continues.any():
-            raise ModelError("Whole-word masking needs a WordPiece vocabulary, with ## pieces.")
-        return continues
+        if not self.tokenizer.continues.any():
+            raise ModelError("Whole-word masking needs a vocabulary that marks where words start.")
+        return self.tokenizer.continues
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,7 @@ def _tokenised(
     with ThreadPoolExecutor(1) as pool:
         waiting = None
         for batch in within_budget(sentences(), lambda s: len(s[0]) + 50, _BATCH_CHARACTERS):
-            started = batch, pool.submit(tokenizer.ids, [text for text, _ in batch])
+            started = batch, pool.submit(tokenizer.ids_after_space, [text for text, _ in batch])
             if waiting:
                 yield waiting[0], waiting[1].result()
             waiting = started

@@ -36,7 +36,11 @@ class VocabularyFit(NamedTuple):
             return []
         if self.is_multilingual and self.unknown_rate < POOR_UNKNOWN_RATE:
             return []  # it splits every language finely
-        remedy = "a model made for this text" if self.is_multilingual else "--model multilingual"
+        remedy = (
+            "a model made for this text"
+            if self.is_multilingual
+            else "--model multilingual-minilm, or for tags and answers --model xlm-roberta"
+        )
         message = (
             f"the model's vocabulary fits the text poorly: {self.unknown_rate:.1%} of tokens are "
             f"unknown, and a word takes {self.pieces_a_word:.1f} pieces. Try {remedy}."

@@ -10,9 +10,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from bertie.errors import InputError, ModelError, counted, listed
 from bertie.files import read_json, read_json_object, staged_folder, write_json
-from bertie.folders.config import EncoderConfig
+from bertie.folders.config import OWN_MODEL_TYPE, EncoderConfig
+from bertie.folders.config_checks import checked_config
+from bertie.folders.families import BERT, FAMILIES
 from bertie.folders.hub import (
     ONNX_FILE,
     POOLING_FILES,
@@ -23,14 +27,14 @@ from bertie.folders.hub import (
     Location,
     full_name,
 )
+from bertie.folders.mean_layer import is_lifted, lifted, without_mean_layer
+from bertie.folders.names import POOLER, Names, Tensors
 from bertie.folders.tokenizer import Tokenizer
-from bertie.folders.weights import POOLER, Tensors, read_weights, write_weights
+from bertie.folders.weights import read_weights, write_weights
 from bertie.notes import note
 
 FORMAT_VERSION = 1
 RUN_NAME, RUN_FORMAT_VERSION = "run.json", 1
-# The `model_type` of models that transformers would compute differently, so that it refuses them.
-OWN_MODEL_TYPE = "bertie"
 REPORT_NAME, CARD_NAMES = "report.html", ("README.md", "MODEL_CARD.md")
 CARD_MARK = "<!-- written by bertie -->"
 _MODEL_FILES = (
@@ -59,14 +63,17 @@ class ModelFolder:
             raise ModelError(f"{self.name} has no config.json. Name the folder that holds it.")
         self._stamp = _stamp(self.path)
         self.stored = read_json_object(self.path / "config.json")
-        _refuse_other_models(self.stored, self.name)
         self.own: dict[str, Any] = self.stored.get("bertie", {})
         if self.own.get("format", FORMAT_VERSION) > FORMAT_VERSION:
             raise ModelError(
                 f"{self.name} has format {self.own['format']}, and this bertie reads up to "
                 f"{FORMAT_VERSION}. Upgrade bertie."
             )
-        self.config = EncoderConfig.from_json(self.stored)
+        self.config = checked_config(self.stored, self.name)
+        self._names = Names(self.config, self.architecture)
+        self._is_lifted = self.has_mean_layer and is_lifted(self.config)
+        if self._is_lifted:
+            self.config = replace(self.config, pooler_act="linear")
         self._left_out: tuple[str, ...] = ()  # prefixes of tensors
         self._reported_unused = False
         self.tokenizer = Tokenizer.from_folder(self.path, self.name)
@@ -79,7 +86,11 @@ class ModelFolder:
 
     @property
     def architecture(self) -> str:
-        return str(next(iter(self.stored.get("architectures") or []), ""))
+        """Its class in transformers, under the name that BERT's has."""
+        stored = str(next(iter(self.stored.get("architectures") or []), ""))
+        classes, _, head = stored.partition("For")
+        is_known = any(classes == family.classes for family in FAMILIES.values())
+        return f"BertFor{head}" if is_known else stored
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -90,7 +101,8 @@ class ModelFolder:
     @property
     def sentence_head(self) -> str:
         """What its head for pairs, if it has one, was last trained on: nsp or sop."""
-        return "sop" if self.own.get("pretraining", {}).get("sentence_head") == "sop" else "nsp"
+        trained = self.own.get("pretraining", {}).get("sentence_head")
+        return trained if trained in ("nsp", "sop") else self.config.family.pair_loss or "nsp"
 
     @property
     def exported(self) -> dict[str, Any] | None:
@@ -141,8 +153,12 @@ class ModelFolder:
                 f"{self.name} is an export, which only predicts. Use the model that it was made "
                 f"from."
             )
-        tensors, unused = read_weights(self._location.fetch_weights(), mapped)
+        tensors, unused = read_weights(self._location.fetch_weights(), self._names, mapped)
         self._require_unchanged()
+        if self._is_lifted:
+            tensors = lifted(self.config, tensors, -1)
+        if self.architecture == "BertForMaskedLM" and self.stored.get("decoder_bias") is False:
+            tensors["heads.words.projection.bias"] = np.zeros(self.config.vocab_size, np.float32)
         if unused and not self._reported_unused:
             self._reported_unused = True
             note(
@@ -153,7 +169,13 @@ class ModelFolder:
 
     @property
     def has_mean_layer(self) -> bool:
+        """Whether its head reads a probe's vector."""
         return bool(self.own.get("mean_layer"))
+
+    @property
+    def last_text_layer(self) -> int:
+        """The top of the encoder itself, below any layer that only takes the mean."""
+        return -2 if self.has_mean_layer and self.config.pooling == "cls" else -1
 
     @property
     def is_embedder(self) -> bool:
@@ -164,10 +186,10 @@ class ModelFolder:
         """The encoder that a probe was built on, without the probe. Any other model as it is."""
         if not self.has_mean_layer:
             return self
-        bare, depth = copy.copy(self), self.config.num_hidden_layers - 1
-        bare.config = replace(self.config, num_hidden_layers=depth)
+        bare = copy.copy(self)
+        bare.config = without_mean_layer(self.config)
         bare.stored, bare.own = {}, {"embedder": self.is_embedder}
-        bare._left_out = (f"encoder.layers.{depth}.", POOLER, "heads.")
+        bare._left_out = (f"encoder.layers.{bare.config.distinct_layers}.", POOLER, "heads.")
         return bare
 
 
@@ -186,26 +208,6 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
         source = path.parent
     location = Location(source)
     return Tokenizer.from_folder(location.path, location.name)
-
-
-def _refuse_other_models(stored: Mapping[str, Any], name: str) -> None:
-    architectures = stored.get("architectures") or ["Bert"]
-    unnamed = "bert" if architectures[0].startswith("Bert") else architectures[0]
-    kind = stored.get("model_type", unnamed)
-    positions = stored.get("position_embedding_type", "absolute")
-    if kind not in ("bert", OWN_MODEL_TYPE):
-        fault = f"is a {kind} model, not BERT"
-    elif "hidden_size" not in stored:
-        fault = "has a config.json without hidden_size, so it is not BERT"
-    elif positions != "absolute":
-        fault = f"uses {positions} positions, where BERT's are absolute"
-    elif stored.get("is_decoder") or stored.get("add_cross_attention"):
-        fault = "is set up as a decoder, where BERT is an encoder"
-    elif any("Model" in auto_class for auto_class in stored.get("auto_map", {})):
-        fault = "is computed by code of its own (auto_map), so it may not be BERT"
-    else:
-        return
-    raise ModelError(f"{name} {fault}. Use a BERT model, such as 'base' or 'minilm'.")
 
 
 def claim_folder(out: Path, overwrite: bool, also: Sequence[str] = ()) -> None:
@@ -238,14 +240,23 @@ def write_folder(
     more_files: Mapping[str, bytes] | None = None,
 ) -> None:
     """Writes a model. One already there is untouched until the new one is whole on disk."""
-    stored = {"model_type": "bert", **config.to_json(), "dtype": "float32", **task_config}
+    family = config.family
+    if task_config["bertie"].get("mean_layer") and is_lifted(config):
+        tensors = lifted(config, tensors, 1)
+        config = replace(config, pooler_act=family.fixed["pooler_act"])
+    stored = {"model_type": config.model_type, **config.to_json(), "dtype": "float32"}
+    stored |= task_config
+    architecture = task_config["architectures"][0]
+    stored["architectures"] = [architecture.replace("Bert", family.classes, 1)]
     stored["bertie"] = {"format": FORMAT_VERSION, **task_config["bertie"]}
     if config.variations:
         stored |= {"model_type": OWN_MODEL_TYPE}
         stored["bertie"]["variations"] = config.variations
+    if stored["model_type"] == OWN_MODEL_TYPE and family is not BERT:
+        stored["bertie"]["family"] = config.model_type
     with staged_model(out) as staging:
         write_json(staging / "config.json", stored)
-        write_weights(staging, tensors)
+        write_weights(staging, Names(config, architecture), tensors)
         for name, content in (more_files or {}).items():
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
@@ -254,7 +265,8 @@ def write_folder(
         # transformers cuts texts at the tokeniser's limit, so it gets ours only if we cut too.
         own = stored["bertie"]
         cuts = own.get("long_text") == "cut"
-        tokenizer.save(staging, own["max_length"] if cuts else config.max_position_embeddings)
+        limit = own["max_length"] if cuts else config.max_position_embeddings
+        tokenizer.save(staging, limit, config)
 
 
 def staged_model(out: Path) -> AbstractContextManager[Path]:

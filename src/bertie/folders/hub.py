@@ -16,6 +16,12 @@ SHORT_NAMES = {
     "base-cased": "google-bert/bert-base-cased",
     "multilingual": "google-bert/bert-base-multilingual-cased",
     "large": "google-bert/bert-large-uncased",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "multilingual-minilm": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "modernbert": "answerdotai/ModernBERT-base",
+    "distilbert": "distilbert/distilbert-base-uncased",
+    "roberta": "FacebookAI/roberta-base",
+    "xlm-roberta": "FacebookAI/xlm-roberta-base",
 }
 
 # In order of preference. A repository often holds several copies; one is enough.
@@ -36,7 +42,11 @@ TOKENIZER_FILES = (
 )
 SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 POOLING_FILES = "*_Pooling/config.json"
-SMALL_FILES = ("config.json", SCOPE_FILE, *TOKENIZER_FILES, *SENTENCE_FILES, POOLING_FILES)
+BPE_FILES = ("vocab.json", "merges.txt")  # read where there is no tokenizer.json, never written
+SMALL_FILES = (
+    *("config.json", SCOPE_FILE, *TOKENIZER_FILES, *BPE_FILES),
+    *(*SENTENCE_FILES, POOLING_FILES),
+)
 _SHARDS = {WEIGHT_FILES[1]: "model-*.safetensors", WEIGHT_FILES[3]: "pytorch_model-*.bin"}
 
 
@@ -176,7 +186,7 @@ class Location:
         return ModelError(
             f"Cannot load {self.name!r}: there is no such folder, and {why}. Check the name and "
             "the network, log in with `hf auth login` if the model is private, or use a short "
-            f"name: {listed(SHORT_NAMES)}."
+            f"name: {listed(SHORT_NAMES, len(SHORT_NAMES))}."
         )
 
 
@@ -198,7 +208,7 @@ def full_name(
 
 
 def _has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).exists() for name in TOKENIZER_FILES[:2])
+    return any((folder / name).exists() for name in (*TOKENIZER_FILES[:2], BPE_FILES[1]))
 
 
 def _has_weights(folder: Path) -> bool:

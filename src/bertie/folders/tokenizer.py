@@ -1,4 +1,4 @@
-"""Text to WordPiece ids, and ids to the encoder's input."""
+"""Text to the ids of its pieces, and ids to the encoder's input."""
 
 import hashlib
 import json
@@ -11,11 +11,14 @@ from typing import Any, Self
 import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Encoding, decoders, normalizers, pre_tokenizers, processors
-from tokenizers.models import WordPiece
+from tokenizers.models import BPE, WordPiece
 
 from bertie.batch import Array, TokenSequence
 from bertie.errors import ModelError
 from bertie.files import read_json_object, write_json
+from bertie.folders.config import EncoderConfig, model_type_of
+from bertie.folders.families import BERT, FAMILIES
+from bertie.folders.hub import BPE_FILES
 from bertie.notes import note
 
 SPECIAL_TOKENS = {
@@ -25,6 +28,15 @@ SPECIAL_TOKENS = {
     "sep_token": "[SEP]",
     "mask_token": "[MASK]",
 }
+# What RoBERTa and the SentencePiece models call them.
+_ANGLED_TOKENS = {
+    "pad_token": "<pad>",
+    "unk_token": "<unk>",
+    "cls_token": "<s>",
+    "sep_token": "</s>",
+    "mask_token": "<mask>",
+}
+_BYTE_SPACE, _WORD_MARK = "\u0120", "\u2581"  # byte-level BPE's space, and SentencePiece's
 _BERT_CLASSES = re.compile(r"(Bert|DistilBert|Electra|MobileBert)Tokenizer(Fast)?")
 _OWN_SPLITTERS = re.compile("BertJapanese|RoFormer|Phobert|Bertweet|KoBert")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -38,7 +50,10 @@ class Tokenizer:
         backend.no_truncation()
         backend.encode_special_tokens = True
         self._backend = backend
-        self._options = dict(options)
+        self._options = options = _with_markers_of(backend, options)
+        self.is_wordpiece = isinstance(backend.model, WordPiece)
+        # In byte-level BPE the space before a word is a part of its first piece.
+        self.keeps_spaces = isinstance(backend.decoder, decoders.ByteLevel)
         self.size: int = max(backend.get_vocab().values()) + 1
         self.mask_id: int | None = backend.token_to_id(options["mask_token"])
         self.unknown_id: int | None = backend.token_to_id(options["unk_token"])
@@ -51,7 +66,7 @@ class Tokenizer:
         self.cls_id: int = special[0]
         self.sep_id: int = special[-1]
         self._between: list[int] = special[1:-1]
-        self._has_segments = any(pair.type_ids)
+        self.has_segments = any(pair.type_ids)
         self.pair_special_tokens = len(special)
 
     @classmethod
@@ -65,14 +80,14 @@ class Tokenizer:
         full = read_json_object(folder / "tokenizer.json")
         model, normalizer = full.get("model", {}), full.get("normalizer") or {}
         is_wordpiece = isinstance(model.get("vocab"), dict) and "merges" not in model
-        _refuse_other_splitters(folder, stored, name)
-        if full and not (is_wordpiece and normalizer.get("type") == "BertNormalizer"):
-            try:
-                backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-            except Exception as error:  # tokenizers raises the base class
-                raise ModelError(f"{name}: tokenizer.json cannot be read ({error}).") from error
+        wanted = _tokenizer_class(folder, stored, name)
+        if not (is_wordpiece and normalizer.get("type") == "BertNormalizer") and (
+            full or not _BERT_CLASSES.fullmatch(wanted)
+        ):
+            backend = _as_shipped(folder, stored, name)
             return cls(backend, options | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
+        # BERT's own is built anew, since its case may be stated outside tokenizer.json.
         vocabulary = model["vocab"] if full else _read_vocabulary(folder, name)
         lowercase = stored.get("do_lower_case", normalizer.get("lowercase", lowercase))
         options |= {
@@ -82,9 +97,19 @@ class Tokenizer:
                 "tokenize_chinese_chars", normalizer.get("handle_chinese_chars", True)
             ),
         }
+        options |= {
+            key: token
+            for key, token in _ANGLED_TOKENS.items()
+            if options[key] not in vocabulary and token in vocabulary
+        }
         backend = wordpiece(vocabulary, options, model.get("max_input_chars_per_word", 100))
         _add_tokens(backend, _added_tokens(folder, stored, full), name)
-        return cls(backend, options | {"tokenizer_class": "BertTokenizer"})
+        if _BERT_CLASSES.fullmatch(wanted):
+            return cls(backend, options | {"tokenizer_class": "BertTokenizer"})
+        shipped = _as_shipped(folder, stored, name)
+        backend.pre_tokenizer = shipped.pre_tokenizer
+        backend.post_processor = shipped.post_processor or backend.post_processor
+        return cls(backend, options | {"tokenizer_class": "PreTrainedTokenizerFast"})
 
     @property
     def is_cased(self) -> bool:
@@ -98,11 +123,33 @@ class Tokenizer:
         rules = [self._backend.get_vocab(), stored["normalizer"], stored["pre_tokenizer"]]
         return hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
 
-    def save(self, folder: Path, max_length: int) -> None:
+    @cached_property
+    def continues(self) -> Array:
+        """For each id, whether its piece goes on with the word before it."""
+        pieces = [self.token(index) for index in range(self.size)]
+        if self.is_wordpiece:
+            mark = self._backend.model.continuing_subword_prefix
+            return np.array([piece.startswith(mark) for piece in pieces])
+        if self.keeps_spaces:
+            # White space is spelt from U+0100 to U+0120, and what is past that is part of a letter.
+            firsts = [piece[:1] for piece in pieces]
+            return np.array(
+                [c.isalnum() if c < "\x80" else not "\u0100" <= c <= _BYTE_SPACE for c in firsts]
+            )
+        starts = np.array([piece.startswith(_WORD_MARK) for piece in pieces])
+        return ~starts & starts.any()
+
+    def save(self, folder: Path, max_length: int, config: EncoderConfig | None = None) -> None:
+        """With its model's `config`, transformers will make the inputs that the model takes."""
         self._backend.save(str(folder / "tokenizer.json"))
         options = self._options | {"model_max_length": max_length}
+        if config and options["tokenizer_class"] == "BertTokenizer":
+            options["tokenizer_class"] = config.family.wordpiece_class
+        if config and options["tokenizer_class"] != "BertTokenizer":
+            segments = ["token_type_ids"] if self.has_segments and config.type_vocab_size else []
+            options["model_input_names"] = ["input_ids", *segments, "attention_mask"]
         write_json(folder / "tokenizer_config.json", options)
-        if isinstance(self._backend.model, WordPiece):
+        if self.is_wordpiece:
             size = max(self._backend.get_vocab(with_added_tokens=False).values()) + 1
             lines = "".join(self.token(index) + "\n" for index in range(size))
             (folder / "vocab.txt").write_text(lines, encoding="utf-8", newline="\n")
@@ -114,6 +161,10 @@ class Tokenizer:
         )
         return [encoding.ids for encoding in encodings]
 
+    def ids_after_space(self, texts: Sequence[str]) -> list[list[int]]:
+        """As `ids`, for words or sentences that stand within a longer text."""
+        return self.ids([text and f" {text}" for text in texts] if self.keeps_spaces else texts)
+
     def pieces(self, texts: Sequence[str]) -> list[Encoding]:
         """As `ids`, with each piece's word and its offsets in code points."""
         return list(
@@ -123,6 +174,12 @@ class Tokenizer:
     def token(self, index: int) -> str:
         return self._backend.id_to_token(index) or f"[unassigned{index}]"
 
+    def text_of(self, index: int) -> str:
+        """A piece as people would read it: without the mark of a space before it."""
+        if self.is_wordpiece:
+            return self.token(index)
+        return self._backend.decode([index], skip_special_tokens=False).strip() or self.token(index)
+
     def sequence(
         self, first: Sequence[int], second: Sequence[int] | None, rows: Mapping[str, Array]
     ) -> TokenSequence:
@@ -131,7 +188,7 @@ class Tokenizer:
             ids = [self.cls_id, *first, self.sep_id]
         else:
             ids = [self.cls_id, *first, *self._between, *second, self.sep_id]
-        paired = second is not None and self._has_segments
+        paired = second is not None and self.has_segments
         second_start = len(first) + self.pair_special_tokens - 1 if paired else len(ids)
         return TokenSequence(np.array(ids, dtype=np.int32), second_start, rows)
 
@@ -168,19 +225,61 @@ def encodable(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def _refuse_other_splitters(folder: Path, stored: Mapping[str, Any], name: str) -> None:
+def _tokenizer_class(folder: Path, stored: Mapping[str, Any], name: str) -> str:
     """A tokenizer.json says all that most classes do, but not how MeCab and its like split."""
-    in_config = read_json_object(folder / "config.json").get("tokenizer_class")
-    wanted = stored.get("tokenizer_class") or in_config or "BertTokenizer"
-    splitter = stored.get("word_tokenizer_type", "basic")
-    is_described = (folder / "tokenizer.json").exists() and not _OWN_SPLITTERS.match(wanted)
-    if splitter != "basic" or not (is_described or _BERT_CLASSES.fullmatch(wanted)):
+    config = read_json_object(folder / "config.json")
+    family = FAMILIES.get(model_type_of(config), BERT)
+    wanted = stored.get("tokenizer_class") or config.get("tokenizer_class")
+    wanted = wanted or f"{family.classes}Tokenizer"
+    has_json = (folder / "tokenizer.json").exists()
+    if wanted.startswith("Roberta") and all((folder / file).exists() for file in BPE_FILES):
+        return wanted
+    is_described = has_json and not _OWN_SPLITTERS.match(wanted)
+    if stored.get("word_tokenizer_type", "basic") != "basic" or _OWN_SPLITTERS.match(wanted):
         raise ModelError(
             f"{name} needs {wanted}, which bertie does not have. Use a model with BERT's own "
             "WordPiece tokeniser, such as 'multilingual'."
         )
-    if stored.get("do_basic_tokenize") is False and not (folder / "tokenizer.json").exists():
+    if not (is_described or _BERT_CLASSES.fullmatch(wanted)):
+        raise ModelError(
+            f"{name} needs {wanted}, and has no tokenizer.json that describes it. Write one with "
+            "transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+        )
+    if stored.get("do_basic_tokenize") is False and not has_json:
         raise ModelError(f"{name} sets do_basic_tokenize to false, which bertie cannot honour.")
+    return wanted
+
+
+def _as_shipped(folder: Path, stored: Mapping[str, Any], name: str) -> tokenizers.Tokenizer:
+    """tokenizer.json as it is, or RoBERTa's tokeniser from the two files that came before that."""
+    try:
+        if (folder / "tokenizer.json").exists():
+            backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        else:
+            backend = tokenizers.Tokenizer(BPE.from_file(*(str(folder / f) for f in BPE_FILES)))
+            backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+            backend.decoder = decoders.ByteLevel()
+            last, first = ((token, backend.get_vocab()[token]) for token in ("</s>", "<s>"))
+            backend.post_processor = processors.RobertaProcessing(
+                last, first, add_prefix_space=False
+            )
+            backend.add_special_tokens(list(_ANGLED_TOKENS.values()))
+    except Exception as error:  # tokenizers raises the base class
+        raise ModelError(f"{name}: tokenizer.json cannot be read ({error}).") from error
+    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and stored.get(
+        "add_prefix_space"
+    ):
+        backend.pre_tokenizer.add_prefix_space = True
+    return backend
+
+
+def _with_markers_of(backend: tokenizers.Tokenizer, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Many folders do not name their special tokens, so the vocabulary has to."""
+    return dict(options) | {
+        key: token
+        for key, token in _ANGLED_TOKENS.items()
+        if backend.token_to_id(options[key]) is None and backend.token_to_id(token) is not None
+    }
 
 
 def _content(token: str | dict[str, str] | None) -> str | None:

@@ -1,8 +1,7 @@
-"""Tensors on disk: the table of their names, and reading and writing them as NumPy arrays."""
+"""Tensors on disk: reading, writing and checking them as NumPy arrays."""
 
 import json
 import os
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,73 +13,19 @@ import safetensors.numpy
 from bertie.batch import Array
 from bertie.errors import ModelError, counted, listed
 from bertie.files import read_json_object
+from bertie.folders.config import EncoderConfig
 from bertie.folders.hub import SCOPE_FILE, WEIGHT_FILES
+from bertie.folders.names import Names, Tensors
 
-Tensors = dict[str, Array]
-POOLER = "encoder.pooler."
 _CAN_REPLACE_MAPPED = os.name == "posix"  # Windows cannot replace a file that is mapped
 
-# Our module's name, and transformers' name for the same one. `{}` is a layer's number.
-NAMES = {
-    "encoder.embeddings.words": "bert.embeddings.word_embeddings",
-    "encoder.embeddings.positions": "bert.embeddings.position_embeddings",
-    "encoder.embeddings.segments": "bert.embeddings.token_type_embeddings",
-    "encoder.embeddings.norm": "bert.embeddings.LayerNorm",
-    "encoder.embeddings.widen": "bert.embeddings.projection",
-    "encoder.layers.{}.query": "bert.encoder.layer.{}.attention.self.query",
-    "encoder.layers.{}.key": "bert.encoder.layer.{}.attention.self.key",
-    "encoder.layers.{}.value": "bert.encoder.layer.{}.attention.self.value",
-    "encoder.layers.{}.attention_out": "bert.encoder.layer.{}.attention.output.dense",
-    "encoder.layers.{}.attention_norm": "bert.encoder.layer.{}.attention.output.LayerNorm",
-    "encoder.layers.{}.expand": "bert.encoder.layer.{}.intermediate.dense",
-    "encoder.layers.{}.contract": "bert.encoder.layer.{}.output.dense",
-    "encoder.layers.{}.output_norm": "bert.encoder.layer.{}.output.LayerNorm",
-    "encoder.final_norm": "bert.encoder.final_LayerNorm",
-    "encoder.pooler": "bert.pooler.dense",
-    "heads.logits.projection": "classifier",
-    "heads.logits.blend": "layer_weights",
-    "heads.logits.mixer": "bilstm",
-    "heads.scope.projection": "scope",
-    "heads.span.projection": "qa_outputs",
-    "heads.span.blend": "qa_layer_weights",
-    "heads.span.mixer": "qa_bilstm",
-    "heads.is_next.projection": "cls.seq_relationship",
-    "heads.words.mixer.dense": "cls.predictions.transform.dense",
-    "heads.words.mixer.norm": "cls.predictions.transform.LayerNorm",
-    "heads.words.projection": "cls.predictions",
-}
-_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_STORED_TO_OURS = {stored: ours for ours, stored in NAMES.items()}
-_UNTIED_DECODER = {"cls.predictions.weight": "cls.predictions.decoder.weight"}
 
-
-def stored_name(ours: str) -> str:
-    name = _translate(ours, NAMES)
-    assert name is not None, f"{ours} is not in the table of names"
-    return _UNTIED_DECODER.get(name, name)
-
-
-def our_name(stored: str) -> str | None:
-    """None for tensors that no model of ours has, such as `position_ids`."""
-    name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", stored))
-    name = name.replace("cls.predictions.decoder.", "cls.predictions.")
-    if name.startswith(("embeddings.", "encoder.", "pooler.")):
-        name = "bert." + name
-    return _translate(name, _STORED_TO_OURS)
-
-
-def _translate(name: str, table: Mapping[str, str]) -> str | None:
-    module, _, leaf = name.rpartition(".")
-    found = table.get(_LAYER_NUMBER.sub("{}", module))
-    return found and f"{found.format(*_LAYER_NUMBER.findall(module))}.{leaf}"
-
-
-def read_weights(folder: Path, mapped: bool = False) -> tuple[Tensors, list[str]]:
+def read_weights(folder: Path, names: Names, mapped: bool = False) -> tuple[Tensors, list[str]]:
     """Every tensor that we know, in float32 and under our names, and the names of the others.
 
     If `mapped`, they may be read-only views of the file, for a caller that makes its own copy.
     """
-    tensors: Tensors = {}
+    known: Tensors = {}
     unused = []
     for path in (*_weight_files(folder), *folder.glob(SCOPE_FILE)):
         try:
@@ -91,20 +36,20 @@ def read_weights(folder: Path, mapped: bool = False) -> tuple[Tensors, list[str]
             cause = next(iter(str(error).splitlines()), type(error).__name__)
             raise ModelError(f"{path} cannot be read ({cause}). Fetch it again.") from error
         for name, tensor in stored.items():
-            if ours := our_name(name):
+            if names.ours(name):
                 if "float" not in tensor.dtype.name:
                     raise ModelError(f"{path} is quantised. Use the model's float weights.")
-                tensors[ours] = tensor.astype(np.float32, copy=False)
+                known[name] = tensor.astype(np.float32, copy=False)
             elif not name.endswith(("position_ids", "token_type_ids")):  # mere counters
                 unused.append(name)
-    return tensors, unused
+    return names.from_stored(known), unused
 
 
-def write_weights(folder: Path, tensors: Mapping[str, Array]) -> None:
+def write_weights(folder: Path, names: Names, tensors: Mapping[str, Array]) -> None:
     files: dict[str, Tensors] = defaultdict(dict)
-    for name, tensor in tensors.items():
-        file = SCOPE_FILE if name.startswith("heads.scope.") else WEIGHT_FILES[0]
-        files[file][stored_name(name)] = np.ascontiguousarray(tensor)
+    for name, tensor in names.to_stored(tensors).items():
+        file = SCOPE_FILE if name.startswith("scope.") else WEIGHT_FILES[0]
+        files[file][name] = np.ascontiguousarray(tensor)
     for file, stored in files.items():
         safetensors.numpy.save_file(stored, folder / file, metadata={"format": "pt"})
 
@@ -114,7 +59,9 @@ def check_tensors(
     tensors: Mapping[str, Array],
     optional: tuple[str, ...],
     model_name: str,
+    config: EncoderConfig,
 ) -> None:
+    stored_name = Names(config).stored
     missing = [name for name in shapes if name not in tensors and not name.startswith(optional)]
     surplus = [name for name in tensors if name.startswith("encoder.") and name not in shapes]
     remedy = "Use the config.json and the weights that were saved together."

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bertie.datasets.reading import read_for, read_texts
 from bertie.errors import InputError
 from bertie.folders.folder import ModelFolder, read_run
-from bertie.folders.weights import POOLER
+from bertie.folders.names import POOLER
 from bertie.formats.sources import JSON_SUFFIXES, Source
 from bertie.formats.writing import check_destination
 from bertie.inference import vectors

@@ -5,6 +5,7 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from bertie.errors import InputError, ModelError
+from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
 from bertie.folders.hub import SCOPE_FILE
 from bertie.notes import warn
@@ -58,8 +59,13 @@ def trained_task(folder: ModelFolder) -> TrainableTask | None:
         return None
     if kinds[0].problem_type == "regression" and len(folder.labels) > 1:
         raise ModelError(f"{folder.name} predicts several numbers at once, and bertie only one.")
-    task = kinds[0].from_config(folder.labels, {})
-    return replace(task, max_length=min(task.max_length, folder.config.max_position_embeddings))
+    return at_usual_length(kinds[0].from_config(folder.labels, {}), folder.config)
+
+
+def at_usual_length(task: AnyTask, config: EncoderConfig) -> AnyTask:
+    """A task on whole texts reads as much as the model can. Others keep their own windows."""
+    own = config.usual_length if isinstance(task, PooledTask) else task.max_length
+    return replace(task, max_length=min(own, config.max_position_embeddings))
 
 
 def _is_still(kind: type[TrainableTask], folder: ModelFolder) -> bool:
@@ -104,7 +110,7 @@ def embedding_task(folder: ModelFolder, options: EmbedSettings) -> Embed:
     task = kind(
         max_length=folder.longest_text,
         pooling=pooling,
-        layers=tuple(options.layers or [-2 if folder.has_mean_layer else -1]),
+        layers=tuple(options.layers or [folder.last_text_layer]),
         combine=options.combine,
     )
     if (folder.path / "modules.json").exists():

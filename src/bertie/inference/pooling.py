@@ -26,13 +26,14 @@ class MeanVectors:
             device=group.device_name(options.device), token_budget=options.token_budget
         )
         self._runner = Runners(folder).get((Output(name=STATES),), settings)
-        self._width, self._group = folder.config.hidden_size, group
+        self._config, self._group = folder.config, group
         self.tokens = 0
 
     def __call__(self, items: Sequence[Encoded]) -> Array:
         """[items, H]. A text in several windows gets their mean."""
         self.tokens += sum(len(sequence) for item in items for sequence in item.sequences)
-        return np.array(self._group.map(self._vectors, items), np.float32).reshape(-1, self._width)
+        vectors = self._group.map(self._vectors, items)
+        return np.array(vectors, np.float32).reshape(-1, self._config.hidden_size)
 
     def _vectors(self, items: Sequence[Encoded]) -> list[Array]:
         sequences = [
@@ -46,7 +47,7 @@ class MeanVectors:
             nonlocal done
             done += len(sequences[index])
             bar.show(done / total, f"{done:,} of {total:,} tokens")
-            return {STATES: pooled_mean(arrays[STATES])}
+            return {STATES: pooled_mean(arrays[STATES], self._config)}
 
         with Bar("Embedding") as bar:
             results = iter(run_sequences(self._runner, sequences, reduce))

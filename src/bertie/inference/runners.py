@@ -9,9 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from bertie.errors import InputError, ModelError
-from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
-from bertie.folders.weights import Tensors
+from bertie.folders.names import Tensors
 from bertie.inference.model_tasks import no_head
 from bertie.inference.predictor import Predictor, Runner
 from bertie.outputs import Output
@@ -66,7 +65,7 @@ class Runners:
             return self._exported(outputs, options)
         if not all(self.has_head(output.name) for output in outputs if output.size):
             raise no_head(folder)
-        if _takes_onnx(folder.config, outputs, options):
+        if _takes_onnx(outputs, options):
             from bertie.onnx.runner import OnnxRunner
 
             return OnnxRunner(folder, self._weights(), outputs, options.int8, options.threads)
@@ -98,17 +97,15 @@ class Runners:
         return ExportedRunner(folder.onnx_file(), folder.config, outputs, options.threads)
 
 
-def _takes_onnx(config: EncoderConfig, outputs: Outputs, options: InferenceSettings) -> bool:
+def _takes_onnx(outputs: Outputs, options: InferenceSettings) -> bool:
     insists = options.runtime == "onnx" or options.int8
     if not insists and (options.runtime == "torch" or not _is_cpu(options.device)):
         return False
     from bertie.onnx.network import covers
 
-    if insists and not covers(config, outputs):
-        raise InputError(
-            "A BiLSTM head or a variant of BERT runs only on torch. Leave out --runtime and --int8."
-        )
-    return covers(config, outputs)
+    if insists and not covers(outputs):
+        raise InputError("A BiLSTM head runs only on torch. Leave out --runtime and --int8.")
+    return covers(outputs)
 
 
 def _is_cpu(device: str) -> bool:

@@ -37,7 +37,7 @@ def compiled_layers(
     with torch._dynamo.config.patch(recompile_limit=_MOST_SHAPES):
         check, device = partial(_check, function, encoder, precision), encoder.pooler.weight.device
         is_sound = passes("torch.compile", "uncompiled layers", check, device)
-        layers = [encoder.layer(depth + 1) for depth in range(len(encoder.layers))]
+        layers = [layer for layer in encoder.layers if isinstance(layer, Layer)]
         if is_sound:
             for layer in layers:
                 vars(layer)["after_attention"] = partial(_after_attention, function, layer)

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from bertie.batch import Array
 from bertie.errors import InputError
-from bertie.folders.config import EncoderConfig
+from bertie.folders.config import EncoderConfig, relative_buckets
 from bertie.nn import parts
-from bertie.nn.kernels.dispatch import attention, grid_for
+from bertie.nn.kernels.dispatch import attend, grid_for
 from bertie.nn.kernels.dropout import add_dropped, dropout
 from bertie.nn.kernels.grid import Grid
 from bertie.nn.packed import Packed, to_device
@@ -25,55 +25,70 @@ class Embeddings(nn.Module):
         super().__init__()
         self.words: nn.Module = parts.table(config.vocab_size, config)
         self.positions = parts.position_table(config)
-        self.segments = parts.table(config.type_vocab_size, config)
+        self.first_position = config.position_offset  # 0, in BERT
+        self.segments = parts.segment_table(config)
         self.norm = parts.layer_norm(config, config.embedding_width)
         self.widen = parts.widening(config)  # nothing, in BERT
-        self.rate = config.hidden_dropout_prob
+        self.rate = config.dropout_at("embeddings")
 
     def forward(self, batch: Packed) -> Tensor:
-        x = self.words(batch.ids) + self.segments(batch.segments) + self.positions(batch.positions)
+        x = self.words(batch.ids)
+        if self.segments is not None:
+            x = x + self.segments(batch.segments)
+        if self.positions is not None:
+            x = x + self.positions(batch.positions + self.first_position)
         return self.widen(dropout(self.norm(x), self.rate * self.training))  # [T, H]
 
 
 class Layer(nn.Module):
-    def __init__(self, config: EncoderConfig) -> None:
+    def __init__(self, config: EncoderConfig, number: int = 0) -> None:
         super().__init__()
         width = config.hidden_size
         self.query = parts.dense(config, width, width)
         self.key = parts.dense(config, width, width)
         self.value = parts.dense(config, width, width)
         self.attention_out = parts.dense(config, width, width)
-        self.attention_norm = parts.layer_norm(config)
-        self.expand = parts.dense(config, width, config.intermediate_size)
+        self.attention_norm = parts.attention_norm(config, number)
+        self.expand = parts.feed_forward_dense(config, width, config.intermediate_size)
         self.activation = parts.feed_forward_activation(config)
-        self.contract = parts.dense(config, config.activation_width, width)
+        self.contract = parts.feed_forward_dense(config, config.activation_width, width)
         self.output_norm = parts.layer_norm(config)
-        self.pre_norm = config.pre_norm
-        self.rate = config.hidden_dropout_prob
         self.attention_rate = config.attention_probs_dropout_prob
+        self.attention_out_rate = config.dropout_at("attention_out")
+        self.feed_forward_rate = config.dropout_at("feed_forward")
+        # BERT has none of these.
+        self.activation_rate = config.dropout_at("activation")
+        self.pre_norm = config.pre_norm
+        self.rotary_base = config.rotary_base_of(number)
+        self.window = config.window_of(number)
 
     def forward(self, x: Tensor, grid: Grid, rows: Array | None = None) -> Tensor:
         """[T, H] to [T, H], or to [R, H]: every token is attended to, but only `rows` ask."""
         seen = self.attention_norm(x) if self.pre_norm else x
         query, key, value = self.query(take_rows(seen, rows)), self.key(seen), self.value(seen)
+        if base := self.rotary_base:
+            query = parts.rotated(query, take_rows(grid.positions, rows), grid.heads, base)
+            key = parts.rotated(key, grid.positions, grid.heads, base)
         rate = self.attention_rate * self.training
-        attended = attention(query, key, value, grid, grid.queries(rows), rate)  # [R, H]
+        attended = attend(query, key, value, grid, rows, rate, self.window)  # [R, H]
         return self.after_attention(take_rows(x, rows), attended)
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         """The rest of the layer, in which each row goes its own way."""
-        x = self.add_and_norm(x, self.attention_out(attended), self.attention_norm)
+        change = self.attention_out(attended)
+        x = self.add_and_norm(x, change, self.attention_norm, self.attention_out_rate)
         return self.second_sublayer(x)
 
     def second_sublayer(self, x: Tensor) -> Tensor:
-        seen = self.output_norm(x) if self.pre_norm else x
-        return self.add_and_norm(x, self.feed_forward(seen), self.output_norm)
+        change = self.feed_forward(self.output_norm(x) if self.pre_norm else x)
+        return self.add_and_norm(x, change, self.output_norm, self.feed_forward_rate)
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        return self.contract(self.activation(self.expand(x)))
+        x = self.activation(self.expand(x))
+        return self.contract(dropout(x, self.activation_rate if self.training else 0.0))
 
-    def add_and_norm(self, x: Tensor, change: Tensor, norm: nn.Module) -> Tensor:
-        x = add_dropped(x, change, self.rate if self.training else 0.0)
+    def add_and_norm(self, x: Tensor, change: Tensor, norm: nn.Module, rate: float) -> Tensor:
+        x = add_dropped(x, change, rate if self.training else 0.0)
         return x if self.pre_norm else norm(x)
 
 
@@ -84,9 +99,10 @@ class Encoder(nn.Module):
         super().__init__()
         self.config = config
         self.embeddings = Embeddings(config)
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.distinct_layers))
+        self.layers = nn.ModuleList(Layer(config, n) for n in range(config.distinct_layers))
+        self.relative_bias = parts.relative_bias(config)  # none, in BERT
         self.final_norm = parts.final_norm(config)  # nothing, in BERT
-        self.pooler = nn.Linear(config.hidden_size, config.hidden_size)
+        self.pooler = parts.Pooler(config)
         self.checkpoint_activations = False  # run each layer twice, to keep only its input
         parts.initialise(self, config.initializer_range)
 
@@ -96,7 +112,7 @@ class Encoder(nn.Module):
 
     def pool(self, first_states: Tensor) -> Tensor:
         """The pooled vectors, from the last hidden states of `[CLS]`."""
-        return torch.tanh(self.pooler(first_states))
+        return self.pooler.pool(first_states)
 
     def hidden_states(
         self,
@@ -115,7 +131,7 @@ class Encoder(nn.Module):
         x = known[max(known)]
         if rows is not None and not len(rows):
             return [x[:0] for _ in depths]
-        grid = grid_for(batch.offsets, self.config, x)
+        grid = grid_for(batch.offsets, self.config, x, self.bias_by_distance())
         states = {depth: take_rows(known[depth], rows) for depth in depths if depth in known}
         for depth in range(max(known) + 1, max(depths) + 1):
             layer, is_top = self.layer(depth), depth == max(depths)
@@ -129,9 +145,15 @@ class Encoder(nn.Module):
                 states[depth] = x if is_top else take_rows(x, rows)
         return [states[depth] for depth in depths]
 
+    def bias_by_distance(self) -> Tensor | None:
+        """[distances, heads], from the farthest key before a query to the farthest after it."""
+        if self.relative_bias is None:
+            return None
+        return self.relative_bias(to_device(relative_buckets(), self.relative_bias.weight.device))
+
     def layer(self, depth: int) -> Layer:
         """The layer at a depth from 1. Shared layers are one and the same."""
-        layer = self.layers[(depth - 1) % len(self.layers)]
+        layer = self.layers[self.config.weights_at(depth)]
         assert isinstance(layer, Layer)
         return layer
 

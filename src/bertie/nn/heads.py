@@ -24,7 +24,7 @@ class Head(nn.Module):
         width = config.hidden_size * (len(output.layers) if output.combine == "join" else 1)
         self.blend = LayerBlend(len(output.layers)) if output.combine == "weighted" else None
         self.mixer: Transform | BiLstm | None = None
-        if output.mixer == "transform" and config.mlm_transform:
+        if config.has_transform(output):
             self.mixer, width = Transform(config), config.embedding_width
         elif output.has_bilstm:
             self.mixer = BiLstm(width, config)
@@ -34,8 +34,13 @@ class Head(nn.Module):
             self.projection = TiedProjection(output.size)
         elif output.size:
             self.projection = Dense(width, output.size)
-        rate = config.classifier_dropout
-        self.rate = output.dropout * (config.hidden_dropout_prob if rate is None else rate)
+        place = "pooled" if output.mixer in ("pooler", "pooled-bilstm") else "tokens"
+        self.rate = output.dropout * config.dropout_at(place)
+        self.rate_before = 0.0
+        if output.loss == "group" and place == "tokens":
+            self.rate = config.dropout_at("span")
+        elif output.loss != "group" and output.dropout:
+            self.rate_before = config.dropout_at("before_pooler")
         initialise(self, config.initializer_range)
 
     def forward(self, layers: list[Tensor], row_offsets: Array, encoder: Encoder) -> Tensor:
@@ -46,8 +51,11 @@ class Head(nn.Module):
         elif len(layers) > 1:
             x = torch.cat(layers, 1) if output.combine == "join" else torch.stack(layers).sum(0)
 
-        if output.mixer == "pooler":
-            x = encoder.pool(x)
+        if encoder.config.takes_mean(output):
+            x = sequence_means(x, row_offsets)
+        if encoder.config.uses_pooler(output):
+            is_learning = self.training and encoder.pooler.weight.requires_grad
+            x = encoder.pool(dropout(x, self.rate_before * is_learning))
         elif isinstance(self.mixer, BiLstm):
             x = self.mixer.over_sequences(x, row_offsets)
             x = x if output.mixer == "bilstm" else self.mixer.final_states(x, row_offsets)
@@ -62,6 +70,13 @@ class Head(nn.Module):
         if (output.scale, output.shift) == (1, 0):
             return x
         return x.float() * output.scale + output.shift  # half precision is too coarse for prices
+
+
+def sequence_means(x: Tensor, offsets: Array) -> Tensor:
+    counts = np.diff(offsets)
+    owners = to_device(np.arange(len(counts)).repeat(counts), x.device)
+    totals = torch.zeros(len(counts), x.shape[1], device=x.device).index_add(0, owners, x.float())
+    return totals / to_device(counts, x.device)[:, None]
 
 
 class LayerBlend(nn.Module):
@@ -81,7 +96,7 @@ class Transform(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         self.dense = Dense(config.hidden_size, config.embedding_width)
-        self.activation = activation(config)
+        self.activation = activation(config.family.transform_act or config.hidden_act)
         self.norm = layer_norm(config, config.embedding_width)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -24,9 +24,9 @@ class _AblatedLayer(Layer):
     def second_sublayer(self, x: Tensor) -> Tensor:
         return x if "feed-forward" in self.without else super().second_sublayer(x)
 
-    def add_and_norm(self, x: Tensor, change: Tensor, norm: nn.Module) -> Tensor:
+    def add_and_norm(self, x: Tensor, change: Tensor, norm: nn.Module, rate: float) -> Tensor:
         skipped = torch.zeros_like(x) if "skips" in self.without else x
-        return super().add_and_norm(skipped, change, norm)
+        return super().add_and_norm(skipped, change, norm, rate)
 
 
 @torch.no_grad()
@@ -35,21 +35,22 @@ def trace(encoder: Encoder, sequence: Packed, without: Collection[str] = ()) -> 
     config, found = encoder.config, Trace([encoder.embeddings(sequence)], [])
     heads = config.num_attention_heads
 
-    def recording_attention(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
+    def recording_attention(
+        query: Tensor, key: Tensor, value: Tensor, grid: Grid, *_: object
+    ) -> Tensor:
         """Written out, since no fast kernel gives its probabilities."""
         q, k, v = (x.unflatten(1, (heads, -1)).transpose(0, 1) for x in (query, key, value))
         scores = q @ k.mT * q.shape[-1] ** -0.5 + grid.keys.biases[0]
         found.attention.append(scores.softmax(-1))
         return (found.attention[-1] @ v).transpose(0, 1).flatten(1)
 
-    device = sequence.ids.device
-    grid = Grid(
-        sequence.offsets, heads, config.hidden_size, device, config.causal, recording_attention
-    )
-    with torch.device("meta"):
-        layer = _AblatedLayer(config).eval()
-    layer.without = without
+    layout = (sequence.offsets, heads, config.hidden_size, sequence.ids.device, config.causal)
     for depth in range(1, config.num_hidden_layers + 1):
+        with torch.device("meta"):
+            layer = _AblatedLayer(config, config.weights_at(depth)).eval()
+        # The window goes into the grid as a mask, so that a local layer's map is whole.
+        grid = Grid(*layout, recording_attention, encoder.bias_by_distance(), layer.window)
+        layer.without, layer.window = without, None
         layer.load_state_dict(encoder.layer(depth).state_dict(), assign=True)
         x = layer(found.states[-1], grid)
         found.states.append(encoder.final_norm(x) if depth == config.num_hidden_layers else x)

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from bertie.batch import Array, Batch
 from bertie.folders.config import EncoderConfig
-from bertie.folders.weights import POOLER, Tensors, check_tensors
+from bertie.folders.names import POOLER, Tensors
+from bertie.folders.weights import check_tensors
 from bertie.nn.encoder import Encoder, take_rows
 from bertie.nn.frozen import FrozenStates
 from bertie.nn.heads import Head
 from bertie.nn.packed import Packed
-from bertie.nn.parts import initialise
+from bertie.nn.parts import Pooler, initialise
 from bertie.outputs import Output
 
 
@@ -26,7 +27,7 @@ class Network(nn.Module):
         self.encoder = encoder
         self.outputs = tuple(outputs)
         self.heads = nn.ModuleDict({o.name: Head(o, encoder.config) for o in outputs})
-        self.uses_pooler = any(output.mixer == "pooler" for output in outputs)
+        self.uses_pooler = any(map(encoder.config.uses_pooler, outputs))
         self.frozen_states: FrozenStates | None = None
         self._stores_pooler = True
 
@@ -42,14 +43,14 @@ class Network(nn.Module):
         """Adopts `tensors` without copying. Only names under `may_be_new` may be absent."""
         with torch.device("meta"):
             encoder = Encoder(config)
-        encoder.pooler = nn.Linear(config.hidden_size, config.hidden_size)
+        encoder.pooler = Pooler(config)
         initialise(encoder.pooler, config.initializer_range)
         network = cls(encoder, outputs)
         network._stores_pooler = network.uses_pooler or POOLER + "weight" in tensors
 
         optional = (*may_be_new, *(() if network.uses_pooler else (POOLER,)))
         shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
-        check_tensors(shapes, tensors, optional, model_name)
+        check_tensors(shapes, tensors, optional, model_name, config)
         found = {name: tensors[name] for name in shapes if name in tensors}
         for output in outputs:
             _rescale(found, output.name, 1 / output.scale, -output.shift / output.scale)
@@ -79,7 +80,7 @@ class Network(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         packed = Packed.of_batch(batch).to(self.device)
-        reads = [self._rows_read(output, batch, packed) for output in self.outputs]
+        reads = [self.encoder.config.rows_read(output, batch) for output in self.outputs]
         rows = np.unique(np.concatenate([own for own, _ in reads]))
         layers = sorted({layer for output in self.outputs for layer in output.layers})
         known = self.frozen_states.of(batch, self.device) if self.frozen_states else None
@@ -91,18 +92,11 @@ class Network(nn.Module):
             results[output.name] = self.heads[output.name](read, offsets, self.encoder)
         return results
 
-    def _rows_read(self, output: Output, batch: Batch, packed: Packed) -> tuple[Array, Array]:
-        """The rows that go into a head, and where each sequence's start."""
-        if output.mixer == "pooled-bilstm":
-            return np.arange(len(batch.ids)), batch.offsets
-        if output.mixer == "pooler" and self.encoder.config.causal:
-            return packed.last_rows, batch.row_offsets[output.name]
-        return batch.rows[output.name], batch.row_offsets[output.name]
-
     def freeze_unused(self) -> None:
         """Weights that no output depends on are carried along unchanged."""
         top = max(self.depths_read)
-        for layer in list(self.encoder.layers)[top:]:
+        used = {self.encoder.layer(depth) for depth in range(1, top + 1)}
+        for layer in set(self.encoder.layers) - used:
             layer.requires_grad_(False)
         if top < self.encoder.config.num_hidden_layers:
             self.encoder.final_norm.requires_grad_(False)
@@ -113,8 +107,16 @@ class Network(nn.Module):
         """Freezes the embeddings and the lowest `layers` layers. 0 freezes nothing."""
         for module in [self.encoder.embeddings, *self.encoder.layers][: layers and layers + 1]:
             module.requires_grad_(False)
+        if layers and self.encoder.relative_bias is not None:  # the frozen layers read it too
+            self.encoder.relative_bias.requires_grad_(False)
         if layers == self.encoder.config.num_hidden_layers:
             self.encoder.final_norm.requires_grad_(False)
+
+    def freeze_mean_layer(self) -> None:
+        """In a model that began as a probe, what takes the mean of the tokens stays as it is."""
+        self.encoder.pooler.requires_grad_(False)
+        if self.encoder.config.pooling == "cls":
+            self.encoder.layers[-1].requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

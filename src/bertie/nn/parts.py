@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bertie.folders.config import ACTIVATIONS, EncoderConfig
-from bertie.nn.kernels.linear import Dense
+from bertie.nn.kernels.linear import Dense, linear
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -19,15 +19,17 @@ _FUNCTIONS: dict[str, Activation] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "silu": functional.silu,
+    "tanh": torch.tanh,
+    "linear": torch.positive,
 }
 
 
-def activation(config: EncoderConfig) -> Activation:
-    return _FUNCTIONS[ACTIVATIONS[config.hidden_act]]
+def activation(name: str) -> Activation:
+    return _FUNCTIONS[ACTIVATIONS[name]]
 
 
 def feed_forward_activation(config: EncoderConfig) -> Activation:
-    plain = activation(config)
+    plain = activation(config.hidden_act)
     return partial(_gated, plain) if config.gated_feed_forward else plain
 
 
@@ -40,8 +42,47 @@ def dense(config: EncoderConfig, inputs: int, outputs: int) -> nn.Linear:
     return Dense(inputs, outputs, bias=config.linear_biases)
 
 
+def feed_forward_dense(config: EncoderConfig, inputs: int, outputs: int) -> nn.Linear:
+    return Dense(inputs, outputs, bias=config.has_feed_forward_biases)
+
+
 def layer_norm(config: EncoderConfig, width: int | None = None) -> nn.LayerNorm:
-    return nn.LayerNorm(width or config.hidden_size, eps=config.layer_norm_eps)
+    width = width or config.hidden_size
+    return nn.LayerNorm(width, eps=config.layer_norm_eps, bias=config.norm_biases)
+
+
+def attention_norm(config: EncoderConfig, layer: int) -> nn.Module:
+    """ModernBERT's first layer relies on the embeddings' norm."""
+    return layer_norm(config) if layer or config.family.first_norm else nn.Identity()
+
+
+class Pooler(nn.Linear):
+    """A dense layer, with what follows it in the model's family. In BERT that is tanh."""
+
+    def __init__(self, config: EncoderConfig) -> None:
+        super().__init__(config.hidden_size, config.hidden_size, config.pooler_bias)
+        self.activation = activation(config.pooler_act)
+        self.norm = layer_norm(config) if config.pooler_norm else nn.Identity()
+
+    def pool(self, x: Tensor) -> Tensor:
+        return self.norm(self.activation(linear(x, self.weight, self.bias)))
+
+
+def relative_bias(config: EncoderConfig) -> nn.Embedding | None:
+    """MPNet adds a learned number to each head's scores, by how far the key is from the query."""
+    if not config.relative_buckets:
+        return None
+    return nn.Embedding(config.relative_buckets, config.num_attention_heads)
+
+
+def rotated(x: Tensor, positions: Tensor, heads: int, base: float) -> Tensor:
+    """Rotary positions (Su et al. 2021): each pair of a head's channels turns at its own pace."""
+    first, second = x.unflatten(1, (heads, 2, -1)).unbind(2)
+    half = first.shape[-1]
+    paces = 1 / base ** (torch.arange(half, device=x.device) / half)
+    angles = (positions[:, None] * paces)[:, None]
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return torch.stack([first * cos - second * sin, second * cos + first * sin], 2).flatten(1)
 
 
 def final_norm(config: EncoderConfig) -> nn.Module:
@@ -61,10 +102,16 @@ def table(rows: int, config: EncoderConfig) -> nn.Embedding:
     return nn.Embedding.from_pretrained(torch.empty(rows, config.embedding_width), freeze=False)
 
 
-def position_table(config: EncoderConfig) -> nn.Module:
+def segment_table(config: EncoderConfig) -> nn.Module | None:
+    return table(config.type_vocab_size, config) if config.type_vocab_size else None
+
+
+def position_table(config: EncoderConfig) -> nn.Module | None:
+    if config.rotary_bases:
+        return None
     if config.sinusoidal_positions:
         return ScaledSinusoids(config.embedding_width)
-    return table(config.max_position_embeddings, config)
+    return table(config.position_offset + config.max_position_embeddings, config)
 
 
 class ScaledSinusoids(nn.Module):

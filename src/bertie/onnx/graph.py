@@ -1,5 +1,7 @@
 """Writing an ONNX graph an operator at a time."""
 
+from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ _OPSET, _IR_VERSION = 17, 8
 _RUNTIME_DOMAIN = "com.microsoft"
 _RUNTIME_OPERATORS = (
     "BiasGelu",
+    "FastGelu",
+    "Gelu",
     "MatMulIntegerToFloat",
     "MultiHeadAttention",
 )
@@ -19,10 +23,15 @@ _LARGE_BYTES = 2**12
 
 
 class Graph:
-    """Values are names. An array or a number among an operator's inputs becomes a constant."""
+    """Values are names. An array or a number among an operator's inputs becomes a constant.
+
+    None leaves an optional input out.
+    """
 
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
+        self._numbers = count()
+        self._uses_runtime = False
         self._inputs: list[onnx.ValueInfoProto] = []
         self._outputs: list[onnx.ValueInfoProto] = []
         self._constants: dict[int, tuple[str, Array]] = {}  # by identity, so a tied table is one
@@ -37,15 +46,28 @@ class Graph:
         self._outputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        result = f"{operator}_{len(self._nodes)}"
+        result = f"{operator}_{next(self._numbers)}"
         if "to" in attributes:
             attributes["to"] = helper.np_dtype_to_tensor_dtype(np.dtype(attributes["to"]))
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        while not names[-1]:  # ONNX Runtime's optimiser crashes on some that end in a gap
+            names.pop()
         domain = _RUNTIME_DOMAIN if operator in _RUNTIME_OPERATORS else None
+        self._uses_runtime |= domain is not None
         self._nodes.append(
             helper.make_node(operator, names, [result], result, None, domain, **attributes)
         )
         return result
+
+    def either(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
+        """The value that one of two functions writes. Only the one that is chosen runs."""
+        outer, branches = self._nodes, {}
+        for name, write in (("then_branch", then), ("else_branch", otherwise)):
+            self._nodes = []
+            result = helper.make_tensor_value_info(write(), onnx.TensorProto.FLOAT, None)
+            branches[name] = helper.make_graph(self._nodes, result.name, [], [result])
+        self._nodes = outer
+        return self("If", condition, **branches)
 
     def model(self, whole: bool) -> tuple[onnx.ModelProto, dict[str, Array]]:
         """Unless `whole`, large constants are returned beside it, which saves copying them."""
@@ -62,7 +84,7 @@ class Graph:
             stub.external_data.add(key="location", value="memory")
             inside.append(stub)
         versions = [helper.make_opsetid("", _OPSET)]
-        if any(node.domain for node in self._nodes):
+        if self._uses_runtime:
             versions.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
         graph = helper.make_graph(self._nodes, "bert", self._inputs, self._outputs, inside)
         model = helper.make_model(
@@ -71,6 +93,8 @@ class Graph:
         return model, outside
 
     def _constant(self, value: Any) -> str:
+        if value is None:
+            return ""
         if not isinstance(value, np.ndarray | np.generic):
             value = np.array(value, np.float32 if isinstance(value, float) else np.int64)
         array = np.asarray(value)

@@ -39,6 +39,9 @@ class Int8(Fused):
         """`sizes` holds each site's `channel_sizes`."""
         super().__init__(graph, config)
         self._sizes = sizes
+        self._rounded: dict[tuple[str, int], tuple[Array, Array, Array]] = {}  # for shared layers
+        activation = ACTIVATIONS[config.hidden_act]
+        self._is_one_sided = "elu" in activation and not config.gated_feed_forward
 
     def lookup(self, table: Array, ids: str) -> str:
         return self.graph("Cast", super().lookup(table.astype(np.float16), ids), to=np.float32)
@@ -51,7 +54,7 @@ class Int8(Fused):
         rest, apart = op("Mul", x, usual), op("Gather", x, outliers, axis=1)
 
         highest = op("ReduceMax", rest, axes=[1])
-        if site.endswith("contract") and ACTIVATIONS[self.config.hidden_act] != "silu":
+        if site.endswith("contract") and self._is_one_sided:
             zero, least_step = _ONE_SIDED_ZERO, -_LEAST_ACTIVATION / _ONE_SIDED_ZERO
         else:
             zero, least_step = 128, 1e-12
@@ -63,11 +66,14 @@ class Int8(Fused):
 
         results = []
         for weight in weights:
-            rounded, weight_steps = quantised(weight * usual)
+            if (key := (site, weight.ctypes.data)) not in self._rounded:
+                rounded, weight_steps = quantised(weight * usual)
+                self._rounded[key] = rounded.T, weight_steps, weight[:, outliers]
+            rounded, weight_steps, exact = self._rounded[key]
             whole = op(
-                "MatMulIntegerToFloat", as_bytes, rounded.T, steps, weight_steps, np.uint8(zero)
+                "MatMulIntegerToFloat", as_bytes, rounded, steps, weight_steps, np.uint8(zero)
             )
-            results.append(op("Gemm", apart, weight[:, outliers], whole, transB=1))
+            results.append(op("Gemm", apart, exact, whole, transB=1))
         return results
 
 
@@ -82,7 +88,8 @@ def channel_sizes(
 ) -> dict[str, Array]:
     """For each product's input, how large each channel gets on a few texts."""
     kernels = _Watched(Graph(), config)
-    write_packed(NetworkWriter(kernels, tensors), [Output(name="states")])
+    outputs = [Output(name="states")]
+    write_packed(NetworkWriter(kernels, tensors), outputs)
     sequences, room = [], config.max_position_embeddings // 2 - 2
     for first, second in _PROBES:
         ids = [pieces[:room] for pieces in tokenizer.ids([first, second or ""])]
@@ -90,19 +97,21 @@ def channel_sizes(
         sequence = tokenizer.sequence(ids[0], ids[1] if paired else None, {})
         sequence.rows = {"states": np.arange(len(sequence))}
         sequences.append(sequence)
-    inputs = Session(kernels.graph, None).run(
-        kernels.sites, packed_feeds(Batch.of_sequences(sequences))
-    )
-    return {site: np.abs(x).max(0) for site, x in zip(kernels.sites, inputs, strict=True)}
+    feeds = packed_feeds(Batch.of_sequences(sequences), config, outputs)
+    inputs = Session(kernels.graph, None).run(list(kernels.sites), feeds)
+    sizes: dict[str, Array] = {}
+    for site, x in zip(kernels.sites.values(), inputs, strict=True):
+        sizes[site] = np.maximum(sizes.get(site, 0), np.abs(x).max(0))
+    return sizes
 
 
 class _Watched(Fused):
     def __init__(self, graph: Graph, config: EncoderConfig) -> None:
         super().__init__(graph, config)
-        self.sites: list[str] = []
+        self.sites: dict[str, str] = {}  # by output, since a shared layer runs several times
 
     def project(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
-        if site not in self.sites:
-            self.sites.append(site)
-            self.graph.output(site, x, f"{site}_rows", weights[0].shape[1])
+        name = f"site_{len(self.sites)}"
+        self.sites[name] = site
+        self.graph.output(name, x, f"{name}_rows", weights[0].shape[1])
         return super().project(site, x, weights)

@@ -1,73 +1,21 @@
 """The encoder and its heads on packed rows: the same function as `nn`, as an ONNX graph."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from functools import cache
 
 import numpy as np
 
 from bertie.batch import Array
-from bertie.folders.config import EncoderConfig
-from bertie.folders.weights import POOLER
+from bertie.folders.config import relative_buckets
+from bertie.folders.names import POOLER
 from bertie.onnx.kernels import Standard
+from bertie.onnx.layout import Layout, View, local_view, sequence_means, whole_view
+from bertie.onnx.shapes import is_tied
 from bertie.outputs import Output
 
 
-class Side(NamedTuple):
-    """How packed rows are laid out as a rectangle while attention runs."""
-
-    grid: str  # [S, width] the row in each cell
-    cells: str  # [rows] the cell of each row
-
-
-class Layout(NamedTuple):
-    """The names of a batch's values in the graph."""
-
-    ids: str
-    segments: str
-    positions: str
-    keys: Side
-    mask: str  # [S, width] 1 for a real token
-    rows: str | None = None  # those that the heads read; None for all
-    queries: Side | None = None  # of those rows
-
-
-def covers(config: EncoderConfig, outputs: Sequence[Output]) -> bool:
-    return not config.variations and not any(output.has_bilstm for output in outputs)
-
-
-def expected_shapes(config: EncoderConfig, outputs: Sequence[Output]) -> dict[str, tuple[int, ...]]:
-    width, inner = config.hidden_size, config.intermediate_size
-    weights: dict[str, tuple[int, ...]] = {
-        "encoder.embeddings.norm": (width,),
-        POOLER[:-1]: (width, width),
-    }
-    for number in range(config.num_hidden_layers):
-        own = dict.fromkeys(("query", "key", "value", "attention_out"), weights[POOLER[:-1]])
-        own |= {"expand": (inner, width), "contract": (width, inner)}
-        own |= {"attention_norm": (width,), "output_norm": (width,)}
-        weights |= {f"encoder.layers.{number}.{name}": shape for name, shape in own.items()}
-    for output in outputs:
-        head, joined = (
-            f"heads.{output.name}.",
-            len(output.layers) if output.combine == "join" else 1,
-        )
-        if output.mixer == "transform":
-            weights |= {head + "mixer.dense": (width, width), head + "mixer.norm": (width,)}
-        if output.size:
-            weights[head + "projection"] = (output.size, width * joined)
-    shapes = {f"{name}.weight": shape for name, shape in weights.items()}
-    shapes |= {f"{name}.bias": shape[:1] for name, shape in weights.items()}
-    for output in outputs:
-        if output.combine == "weighted":
-            shapes[f"heads.{output.name}.blend.weight"] = (len(output.layers),)
-        if _is_tied(output, config):
-            del shapes[f"heads.{output.name}.projection.weight"]
-    tables = {
-        "words": config.vocab_size,
-        "positions": config.max_position_embeddings,
-        "segments": config.type_vocab_size,
-    }
-    return shapes | {f"encoder.embeddings.{name}.weight": (n, width) for name, n in tables.items()}
+def covers(outputs: Sequence[Output]) -> bool:
+    return not any(output.has_bilstm for output in outputs)
 
 
 class NetworkWriter:
@@ -77,19 +25,31 @@ class NetworkWriter:
 
     def hidden_states(self, batch: Layout, layers: Sequence[int]) -> dict[int, str]:
         """The rows that are read, of each of `layers`. Nothing above them is written."""
-        depths = {layer: range(self.config.num_hidden_layers + 1)[layer] for layer in layers}
+        config, depths = self.config, {layer: self.config.depth(layer) for layer in layers}
+        table = self._tensors.get("encoder.relative_bias.weight")
+        by_distance = None if table is None else table[relative_buckets()]
+
+        @cache
+        def view(window: int | None, pruned: bool) -> View:
+            if window is not None:
+                return local_view(self.graph, batch, window)
+            return whole_view(self.graph, batch, pruned, config.causal, by_distance)
+
         top, x = max(depths.values()), self._embeddings(batch)
         states = [x]
-        for number in range(top):
-            x = self._layer(f"encoder.layers.{number}.", x, batch, is_top=number + 1 == top)
+        for depth in range(1, top + 1):
+            number, rows = config.weights_at(depth), batch.rows if depth == top else None
+            x = self._layer(number, x, batch, view(config.window_of(number), bool(rows)), rows)
+            if config.pre_norm and depth == config.num_hidden_layers:
+                x = self._norm(x, "encoder.final_norm")
             states.append(x)
         return {
             layer: states[depth] if depth == top > 0 else self._rows(states[depth], batch.rows)
             for layer, depth in depths.items()
         }
 
-    def head(self, output: Output, layers: Sequence[str]) -> str:
-        op, name, x = self.graph, f"heads.{output.name}.", layers[0]
+    def head(self, output: Output, layers: Sequence[str], batch: Layout) -> str:
+        op, config, name, x = self.graph, self.config, f"heads.{output.name}.", layers[0]
         if output.combine == "weighted":
             shares = np.exp(self._tensors[name + "blend.weight"])
             x = op(
@@ -99,80 +59,115 @@ class NetworkWriter:
         elif len(layers) > 1:
             x = op("Concat", *layers, axis=1) if output.combine == "join" else op("Sum", *layers)
 
-        if output.mixer == "pooler":
-            x = op("Tanh", op("Gemm", x, *self._pair(POOLER[:-1]), transB=1))
-        elif output.mixer == "transform":
-            weight, bias = self._pair(name + "mixer.dense")
-            x = self._kernels.activate(op("Gemm", x, weight, transB=1), bias)
-            x = self._kernels.norm(x, *self._pair(name + "mixer.norm"))
+        if config.takes_mean(output):
+            x = sequence_means(op, x, batch)
+        if config.uses_pooler(output):
+            x = self._activated(x, POOLER[:-1], config.pooler_act)
+            x = self._norm(x, POOLER + "norm")
+        elif config.has_transform(output):
+            activation = config.family.transform_act or config.hidden_act
+            x = self._activated(x, name + "mixer.dense", activation)
+            x = self._norm(x, name + "mixer.norm")
         if not output.size:
             return x
-        table = "encoder.embeddings.words" if _is_tied(output, self.config) else name + "projection"
-        return op(
-            "Gemm",
-            x,
-            self._tensors[table + ".weight"],
-            self._tensors[name + "projection.bias"],
-            transB=1,
-        )
+        table = "encoder.embeddings.words" if is_tied(output, config) else name + "projection"
+        return op("Gemm", x, self._weight(table), self._bias(name + "projection"), transB=1)
 
     def _embeddings(self, batch: Layout) -> str:
-        op, tensors = self.graph, self._tensors
-        words = self._kernels.lookup(tensors["encoder.embeddings.words.weight"], batch.ids)
-        segments = op("Gather", tensors["encoder.embeddings.segments.weight"], batch.segments)
-        positions = op("Gather", tensors["encoder.embeddings.positions.weight"], batch.positions)
-        x = op("Add", op("Add", words, segments), positions)
-        return self._kernels.norm(x, *self._pair("encoder.embeddings.norm"))
+        op, config, name = self.graph, self.config, "encoder.embeddings."
+        x = self._kernels.lookup(self._weight(name + "words"), batch.ids)
+        if config.type_vocab_size:
+            x = op("Add", x, op("Gather", self._weight(name + "segments"), batch.segments))
+        if not config.rotary_bases:
+            x = op("Add", x, op("Gather", self._position_table(), batch.positions))
+        x = self._norm(x, name + "norm")
+        return self._activated(x, name + "widen", "linear") if config.embedding_size else x
 
-    def _layer(self, prefix: str, x: str, batch: Layout, is_top: bool) -> str:
-        op, kernels = self.graph, self._kernels
+    def _position_table(self) -> Array:
+        config, name = self.config, "encoder.embeddings.positions"
+        if not config.sinusoidal_positions:
+            return self._weight(name)[config.position_offset :]
+        width = config.embedding_width
+        paces = 10_000 ** -(np.arange(0, width, 2) / width)
+        angles = np.arange(config.max_position_embeddings)[:, None] * paces
+        waves = np.stack([np.sin(angles), np.cos(angles)], 2).reshape(len(angles), -1)
+        return self._tensors[name + ".scale"] * waves[:, :width].astype(np.float32)
 
-        def project(x: str, site: str, *names: str) -> list[str]:
-            weights = [self._tensors[f"{prefix}{name}.weight"] for name in names or [site]]
-            if all(map(_only_scales, weights)):
-                return [op("Mul", x, weight[0, 0]) for weight in weights]
-            return kernels.project(prefix + site, x, weights)
-
-        def bias(name: str) -> Array:
-            return self._tensors[f"{prefix}{name}.bias"]
+    def _layer(self, number: int, x: str, batch: Layout, view: View, rows: str | None) -> str:
+        kernels, prefix, pre_norm = self._kernels, f"encoder.layers.{number}.", self.config.pre_norm
 
         def add_and_norm(x: str, dense: str, residual: str, norm: str) -> str:
-            (x,) = project(x, dense)
-            return kernels.add_and_norm(x, bias(dense), residual, *self._pair(prefix + norm))
+            (x,) = self._project(x, prefix, dense)
+            x = self.graph("Add", kernels.add_bias(x, self._bias(prefix + dense)), residual)
+            return x if pre_norm else self._norm(x, prefix + norm)
 
-        if is_top and batch.queries is not None:
-            key, value = project(x, "input", "key", "value")
-            x, query_side = self._rows(x, batch.rows), batch.queries
-            (query,) = project(x, "input", "query")
+        seen = self._norm(x, prefix + "attention_norm") if pre_norm else x
+        if self.config.window_of(number) is None:
+            attended = self._attention(number, seen, batch, view, rows)
+        else:  # its stretches are laid out for every row
+            attended = self._rows(self._attention(number, seen, batch, view, None), rows)
+        x = add_and_norm(attended, "attention_out", self._rows(x, rows), "attention_norm")
+
+        if not pre_norm and _is_zero(self._weight(prefix + "contract")):
+            x = kernels.add_bias(x, self._bias(prefix + "contract"))
+            return self._norm(x, prefix + "output_norm")
+        seen = self._norm(x, prefix + "output_norm") if pre_norm else x
+        return add_and_norm(self._expanded(seen, prefix), "contract", x, "output_norm")
+
+    def _attention(self, number: int, x: str, batch: Layout, view: View, rows: str | None) -> str:
+        op, kernels, prefix = self.graph, self._kernels, f"encoder.layers.{number}."
+        if rows is None:
+            query, key, value = self._project(x, prefix, "input", "query", "key", "value")
         else:
-            (query, key, value), query_side = (
-                project(x, "input", "query", "key", "value"),
-                batch.keys,
-            )
+            key, value = self._project(x, prefix, "input", "key", "value")
+            (query,) = self._project(self._rows(x, rows), prefix, "input", "query")
+        biases = [self._bias(prefix + name) for name in ("query", "key", "value")]
+        if base := self.config.rotary_base_of(number):
+            query, key, value = map(kernels.add_bias, (query, key, value), biases)
+            query = kernels.rotated(query, self._rows(batch.positions, rows), base)
+            key, biases = kernels.rotated(key, batch.positions, base), [None] * 3
         grids = [
-            op("Gather", query, query_side.grid),
-            *(op("Gather", rows, batch.keys.grid) for rows in (key, value)),
+            op("Gather", query, view.queries.grid),
+            op("Gather", key, view.key_grid),
+            op("Gather", value, view.key_grid),
         ]
-        attended = kernels.attend(grids, [bias("query"), bias("key"), bias("value")], batch.mask)
-        attended = op(
-            "Gather", op("Reshape", attended, [-1, self.config.hidden_size]), query_side.cells
-        )
-        x = add_and_norm(attended, "attention_out", x, "attention_norm")
+        attended = op("Reshape", kernels.attend(grids, biases, view), [-1, self.config.hidden_size])
+        return op("Gather", attended, view.queries.cells)
 
-        if _is_zero(self._tensors[f"{prefix}contract.weight"]):
-            return kernels.norm(op("Add", x, bias("contract")), *self._pair(prefix + "output_norm"))
-        expanded = kernels.activate(project(x, "expand")[0], bias("expand"))
-        return add_and_norm(expanded, "contract", x, "output_norm")
+    def _expanded(self, x: str, prefix: str) -> str:
+        kernels, config = self._kernels, self.config
+        weight, bias = self._weight(prefix + "expand"), self._bias(prefix + "expand")
+        if not config.gated_feed_forward:
+            return kernels.activate(self._project(x, prefix, "expand")[0], bias, config.hidden_act)
+        values, gates = kernels.project(prefix + "expand", x, np.split(weight, 2))
+        value_bias, gate_bias = (None, None) if bias is None else np.split(bias, 2)
+        gates = kernels.activate(gates, gate_bias, config.hidden_act)
+        return self.graph("Mul", kernels.add_bias(values, value_bias), gates)
+
+    def _project(self, x: str, prefix: str, site: str, *names: str) -> list[str]:
+        weights = [self._weight(prefix + name) for name in names or [site]]
+        if all(map(_only_scales, weights)):
+            return [self.graph("Mul", x, weight[0, 0]) for weight in weights]
+        return self._kernels.project(prefix + site, x, weights)
+
+    def _activated(self, x: str, dense: str, activation: str) -> str:
+        x = self.graph("Gemm", x, self._weight(dense), transB=1)
+        return self._kernels.activate(x, self._bias(dense), activation)
+
+    def _norm(self, x: str, name: str) -> str:
+        """Where the model has no such norm, `x` itself."""
+        if name + ".weight" not in self._tensors:
+            return x
+        return self._kernels.norm(x, self._weight(name), self._bias(name))
 
     def _rows(self, x: str, rows: str | None) -> str:
         return x if rows is None else self.graph("Gather", x, rows)
 
-    def _pair(self, name: str) -> tuple[Array, Array]:
-        return self._tensors[name + ".weight"], self._tensors[name + ".bias"]
+    def _weight(self, name: str) -> Array:
+        return self._tensors[name + ".weight"]
 
-
-def _is_tied(output: Output, config: EncoderConfig) -> bool:
-    return output.mixer == "transform" and config.tie_word_embeddings
+    def _bias(self, name: str) -> Array | None:
+        return self._tensors.get(name + ".bias")
 
 
 def _only_scales(weight: Array) -> bool:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from bertie.batch import Array, Batch
-from bertie.onnx.network import Layout, NetworkWriter, Side
+from bertie.folders.config import EncoderConfig
+from bertie.onnx.layout import Layout, Side
+from bertie.onnx.network import NetworkWriter
 from bertie.outputs import Output
 
 
@@ -29,13 +31,19 @@ def write_packed(writer: NetworkWriter, outputs: Sequence[Output]) -> None:
         own = indices(f"{output.name}_rows", f"{output.name}_count")
         layers = [graph("Gather", states[layer], own) for layer in output.layers]
         graph.output(
-            output.name, writer.head(output, layers), f"{output.name}_count", f"{output.name}_size"
+            output.name,
+            writer.head(output, layers, layout),
+            f"{output.name}_count",
+            f"{output.name}_size",
         )
 
 
-def packed_feeds(batch: Batch) -> dict[str, Array]:
+def packed_feeds(
+    batch: Batch, config: EncoderConfig, outputs: Sequence[Output]
+) -> dict[str, Array]:
     """An output that reads no row is given one, since some kernels refuse an empty input."""
-    read = {name: rows if len(rows) else batch.offsets[:1] for name, rows in batch.rows.items()}
+    read = {output.name: config.rows_read(output, batch)[0] for output in outputs}
+    read = {name: rows if len(rows) else batch.offsets[:1] for name, rows in read.items()}
     rows = np.unique(np.concatenate(list(read.values())))
     key_grid, real = grid_of(batch.offsets)
     query_grid, query_side = grid_of(np.searchsorted(rows, batch.offsets))

@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from bertie.batch import Array, Batch
+from bertie.folders.config import EncoderConfig
+from bertie.folders.families import BERT
 from bertie.onnx.graph import Graph
-from bertie.onnx.network import Layout, NetworkWriter, Side
+from bertie.onnx.layout import Layout, Side
+from bertie.onnx.network import NetworkWriter
 from bertie.onnx.packed import grid_of
 from bertie.outputs import Output
 
@@ -17,6 +20,11 @@ _NAMES = {
     "scope": ("label_cosines",),
 }
 _AT_PADDING = -1e4  # so that no answer starts or ends there
+
+
+def input_names(config: EncoderConfig) -> tuple[str, ...]:
+    """Those that the family's own tokeniser makes."""
+    return _INPUTS if config.family is BERT or config.type_vocab_size > 1 else _INPUTS[:2]
 
 
 def output_names(output: Output) -> tuple[str, ...]:
@@ -31,33 +39,42 @@ def write_padded(
     dimensions: int | None = None,
 ) -> None:
     """Only pooled outputs come several at once. With `pooling`, there is a `sentence_embedding`."""
-    output = outputs[0]
-    op, size = writer.graph, output.size or writer.config.hidden_size
-    ids, mask, segments = (op.input(name, np.int64, "batch", "length") for name in _INPUTS)
+    output, config = outputs[0], writer.config
+    op, size = writer.graph, output.size or config.hidden_size
+    inputs = {name: op.input(name, np.int64, "batch", "length") for name in input_names(config)}
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
     shape, flat_mask = op("Shape", mask), op("Reshape", mask, [-1])
     cells = op("Reshape", op("NonZero", flat_mask), [-1])
     grid = op("Reshape", op("Mul", op("CumSum", flat_mask, 0, exclusive=1), flat_mask), shape)
+
+    def packed(padded: str) -> str:
+        return op("Gather", op("Reshape", padded, [-1]), cells)
+
+    # BERT's positions count padding on the left, and RoBERTa's do not.
+    positions = op("Mod", cells, op("Gather", shape, 1))
     layout = Layout(
-        op("Gather", op("Reshape", ids, [-1]), cells),
-        op("Gather", op("Reshape", segments, [-1]), cells),
-        op("Mod", cells, op("Gather", shape, 1)),
+        packed(ids),
+        packed(inputs.get("token_type_ids") or op("Mul", mask, 0)),
+        packed(op("CumSum", mask, 1, exclusive=1)) if config.position_offset else positions,
         Side(grid, cells),
         op("Cast", mask, to=np.int32),
     )
-    if output.mixer == "pooler":
-        first_rows = op("CumSum", op("ReduceSum", mask, [1], keepdims=0), 0, exclusive=1)
+    if output.mixer == "pooler" and not config.takes_mean(output):
+        lengths = op("ReduceSum", mask, [1], keepdims=0)
+        ends = op("CumSum", lengths, 0)
         numbers = op("Range", 0, op("Gather", shape, 0), 1)
         layout = layout._replace(
-            rows=first_rows, queries=Side(op("Unsqueeze", numbers, [1]), numbers)
+            rows=op("Sub", ends, 1 if config.causal else lengths),
+            queries=Side(op("Unsqueeze", numbers, [1]), numbers),
         )
     states = writer.hidden_states(layout, output.layers)
     layers, names = [states[layer] for layer in output.layers], output_names(output)
     if output.mixer == "pooler":
         for each in outputs:
-            op.output(output_names(each)[0], writer.head(each, layers), "batch", size)
+            op.output(output_names(each)[0], writer.head(each, layers, layout), "batch", size)
         return
 
-    values = writer.head(output, layers)
+    values = writer.head(output, layers, layout)
     values, real = op("Gather", values, grid), op("Unsqueeze", op("Cast", mask, to=bool), [2])
     if len(names) > 1:
         values = op("Where", real, values, _AT_PADDING)
@@ -85,10 +102,10 @@ def _pooled(op: Graph, states: str, real: str, pooling: str) -> str:
     return op("Div", total, count)
 
 
-def padded_feeds(batch: Batch) -> dict[str, Array]:
+def padded_feeds(batch: Batch, config: EncoderConfig) -> dict[str, Array]:
     grid, real = grid_of(batch.offsets)
     values = (batch.ids[grid] * real, real.astype(np.int64), batch.segments[grid] * real)
-    return dict(zip(_INPUTS, values, strict=True))
+    return dict(zip(input_names(config), values, strict=False))
 
 
 def read_rows(

@@ -23,6 +23,7 @@ _JOINED_UP = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u31f0-\u31ff\uac00-\ud7af\uff66-\uff9f]"
 )
 _UNSPACED = re.compile(f"{_JOINED_UP.pattern}|[\u2e80-\u9fff]")
+_IDEOGRAPH = re.compile("[\u3400-\u9fff]")
 _INITIALS = re.compile(r"(\w\.){2,}")
 
 
@@ -38,15 +39,20 @@ def split_words(
     tokenizer: Tokenizer,
     compounds: bool = False,
     characters: bool = False,
+    one_by_one: bool = False,
 ) -> list[Words]:
     """The words that each record's file gave, or else BERT's own, which end at punctuation.
 
-    With `characters`, text in a script without spaces is split into single characters.
+    With `characters`, text in a script without spaces is split into single characters. With
+    `one_by_one`, raw text gets the pieces that it would as a list of words.
     """
-    if characters:
+    if one_by_one:
+        found = split_words(records, tokenizer, compounds, characters)
+        records = [replace(r, words=own.offsets) for r, own in zip(records, found, strict=True)]
+    elif characters:
         records = [_in_characters(record, tokenizer) for record in records]
     given = [r.text[start:end] for r in records for start, end in r.words or ()]
-    pieces_of_given = iter(tokenizer.ids(given))
+    pieces_of_given = iter(tokenizer.ids_after_space(given))
     encodings = iter(tokenizer.pieces([r.text for r in records if r.words is None]))
     split = []
     for record in records:
@@ -58,12 +64,32 @@ def split_words(
             continue
         encoding = next(encodings)
         places = piece_offsets(record.text, encoding.offsets)
-        firsts = np.flatnonzero(np.diff(np.array(encoding.word_ids), prepend=-1))
+        if tokenizer.is_wordpiece:
+            firsts = np.flatnonzero(np.diff(np.array(encoding.word_ids), prepend=-1))
+        else:
+            firsts = _word_starts(record.text, places)
         ends = np.append(firsts[1:], len(places)) - 1
         offsets = [(places[a][0], places[b][1]) for a, b in zip(firsts, ends, strict=False)]
         words = Words(encoding.ids, firsts, offsets)
         split.append(_with_compounds(words, record.text) if compounds else words)
     return split
+
+
+def _word_starts(text: str, places: Offsets) -> Array:
+    """The pieces at which BERT would start a word, for tokenisers whose own words are longer."""
+    firsts: list[int] = []
+    reached = 0
+    for index, (start, end) in enumerate(places):
+        if start >= end:  # only white space
+            continue
+        around = text[start - 1 : start + 1]
+        is_inside = around.isalnum() and not _IDEOGRAPH.search(around)
+        is_inside |= unicodedata.category(text[start]).startswith("M")
+        is_inside |= text[start].isalnum() and unicodedata.category(text[start - 1]).startswith("M")
+        if not firsts or (start >= reached and not is_inside):
+            firsts.append(index)
+        reached = end
+    return np.array(firsts, dtype=np.int64)
 
 
 def _in_characters(record: Record, tokenizer: Tokenizer) -> Record:
@@ -113,15 +139,26 @@ def splits_a_word(text: str, place: int) -> bool:
 
 
 def piece_offsets(text: str, offsets: Offsets) -> Offsets:
-    """Each piece with the accents that an uncased tokeniser drops, and without a leading space."""
-    if text.isascii() and not any(text[start : start + 1] == " " for start, _ in offsets[:20]):
+    """Each piece with the accents that an uncased tokeniser drops, and without white space.
+
+    A piece that is only white space starts after it and ends before it, so that no span which
+    starts or ends there has a stray space.
+    """
+    if text.isascii() and all(a < b and text[a] > " " and text[b - 1] > " " for a, b in offsets):
         return offsets
     limits = [start for start, _ in offsets[1:]] + [len(text)]
-    adjusted = []
+    adjusted: Offsets = []
     for (start, end), limit in zip(offsets, limits, strict=False):
         while end < limit and unicodedata.category(text[end]).startswith("M"):
             end += 1
-        adjusted.append((start + (end - start > 1 and text[start] == " "), end))
+        piece = text[start:end]
+        if piece.strip():
+            adjusted.append((end - len(piece.lstrip()), start + len(piece.rstrip())))
+        else:
+            adjusted.append((end, adjusted[-1][1] if adjusted else 0))
+    for index in reversed(range(len(adjusted) - 1)):
+        if adjusted[index][0] >= adjusted[index][1]:
+            adjusted[index] = adjusted[index + 1][0], adjusted[index][1]
     return adjusted
 
 

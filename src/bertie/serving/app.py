@@ -26,7 +26,7 @@ from bertie.serving.service import EMBED, Service, as_batch
 from bertie.tables.records import Record
 from bertie.tasks.base import Prediction
 from bertie.tasks.pooled import PooledTask, mean_logits
-from bertie.tasks.pretrained import MASK
+from bertie.tasks.pretrained import ANY_MASK
 
 _QUICK_CHARACTERS = 5000  # more are encoded in a thread, so that other requests go on
 _PAGE_POLICY = (
@@ -101,7 +101,7 @@ class Routes:
         inputs = body.inputs if is_batch else [body.inputs]
         are_texts = all(isinstance(value, str) for value in inputs)
         fills = (
-            are_texts and "fill-mask" in service.predictors and any(MASK in text for text in inputs)
+            are_texts and "fill-mask" in service.predictors and any(map(ANY_MASK.search, inputs))
         )
         if service.task.name == EMBED and are_texts and not fills:
             names = shapes.EmbedRequest.model_fields.keys()

@@ -15,7 +15,7 @@ from bertie.serving.refusals import RefusalError, refusing_faults
 from bertie.tables.tags import OUTSIDE
 from bertie.tasks.base import Arrays, Encoded, Prediction, Task
 from bertie.tasks.pooled import PooledTask, mean_logits
-from bertie.tasks.pretrained import MASK, FillMask
+from bertie.tasks.pretrained import ANY_MASK, FillMask
 from bertie.tasks.qa import QuestionAnswering
 from bertie.tasks.tag import Tag
 
@@ -93,7 +93,7 @@ def with_parameters(predictor: Predictor, asked: Parameters, folder: ModelFolder
             task = replace(task, always_answer=not asked.handle_impossible_answer)
     if isinstance(task, FillMask):
         # As in transformers, a target of several pieces stands for its first.
-        pieces = predictor.tokenizer.ids(asked.targets or [])
+        pieces = predictor.tokenizer.ids_after_space([word.strip() for word in asked.targets or []])
         targets = tuple(dict.fromkeys(ids[0] for ids in pieces if ids))
         task = replace(task, top_k=asked.top_k or task.top_k, targets=targets)
     if (overlap := asked.stride if asked.doc_stride is None else asked.doc_stride) is not None:
@@ -173,15 +173,13 @@ def _span(item: Encoded, found: Prediction, asked: Parameters) -> dict[str, Any]
 
 def _fillings(text: str, masks: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
     """The client parses one flat list, so the candidates of several masks follow one another."""
-    parts = text.split(MASK)
+    places = [found.span() for found in ANY_MASK.finditer(text)]
     return [
         {
             "score": candidate["score"],
             "token": candidate["id"],
             "token_str": candidate["token"],
-            "sequence": MASK.join(parts[: number + 1])
-            + candidate["token"]
-            + MASK.join(parts[number + 1 :]),
+            "sequence": text[: places[number][0]] + candidate["token"] + text[places[number][1] :],
             "mask": number,
         }
         for number, candidates in enumerate(masks)

@@ -49,6 +49,9 @@ class TrainSettings(RunSettings, OutputSettings):
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(DecodingSettings, TrainSettings, ReadSettings):
     heading = "Fine-tuning"
+    model: str | Path | list[str | Path] | None = option(  # type: ignore[assignment]
+        f"{MODEL_HELP} Repeat it to probe each, and go on with the best.", shown="MODEL"
+    )
     recipe: Literal["default", "paper"] = option("How the settings are chosen.", "default")
     method: Method | None = option(
         "A probe is a linear head on the frozen model. auto tries it and full fine-tuning."
@@ -68,6 +71,15 @@ class FinetuneSettings(DecodingSettings, TrainSettings, ReadSettings):
     head: Literal["linear", "bilstm"] | None = option("A BiLSTM freezes the encoder by default.")
     layers: list[int] | None = option(LAYERS_HELP)
     combine: Literal["join", "sum", "weighted"] | None = option("How to combine layers.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.model, list) and len(self.model) == 1:
+            object.__setattr__(self, "model", self.model[0])
+
+    @property
+    def models(self) -> list[str | Path]:
+        return self.model if isinstance(self.model, list) else [self.model] if self.model else []
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from bertie.batch import Array, Example, TokenSequence
 from bertie.errors import InputError, ModelError
-from bertie.folders.config import EncoderConfig
-from bertie.folders.folder import OWN_MODEL_TYPE
+from bertie.folders.config import OWN_MODEL_TYPE, EncoderConfig
 from bertie.folders.tokenizer import Tokenizer
 from bertie.outputs import Combine, Output
 from bertie.scoring.metrics import Metrics
@@ -242,8 +241,9 @@ _NOT_OWN = ("labels", "top_k", "explain")
 _HEAD_FIELDS = ("head", "layers", "combine")
 
 
-def require_segments(config: EncoderConfig) -> None:
-    if config.type_vocab_size < 2:
+def require_segments(config: EncoderConfig, tokenizer: Tokenizer) -> None:
+    """A model with no table of segments, or whose tokeniser marks none, needs only separators."""
+    if config.type_vocab_size == 1 and tokenizer.has_segments:
         raise ModelError("This model has one segment type, so it cannot read pairs. Use another.")
 
 

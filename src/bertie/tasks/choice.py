@@ -103,7 +103,7 @@ class Choice(TrainableTask):
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
-        require_segments(config)
+        require_segments(config, tokenizer)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(len(record.choices) < 2 for record in records):

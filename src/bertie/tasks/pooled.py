@@ -88,7 +88,7 @@ class PooledTask(TrainableTask):
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
         if self.paired:
-            require_segments(config)
+            require_segments(config, tokenizer)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if self.paired and any(record.pair is None for record in records):

@@ -1,5 +1,6 @@
 """What a pre-trained checkpoint does as it is: fill in `[MASK]`, and judge the next sentence."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,10 +19,11 @@ from bertie.tasks.base import Arrays, Encoded, Prediction, Task, require_segment
 from bertie.tasks.objective import IS_NEXT, NEXT_SENTENCE_OUTPUT, WORDS, words_output
 
 MASK = "[MASK]"
+ANY_MASK = re.compile(r"\[MASK\]|<mask>")  # either spelling does, for any model
 
 
 def has_mask(record: Record) -> bool:
-    return MASK in record.text or MASK in (record.pair or "")
+    return bool(ANY_MASK.search(f"{record.text} {record.pair}"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +50,9 @@ class FillMask(Task):
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         def with_masks(text: str) -> list[int]:
-            parts = tokenizer.ids(text.split(MASK))
+            *before, last = ANY_MASK.split(text)
+            # Where a piece holds the space before its word, so does the mask.
+            parts = tokenizer.ids([*(part.rstrip() for part in before), last])
             return [piece for ids in parts for piece in (*ids, tokenizer.mask_id or 0)][:-1]
 
         items = []
@@ -76,7 +80,7 @@ class FillMask(Task):
         )
         candidates = {
             place: [
-                {"token": tokenizer.token(i), "score": s, "id": i}
+                {"token": tokenizer.text_of(i), "score": s, "id": i}
                 for i, s in zip(*row, strict=True)
             ]
             for place, row in zip(places, rows, strict=True)
@@ -91,7 +95,7 @@ class NextSentence(Task):
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
-        require_segments(config)
+        require_segments(config, tokenizer)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is None for record in records):

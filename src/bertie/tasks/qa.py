@@ -114,7 +114,7 @@ class QuestionAnswering(TrainableTask):
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
-        require_segments(config)
+        require_segments(config, tokenizer)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is None for record in records):
@@ -222,7 +222,8 @@ class QuestionAnswering(TrainableTask):
             firsts, lasts = (p[(p >= start) & (p < stop)] for p in (firsts, lasts))
             firsts = firsts[owners[firsts] == window]
             lengths = lasts - firsts[:, None] + 1
-            valid = np.nonzero((lengths > 0) & (lengths <= self.max_answer_length))
+            has_text = offsets[firsts, 0][:, None] < offsets[lasts, 1]
+            valid = np.nonzero((lengths > 0) & (lengths <= self.max_answer_length) & has_text)
             firsts, lasts = firsts[valid[0]], lasts[valid[1]]
             scores = (logits[firsts - start + shift, 0], logits[lasts - start + shift, 1])
             found.append(np.column_stack([*scores, offsets[firsts, 0], offsets[lasts, 1]]))

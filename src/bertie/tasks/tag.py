@@ -56,6 +56,7 @@ class Tag(TrainableTask):
     compounds: bool = True  # raw text keeps `a-b` as one word, as the training corpus did
     document_context: bool = False
     characters: bool = False  # in scripts that join words up, each character is a word
+    word_lists: bool = False  # it learnt from lists of words, each with a space before it
 
     @classmethod
     def recognises(cls, table: Table, settings: ReadSettings) -> bool:
@@ -84,6 +85,7 @@ class Tag(TrainableTask):
             strict=not plain,
             compounds=has_compounds(records),
             characters=needs_characters(records),
+            word_lists=records[0].words is not None,
             document_context=bool(settings.document_context),
             max_length=512 if settings.document_context else _SENTENCE_WINDOW,
         )
@@ -117,7 +119,8 @@ class Tag(TrainableTask):
         )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
-        split = split_words(records, tokenizer, self.compounds, self.characters)
+        one_by_one = self.word_lists and not tokenizer.is_wordpiece
+        split = split_words(records, tokenizer, self.compounds, self.characters, one_by_one)
         contexts = self._contexts(records, split)
         return [
             Encoded(

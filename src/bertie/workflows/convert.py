@@ -13,11 +13,12 @@ from bertie.errors import InputError, ModelError, counted, listed
 from bertie.files import locked, read_json_object
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import claim_folder, write_folder
+from bertie.folders.names import POOLER, Names, Tensors
 from bertie.folders.tokenizer import Tokenizer
-from bertie.folders.weights import POOLER, Tensors, check_tensors, our_name
+from bertie.folders.weights import check_tensors
 from bertie.inference.model import Model
 from bertie.notes import note
-from bertie.onnx.network import expected_shapes
+from bertie.onnx.shapes import expected_shapes
 from bertie.settings import ConvertSettings, PathLike
 from bertie.tasks import TASKS
 from bertie.tasks.objective import IS_NEXT, WORDS, Objective
@@ -62,7 +63,7 @@ def convert(checkpoint: PathLike, out: PathLike, **settings: Any) -> Model:
     task_config, outputs = _heads(tensors, config, options)
     optional = () if any(output.mixer == "pooler" for output in outputs) else (POOLER,)
     shapes = expected_shapes(config, outputs)
-    check_tensors(shapes, tensors, optional, str(prefix))
+    check_tensors(shapes, tensors, optional, str(prefix), config)
     with locked(out):
         write_folder(
             out, config, task_config, tokenizer, {n: t for n, t in tensors.items() if n in shapes}
@@ -106,7 +107,9 @@ def _read(prefix: Path) -> Tensors:
                 renamed = re.sub(pattern, replacement, renamed)
             if _TRAINING_STATE.fullmatch(name):
                 continue
-            if (ours := our_name(renamed)) is None or not ours.endswith((".weight", ".bias")):
+            if (ours := Names(EncoderConfig()).ours(renamed)) is None or not ours.endswith(
+                (".weight", ".bias")
+            ):
                 unknown.append(name)
                 continue
             tensor = reader.get_tensor(name).astype(np.float32)

@@ -57,10 +57,9 @@ def export(
     records = [] if check is None else _records(check, task, folder, options)
     outputs, tensors = task.outputs(folder.config), folder.tensors()
     output = outputs[0]
-    if not covers(folder.config, outputs):
+    if not covers(outputs):
         raise ModelError(
-            f"{folder.name} has a BiLSTM head or is a variant of BERT, and cannot be exported. "
-            f"Serve it as it is."
+            f"{folder.name} has a BiLSTM head, and cannot be exported. Serve it as it is."
         )
     if output.size and f"heads.{output.name}.projection.bias" not in tensors:
         raise no_head(folder)

@@ -62,6 +62,7 @@ def _facts(folder: ModelFolder) -> dict[str, Any]:
     sizes = [tensor.size for name, tensor in tensors.items() if name.startswith("encoder.")]
     return {
         "model": folder.name,
+        "family": config.model_type,
         "parameters": sum(sizes) or None,  # of the encoder and the pooler
         "layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,

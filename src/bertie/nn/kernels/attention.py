@@ -57,14 +57,21 @@ class CpuTrainingAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, grid: Grid, queries: Side, rate: float
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        grid: Grid,
+        queries: Side,
+        rate: float,
+        *biases: Tensor,
     ) -> Tensor:
         keys = grid.keys
         query, key, value = queries.gather(query), keys.gather(key), keys.gather(value)
         result = torch.empty_like(query)
         ctx.layout, ctx.scale, ctx.boost = (keys, queries), query.shape[1] ** -0.5, 1.0
         saved: list[Tensor | None] = []
-        inputs = (queries.blocks(query), keys.blocks(key), keys.blocks(value), queries.biases)
+        inputs = (queries.blocks(query), keys.blocks(key), keys.blocks(value), biases)
         for q, k, v, bias, out in zip(*inputs, queries.blocks(result), strict=True):
             probabilities = torch.baddbmm(bias.to(q.dtype), q, k.mT, alpha=ctx.scale).softmax(-1)
             keep = None
@@ -83,6 +90,7 @@ class CpuTrainingAttention(torch.autograd.Function):
         query, key, value, *saved = ctx.saved_tensors
         upstream = queries.gather(upstream).index_fill_(0, queries.indices.padding, 0)
         d_query, d_key, d_value = map(torch.empty_like, (query, key, value))
+        d_biases = []
         blocks = zip(
             *map(queries.blocks, (upstream, query, d_query)),
             *map(keys.blocks, (key, d_key, value, d_value)),
@@ -98,11 +106,6 @@ class CpuTrainingAttention(torch.autograd.Function):
             d_scores.addcmul_(probabilities, d_scores.sum(-1, keepdim=True), value=-1)
             d_q.baddbmm_(d_scores, k, beta=0, alpha=ctx.scale * ctx.boost)
             d_k.baddbmm_(d_scores.mT, q, beta=0, alpha=ctx.scale * ctx.boost)
-        return (
-            queries.scatter(d_query),
-            keys.scatter(d_key),
-            keys.scatter(d_value),
-            None,
-            None,
-            None,
-        )
+            d_biases.append(d_scores.mul_(ctx.boost) if ctx.needs_input_grad[-1] else None)
+        gradients = queries.scatter(d_query), keys.scatter(d_key), keys.scatter(d_value)
+        return *gradients, None, None, None, *d_biases

@@ -18,6 +18,24 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Grid, Side, float], Tensor]
 
 _CHECKED_LENGTHS = (130, 1, 7, 300, 64)
 _TOLERANCE = 0.03  # bf16 keeps 8 bits
+_LONGEST_SAVED = 512  # beyond this, saving a sequence's probabilities takes too much memory
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    grid: Grid,
+    rows: Array | None,
+    rate: float,
+    window: int | None = None,
+) -> Tensor:
+    """Attention for the queries of `rows`, each over the keys up to `window` tokens away."""
+    if window is not None and grid.keys.longest > window + 1:
+        grid, sources, homes = grid.stretches(window)
+        key, value = key.index_select(0, sources), value.index_select(0, sources)
+        rows = homes if rows is None else homes[rows]
+    return attention(query, key, value, grid, grid.queries(rows), rate)
 
 
 def attention(
@@ -28,18 +46,23 @@ def attention(
     if grid.kernel is not None and (queries is grid.keys or not grid.causal):
         return grid.kernel(query, key, value, grid, queries, rate)
     needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
-    if needs_gradient and query.is_cpu and not torch.is_autocast_enabled("cpu"):
-        return CpuTrainingAttention.apply(query, key, value, grid, queries, rate)
+    is_long = grid.keys.longest > _LONGEST_SAVED and not rate  # torch then saves no scores
+    if needs_gradient and query.is_cpu and not (torch.is_autocast_enabled("cpu") or is_long):
+        return CpuTrainingAttention.apply(query, key, value, grid, queries, rate, *queries.biases)
     return portable_attention(query, key, value, grid, queries, rate)
 
 
-def grid_for(offsets: Array, config: EncoderConfig, x: Tensor) -> Grid:
+def grid_for(
+    offsets: Array, config: EncoderConfig, x: Tensor, by_distance: Tensor | None = None
+) -> Grid:
     """The layout of a batch whose hidden states are `x`, with the best kernel for them."""
     device, heads = x.device, config.num_attention_heads
     autocasts = torch.is_autocast_enabled(device.type)
     dtype = torch.get_autocast_dtype(device.type) if autocasts else x.dtype
-    kernel = _device_kernel(device, dtype, config.hidden_size // heads)
-    return Grid(offsets, heads, config.hidden_size, device, config.causal, kernel)
+    kernel = None
+    if by_distance is None:  # which FlashAttention cannot add
+        kernel = _device_kernel(device, dtype, config.hidden_size // heads)
+    return Grid(offsets, heads, config.hidden_size, device, config.causal, kernel, by_distance)
 
 
 @cache

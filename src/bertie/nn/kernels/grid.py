@@ -7,13 +7,15 @@ gather both pads the rows and splits their heads.
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from bertie.batch import Array
+from bertie.batch import Array, offsets_of
 from bertie.nn.packed import to_device
 
 # What one more block costs on a CPU, in the units of `_cost` (about nanoseconds).
@@ -27,6 +29,22 @@ class _Indices(NamedTuple):
     padding: Tensor  # slots that only repeat a real row
 
 
+class Sight(NamedTuple):
+    """Which keys a query sees, and how it favours them."""
+
+    causal: bool
+    by_distance: Tensor | None  # [distances, heads] added to the scores, with 0 in the middle
+    window: int | None  # the greatest distance
+
+
+class Stretches(NamedTuple):
+    """A batch in short overlapping stretches, over which local attention takes linear time."""
+
+    grid: "Grid"
+    sources: Tensor  # for each of its rows, the row of the batch
+    homes: Array  # for each row of the batch, the copy of it that has its whole window
+
+
 class Grid:
     """The blocks of one batch, shared by all layers. Only what a kernel asks for is built."""
 
@@ -38,20 +56,52 @@ class Grid:
         device: torch.device,
         causal: bool = False,
         kernel: Callable[..., Tensor] | None = None,
+        by_distance: Tensor | None = None,
+        window: int | None = None,
     ) -> None:
         """`kernel` reads packed rows as they lie, on a device that has one."""
         self.heads, self.device, self.causal, self.kernel = heads, device, causal, kernel
+        self._hidden_size, self._sight = hidden_size, Sight(causal, by_distance, window)
         lengths = np.diff(offsets)
         on_cpu = device.type == "cpu"
         self.members = _group(lengths, hidden_size) if on_cpu else gpu_blocks(lengths, heads)
         self.keys = self._side(offsets, None)
+        self._stretches: dict[int, Stretches] = {}
+        if by_distance is not None:
+            # Built now, since a layer that is run twice to save memory must do the same both times.
+            _ = self.keys.biases
 
     def queries(self, rows: Array | None) -> "Side":
         """The layout when only `rows`, ascending, ask."""
         return self.keys if rows is None else self._side(self.keys.offsets, rows)
 
+    @cached_property
+    def positions(self) -> Tensor:
+        offsets = self.keys.offsets
+        return to_device(
+            np.arange(offsets[-1]) - offsets[:-1].repeat(np.diff(offsets)), self.device
+        )
+
+    def stretches(self, window: int) -> Stretches:
+        if window not in self._stretches:
+            sources, homes, used = [], [], 0
+            for start, end in pairwise(self.keys.offsets.tolist()):
+                step = end - start if end - start <= 4 * window else max(window, 1)
+                for first in range(start, end, step):
+                    low, high = max(first - window, start), min(first + step + window, end)
+                    sources.append(np.arange(low, high))
+                    homes.append(np.arange(first, min(first + step, end)) - low + used)
+                    used += high - low
+            offsets = offsets_of([len(stretch) for stretch in sources])
+            self._stretches[window] = Stretches(
+                Grid(offsets, self.heads, self._hidden_size, self.device, window=window),
+                to_device(np.concatenate(sources), self.device),
+                np.concatenate(homes),
+            )
+        return self._stretches[window]
+
     def _side(self, offsets: Array, rows: Array | None) -> "Side":
-        return Side(offsets, rows, self.members, self.heads, self.device, self.causal)
+        return Side(offsets, rows, self.members, self.heads, self.device, self._sight)
 
 
 class Side:
@@ -64,10 +114,10 @@ class Side:
         members: list[Array],
         heads: int,
         device: torch.device,
-        causal: bool,
+        sight: Sight,
     ) -> None:
         self._token_offsets, self._rows, self._members = token_offsets, rows, members
-        self.heads, self._device, self._causal = heads, device, causal
+        self.heads, self._device, self._sight = heads, device, sight
         self.offsets = token_offsets if rows is None else np.searchsorted(rows, token_offsets)
         counts = np.diff(self.offsets)
         self.longest = int(counts.max())
@@ -104,17 +154,26 @@ class Side:
     @cached_property
     def biases(self) -> list[Tensor]:
         """For each block [sequences * heads, 1 or width, keys]: -inf where a query may not look."""
-        biases = []
+        (causal, by_distance, window), biases = self._sight, []
         for members, (rows, _) in zip(self._members, self._cells, strict=True):
             starts = self._token_offsets[members, None]
             lengths = self._token_offsets[members + 1, None] - starts
-            visible = lengths  # [sequences, 1 or width]: how many keys each query sees
-            if self._causal:
-                tokens = rows if self._rows is None else self._rows[rows]
-                visible = np.clip(tokens - starts + 1, 1, lengths)
             keys = torch.arange(int(lengths.max()), device=self._device)
-            hidden = keys >= to_device(visible.repeat(self.heads, axis=0), self._device)[..., None]
-            biases.append(torch.where(hidden, -torch.inf, 0.0))
+            hidden = keys >= to_device(lengths, self._device)[..., None]  # [sequences, 1, keys]
+            if causal or by_distance is not None or window is not None:
+                tokens = rows if self._rows is None else self._rows[rows]
+                places = to_device(np.clip(tokens - starts, 0, lengths - 1), self._device)
+                distances = keys - places[..., None]  # [sequences, width, keys]
+                hidden = hidden | (distances > 0) if causal else hidden
+                hidden = hidden if window is None else hidden | (distances.abs() > window)
+            bias = torch.where(hidden, -torch.inf, 0.0)[:, None]
+            if by_distance is not None:
+                if self._rows is None:  # every sequence has the same distances
+                    distances = (keys - keys[:, None])[None]
+                reach = len(by_distance) // 2
+                favour = functional.embedding(distances.clamp(-reach, reach) + reach, by_distance)
+                bias = bias + favour.permute(0, 3, 1, 2).contiguous()
+            biases.append(bias.expand(-1, self.heads, -1, -1).flatten(0, 1))
         return biases
 
     @cached_property

@@ -9,8 +9,9 @@ import numpy as np
 from bertie.batch import Array
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import write_folder
-from bertie.folders.weights import Tensors
+from bertie.folders.names import Tensors
 from bertie.inference.predictor import Scored, decode_all, encode_all
+from bertie.notes import note
 from bertie.probes.linear import LinearHead
 from bertie.scoring.scope import scope_scores
 from bertie.tables.records import Record
@@ -94,6 +95,12 @@ def save_model(job: Job, candidate: Candidate, run: Run) -> tuple[TrainableTask,
     stored["bertie"] |= {"columns": dict(job.columns), "conventions": dict(job.conventions)}
     if weights.has_mean_layer:
         stored["bertie"] |= {"mean_layer": True, "embedder": job.folder.is_embedder}
+    if weights.has_mean_layer and weights.config.variations:
+        note(
+            f"transformers has no {weights.config.model_type} classifier that reads the mean of "
+            "the tokens, so this folder is for bertie and its exports. For one that transformers "
+            "loads, use --method full."
+        )
     parts = (weights.config, stored, job.folder.tokenizer, tensors, job.folder.sentence_files)
     run.group.on_main(lambda: write_folder(run.out, *parts))
     return task, summary

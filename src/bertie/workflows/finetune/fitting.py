@@ -11,7 +11,7 @@ import numpy as np
 from bertie.batch import Array
 from bertie.errors import counted
 from bertie.folders.mean_layer import with_mean_layer
-from bertie.folders.weights import POOLER
+from bertie.folders.names import POOLER
 from bertie.inference.predictor import Predictor, Scored
 from bertie.nn.device import pick_device, seeded
 from bertie.nn.network import Network
@@ -125,8 +125,7 @@ class _Fitting:
         network.freeze_below(options.freeze or 0)
         self._has_mean_layer = start is not None or folder.has_mean_layer
         if self._has_mean_layer:
-            network.encoder.layers[-1].requires_grad_(False)
-            network.encoder.pooler.requires_grad_(False)
+            network.freeze_mean_layer()
         network.encoder.checkpoint_activations = options.checkpoint_activations
         self._network = network.to(device)
         self._heads: dict[str, LinearHead] = {}  # beside the network's own

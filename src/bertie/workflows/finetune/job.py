@@ -15,7 +15,7 @@ from bertie.datasets.splitting import Fold, hold_out, k_folds
 from bertie.errors import InputError, NoLabelsError, NoRowsError, listed
 from bertie.folders.folder import ModelFolder
 from bertie.folders.mean_layer import takes_mean_layer
-from bertie.folders.weights import Tensors
+from bertie.folders.names import Tensors
 from bertie.formats.sources import Source, read_table
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import encode_all
@@ -91,8 +91,13 @@ class Job:
         return self.method == "auto" and self.folder.is_embedder and is_fresh and not is_paired
 
 
-def prepare_job(sources: Sources, options: FinetuneSettings, resumed: Mapping[str, Any]) -> Job:
-    """Reads and checks all input, before weights load. `resumed` is a stopped run's identity."""
+def prepare_jobs(
+    sources: Sources, options: FinetuneSettings, resumed: Mapping[str, Any]
+) -> list[Job]:
+    """Reads and checks all input, before weights load, and gives a job for each model named.
+
+    `resumed` is a stopped run's identity.
+    """
     descriptions = []
     if sources.label_descriptions is not None:
         descriptions = read_descriptions(sources.label_descriptions, options.encoding)
@@ -102,16 +107,17 @@ def prepare_job(sources: Sources, options: FinetuneSettings, resumed: Mapping[st
     if sources.out_of_scope is not None and kind is not Classify:
         raise InputError(f"--out-of-scope is for classify, not {kind.name}. Leave it out.")
 
-    folder = ModelFolder(options.model or kind.default_model, options.subfolder, options.revision)
     if resumed and options.max_length is None and "method" not in resumed:
         options = replace(options, max_length=resumed["task"]["bertie"]["max_length"])
-    task = build_task(kind, _with_described_labels(data, descriptions, kind), options, folder)
-    if not task.continuing(trained_task(folder), folder.config):
-        folder = folder.without_mean_layer()
-    method, options = _method(options, task, folder, resumed), with_freezing(options, folder.config)
+    described = _with_described_labels(data, descriptions, kind)
+    starts = [
+        _start(kind, described, replace(options, model=model), resumed)
+        for model in options.models or [kind.default_model]
+    ]
+    options, method, _, task = starts[0]
     if data.records:
-        fit = vocabulary_fit(data.records, folder.tokenizer)
-        report_findings(data, [*check_rows(data), *fit.findings()])
+        misfits = [vocabulary_fit(data.records, start[2].tokenizer).findings() for start in starts]
+        report_findings(data, [*check_rows(data), *min(misfits, key=len)])
     elif method == "full":
         raise InputError("Fine-tuning needs labelled rows. Label some, or use --method probe.")
 
@@ -140,21 +146,49 @@ def prepare_job(sources: Sources, options: FinetuneSettings, resumed: Mapping[st
     if not folds and (options.min_precision or out_of_scope):
         wanted = "--min-precision" if options.min_precision else "--out-of-scope"
         raise InputError(f"{wanted} needs validation rows. Add --valid, or more rows.")
-    return Job(
-        options=options,
-        method=method if data.records else "probe",
-        folder=folder,
-        task=task,
-        columns=data.columns,
-        conventions=data.conventions,
-        items=encode_all(task, [*data.records, *valid], folder.tokenizer),
-        training=np.arange(len(data.records)),
-        folds=folds,
-        tested=tested,
-        unlabelled=list(spread(unlabelled, _MOST_UNLABELLED)),
-        descriptions=descriptions,
-        out_of_scope=out_of_scope,
+    if len(starts) > 1 and not (folds and all(_can_probe(t, f) for _, _, f, t in starts)):
+        raise InputError(
+            "Several models are compared by a probe on held-out rows, which needs classify, "
+            "multilabel or regress, and validation rows. Give one --model."
+        )
+    return [
+        Job(
+            options=options,
+            method=method if data.records else "probe",
+            folder=folder,
+            task=task,
+            columns=data.columns,
+            conventions=data.conventions,
+            items=encode_all(task, [*data.records, *valid], folder.tokenizer),
+            training=np.arange(len(data.records)),
+            folds=folds,
+            tested=tested,
+            unlabelled=list(spread(unlabelled, _MOST_UNLABELLED)),
+            descriptions=descriptions,
+            out_of_scope=out_of_scope,
+        )
+        for options, method, folder, task in starts
+    ]
+
+
+def _start(
+    kind: type[TrainableTask], data: Dataset, options: FinetuneSettings, resumed: Mapping[str, Any]
+) -> tuple[FinetuneSettings, Method, ModelFolder, TrainableTask]:
+    """All of a job that depends on its model."""
+    folder = ModelFolder(options.models[0], options.subfolder, options.revision)
+    task = build_task(kind, data, options, folder)
+    if not task.continuing(trained_task(folder), folder.config):
+        folder = folder.without_mean_layer()
+    return (
+        with_freezing(options, folder.config),
+        _method(options, task, folder, resumed),
+        folder,
+        task,
     )
+
+
+def _can_probe(task: TrainableTask, folder: ModelFolder) -> bool:
+    return isinstance(task, PooledTask) and takes_mean_layer(folder.without_mean_layer().config)
 
 
 def _read_training(
@@ -203,7 +237,7 @@ def _method(
     asked = [flag(name) for name in _FINE_TUNING_SETTINGS if getattr(options, name) is not None]
     if options.recipe == "paper":
         asked.append("--recipe paper")
-    can_probe = isinstance(task, PooledTask) and takes_mean_layer(folder.config)
+    can_probe = _can_probe(task, folder)
     if options.method == "probe" and asked:
         raise InputError(f"{asked[0]} is for fine-tuning. Leave it out, or use --method full.")
     if options.method == "probe" and not can_probe:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ class Probing:
         self.rows = labelled_rows(self._task, job.items, self._embed(job.items))
         self.probe = Probe(self._task.loss)
 
+    @cached_property
     def candidate(self) -> Candidate:
         """Chooses the penalty and the extras on held-out rows, then fits a head on all rows."""
         job, extras = self._job, self._extras()
@@ -147,6 +148,26 @@ class Probing:
             items += self._job.rows(held)
             results += applied(heads, self.rows.vectors[held])
         return HeldOut.of(self._job, items, results)
+
+
+def best_start(jobs: Sequence[Job], group: Group) -> tuple[Job, Probing, list[dict[str, Any]]]:
+    """Probes each job's model on the same rows. Gives the best, and what each one scored."""
+    best: tuple[Job, Probing, HeldOut] | None = None
+    tried = []
+    for job in jobs:
+        probing = Probing(job, group)
+        held, seconds = probing.candidate.held, probing.candidate.facts["seconds"]
+        assert held is not None
+        tried.append({"model": job.folder.name, "score": held.score, "seconds": seconds})
+        note(f"A probe on {job.folder.name}: held-out {title(job.task.metric)} {held.score:.3f}.")
+        if best is None or (held.score, -held.losses.mean()) > (
+            best[2].score,
+            -best[2].losses.mean(),
+        ):
+            best = job, probing, held
+    assert best is not None
+    note(f"Going on with {best[0].folder.name}.")
+    return best[0], best[1], tried
 
 
 def labelled_rows(task: PooledTask, items: Sequence[Encoded], vectors: Array) -> Rows:

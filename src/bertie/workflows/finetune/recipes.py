@@ -40,9 +40,11 @@ def size_ratio(config: EncoderConfig) -> float:
 def with_dropout(config: EncoderConfig, rate: float | None) -> EncoderConfig:
     if rate is None:
         return config
-    return replace(
-        config, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate, classifier_dropout=None
+    # The rates that are None follow the hidden one.
+    rates: dict[str, Any] = dict.fromkeys(
+        ("classifier_dropout", "embedding_dropout", "span_dropout")
     )
+    return replace(config, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate, **rates)
 
 
 def quicker_choices(config: EncoderConfig, from_scratch: bool = False) -> str:

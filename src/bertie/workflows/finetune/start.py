@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import Array
-from bertie.folders.weights import POOLER, Tensors
+from bertie.folders.names import POOLER, Tensors
 from bertie.inference.model_tasks import trained_task
 from bertie.notes import note
 from bertie.tables.records import Record

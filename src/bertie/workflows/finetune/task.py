@@ -5,7 +5,7 @@ from dataclasses import replace
 from bertie.errors import InputError, counted
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
-from bertie.inference.model_tasks import apply_settings, trained_task
+from bertie.inference.model_tasks import apply_settings, at_usual_length, trained_task
 from bertie.settings import FinetuneSettings, flag
 from bertie.tables.records import Dataset
 from bertie.tasks import TASKS
@@ -19,7 +19,7 @@ def build_task(
     """The task that the data, the settings and the starting model come to."""
     task = task_of_data(kind, data, options)
     # Without padding, a high limit costs nothing on short texts.
-    limit = min(task.max_length, folder.config.max_position_embeddings)
+    limit = at_usual_length(task, folder.config).max_length
     if isinstance(task, PooledTask):
         limit = min(limit, folder.longest_text)
     if options.recipe == "paper":
@@ -49,6 +49,6 @@ def with_freezing(options: FinetuneSettings, config: EncoderConfig) -> FinetuneS
     if options.freeze > depth:
         layers = counted(depth, "layer")
         raise InputError(f"--freeze {options.freeze} is more than the model's {layers}.")
-    if config.shared_layers and 0 < options.freeze < depth:
+    if config.distinct_layers < depth and 0 < options.freeze < depth:
         raise InputError(f"The model's layers share their weights. Use --freeze 0 or {depth}.")
     return options

@@ -13,8 +13,8 @@ from bertie.training.run import started_run
 from bertie.workflows.describing import describe_finetuning
 from bertie.workflows.finetune.assessment import announcement, assess
 from bertie.workflows.finetune.candidate import save_model
-from bertie.workflows.finetune.job import Sources, prepare_job
-from bertie.workflows.finetune.probing import Probing
+from bertie.workflows.finetune.job import Sources, prepare_jobs
+from bertie.workflows.finetune.probing import Probing, best_start
 from bertie.workflows.finetune.start import begin
 
 _SELF_CHECK_ROWS = 1000
@@ -43,15 +43,18 @@ def finetune(
     sources = Sources(data, valid, test, unlabelled, label_descriptions, out_of_scope)
     with started_run(out, options) as run:
         # Read, check, split and encode.
-        job = prepare_job(sources, options, run.earlier_identity())
+        job, *others = prepare_jobs(sources, options, run.earlier_identity())
+        probing, models = None, None
+        if others:
+            job, probing, models = best_start([job, *others], run.group)
         if ended := begin(job, run):
             return trained_model(run.out, options.device, ended)
 
         # Probe, and save that at once, so that a model exists whatever happens next.
-        candidates, probing, rival, saved = [], None, None, None
+        candidates, rival, saved = [], None, None
         if job.method != "full":
-            probing = Probing(job, run.group)
-            kept = probing.candidate()
+            probing = probing or Probing(job, run.group)
+            kept = probing.candidate
             # Saved over the starting model, it would change what a resumed run starts from.
             if job.folder.path.resolve() != run.out.resolve():
                 task, summary = save_model(job, kept, run)
@@ -73,6 +76,8 @@ def finetune(
             task, summary = save_model(job, kept, run)
             note(f"Saved the model to {run.out}.")
         summary["candidates"] = [candidate.summary(rival) for candidate in candidates]
+        if models:
+            summary |= {"model": job.folder.name, "models": models}
 
         # Score, and report.
         assert kept.weights is not None

@@ -13,7 +13,7 @@ from bertie.errors import counted
 from bertie.files import read_json_object
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder, write_folder
-from bertie.folders.weights import POOLER, Tensors
+from bertie.folders.names import POOLER, Tensors
 from bertie.inference.corpus_scoring import FixedExamples
 from bertie.nn.device import pick_device, seeded, token_budget
 from bertie.nn.encoder import Encoder

@@ -7,6 +7,7 @@ from typing import Any
 
 from bertie.errors import InputError
 from bertie.folders.config import VARIATIONS, EncoderConfig
+from bertie.folders.families import BERT
 from bertie.notes import note
 from bertie.settings import MASKING, PAIRED_FORMATS, SHAPE, PretrainSettings, flag
 
@@ -56,6 +57,8 @@ def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSetti
     if config.causal:
         recipe = {name: value for name, value in recipe.items() if name not in MASKING}
         recipe |= {"objective": "left-to-right", "sentence_loss": "none"}
+    if config.family is not BERT and recipe["sentence_loss"] != "none":
+        recipe["sentence_loss"] = config.family.pair_loss or "none"
     if given.model is not None and "lr" in recipe:
         recipe["lr"] /= _CONTINUING_SLOWDOWN
     if given.model is None and given.recipe == "default":

@@ -41,6 +41,8 @@ def pretrain(
         options, shape = resolve_recipe(given, folder.config if folder else None)
         prepared = _corpus(as_sources(corpus), folder, options, run)
         require_suitable(prepared, options)
+        if options.input_format in PAIRED_FORMATS:
+            require_segments(shape, prepared.tokenizer)
         shape = shape if folder else replace(shape, vocab_size=prepared.tokenizer.size)
 
         from bertie.workflows.pretrain.fitting import Pretraining
@@ -56,8 +58,8 @@ def resolve_recipe(
     shape = architecture_of(given, existing)
     options = with_recipe(given, shape)
     phase_shares(options, shape.max_position_embeddings)
-    if options.input_format in PAIRED_FORMATS:
-        require_segments(shape)
+    if options.sentence_loss != "none" and not shape.family.pair_loss:
+        raise InputError(f"A {shape.model_type} has no head for pairs. Use --sentence-loss none.")
     return options, shape
 
 
