@@ -151,9 +151,14 @@ def close(first, second, tolerance=1e-4):
 def as_sentence_model(folder):
     """Mean pooling, normalisation and a 16-token limit, as sentence-transformers stores them."""
     kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Normalize": "Normalize"}
-    modules = [{"path": p, "type": f"sentence_transformers.models.{k}"} for p, k in kinds.items()]
+    modules = [
+        {"name": k, "path": p, "type": f"sentence_transformers.models.{k}"}
+        for p, k in kinds.items()
+    ]
     (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    (folder / "1_Pooling/config.json").write_text(
+        '{"word_embedding_dimension": 32, "pooling_mode_mean_tokens": true}'
+    )
     (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 16}')
     (folder / "modules.json").write_text(json.dumps(modules))
     return folder

@@ -25,11 +25,12 @@ if TYPE_CHECKING:
     from bertie.studies.study import study
     from bertie.workflows.check import check
     from bertie.workflows.convert import convert
+    from bertie.workflows.distill.workflow import distill
     from bertie.workflows.export import export
     from bertie.workflows.finetune.workflow import finetune
     from bertie.workflows.glue import glue
     from bertie.workflows.inspect import inspect
-    from bertie.workflows.predict import embed, evaluate, load, predict
+    from bertie.workflows.predict import embed, evaluate, load, predict, search
     from bertie.workflows.prepare import prepare, vocab
     from bertie.workflows.pretrain.workflow import pretrain
     from bertie.workflows.review import review
@@ -47,6 +48,7 @@ __all__ = [
     "TrainingError",
     "check",
     "convert",
+    "distill",
     "embed",
     "evaluate",
     "export",
@@ -59,6 +61,7 @@ __all__ = [
     "pretrain",
     "review",
     "score",
+    "search",
     "serve",
     "study",
     "vocab",
@@ -68,12 +71,13 @@ __all__ = [
 _HOMES = {
     "EncoderConfig": "folders.config",
     "Model": "inference.model",
+    "distill": "workflows.distill.workflow",
     "finetune": "workflows.finetune.workflow",
     "pretrain": "workflows.pretrain.workflow",
     "serve": "serving.server",
     "study": "studies.study",
     "vocab": "workflows.prepare",
-    **dict.fromkeys(("embed", "evaluate", "load", "predict"), "workflows.predict"),
+    **dict.fromkeys(("embed", "evaluate", "load", "predict", "search"), "workflows.predict"),
 }
 
 

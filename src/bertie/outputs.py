@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Loss = Literal["softmax", "sigmoid", "squared", "group"]
-Mixer = Literal["pooler", "mean", "transform", "bilstm", "pooled-bilstm"]
+Loss = Literal["softmax", "sigmoid", "squared", "group", "cosine", "contrastive", "cosent"]
+Mixer = Literal["pooler", "mean", "max", "transform", "bilstm", "pooled-bilstm"]
 Combine = Literal["join", "sum", "weighted"]
 
 
@@ -14,8 +14,8 @@ class Output:
 
     The rows are named by each sequence (`TokenSequence.rows`). Without a `size` there is no
     projection, and the hidden states are the output. The pooling mixers give one row for each
-    sequence: the pooler from `[CLS]`, or as the config says; `mean` from all of its tokens; and the
-    BiLSTM from its final state in each direction over the whole sequence.
+    sequence: the pooler from `[CLS]`, or as the config says; `mean` and `max` from the rows that it
+    names; and the BiLSTM from its final state in each direction over the whole sequence.
     """
 
     name: str
@@ -28,6 +28,16 @@ class Output:
     # The projection learns (target - shift) / scale. Both are folded into it when it is saved.
     scale: float = 1.0
     shift: float = 0.0
+    # Layers between the mixer and any projection: each one's width, bias and activation.
+    dense: tuple[tuple[int, bool, str], ...] = ()
+    share: float = 1.0  # what its loss is multiplied by
+    temperature: float = 1.0  # what its logits are divided by, in the loss alone
+    widths: tuple[int, ...] = ()  # shorter vectors that must work too, cut from its own
+
+    @property
+    def compares_examples(self) -> bool:
+        """Whether its loss needs all of a step's examples at once."""
+        return self.loss in ("contrastive", "cosent")
 
     @property
     def has_bilstm(self) -> bool:

@@ -52,10 +52,10 @@ def commands():
             if option.param_type_name != "option":
                 continue
             takes = (
-                "no value" if option.is_flag else "many values" if option.multiple else "a value"
+                ["no value"] if option.is_flag else ["a value", *["many values"] * option.multiple]
             )
             for flag in (*option.opts, *option.secondary_opts):
-                yield f"command {name}: {flag} takes {takes}"
+                yield from (f"command {name}: {flag} takes {values}" for values in takes)
             if option.envvar:
                 yield f"command {name}: {option.opts[0]} reads {option.envvar}"
 

@@ -16,7 +16,7 @@ WORKER = """
 import json, sys, bertie, torch.distributed
 torch.distributed.init_process_group("gloo")
 for verb, data, out, settings in json.loads(open(sys.argv[1]).read()):
-    getattr(bertie, verb)(data, out, **settings)
+    getattr(bertie, verb)(*data, out, **settings)
 torch.distributed.destroy_process_group()
 """
 
@@ -32,7 +32,7 @@ def torchrun(*arguments):
 
 
 @pytest.fixture(scope="module")
-def jobs(pretrained, embedder, corpus_file, tmp_path_factory):
+def jobs(pretrained, embedder, classifier, corpus_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("group")
     shared = {
         "model": str(pretrained),
@@ -50,7 +50,13 @@ def jobs(pretrained, embedder, corpus_file, tmp_path_factory):
         ),
         "one row": ("finetune", rows, shared | {"batch_size": 1, "valid": one}),
         "probe": ("finetune", topic_rows(30), {"model": str(embedder), "dropout": 0}),
+        "pairs": ("finetune", topic_rows(12), shared | {"task": "embed", "batch_size": 7}),
+        "student": ("distill", rows, shared | {"model": None, "layers": 1, "variations": 5}),
         "corpus": ("pretrain", str(corpus_file), shared | {"batch_size": 5, "max_length": 32}),
+    }
+    table = {
+        name: (verb, [str(classifier.path), data] if verb == "distill" else [data], settings)
+        for name, (verb, data, settings) in table.items()
     }
     listed = [
         (verb, data, str(folder / name), settings) for name, (verb, data, settings) in table.items()
@@ -61,11 +67,11 @@ def jobs(pretrained, embedder, corpus_file, tmp_path_factory):
     return folder, table
 
 
-@pytest.mark.parametrize("name", ["seven rows", "one row", "probe", "corpus"])
+@pytest.mark.parametrize("name", ["seven rows", "one row", "probe", "pairs", "student", "corpus"])
 def test_two_processes_match_one(jobs, name, tmp_path):
     folder, table = jobs
     verb, data, settings = table[name]
-    alone = getattr(bertie, verb)(data, tmp_path, **settings).summary
+    alone = getattr(bertie, verb)(*data, tmp_path, **settings).summary
     together = json.loads((folder / name / "run.json").read_text())["summary"]
     assert together["tokens"] == alone["tokens"]
     for part in {"valid", "test"} & alone.keys():

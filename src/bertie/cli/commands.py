@@ -1,7 +1,7 @@
 """The commands. Each hands its flags, by name, to the function of the same name."""
 
 from collections.abc import Callable, Collection
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,17 +18,21 @@ from bertie.settings import (
     MODEL_HELP,
     CheckSettings,
     ConvertSettings,
+    DistillSettings,
+    EmbeddingEvaluateSettings,
     EmbedSettings,
     EvaluateSettings,
     ExportSettings,
     FinetuneSettings,
     InspectSettings,
+    PairSettings,
     PredictSettings,
     PrepareSettings,
     PretrainSettings,
     ReadSettings,
     ReviewSettings,
     RunSettings,
+    SearchSettings,
     ServeSettings,
     Settings,
     VocabSettings,
@@ -147,6 +151,22 @@ def finetune(
     printing.show(model.summary, json, printing.print_run)
 
 
+@_command(_LABELLED, DistillSettings, ["model", "validate_every"])
+def distill(
+    teacher: Annotated[str, Argument(help="The trained model to learn from.")],
+    data: Annotated[list[Path], Argument(metavar="FILE...", help="Labelled or unlabelled texts.")],
+    out: OutFolder,
+    valid: Annotated[Path | None, _option("Judges the students, and calibrates.", "FILE")] = None,
+    test: Annotated[Path | None, _option("Scored once, at the end.", "FILE")] = None,
+    config: Config = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Teach a smaller, quicker model to give a trained one's answers."""
+    model = bertie.distill(teacher, data, out, valid=valid, test=test, config=config, **settings)
+    printing.show(model.summary, json, printing.print_run)
+
+
 @_command(_LABELLED, ReviewSettings, ["stride", "token_budget"])
 def review(data: Data, out: OutFile = None, json: Json = False, **settings: Any) -> None:
     """List the labels that are probably wrong, and the rows most worth labelling next."""
@@ -155,7 +175,11 @@ def review(data: Data, out: OutFile = None, json: Json = False, **settings: Any)
         printing.print_json(found)
 
 
-@_command(_LABELLED, FinetuneSettings, ReadSettings.__annotations__.keys() - {"skip_bad_rows"})
+@_command(
+    _LABELLED,
+    FinetuneSettings,
+    {f.name for g in (ReadSettings, PairSettings) for f in fields(g)} - {"skip_bad_rows"},
+)
 def glue(
     data: Annotated[list[Path], Argument(metavar="DATA_DIR...", help="Where GLUE's folders are.")],
     out: OutFolder,
@@ -196,17 +220,29 @@ def pretrain(
     printing.show(model.summary, json, printing.print_run)
 
 
-@_command(_USING, EvaluateSettings)
+@dataclass(frozen=True, kw_only=True)
+class _AnyEvaluation(EmbeddingEvaluateSettings, EvaluateSettings):
+    """The flags of both kinds of model."""
+
+
+@_command(_USING, _AnyEvaluation)
 def evaluate(
     model: ModelName,
-    data: Annotated[Path, Argument(metavar="FILE", help="A labelled file, or a corpus.")],
+    data: Annotated[
+        Path, Argument(metavar="FILE", help="A labelled file, a BEIR folder or raw text.")
+    ],
     out_of_scope: OutOfScope = None,
+    corpus: Annotated[
+        Path | None, _option("The documents that pairs are found among.", "FILE")
+    ] = None,
     max_examples: Annotated[int | None, _option("How much of a corpus to score.", "N")] = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Score a model on a labelled file, or a pre-trained model on a corpus."""
-    arguments = _given(max_examples=max_examples, out_of_scope=out_of_scope, **settings)
+    """Score a model on a labelled file, an embedding model on pairs, or a pre-trained on text."""
+    arguments = _given(
+        max_examples=max_examples, out_of_scope=out_of_scope, corpus=corpus, **settings
+    )
     metrics = bertie.evaluate(model, data, **arguments)
     printing.show(metrics, json, printing.print_metrics)
 
@@ -242,9 +278,26 @@ def embed(
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Turn texts into vectors: one JSON object a line, or a .npy or .jsonl --out."""
+    """Turn texts into vectors: one JSON object a line, or a .parquet, .npy or .jsonl --out."""
     arguments = _given(pair=pair, input=input, out=out, **settings)
     results = bertie.embed(model, texts or None, details=True, **arguments)
+    if out is None:
+        printing.print_json(results)
+
+
+@_command(_USING, SearchSettings, _NO_COLUMNS)
+def search(
+    model: ModelName,
+    corpus: Annotated[Path, _option("Texts, a folder of documents, or what embed wrote.", "FILE")],
+    queries: Annotated[list[str] | None, Argument(metavar="[QUERY]...", show_default=False)] = None,
+    input: Input = None,
+    out: OutFile = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
+    """Find the documents that are nearest to each query: one JSON object a line, or an --out."""
+    arguments = _given(input=input, out=out, **settings)
+    results = bertie.search(model, queries or None, corpus=corpus, **arguments)
     if out is None:
         printing.print_json(results)
 

@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from bertie.progress import duration
-from bertie.scoring.wording import PER_LABEL, candidate_table, label_scores, overall_scores, title
+from bertie.scoring.wording import (
+    PER_LABEL,
+    candidate_table,
+    label_scores,
+    overall_scores,
+    student_table,
+    title,
+)
 from bertie.training.group import is_main_process
 
 _MOST_CLASSES = 15
@@ -32,7 +39,7 @@ def print_run(summary: Mapping[str, Any]) -> None:
         rows = [[m["model"], m["score"], duration(m["seconds"])] for m in summary["models"]]
         print_table([["a probe on", title(summary["metric"]), "time"], *rows])
         print()
-    if len(summary.get("candidates", ())) > 1:
+    if len(summary.get("candidates", ())) > 1 and "students" not in summary:
         _print_candidates(summary)
     elif steps:
         print(
@@ -40,22 +47,40 @@ def print_run(summary: Mapping[str, Any]) -> None:
         )
     else:
         print(f"Fitted a probe in {duration(summary['seconds'])}.")
-    if summary["kept_step"] != steps:
+    if summary.get("method") == "none":
+        print("Kept the starting model.")
+    elif summary["kept_step"] != steps:
         print(f"Kept the weights of step {summary['kept_step']:,}.")
+    if "students" in summary:
+        header, rows = student_table(summary)
+        print()
+        print_table([header, *rows])
     valid = summary.get("valid")
     if before := summary.get("valid_before"):
-        after = summary["valid"]
-        print("\nTraining text (optimistic)" if after["optimistic"] else "\nHeld-out text")
-        rows = [[title(key), before[key], after[key]] for key in before]
-        print_table([["", "before", "after"], *rows])
+        is_training = summary["valid"]["optimistic"] and "method" not in summary
+        print("\nTraining text (optimistic)" if is_training else "\nHeld-out text")
+        _print_change(before, summary["valid"])
     elif valid:
         caveat = " (optimistic: these rows also steered training, unlike a --test)"
         heading = "\nCross-validation" if "folds" in summary else "\nValidation"
         print(heading + caveat if valid.get("optimistic") else heading)
         print_metrics(valid, per_label="test" not in summary)
-    if test := summary.get("test"):
+    if before := summary.get("test_before") or summary.get("teacher", {}).get("test"):
+        print("\nTest")
+        _print_change(before, summary["test"], "teacher" in summary)
+    elif test := summary.get("test"):
         print("\nTest")
         print_metrics(test)
+
+
+def _print_change(
+    before: Mapping[str, Any], after: Mapping[str, Any], is_student: bool = False
+) -> None:
+    old, names = (
+        overall_scores(before),
+        ("teacher", "student") if is_student else ("before", "after"),
+    )
+    print_table([["", *names], *([k, old.get(k), v] for k, v in overall_scores(after).items())])
 
 
 def _print_candidates(summary: Mapping[str, Any]) -> None:

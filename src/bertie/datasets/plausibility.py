@@ -25,8 +25,17 @@ _PAIR_COLUMNS = (("anchor", "positive"), ("query", "positive"), ("query", "pos")
 _MARKUP = re.compile(r"""^[\[{]\s*["'{\[]|^\(["'][^)]*$|^[^\[{]*["'][\]}]+$|^\{.*:|\s__label__""")
 
 
+class EmbeddingPairsError(InputError):
+    """Holds the table, so that fine-tuning can go on with it without reading a pipe again."""
+
+    def __init__(self, message: str, table: Table | None = None) -> None:
+        super().__init__(message)
+        self.table = table
+
+
 def refuse_embedding_pairs(table: Table, settings: ReadSettings) -> None:
-    for first, second in _PAIR_COLUMNS:
+    alone = [("query", "passage"), ("query", "document")] if len(table.columns) == 2 else []
+    for first, second in (*_PAIR_COLUMNS, *alone):
         column = table.find(second)
         has_pairs = (
             table.find(first) is not None
@@ -36,10 +45,11 @@ def refuse_embedding_pairs(table: Table, settings: ReadSettings) -> None:
         has_label = table.find(*(name for names in LABEL_NAMES for name in names)) is not None
         names_another = any(column_key(str(c)) != second for c in as_list(settings.label))
         if has_pairs and not (has_label or names_another):
-            raise InputError(
+            raise EmbeddingPairsError(
                 f"{table.source} has the columns {first!r} and {second!r}: pairs for training an "
-                "embedding model, which bertie cannot do yet. They are not classes. If another "
-                "column holds labels, name it with --label."
+                "embedding model, with bertie finetune --task embed. They are not classes. If "
+                "another column holds labels, name it with --label.",
+                table,
             )
 
 

@@ -80,13 +80,15 @@ def read_for(
     settings: ReadSettings,
     remembered: Mapping[str, Any],
     conventions: Mapping[str, Any] | None = None,
+    partly: bool = False,
 ) -> Dataset:
     """Reads a labelled file for a model, by the columns and conventions of its training file."""
     recalled = {k: v for k, v in (conventions or {}).items() if getattr(settings, k, v) is None}
     settings = replace(settings, task=kind.name, **recalled)
     table = read_table(source, settings, True, _names(remembered))
     dataset = kind.read(table, _with_columns(settings, remembered, table), labelled=True)
-    dataset.require_labels()
+    if not partly:
+        dataset.require_labels()
     dataset.require_usable_rows(settings.skip_bad_rows)
     check_plausible(kind.name, dataset, is_named=True)
     _describe(dataset, len(dataset.records), kind)
@@ -121,6 +123,14 @@ class Unlabelled:
     @property
     def sample(self) -> list[Record]:
         return self._first.records
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [
+            name
+            for role in ("text", "text_pair")
+            for name in map(str, as_list(self._first.columns.get(role)))
+        ]
 
     def rows(self, problems: list[Problem] | None = None) -> Iterator[tuple[Record, list[Any]]]:
         """Each good row's record and cells."""

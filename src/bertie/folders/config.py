@@ -204,7 +204,7 @@ class EncoderConfig:
         return output.mixer == "transform" and self.mlm_transform and not self.uses_pooler(output)
 
     def takes_mean(self, output: Output) -> bool:
-        return output.mixer == "mean" or (output.mixer == "pooler" and self.pooling == "mean")
+        return output.mixer == "pooler" and self.pooling == "mean"
 
     def rows_read(self, output: Output, batch: Batch) -> tuple[Array, Array]:
         """The rows that go into a head, and where each sequence's start."""

@@ -1,6 +1,7 @@
 """Model folders in the Hugging Face layout, with our own settings under one `bertie` key."""
 
 import copy
+import hashlib
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,7 @@ from bertie.folders.hub import (
     POOLING_FILES,
     SCOPE_FILE,
     SENTENCE_FILES,
+    SMALL_FILES,
     TOKENIZER_FILES,
     WEIGHT_FILES,
     Location,
@@ -30,7 +32,7 @@ from bertie.folders.hub import (
 from bertie.folders.mean_layer import is_lifted, lifted, without_mean_layer
 from bertie.folders.names import POOLER, Names, Tensors
 from bertie.folders.tokenizer import Tokenizer
-from bertie.folders.weights import read_weights, write_weights
+from bertie.folders.weights import read_weights, weight_files, write_weights
 from bertie.notes import note
 
 FORMAT_VERSION = 1
@@ -113,6 +115,17 @@ class ModelFolder:
         self._require_unchanged()
         return self._location.fetch_weights() / ONNX_FILE
 
+    @cached_property
+    def digest(self) -> str:
+        """A SHA-256 over all the files that decide the model's answers."""
+        folder, total = self._location.fetch_weights(), hashlib.sha256()
+        weights = [folder / ONNX_FILE] if self.exported else weight_files(folder)
+        for path in sorted({*weights, *(p for name in SMALL_FILES for p in folder.glob(name))}):
+            with path.open("rb") as file:
+                total.update(hashlib.file_digest(file, "sha256").digest())
+        self._require_unchanged()
+        return total.hexdigest()
+
     @property
     def has_changed(self) -> bool:
         """Whether another model has been written to the folder since this one was opened."""
@@ -186,10 +199,34 @@ class ModelFolder:
         """The encoder that a probe was built on, without the probe. Any other model as it is."""
         if not self.has_mean_layer:
             return self
+        return self._as_bare(without_mean_layer(self.config), POOLER)
+
+    def first_layers(self, count: int) -> Self:
+        """The encoder's lowest layers, as a model of their own."""
+        whole = self.without_mean_layer()
+        config = whole.config
+        if count >= config.num_hidden_layers:
+            layers = counted(config.num_hidden_layers, "layer")
+            raise InputError(f"{self.name} has {layers}. Give --layers a lower number.")
+        if config.layer_groups * config.group_size > 1:
+            raise InputError(f"{self.name} runs its layers in groups. Use --student instead.")
+        local = tuple(number for number in config.local_layers if number < count)
+        part = whole._as_bare(replace(config, num_hidden_layers=count, local_layers=local))
+        part.name = f"the teacher's first {counted(count, 'layer')}"
+        return part
+
+    def with_config(self, config: EncoderConfig, has_mean_layer: bool) -> Self:
+        """For running a model that was trained from this one, before it has a folder."""
+        trained = copy.copy(self)
+        trained.config, trained.own = config, self.own | {"mean_layer": has_mean_layer}
+        return trained
+
+    def _as_bare(self, config: EncoderConfig, *left_out: str) -> Self:
+        """The same folder as an encoder with fewer layers, and no head."""
         bare = copy.copy(self)
-        bare.config = without_mean_layer(self.config)
-        bare.stored, bare.own = {}, {"embedder": self.is_embedder}
-        bare._left_out = (f"encoder.layers.{bare.config.distinct_layers}.", POOLER, "heads.")
+        bare.config, bare.stored, bare.own = config, {}, {"embedder": self.is_embedder}
+        dropped = range(config.distinct_layers, self.config.distinct_layers)
+        bare._left_out += (*left_out, "heads.", *(f"encoder.layers.{n}." for n in dropped))
         return bare
 
 

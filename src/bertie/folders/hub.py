@@ -42,10 +42,11 @@ TOKENIZER_FILES = (
 )
 SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
 POOLING_FILES = "*_Pooling/config.json"
+DENSE_FILES = "*_Dense/*"
 BPE_FILES = ("vocab.json", "merges.txt")  # read where there is no tokenizer.json, never written
 SMALL_FILES = (
     *("config.json", SCOPE_FILE, *TOKENIZER_FILES, *BPE_FILES),
-    *(*SENTENCE_FILES, POOLING_FILES),
+    *(*SENTENCE_FILES, POOLING_FILES, DENSE_FILES),
 )
 _SHARDS = {WEIGHT_FILES[1]: "model-*.safetensors", WEIGHT_FILES[3]: "pytorch_model-*.bin"}
 
@@ -112,7 +113,7 @@ class Location:
         if not (folder / "modules.json").exists():
             return self._cached("modules.json") is not None  # the cache knows that there is none
         modules = read_json(folder / "modules.json")
-        pooling = [m["path"] for m in modules if m["type"].endswith("Pooling")]
+        pooling = [m["path"] for m in modules if m["type"].endswith(("Pooling", "Dense"))]
         return all((folder / path / "config.json").exists() for path in pooling)
 
     def _record_absence(self, folder: Path, name: str) -> None:

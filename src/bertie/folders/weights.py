@@ -27,15 +27,8 @@ def read_weights(folder: Path, names: Names, mapped: bool = False) -> tuple[Tens
     """
     known: Tensors = {}
     unused = []
-    for path in (*_weight_files(folder), *folder.glob(SCOPE_FILE)):
-        try:
-            stored = (
-                _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path, mapped)
-            )
-        except Exception as error:  # a damaged file can fail in any way
-            cause = next(iter(str(error).splitlines()), type(error).__name__)
-            raise ModelError(f"{path} cannot be read ({cause}). Fetch it again.") from error
-        for name, tensor in stored.items():
+    for path in (*weight_files(folder), *folder.glob(SCOPE_FILE)):
+        for name, tensor in read_tensor_file(path, mapped).items():
             if names.ours(name):
                 if "float" not in tensor.dtype.name:
                     raise ModelError(f"{path} is quantised. Use the model's float weights.")
@@ -43,6 +36,14 @@ def read_weights(folder: Path, names: Names, mapped: bool = False) -> tuple[Tens
             elif not name.endswith(("position_ids", "token_type_ids")):  # mere counters
                 unused.append(name)
     return names.from_stored(known), unused
+
+
+def read_tensor_file(path: Path, mapped: bool = False) -> Tensors:
+    try:
+        return _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path, mapped)
+    except Exception as error:  # a damaged file can fail in any way
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        raise ModelError(f"{path} cannot be read ({cause}). Fetch it again.") from error
 
 
 def write_weights(folder: Path, names: Names, tensors: Mapping[str, Array]) -> None:
@@ -79,7 +80,7 @@ def check_tensors(
             )
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     for name in WEIGHT_FILES:
         path = folder / name
         if path.exists() and path.suffix == ".json":

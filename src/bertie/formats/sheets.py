@@ -5,10 +5,12 @@ import datetime
 import math
 import re
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from bertie.batch import within_budget
 from bertie.errors import InputError, counted
@@ -68,17 +70,27 @@ class Survey:
             raise _too_big_for_a_sheet()
 
 
-def write_rows(out: Path, names: list[str], rows: Cells, kinds: list[type], schema: Any) -> None:
-    """Writes the format that the suffix names. `schema` is Arrow's, for columns from Parquet."""
+def write_rows(
+    out: Path,
+    names: list[str],
+    rows: Cells,
+    kinds: list[type],
+    schema: Any,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Writes the format that the suffix names. `schema` is Arrow's, for columns from Parquet.
+
+    Only Parquet takes `metadata`, and columns of vectors.
+    """
     if out.suffix.lower() in JSON_SUFFIXES:
-        write_objects(out, (dict(zip(names, map(_finite, row), strict=True)) for row in rows))
+        write_objects(out, (dict(zip(names, map(finite, row), strict=True)) for row in rows))
         return
     with whole_file(out) as partial:
         match out.suffix.lower():
             case ".xlsx":
                 _write_workbook(partial, names, rows)
             case ".parquet":
-                _write_parquet(partial, names, rows, kinds, schema)
+                _write_parquet(partial, names, rows, kinds, schema, metadata)
             case suffix:
                 _write_delimited(partial, names, rows, "," if suffix == ".csv" else "\t")
 
@@ -158,7 +170,14 @@ def _is_sheet_time(value: Any) -> bool:
     return getattr(value, "tzinfo", None) is None and getattr(value, "year", 1900) >= 1900
 
 
-def _write_parquet(path: Path, names: list[str], rows: Cells, kinds: list[type], kept: Any) -> None:
+def _write_parquet(
+    path: Path,
+    names: list[str],
+    rows: Cells,
+    kinds: list[type],
+    kept: Any,
+    metadata: Mapping[str, str] | None,
+) -> None:
     import pyarrow
     from pyarrow import parquet
 
@@ -168,15 +187,20 @@ def _write_parquet(path: Path, names: list[str], rows: Cells, kinds: list[type],
         bool: pyarrow.bool_(),
         datetime.datetime: pyarrow.timestamp("us"),
         datetime.date: pyarrow.date32(),
+        np.ndarray: pyarrow.list_(pyarrow.float32()),
     }
     types = [known.get(kind) for kind in kinds]  # None for text, and for lists as JSON
     if kept is not None:
         types[: len(kept)] = kept.types
     schema = pyarrow.schema(
-        zip(names, (pyarrow.string() if t is None else t for t in types), strict=True)
+        zip(names, (pyarrow.string() if t is None else t for t in types), strict=True), metadata
     )
+
+    def size(row: Sequence[Any]) -> int:
+        return sum(cell.size if isinstance(cell, np.ndarray) else len(str(cell)) for cell in row)
+
     with parquet.ParquetWriter(path, schema) as writer:
-        for group in within_budget(rows, lambda row: len(str(row)), _ROW_GROUP_CHARACTERS):
+        for group in within_budget(rows, size, _ROW_GROUP_CHARACTERS):
             columns = [
                 [v if kind is not None or v is None else _as_text(v) for v in column]
                 for column, kind in zip(zip(*group, strict=True), types, strict=True)
@@ -213,6 +237,6 @@ def distinct_names(columns: list[str], added: list[str]) -> list[str]:
     return names
 
 
-def _finite(cell: Any) -> Any:
+def finite(cell: Any) -> Any:
     """JSON has no NaN."""
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell

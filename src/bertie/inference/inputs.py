@@ -20,6 +20,7 @@ class Listed:
         self.sample = records
         paired = any(record.pair is not None for record in records)
         self.table = OpenTable("the input", ["text", "text_pair"][: 1 + paired], list)
+        self.text_columns = self.table.columns
 
     def rows(self) -> Iterator[tuple[Record, list[Any]]]:
         return ((r, [r.text, r.pair][: len(self.table.columns)]) for r in self.sample)

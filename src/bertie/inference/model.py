@@ -6,10 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bertie.datasets.documents import read_documents
+from bertie.datasets.pair_files import is_beir, read_pairs
 from bertie.datasets.reading import read_for, read_texts
 from bertie.errors import InputError
 from bertie.folders.folder import ModelFolder, read_run
 from bertie.folders.names import POOLER
+from bertie.formats.sheets import TABLE_SUFFIXES
 from bertie.formats.sources import JSON_SUFFIXES, Source
 from bertie.formats.writing import check_destination
 from bertie.inference import vectors
@@ -24,21 +27,27 @@ from bertie.inference.model_tasks import (
     trained_task,
 )
 from bertie.inference.predictor import Predictor, score_all
+from bertie.inference.retrieval import Embedder, Reranker, bm25_scores, score_pairs
 from bertie.inference.runners import Runners
+from bertie.inference.search import search, write_hits
+from bertie.inference.stored_vectors import origin_of, write_origin
 from bertie.notes import note, warn
 from bertie.scoring.metrics import Metrics
 from bertie.scoring.scope import scope_scores
 from bertie.settings import (
     CorpusEvaluateSettings,
+    EmbeddingEvaluateSettings,
     EmbedSettings,
     EvaluateSettings,
     InferenceSettings,
     PathLike,
     PredictSettings,
     ReadSettings,
+    SearchSettings,
 )
 from bertie.tasks.base import Prediction, Task, TrainableTask
 from bertie.tasks.classify import Classify
+from bertie.tasks.embed import Embed
 from bertie.tasks.features import Features, split_at_separator
 from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pretrained import PRETRAINED_TASKS
@@ -104,6 +113,8 @@ class Model:
     def task(self) -> str | None:
         """None for a model that has not been fine-tuned."""
         self._stay_whole()
+        if self._folder.own.get("task") == Embed.name:
+            return Embed.name
         return None if self._trained is None else self._trained.name
 
     @property
@@ -158,18 +169,45 @@ class Model:
         given = Inputs(inputs, input, pair if context is None else context, choice)
         return self._job(given, settings, context is not None).predictions()
 
-    def evaluate(self, data: Source, *, out_of_scope: Source = None, **settings: Any) -> Metrics:
+    def evaluate(
+        self, data: Source, *, out_of_scope: Source = None, corpus: Source = None, **settings: Any
+    ) -> Metrics:
         """The task's metrics on a labelled file, list of dicts or data frame.
 
-        `out_of_scope` holds texts that fit no label. A model that is only pre-trained is scored on
-        a corpus.
+        `out_of_scope` holds texts that fit no label. An embedding model is scored on a BEIR folder
+        or on pairs, whose documents `corpus` may add to. A model that is only pre-trained is scored
+        on raw text.
         """
         self._stay_whole()
         if out_of_scope is not None and not isinstance(self._trained, Classify):
             raise InputError("--out-of-scope is for classifiers. Leave it out.")
+        if self._is_judged_as_embedder(data, settings.get("task")) or corpus is not None:
+            options = EmbeddingEvaluateSettings.of(self._merged(settings))
+            return self._evaluate_on_pairs(data, corpus, options)
         if self._trained is None:
             return self._evaluate_on_corpus(data, CorpusEvaluateSettings.of(self._merged(settings)))
-        options = EvaluateSettings.of(self._merged(settings))
+        return self._evaluate_task(data, out_of_scope, EvaluateSettings.of(self._merged(settings)))
+
+    def _is_judged_as_embedder(self, data: Source, task: str | None) -> bool:
+        if task is not None or is_beir(data):
+            return task in (None, Embed.name)
+        is_embedder = self._trained is None and self._folder.is_embedder
+        return is_embedder and "pretraining" not in self._folder.own
+
+    def _evaluate_on_pairs(
+        self, data: Source, corpus: Source, options: EmbeddingEvaluateSettings
+    ) -> Metrics:
+        own = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
+        documents = [] if corpus is None else list(read_documents(corpus, own))
+        pairs = read_pairs(data, options, options.split or "test,dev", corpus=documents)
+        reranker = None if options.rerank is None else Reranker(options.rerank, options)
+        embedder = Embedder.of(self._folder, self._runners, options)
+        scores = score_pairs(embedder, pairs, reranker, options.rerank_depth)
+        return scores | (bm25_scores(pairs) if options.baseline else {})
+
+    def _evaluate_task(
+        self, data: Source, out_of_scope: Source, options: EvaluateSettings
+    ) -> Metrics:
         task = apply_settings(self._trained_for(options), options, self._folder)
         dataset = read_for(
             type(task), data, options, self._columns, reading_conventions(self._folder, task)
@@ -199,7 +237,8 @@ class Model:
     ) -> Any:
         """A vector for one input and a matrix for many; for tokens or words, a matrix for each.
 
-        With `details`, dicts that also hold the flags and the tokens.
+        With `details`, dicts that also hold the flags and the tokens. To a Parquet `out`, the
+        vectors are streamed beside the input's columns, and nothing is returned.
         """
         self._stay_whole()
         options = EmbedSettings.of(self._merged(settings))
@@ -208,20 +247,67 @@ class Model:
         if out is not None:
             suffixes = JSON_SUFFIXES if original else vectors.EMBEDDING_SUFFIXES
             check_destination(Path(out).expanduser(), suffixes, given.source)
-        records = [r for r, _ in given.open(type(task), options, self._columns).checked_rows()]
+        source = given.open(type(task), options, self._columns)
+        if out is not None and Path(out).suffix.lower() == ".parquet":
+            if isinstance(task, Features):
+                raise InputError(
+                    "Parquet takes one vector a text. Give --out a .npy or .jsonl name."
+                )
+            origin = origin_of(self._folder, task)
+            return vectors.write_table(
+                Path(out).expanduser(), source, lambda: self._predictor(task, options), origin
+            )
+        rows = list(source.checked_rows())
+        records = [record for record, _ in rows]
         if original:
             records = [split_at_separator(record) for record in records]
         answers: Any = list(self._predictor(task, options).predict(records))
         if original and isinstance(task, Features):
             answers = [task.as_original(index, answer) for index, answer in enumerate(answers)]
         if out is not None:
-            vectors.write_embeddings(Path(out).expanduser(), answers, width)
+            path = Path(out).expanduser()
+            if isinstance(task, Features):
+                vectors.write_embeddings(path, answers, width)
+            else:
+                vectors.write_embeddings(path, vectors.beside(source, rows, answers), width)
+                write_origin(path, origin_of(self._folder, task) | {"text": source.text_columns})
         if not (details or original):
             pooled = not isinstance(task, Features)
             answers = (
                 vectors.stacked(answers, width) if pooled else [a["embedding"] for a in answers]
             )
         return answers[0] if given.is_single else answers
+
+    def search(
+        self,
+        queries: Any = None,
+        *,
+        corpus: Source,
+        input: Source = None,
+        out: PathLike | None = None,
+        **settings: Any,
+    ) -> Any:
+        """The nearest documents of `corpus`: `{query, hits}` for one query, and a list for many.
+
+        `corpus` is texts, a folder of documents, or the vectors that `embed` wrote. With
+        `duplicates` there are no queries, and each row lists the later rows that are like it.
+        """
+        self._stay_whole()
+        options = SearchSettings.of(self._merged(settings))
+        if options.duplicates and not (
+            queries is None and input is None and options.rerank is None
+        ):
+            raise InputError(
+                "--duplicates compares the rows of --corpus. Leave out queries and --rerank."
+            )
+        if out is not None:
+            for source in (corpus, input):
+                check_destination(Path(out).expanduser(), (*JSON_SUFFIXES, *TABLE_SUFFIXES), source)
+        given = None if options.duplicates else Inputs(queries, input)
+        results = search(self._folder, self._runners, given, corpus, options)
+        if out is not None:
+            write_hits(Path(out).expanduser(), results)
+        return results[0] if given and given.is_single else results
 
     def _job(
         self, given: Inputs, settings: Mapping[str, Any], asks: bool, out: PathLike | None = None

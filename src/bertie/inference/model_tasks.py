@@ -29,6 +29,7 @@ _OVERRIDES = (
     "top_k",
     "pooling",
     "normalize",
+    "dimensions",
     "always_answer",
     "no_answer_threshold",
     "max_answer_length",
@@ -42,6 +43,8 @@ _OVERRIDES = (
 def trained_task(folder: ModelFolder) -> TrainableTask | None:
     """None for a model that has not been fine-tuned."""
     name = folder.own.get("task")
+    if name == Embed.name:
+        name = None
     if name and name not in TASKS:
         raise ModelError(f"{folder.name} is for the task {name!r}. Upgrade bertie to run it.")
     if name and _is_still(TASKS[name], folder):
@@ -115,6 +118,9 @@ def embedding_task(folder: ModelFolder, options: EmbedSettings) -> Embed:
     )
     if (folder.path / "modules.json").exists():
         task = task.as_sentence_model(folder.path, folder.name, original or bool(options.pooling))
+    if options.dimensions and options.dimensions > (width := task.width(folder.config)):
+        raise InputError(f"The model's vectors have {width} dimensions. Lower --dimensions.")
+    task = task.with_side_prompts(options.query_prompt, options.document_prompt)
     if options.prompt_name is not None:
         task = task.with_prompt(options.prompt_name)
     return apply_settings(task, options, folder)

@@ -23,9 +23,9 @@ Outputs = tuple[Output, ...]
 class Runners:
     """Threads may share it."""
 
-    def __init__(self, folder: ModelFolder) -> None:
-        self._folder = folder
-        self._tensors: Tensors | None = None
+    def __init__(self, folder: ModelFolder, tensors: Tensors | None = None) -> None:
+        """`tensors` stand in for the folder's own."""
+        self._folder, self._tensors = folder, tensors
         self._built: dict[Hashable, Runner] = {}
         self._lock = threading.RLock()
 

@@ -1,23 +1,44 @@
 """Writing what `embed` gives, in the form that `--out` asks for."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
+from itertools import tee
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bertie.batch import offsets_of
+from bertie.datasets.reading import Unlabelled
 from bertie.errors import counted
 from bertie.formats import writing
+from bertie.formats.sheets import Survey, distinct_names, finite, write_rows
 from bertie.formats.sources import JSON_SUFFIXES
+from bertie.inference.inputs import Listed
+from bertie.inference.predictor import Predictor
+from bertie.inference.stored_vectors import COLUMN
 from bertie.notes import note
+from bertie.tables.records import Record
 from bertie.tasks.base import Prediction
 
-EMBEDDING_SUFFIXES = (*JSON_SUFFIXES, ".npy")
+EMBEDDING_SUFFIXES = (*JSON_SUFFIXES, ".npy", ".parquet")
 
 
 def stacked(results: Sequence[Prediction], width: int) -> Any:
     return np.vstack([np.zeros((0, width), np.float32), *(r["embedding"] for r in results)])
+
+
+def beside(
+    source: Unlabelled | Listed,
+    rows: Sequence[tuple[Record, list[Any]]],
+    results: Sequence[Prediction],
+) -> list[Prediction]:
+    """Each result after the columns of its row."""
+    names = distinct_names(source.table.columns, [])
+    return [
+        dict(zip(names, map(finite, cells), strict=True)) | result
+        for (_, cells), result in zip(rows, results, strict=True)
+    ]
 
 
 def write_embeddings(out: Path, results: Sequence[Prediction], width: int) -> None:
@@ -35,3 +56,25 @@ def write_embeddings(out: Path, results: Sequence[Prediction], width: int) -> No
             ]
             writing.write_objects(out.with_suffix(".rows.jsonl"), index)
     note(f"Wrote the vectors of {counted(len(results), 'text')} to {out}.")
+
+
+def write_table(
+    out: Path,
+    source: Unlabelled | Listed,
+    predictor_for: Callable[[], Predictor],
+    origin: dict[str, Any],
+) -> None:
+    """Every input column and each row's vector, streamed to Parquet. All rows are checked first."""
+    table, survey = source.table, Survey(len(source.table.columns))
+    for _, cells in source.checked_rows():
+        survey.add(cells)
+    names = distinct_names(table.columns, [COLUMN, "truncated"])
+    for_records, for_cells = tee(source.rows())
+    answers = predictor_for().predict((record for record, _ in for_records), survey.rows)
+    rows = (
+        [*cells, answer["embedding"], "truncated" in answer]
+        for answer, (_, cells) in zip(answers, for_cells, strict=True)
+    )
+    metadata = {"bertie": json.dumps(origin | {"column": names[-2], "text": source.text_columns})}
+    write_rows(out, names, rows, [*survey.kinds(), np.ndarray, bool], table.schema, metadata)
+    note(f"Wrote the vectors of {counted(survey.rows, 'text')} to {out}.")

@@ -65,12 +65,14 @@ def token_budget(
     device: torch.device,
     checkpointing: bool = False,
     selected_share: float = 0,
+    splits_cost: bool = False,
 ) -> int:
     """The most tokens in one pass. It bounds memory, and changes no gradient.
 
-    `selected_share` of the tokens are scored against the whole vocabulary.
+    `selected_share` of the tokens are scored against the whole vocabulary. If `splits_cost`, a step
+    in several passes is run twice, so a pass may take more memory.
     """
-    room, most = _CPU_ACTIVATIONS, 4096
+    room, most = (3 * _CPU_ACTIVATIONS, 16384) if splits_cost else (_CPU_ACTIVATIONS, 4096)
     if device.type == "cuda":
         # Weights, gradients and Adam's two averages come first. Half of the rest is a margin.
         state = 16 * (config.dense_weights + config.vocab_size * config.embedding_width)

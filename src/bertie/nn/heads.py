@@ -29,6 +29,10 @@ class Head(nn.Module):
         elif output.has_bilstm:
             self.mixer = BiLstm(width, config)
             width = 2 * self.mixer.hidden_size
+        self.dense = nn.ModuleList()
+        for size, has_bias, _ in output.dense:
+            self.dense.append(Dense(width, size, has_bias))
+            width = size
         self.projection: nn.Linear | TiedProjection | None = None
         if output.size and output.mixer == "transform" and config.tie_word_embeddings:
             self.projection = TiedProjection(output.size)
@@ -51,8 +55,10 @@ class Head(nn.Module):
         elif len(layers) > 1:
             x = torch.cat(layers, 1) if output.combine == "join" else torch.stack(layers).sum(0)
 
-        if encoder.config.takes_mean(output):
+        if output.mixer == "mean" or encoder.config.takes_mean(output):
             x = sequence_means(x, row_offsets)
+        elif output.mixer == "max":
+            x = torch.stack([own.amax(0) for own in x.split(np.diff(row_offsets).tolist())])
         if encoder.config.uses_pooler(output):
             is_learning = self.training and encoder.pooler.weight.requires_grad
             x = encoder.pool(dropout(x, self.rate_before * is_learning))
@@ -61,6 +67,8 @@ class Head(nn.Module):
             x = x if output.mixer == "bilstm" else self.mixer.final_states(x, row_offsets)
         elif self.mixer is not None:
             x = self.mixer(x)
+        for layer, (_, _, name) in zip(self.dense, output.dense, strict=True):
+            x = activation(name)(layer(x))
 
         x = dropout(x, self.rate * self.training)
         if isinstance(self.projection, TiedProjection):

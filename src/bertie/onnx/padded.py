@@ -7,6 +7,7 @@ import numpy as np
 from bertie.batch import Array, Batch
 from bertie.folders.config import EncoderConfig
 from bertie.folders.families import BERT
+from bertie.folders.sentence import DenseModule
 from bertie.onnx.graph import Graph
 from bertie.onnx.layout import Layout, Side
 from bertie.onnx.network import NetworkWriter
@@ -37,6 +38,7 @@ def write_padded(
     pooling: str = "",
     normalize: bool = False,
     dimensions: int | None = None,
+    dense: Sequence[DenseModule] = (),
 ) -> None:
     """Only pooled outputs come several at once. With `pooling`, there is a `sentence_embedding`."""
     output, config = outputs[0], writer.config
@@ -85,6 +87,14 @@ def write_padded(
     op.output(names[0], values, "batch", "length", size)
     if pooling:
         vectors = _pooled(op, values, real, pooling)
+        for module in dense:
+            vectors, size = (
+                op("Gemm", vectors, module.weight, module.bias, transB=1),
+                len(module.weight),
+            )
+            vectors = (
+                vectors if module.activation == "linear" else op(module.activation.title(), vectors)
+            )
         vectors = op("LpNormalization", vectors, axis=1) if normalize else vectors
         if dimensions and dimensions < size:
             vectors, size = op("Slice", vectors, [0], [dimensions], [1]), dimensions

@@ -16,7 +16,7 @@ from bertie.progress import duration
 from bertie.reports import tables
 from bertie.reports.facts import RunFacts
 from bertie.scoring.calibration import reliability
-from bertie.scoring.wording import candidate_table, label_scores, title
+from bertie.scoring.wording import candidate_table, label_scores, student_table, title
 
 
 def write_report(folder: Path, facts: RunFacts) -> None:
@@ -33,7 +33,10 @@ def write_report(folder: Path, facts: RunFacts) -> None:
         figures["Validation"] = plots.curve(points, title(name), kept, levels)
 
     extras: dict[str, Any] = {}
-    if len(facts.summary.get("candidates", ())) > 1:
+    if students := facts.summary.get("students"):
+        extras["students"] = student_table(facts.summary)
+        extras["speeds"] = plots.score_against_speed(title(facts.summary["metric"]), students)
+    elif len(facts.summary.get("candidates", ())) > 1:
         extras["candidates"] = candidate_table(facts.summary)
     if curve := facts.summary.get("learning_curve"):
         sizes = [(point["rows"], point["score"]) for point in curve]

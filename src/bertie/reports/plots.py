@@ -93,6 +93,19 @@ def scatter(gold: Sequence[float], predicted: Sequence[float]) -> str:
         return plot.url()
 
 
+def score_against_speed(name: str, models: Sequence[Mapping[str, Any]]) -> str:
+    """Each model in fp32, joined to itself in int8."""
+    with _plot("rows a second (● fp32, ▲ int8)", name) as plot:
+        for model in models:
+            prefixes = [prefix for prefix in ("", "int8_") if f"{prefix}score" in model]
+            x, y = ([model[p + key] for p in prefixes] for key in ("rows_per_second", "score"))
+            (line,) = plot.axes.plot(x, y, marker="o", markevery=[0], label=f" {model['model']}")
+            plot.axes.plot(x[1:], y[1:], marker="^", color=line.get_color())
+        plot.axes.set_xscale("log")
+        plot.axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(0, -0.2))
+        return plot.url(fitted=True)
+
+
 def intervals(name: str, arms: Mapping[str, tuple[Sequence[float], float | None]]) -> str:
     """Each arm's mean and its margin, beside the values that they come from."""
     with _plot(name, "", (4.6, 0.6 + 0.35 * len(arms))) as plot:

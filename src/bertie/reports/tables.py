@@ -15,6 +15,7 @@ from bertie.tasks.base import Mistake
 _PART_TITLES = {
     "valid_before": "before",
     "valid": "validation",
+    "test_before": "test, before",
     "test": "test",
     "training": "training rows",
 }

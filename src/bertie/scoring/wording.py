@@ -35,6 +35,14 @@ _TITLES = {
     "mask_loss": "loss on [MASK]",
     "unigram_loss": "loss of word frequencies alone",
     "lr": "peak learning rate",
+    "ndcg@10": "nDCG@10",
+    "ndcg@10_low": "95% interval of nDCG@10",
+    "mrr@10": "MRR@10",
+    "bm25_ndcg@10": "nDCG@10 of BM25, a word search",
+    "bm25_mrr@10": "MRR@10 of BM25",
+    "bm25_recall@100": "recall@100 of BM25",
+    "first_stage_ndcg@10": "nDCG@10 before re-ranking",
+    "agreement": "agreement with the original",
 }
 _PREFIXES = {"mlm": "masked-LM", "lm": "next-token", "nsp": "next-sentence", "sop": "order"}
 PER_LABEL = {"precision": "precision", "recall": "recall", "f1": "F1", "support": "rows"}
@@ -50,10 +58,11 @@ def overall_scores(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """The scores over all labels, by their titles, with the accuracy beside its baselines."""
     scores = {key: value for key, value in metrics.items() if "/" not in key}
     scores.pop("optimistic", None)
-    if "accuracy_low" in scores:
-        scores["accuracy_low"] = (
-            f"{scores['accuracy_low']:.3f} to {scores.pop('accuracy_high'):.3f}"
-        )
+    for name in ("accuracy", "ndcg@10"):
+        if f"{name}_low" in scores:
+            scores[f"{name}_low"] = (
+                f"{scores[f'{name}_low']:.3f} to {scores.pop(f'{name}_high'):.3f}"
+            )
     first = ("examples", "accuracy", "accuracy_low", "majority_accuracy", "tfidf_accuracy")
     return {title(key): scores[key] for key in (*first, *scores) if key in scores}
 
@@ -75,3 +84,17 @@ def candidate_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[An
         outcome = "kept" if candidate["method"] == summary["method"] else ""
         rows.append([name, *figures, candidate.get("probe_score"), outcome])
     return ["tried", "time", "held-out rows", title(metric), "the probe on those rows", ""], rows
+
+
+def student_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]:
+    """The titles and rows of a table of a teacher and its students."""
+    rows = []
+    for own in summary["students"]:
+        int8 = (
+            [own["int8_score"], round(own["int8_rows_per_second"])]
+            if "int8_score" in own
+            else [None] * 2
+        )
+        outcome = "kept" if own is summary["students"][-1] else ""
+        rows.append([own["model"], own["score"], round(own["rows_per_second"]), *int8, outcome])
+    return ["model", title(summary["metric"]), "rows/s", "in int8", "rows/s", ""], rows

@@ -77,6 +77,12 @@ class Settings:
                 raise InputError(f"There is no setting {name!r}{where}. {suggestion(name, known)}")
         return cls(**(stored | given))
 
+    @classmethod
+    def shared_with(cls, other: "Settings", *names: str, **changes: Any) -> Self:
+        """These settings, with `other`'s values for the same fields, apart from `names`."""
+        common = {f.name for f in fields(cls)} & {f.name for f in fields(other)} - set(names)
+        return cls.of({name: getattr(other, name) for name in common} | changes)
+
 
 def flag(name: str) -> str:
     """The command line's spelling of a setting's name."""

@@ -29,7 +29,7 @@ LAYERS_HELP = "The layers to read, as in --layers=-1,-2. 0 is the embeddings."
 class ReadSettings(Settings):
     heading = "Reading a file (inferred where it leaves no doubt)"
     task: str | None = option(
-        "classify, multilabel, regress, tag, qa or choice; or fill-mask or next-sentence."
+        "classify, multilabel, regress, tag, qa, choice or embed; or fill-mask or next-sentence."
     )
     text: Columns | None = option("The text's column: a name or number. Repeat it to join columns.")
     text_pair: Column | None = option("The second text's column.")
@@ -135,7 +135,39 @@ class CheckSettings(HubSettings, ReadSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedSettings(InferenceSettings, ReadSettings):
+class PromptSettings(Settings):
+    heading = "Embedding models"
+    query_prompt: str | None = option("What goes before each query.", shown="TEXT")
+    document_prompt: str | None = option("What goes before each document.", shown="TEXT")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VectorSettings(PromptSettings):
+    dimensions: int | None = option("Keep only the first so many of each vector.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankingSettings(VectorSettings):
+    rerank: str | Path | None = option("A cross-encoder that orders the best hits.", shown="MODEL")
+    rerank_depth: int = setting("How many hits the cross-encoder reads.", 100, ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings(RankingSettings, InferenceSettings, ReadSettings):
+    heading = "Options"
+    top_k: int = option("How many hits to list.", 10, ge=1)
+    duplicates: bool = option("List the near-duplicates within --corpus.", False)
+    min_score: float | None = option("Leave out lower hits. For --duplicates, 0.9 by default.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingEvaluateSettings(RankingSettings, InferenceSettings, ReadSettings):
+    split: str | None = option("Which of a BEIR folder's qrels to score. By default, test.")
+    baseline: bool = setting("Whether to score BM25 too.", True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbedSettings(VectorSettings, InferenceSettings, ReadSettings):
     heading = "The vectors"
     pooling: Pooling | None = option("One vector a text, a token (none) or a word.")
     layers: list[int] | None = option(LAYERS_HELP)

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from bertie.errors import InputError
 from bertie.settings.base import option, setting
 from bertie.settings.running import (
     LAYERS_HELP,
     MODEL_HELP,
     DecodingSettings,
     OutputSettings,
+    PromptSettings,
     ReadSettings,
     RunSettings,
 )
@@ -47,7 +49,14 @@ class TrainSettings(RunSettings, OutputSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(DecodingSettings, TrainSettings, ReadSettings):
+class PairSettings(PromptSettings):
+    hard_negatives: int | None = option("Mine so many wrong documents for each query.", ge=0, le=16)
+    matryoshka: list[int] | None = option("Shorter widths at which the vectors must work too.")
+    most_pairs: int | None = setting("The most pairs to make from texts without labels.", ge=8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneSettings(PairSettings, DecodingSettings, TrainSettings, ReadSettings):
     heading = "Fine-tuning"
     model: str | Path | list[str | Path] | None = option(  # type: ignore[assignment]
         f"{MODEL_HELP} Repeat it to probe each, and go on with the best.", shown="MODEL"
@@ -80,6 +89,25 @@ class FinetuneSettings(DecodingSettings, TrainSettings, ReadSettings):
     @property
     def models(self) -> list[str | Path]:
         return self.model if isinstance(self.model, list) else [self.model] if self.model else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillSettings(TrainSettings, ReadSettings):
+    heading = "The student"
+    student: str | Path | None = option(MODEL_HELP, shown="MODEL")
+    layers: int | None = option("Make the student from the teacher's first N layers.", ge=1)
+    max_loss: float = option(
+        "How much of the teacher's score a student may lose.", 0.01, ge=0, le=1
+    )
+    variations: int | None = setting("How many changed copies of the texts to add.", ge=0)
+    valid_share: float | None = setting("The share of rows to hold out.", gt=0, le=0.5)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.student and self.layers:
+            raise InputError("--student and --layers each name a student. Leave one out.")
+        if self.model:
+            raise InputError("The model that learns is the --student. Leave out model.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from bertie.errors import InputError
 from bertie.folders.config import EncoderConfig
 from bertie.outputs import Output
 from bertie.scoring.metrics import Metrics
+from bertie.scoring.retrieval import correlations
 from bertie.settings import FinetuneSettings
 from bertie.tables.columns import TextColumns
 from bertie.tables.numbers import decimal_mark, parse_number
@@ -73,16 +74,10 @@ class Regress(PooledTask):
         return parse_number(answer)
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
-        from scipy import stats
-
         gold = np.array([record.label for record in records])
         guessed = np.array([prediction["value"] for prediction in predictions], dtype=np.float64)
-        # A constant has no correlation, and is given 0.
-        varies = np.ptp(gold) > 0 and np.ptp(guessed) > 0
         squared_error = float(np.mean((gold - guessed) ** 2))
-        return {
-            "pearson": float(np.corrcoef(gold, guessed)[0, 1]) if varies else 0.0,
-            "spearman": float(stats.spearmanr(gold, guessed).statistic) if varies else 0.0,
+        return correlations(gold, guessed) | {
             "rmse": squared_error**0.5,
             "mae": float(np.mean(np.abs(gold - guessed))),
             "r2": 1 - squared_error / float(gold.var()) if np.ptp(gold) else 0.0,

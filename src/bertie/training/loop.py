@@ -17,6 +17,7 @@ from bertie.nn.device import free_cached_memory, is_out_of_memory, seeded
 from bertie.nn.network import Network
 from bertie.nn.precision import autocast
 from bertie.notes import note
+from bertie.training.contrastive import accumulate_compared
 from bertie.training.group import ALONE, Group
 from bertie.training.losses import summed_loss
 from bertie.training.monitor import Monitor
@@ -54,8 +55,9 @@ class Step:
     """One process's examples for an optimiser step, packed before their turn comes."""
 
     def __init__(self, examples: Sequence[Example], budget: int) -> None:
-        self.examples = examples
-        self.batches = [Batch.of_examples(part) for part in micro_batches(examples, budget)]
+        parts = micro_batches(examples, budget)
+        self.examples = [example for part in parts for example in part]
+        self.batches = [Batch.of_examples(part) for part in parts]
 
     @property
     def can_shrink(self) -> bool:
@@ -250,6 +252,9 @@ def accumulate(
     """
     network, batches = getattr(model, "module", model), step.batches
     outputs, device = network.outputs, network.device
+    if outputs[0].compares_examples:
+        arguments = (on_tokens, group, precision, loss_scale)
+        return accumulate_compared(model, batches, step.examples, *arguments)
     totals = group.sum([sum(float(b.weights[o.name].sum()) for b in batches) for o in outputs])
     step_loss = torch.zeros((), device=device)
     for batch in batches:

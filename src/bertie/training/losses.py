@@ -15,7 +15,7 @@ from bertie.outputs import Output
 def summed_loss(output: Output, values: Tensor, batch: Batch) -> Tensor:
     targets = to_device(batch.targets[output.name], values.device)
     weights = to_device(batch.weights[output.name], values.device)
-    values = values.float()
+    values = values.float() if output.temperature == 1 else values.float() / output.temperature
     match output.loss:
         case "softmax" if output.mixer == "transform" and values.is_cpu:
             losses = VocabularyLoss.apply(values, targets)
@@ -26,19 +26,27 @@ def summed_loss(output: Output, values: Tensor, batch: Batch) -> Tensor:
             losses = each.mean(1)
         case "squared":
             losses = ((values - targets) / output.scale).square().mean(1)
+        case "cosine":
+            losses = 1 - functional.cosine_similarity(values, targets)
         case "group":
             losses = _group_softmax(values, targets, batch.groups[output.name])
-        case None:
-            raise AssertionError(f"{output.name} has no loss")
-    return losses @ weights
+        case _:
+            raise AssertionError(f"{output.name} has no loss for each example alone")
+    return losses @ weights * output.share
 
 
 def _group_softmax(values: Tensor, targets: Tensor, offsets: Array) -> Tensor:
-    """For each column, a softmax over each group's rows; then the mean over the columns."""
+    """For each column, a softmax over each group's rows; then the mean over the columns.
+
+    The targets are each group's right rows, or else a probability for every row.
+    """
     rows = offsets[:-1, None] + np.arange(np.diff(offsets).max())  # [groups, widest]
     outside = to_device(rows >= offsets[1:, None], values.device)
-    grid = values[to_device(rows.clip(max=len(values) - 1), values.device)]
-    grid = grid.masked_fill(outside[..., None], -torch.inf)  # [groups, widest, columns]
+    cells = to_device(rows.clip(max=len(values) - 1), values.device)
+    grid = values[cells].masked_fill(outside[..., None], -torch.inf)  # [groups, widest, columns]
+    if targets.is_floating_point():
+        surprise = -grid.log_softmax(1).masked_fill(outside[..., None], 0)
+        return (surprise * targets[cells]).sum(1).mean(1)
     return functional.cross_entropy(grid, targets, reduction="none").mean(1)
 
 

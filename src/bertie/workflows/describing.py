@@ -55,6 +55,24 @@ def describe_finetuning(
     _write(run, options, facts)
 
 
+def describe_embedder(
+    run: Run, options: TrainSettings, folder: ModelFolder, summary: Mapping[str, Any], data: str
+) -> None:
+    part = next((name for name in ("test", "valid") if name in summary), "")
+    metrics = summary.get(part, {})
+    facts = replace(
+        _facts(run, options, folder, summary, {}),
+        task="embed",
+        metric=next(
+            (name for name in ("ndcg@10", "spearman") if name in metrics), summary["metric"]
+        ),
+        data=data,
+        part=part,
+        metrics=metrics,
+    )
+    _write(run, options, facts)
+
+
 def describe_pretraining(
     run: Run,
     options: PretrainSettings,

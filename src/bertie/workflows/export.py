@@ -2,11 +2,8 @@
 
 import shutil
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from bertie.datasets.reading import Unlabelled, read_for
 from bertie.errors import BadRowsError, ExportError, InputError, ModelError
@@ -25,9 +22,10 @@ from bertie.inference.model_tasks import (
 from bertie.inference.predictor import score_all
 from bertie.inference.runners import Runners
 from bertie.notes import note
+from bertie.scoring.agreement import agreement
 from bertie.settings import EmbedSettings, ExportSettings, InferenceSettings, PathLike
 from bertie.tables.records import Record
-from bertie.tasks.base import Prediction, Task, TrainableTask
+from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.pretrained import PRETRAINED_TASKS
 
@@ -71,13 +69,18 @@ def export(
     write_padded(
         writer,
         outputs,
-        *((task.pooling, task.normalize, task.dimensions) if isinstance(task, Embed) else ()),
+        *(
+            (task.pooling, task.normalize, task.dimensions, task.dense)
+            if isinstance(task, Embed)
+            else ()
+        ),
     )
     facts = {
         "task": task.name,
         "int8": options.int8,
         "output": output.name,
         "layers": output.layers,
+        "source": folder.digest,
     }
     with locked(out), staged_model(out) as staging:
         size = (staging / ONNX_FILE).write_bytes(
@@ -160,30 +163,6 @@ def _compared(
         report[f"{prefix}rows_per_second"] = len(records) / (time.perf_counter() - started)
         if metric and isinstance(task, TrainableTask):
             report[prefix + metric] = score_all(task, records, answers[-1])[metric]
-    report["agreement"] = _agreement(answers[0], answers[1])
+    report["agreement"] = agreement(answers[0], answers[1])
     lost = report[f"fp32_{metric}"] - report[metric] if metric else 1 - report["agreement"]
     return report | {"loss": lost}
-
-
-def _agreement(first: Sequence[Prediction], second: Sequence[Prediction]) -> float:
-    """The share of equal answers. For vectors, the mean cosine; for numbers, 1 - the mean gap."""
-    for key in {"embedding", "value", "is_next"} & first[0].keys():
-        a, b = (np.array([row[key] for row in rows], np.float64) for rows in (first, second))
-        if a.ndim == 1:
-            return float(1 - np.abs(a - b).mean() / max(np.ptp(a), 1))
-        return float(
-            np.mean((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
-        )
-    return float(np.mean([_answer(a) == _answer(b) for a, b in zip(first, second, strict=True)]))
-
-
-def _answer(prediction: Prediction) -> Any:
-    return (
-        [prediction.get(key) for key in ("label", "choice", "answer")],
-        set(prediction.get("labels", ())),
-        [
-            (entity["start"], entity["end"], entity["label"])
-            for entity in prediction.get("entities", ())
-        ],
-        [candidates[0]["token"] for candidates in prediction.get("masks", ()) if candidates],
-    )

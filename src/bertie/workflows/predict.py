@@ -29,6 +29,11 @@ def embed(model: Model | PathLike, inputs: Any = None, **settings: Any) -> Any:
     return _loaded(model, settings).embed(inputs, **settings)
 
 
+def search(model: Model | PathLike, queries: Any = None, **settings: Any) -> Any:
+    """See `Model.search`."""
+    return _loaded(model, settings).search(queries, **settings)
+
+
 def _loaded(model: Model | PathLike, settings: Mapping[str, Any]) -> Model:
     if isinstance(model, Model):
         return model

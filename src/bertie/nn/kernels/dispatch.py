@@ -45,9 +45,10 @@ def attention(
     # FlashAttention's causal mask takes the queries to be a sequence's last tokens.
     if grid.kernel is not None and (queries is grid.keys or not grid.causal):
         return grid.kernel(query, key, value, grid, queries, rate)
-    needs_gradient = query.requires_grad or key.requires_grad or value.requires_grad
+    # With dropout, a pass without gradients must draw the masks that one with them would.
+    is_training = rate or query.requires_grad or key.requires_grad or value.requires_grad
     is_long = grid.keys.longest > _LONGEST_SAVED and not rate  # torch then saves no scores
-    if needs_gradient and query.is_cpu and not (torch.is_autocast_enabled("cpu") or is_long):
+    if is_training and query.is_cpu and not (torch.is_autocast_enabled("cpu") or is_long):
         return CpuTrainingAttention.apply(query, key, value, grid, queries, rate, *queries.biases)
     return portable_attention(query, key, value, grid, queries, rate)
 

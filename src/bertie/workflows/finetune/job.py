@@ -1,6 +1,6 @@
 """From the user's files and settings to a `Job`: read, checked, split and encoded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -56,11 +56,11 @@ class Job:
     conventions: Mapping[str, Any]
     items: list[Encoded]  # the training file's rows, then those of any validation file
     training: Array  # the indices of the former
-    folds: list[Fold]
-    tested: list[Record]
-    unlabelled: list[Record]
-    descriptions: list[Record]
-    out_of_scope: list[Record]
+    folds: Sequence[Fold] = ()
+    tested: Sequence[Record] = ()
+    unlabelled: Sequence[Record] = ()
+    descriptions: Sequence[Record] = ()
+    out_of_scope: Sequence[Record] = ()
 
     def rows(self, indices: Array) -> list[Encoded]:
         return [self.items[index] for index in indices]
@@ -73,10 +73,10 @@ class Job:
     def records(self, indices: Array) -> list[Record]:
         return [self.items[index].record for index in indices]
 
-    def folds_of(self, held_rows: int) -> list[Fold]:
+    def folds_of(self, held_rows: int) -> Sequence[Fold]:
         """The first folds, which hold out so many rows: cross-validation may have stopped early."""
         totals = np.cumsum([len(fold.held) for fold in self.folds])
-        return self.folds[: np.searchsorted(totals, held_rows) + 1]
+        return self.folds[: int(np.searchsorted(totals, held_rows)) + 1]
 
     @property
     def fine_tuned_rows(self) -> Array:

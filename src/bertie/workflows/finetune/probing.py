@@ -68,7 +68,8 @@ class Probing:
 
     def learning_curve(self, held: HeldOut) -> list[dict[str, float]]:
         """The held-out score after learning from a quarter, a half and all of the rows."""
-        job, plain, points = self._job, replace(self.probe, unlabelled=None), []
+        job, plain = self._job, replace(self.probe, unlabelled=None)
+        points: list[tuple[Sequence[Fold], HeldOut]] = []
         for share in _CURVE_SHARES:
             folds = []
             for train, rest in job.folds:

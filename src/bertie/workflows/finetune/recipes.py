@@ -26,7 +26,7 @@ _DIRECT_SETTINGS = (
 _MOST_HELD_OUT = 2000
 # A head on a frozen encoder starts from nothing, and has nothing to forget.
 _HEAD_ONLY_RATE = 2e-3
-_QUICKER_MODELS = {
+QUICKER_MODELS = {
     "minilm": EncoderConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
     "tiny": EncoderConfig.of_size("tiny"),
 }
@@ -52,7 +52,7 @@ def quicker_choices(config: EncoderConfig, from_scratch: bool = False) -> str:
     if from_scratch:
         choices = {f"--size {name}": EncoderConfig.of_size(name) for name in ("mini", "tiny")}
     else:
-        choices = {f"--model {name}": smaller for name, smaller in _QUICKER_MODELS.items()}
+        choices = {f"--model {name}": smaller for name, smaller in QUICKER_MODELS.items()}
     quicker = [
         f"{choice} ({size_ratio(smaller) / size_ratio(config):.0f} times less arithmetic a step)"
         for choice, smaller in choices.items()
@@ -131,6 +131,32 @@ def plan_finetuning(
         token_budget=settings.token_budget or token_budget,
         keep_best=not paper,
         patience=0 if paper else 4 if settings.patience is None else settings.patience,
+        **(recipe | given_directly(settings)),
+    )
+
+
+def plan_of(
+    settings: TrainSettings,
+    device: Any,
+    steps: int,
+    batch_size: int,
+    rate: float,
+    token_budget: int,
+) -> Plan:
+    """A plan that keeps its last weights. The user's settings beat the `steps` and `rate` given."""
+    from bertie.nn.precision import pick_precision  # late, as a probe needs no torch
+
+    settings = replace(settings, precision=pick_precision(settings.precision, device))
+    recipe: dict[str, Any] = {"bias_correction": True}
+    if settings.max_steps:
+        steps = min(steps, settings.max_steps) if settings.epochs else settings.max_steps
+    return Plan(
+        steps=steps,
+        warmup_steps=int(steps * (0.1 if settings.warmup is None else settings.warmup)),
+        lr=settings.lr or rate,
+        batch_size=batch_size,
+        seed=settings.seed,
+        token_budget=settings.token_budget or token_budget,
         **(recipe | given_directly(settings)),
     )
 

@@ -46,9 +46,9 @@ def begin(job: Job, run: Run) -> dict[str, Any] | None:
         plan,
         data=digest(sequence.ids for item in (*items, *held) for sequence in item.sequences),
         labels=digest(a for e in examples for a in (*e.targets.values(), *e.weights.values())),
-        validation=_digest_of([item.record for item in held]),
-        test=_digest_of(job.tested),
-        extras=_digest_of([*job.unlabelled, *job.descriptions, *job.out_of_scope]),
+        validation=digest_of_records([item.record for item in held]),
+        test=digest_of_records(job.tested),
+        extras=digest_of_records([*job.unlabelled, *job.descriptions, *job.out_of_scope]),
         model=digest(tensors[name] for name in sorted(tensors)),
         task=job.task.to_config(),
         method=job.method,
@@ -60,7 +60,7 @@ def begin(job: Job, run: Run) -> dict[str, Any] | None:
     )
 
 
-def _digest_of(records: Sequence[Record]) -> str:
+def digest_of_records(records: Sequence[Record]) -> str:
     return digest(np.frombuffer(ascii((r.content, r.label)).encode(), np.uint8) for r in records)
 
 

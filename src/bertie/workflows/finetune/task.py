@@ -1,12 +1,12 @@
 """The task that a labelled file, the settings and the starting model come to."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from bertie.errors import InputError, counted
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
 from bertie.inference.model_tasks import apply_settings, at_usual_length, trained_task
-from bertie.settings import FinetuneSettings, flag
+from bertie.settings import FinetuneSettings, PairSettings, flag
 from bertie.tables.records import Dataset
 from bertie.tasks import TASKS
 from bertie.tasks.base import TrainableTask
@@ -38,6 +38,9 @@ def task_of_data(
                 raise InputError(
                     f"{flag(name)} is for {other.name}, not {kind.name}. Leave it out."
                 )
+    for declared in fields(PairSettings):
+        if getattr(options, declared.name) is not None:
+            raise InputError(f"{flag(declared.name)} is for embed, not {kind.name}. Leave it out.")
     return kind.for_training(data, options).with_head(options)
 
 

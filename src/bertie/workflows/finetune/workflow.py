@@ -5,6 +5,8 @@ from typing import Any
 
 from bertie.batch import spread
 from bertie.datasets.baselines import baseline_scores
+from bertie.datasets.pair_files import is_beir
+from bertie.datasets.plausibility import EmbeddingPairsError
 from bertie.formats.sources import Source
 from bertie.inference.model import Model, trained_model
 from bertie.notes import note
@@ -13,6 +15,7 @@ from bertie.training.run import started_run
 from bertie.workflows.describing import describe_finetuning
 from bertie.workflows.finetune.assessment import announcement, assess
 from bertie.workflows.finetune.candidate import save_model
+from bertie.workflows.finetune.embedder.workflow import train_embedder
 from bertie.workflows.finetune.job import Sources, prepare_jobs
 from bertie.workflows.finetune.probing import Probing, best_start
 from bertie.workflows.finetune.start import begin
@@ -42,8 +45,17 @@ def finetune(
     options = FinetuneSettings.of(settings, config)
     sources = Sources(data, valid, test, unlabelled, label_descriptions, out_of_scope)
     with started_run(out, options) as run:
-        # Read, check, split and encode.
-        job, *others = prepare_jobs(sources, options, run.earlier_identity())
+        # Read, check, split and encode. An embedding model goes its own way.
+        try:
+            is_embedding = options.task == "embed" or (options.task is None and is_beir(data))
+            jobs = [] if is_embedding else prepare_jobs(sources, options, run.earlier_identity())
+        except EmbeddingPairsError as found:
+            if options.task is not None:
+                raise
+            sources, jobs = sources._replace(data=found.table), []
+        if not jobs:
+            return trained_model(run.out, options.device, train_embedder(sources, options, run))
+        job, *others = jobs
         probing, models = None, None
         if others:
             job, probing, models = best_start([job, *others], run.group)

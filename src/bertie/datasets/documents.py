@@ -1,0 +1,112 @@
+"""Documents to search or to adapt to: the rows of a table, or the passages of a folder's files."""
+
+import os
+import re
+import textwrap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from bertie.batch import within_budget
+from bertie.datasets.reading import Unlabelled
+from bertie.errors import InputError, counted, listed
+from bertie.formats.decoding import InputFile, NotTextError
+from bertie.formats.sources import Source
+from bertie.notes import note, warn
+from bertie.settings import ReadSettings
+from bertie.tables.columns import ID_NAMES
+from bertie.tables.records import cell_text, column_key, is_empty
+from bertie.tasks.embed import Embed
+
+_PASSAGE_CHARACTERS = 1000  # about what a small embedding model reads
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n")
+
+
+class Document(NamedTuple):
+    id: str
+    body: str
+    title: str = ""
+
+    @property
+    def text(self) -> str:
+        """What is embedded: the title and then the body, as BEIR has it."""
+        return f"{self.title} {self.body}".strip() if self.title else self.body
+
+
+def beir_file(folder: Source, stem: str) -> Path | None:
+    """`corpus` or `queries` of a folder in BEIR's layout, which may be compressed."""
+    if not isinstance(folder, str | os.PathLike):
+        return None
+    return next(iter(sorted(Path(folder).expanduser().glob(f"{stem}.jsonl*"))), None)
+
+
+def read_documents(source: Source, settings: ReadSettings) -> Iterator[Document]:
+    """A row without an id has its number, from 0. Empty texts are left out."""
+    source = beir_file(source, "corpus") or source
+    if isinstance(source, list | tuple) and not any(isinstance(row, Mapping) for row in source):
+        source = [{"text": text} for text in source]
+    is_folder = isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir()
+    documents = (
+        _of_folder(Path(source).expanduser(), settings)
+        if is_folder
+        else _of_table(source, settings)
+    )
+    empty = 0
+    for document in documents:
+        if document.text.strip():
+            yield document
+        else:
+            empty += 1
+    if empty:
+        note(f"Left out {counted(empty, 'document')} with no text.")
+
+
+def _of_table(source: Source, settings: ReadSettings) -> Iterator[Document]:
+    rows = Unlabelled(Embed, source, settings, {})
+    columns = [column_key(name) for name in rows.table.columns]
+    key = next((columns.index(name) for name in ID_NAMES if name in columns), None)
+    title = columns.index("title") if "title" in columns and not settings.text else None
+    for number, (record, cells) in enumerate(rows.checked_rows()):
+        name = str(number) if key is None or is_empty(cells[key]) else cell_text(cells[key], "id")
+        heading = "" if title is None else cell_text(cells[title], "title")
+        body = record.text if record.pair is None else f"{record.text} {record.pair}"
+        yield Document(name, body, "" if heading == body else heading)
+
+
+def _of_folder(root: Path, settings: ReadSettings) -> Iterator[Document]:
+    files = [p.relative_to(root) for p in sorted(root.rglob("*")) if p.is_file()]
+    files = [path for path in files if not any(part.startswith(".") for part in path.parts)]
+    if not files:
+        raise InputError(f"{root} holds no file. Check the folder's path.")
+    skipped = []
+    for path in files:
+        name = path.as_posix()
+        try:
+            file = InputFile(root / path, settings.encoding)
+            if file.suffix in _TABLE_SUFFIXES:
+                rows = _of_table(file, settings)
+                yield from (row._replace(id=f"{name}#{row.id}") for row in rows)
+                continue
+            passages = split_passages(file.text()) if file.head else []
+        except NotTextError:
+            skipped.append(name)
+            continue
+        for number, passage in enumerate(passages, 1):
+            yield Document(name if len(passages) == 1 else f"{name}#{number}", passage)
+    if skipped:
+        warn(f"{root}: skipped {counted(len(skipped), 'file')} with no text: {listed(skipped, 3)}.")
+
+
+def split_sentences(text: str) -> list[str]:
+    return [" ".join(part.split()) for part in _SENTENCE_END.split(text) if part.strip()]
+
+
+def split_passages(text: str) -> list[str]:
+    """Runs of whole sentences, each short enough to be read without being cut."""
+    parts = [
+        part
+        for sentence in split_sentences(text)
+        for part in textwrap.wrap(sentence, _PASSAGE_CHARACTERS)
+    ]
+    return [" ".join(run) for run in within_budget(parts, len, _PASSAGE_CHARACTERS)]

@@ -1,0 +1,186 @@
+"""What an embedding model learns from and is judged on: texts that belong together."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Self
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.datasets.documents import Document, split_sentences
+from bertie.datasets.splitting import hold_out
+from bertie.errors import InputError
+from bertie.tables.records import Record
+
+_FEWEST_WORDS = 4  # in a made-up query
+
+
+@dataclass(frozen=True)
+class Query:
+    text: str
+    relevant: Mapping[int, int]  # each right document's number, and its grade
+    negatives: tuple[int, ...] = ()
+    itself: int | None = None  # the document that it is, which never counts as a hit
+
+
+@dataclass(frozen=True)
+class Retrieval:
+    """Queries, and documents among which some are right for each."""
+
+    source: str
+    queries: Sequence[Query]
+    documents: Sequence[str]
+    classes: Array | None = None  # of the documents, where those of one class belong together
+    is_made_up: bool = False  # from texts without labels
+
+    def __len__(self) -> int:
+        return len(self.queries)
+
+    @property
+    def texts(self) -> list[str]:
+        return list(dict.fromkeys([*(query.text for query in self.queries), *self.documents]))
+
+    def split(self, share: float, seed: int) -> tuple[Self, Self]:
+        """The queries to learn from, and those to hold out. Both keep all the documents."""
+        records = [Record(query.text) for query in self.queries]
+        strata = [""] * len(self)
+        if self.classes is not None:
+            strata = [str(self.classes[query.itself]) for query in self.queries]
+        train, held = hold_out(records, strata, share, seed)
+        return self._take(train), self._take(held)
+
+    def _take(self, numbers: Array) -> Self:
+        return replace(self, queries=[self.queries[number] for number in numbers])
+
+    def among(self, kept: Iterable[int]) -> Self:
+        """The same queries over fewer documents. Right ones that are not kept no longer count."""
+        order = sorted(kept)
+        new: dict[int | None, int] = {old: number for number, old in enumerate(order)}
+        queries = [
+            Query(
+                q.text,
+                {new[d]: g for d, g in q.relevant.items() if d in new},
+                (),
+                new.get(q.itself),
+            )
+            for q in self.queries
+        ]
+        return replace(
+            self,
+            queries=queries,
+            documents=[self.documents[number] for number in order],
+            classes=None,
+        )
+
+
+@dataclass(frozen=True)
+class ScoredPairs:
+    """Pairs of texts, each with a number that is higher the more alike they are."""
+
+    source: str
+    records: Sequence[Record]
+    is_made_up: bool = False
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    @property
+    def texts(self) -> list[str]:
+        return list(dict.fromkeys(text for r in self.records for text in (r.text, r.pair or "")))
+
+    def split(self, share: float, seed: int) -> tuple[Self, Self]:
+        train, held = hold_out(self.records, [""] * len(self), share, seed)
+        return self._take(train), self._take(held)
+
+    def _take(self, numbers: Array) -> Self:
+        return replace(self, records=[self.records[number] for number in numbers])
+
+
+Pairs = Retrieval | ScoredPairs
+
+
+def text_key(text: str) -> str:
+    """Equal for texts that differ only in case and spacing."""
+    return Record(text).content[0]
+
+
+def of_triplets(
+    source: str,
+    rows: Iterable[tuple[str, Sequence[str], Sequence[str]]],
+    corpus: Iterable[Document] = (),
+) -> Retrieval:
+    """From each anchor with its positives and negatives. A repeated text is one and the same.
+
+    A positive may also name a document of `corpus` by its id, or all the passages of a file.
+    """
+    documents: list[str] = []
+    numbers: dict[str, int] = {}
+    named: dict[str, list[int]] = defaultdict(list)
+
+    def number_of(text: str) -> int:
+        if numbers.setdefault(text_key(text), len(documents)) == len(documents):
+            documents.append(text)
+        return numbers[text_key(text)]
+
+    for document in corpus:
+        for name in {document.id, document.id.partition("#")[0]}:
+            named[name].append(number_of(document.text))
+    merged: dict[str, tuple[str, dict[int, int], list[int]]] = {}
+    for anchor, positives, negatives in rows:
+        _, relevant, wrong = merged.setdefault(text_key(anchor), (anchor, {}, []))
+        relevant |= {n: 1 for text in positives for n in named.get(text) or [number_of(text)]}
+        wrong += map(number_of, negatives)
+    queries = [
+        Query(
+            anchor,
+            relevant,
+            tuple(number for number in dict.fromkeys(wrong) if number not in relevant),
+            None if numbers.get(key) in relevant else numbers.get(key),
+        )
+        for key, (anchor, relevant, wrong) in merged.items()
+    ]
+    return Retrieval(source, queries, documents)
+
+
+def of_classes(source: str, records: Sequence[Record]) -> Retrieval:
+    """Each text looks for the others of its class."""
+    records = list({record.content: record for record in records}.values())
+    members: dict[str, dict[int, int]] = defaultdict(dict)
+    for number, record in enumerate(records):
+        members[record.label][number] = 1
+    queries = [
+        Query(record.text, members[record.label], itself=number)
+        for number, record in enumerate(records)
+        if len(members[record.label]) > 1
+    ]
+    if len(members) < 2 or not queries:
+        raise InputError(f"{source} needs two classes, and two texts in one of them. Add rows.")
+    classes = np.unique([record.label for record in records], return_inverse=True)[1]
+    return Retrieval(source, queries, [record.text for record in records], classes)
+
+
+def of_documents(source: str, documents: Sequence[Document], most: int, seed: int) -> Retrieval:
+    """Without labels: a title looks for its text, or else one sentence for the rest."""
+    random, rows = Random(seed), []
+    titles = Counter(document.title for document in documents)
+    for document in random.sample(documents, len(documents)):
+        sentences, words = split_sentences(document.body), document.body.split()
+        long_ones = [
+            n for n, s in enumerate(sentences) if len(s.split()) >= _FEWEST_WORDS or not s.isascii()
+        ]
+        if document.title and document.body.strip() and titles[document.title] == 1:
+            rows.append((document.title, [document.body], ()))
+        elif len(sentences) > 1 and long_ones:
+            query = sentences.pop(random.choice(long_ones))
+            rows.append((query, [" ".join(sentences)], ()))
+        elif len(words) >= 2 * _FEWEST_WORDS:
+            middle = len(words) // 2
+            rows.append((" ".join(words[:middle]), [" ".join(words[middle:])], ()))
+    if len(rows) < 2:
+        raise InputError(
+            f"{source} has too few texts that are long enough to make pairs from. Add more, or "
+            "give pairs in the columns 'anchor' and 'positive'."
+        )
+    return replace(of_triplets(source, rows[:most]), is_made_up=True)

@@ -1,0 +1,195 @@
+"""Searching a corpus of texts or of stored vectors, in memory that does not grow with it."""
+
+import json
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice, tee
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.datasets.documents import read_documents
+from bertie.errors import InputError, counted
+from bertie.folders.folder import ModelFolder
+from bertie.formats.sheets import write_rows
+from bertie.formats.sources import JSON_SUFFIXES, Source
+from bertie.formats.writing import to_json, write_objects
+from bertie.inference.inputs import Inputs
+from bertie.inference.nearest import Nearest
+from bertie.inference.retrieval import Embedder, Reranker
+from bertie.inference.runners import Runners
+from bertie.inference.stored_vectors import Block, StoredVectors, open_vectors, origin_of
+from bertie.notes import note, warn
+from bertie.settings import ReadSettings, SearchSettings, flag
+from bertie.tasks.embed import Embed
+
+Hit = dict[str, Any]
+_DUPLICATE_SCORE = 0.9
+_HIT_COLUMNS = {"query_id": str, "query": str, "rank": int, "id": str, "text": str, "score": float}
+
+
+def search(
+    folder: ModelFolder,
+    runners: Runners,
+    given: Inputs | None,
+    corpus: Source,
+    options: SearchSettings,
+) -> list[dict[str, Any]]:
+    """Without queries, the near-duplicates within the corpus."""
+    records = []
+    if given is not None:
+        own = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
+        records = [record for record, _ in given.open(Embed, own, {}).checked_rows()]
+        if not records:
+            return []
+    reranker = None if options.rerank is None else Reranker(options.rerank, options)
+    embedder, side = Embedder.of(folder, runners, options), "document" if given else None
+    if stored := open_vectors(corpus):
+        blocks = _checked(stored, folder, embedder, side)
+    else:
+        blocks = _embedded(corpus, embedder, options, side)
+    if given is None:
+        least = _DUPLICATE_SCORE if options.min_score is None else options.min_score
+        return _duplicates(blocks, options.top_k, least)
+
+    queries = [record.text for record in records]
+    depth = max(options.top_k, options.rerank_depth if reranker else 0)
+    hits = _nearest_hits(embedder.vectors(queries, "query"), blocks, depth)
+    if reranker:
+        hits = _reranked(reranker, queries, hits)
+    least = -np.inf if options.min_score is None else options.min_score
+    return [
+        ({} if record.id is None else {"id": record.id})
+        | {"query": record.text, "hits": [h for h in own[: options.top_k] if h["score"] >= least]}
+        | ({} if record.text.strip() else {"empty": True})
+        for record, own in zip(records, hits, strict=True)
+    ]
+
+
+def _embedded(
+    corpus: Source, embedder: Embedder, options: ReadSettings, side: str | None
+) -> Iterator[Block]:
+    for_texts, for_hits = tee(read_documents(corpus, options))
+    for vectors in embedder.blocks((document.text for document in for_texts), side):
+        hits = [{"id": d.id, "text": d.text} for d in islice(for_hits, len(vectors))]
+        yield Block(vectors, hits.__getitem__)
+
+
+def _checked(
+    stored: StoredVectors, folder: ModelFolder, embedder: Embedder, side: str | None
+) -> Iterator[Block]:
+    """The stored vectors, once it is clear that the queries' can be compared with them."""
+    task = embedder.task.for_side(side) if side else embedder.task
+    ours, theirs, width = origin_of(folder, task), stored.origin, task.width(folder.config)
+    remedy = "Search with the model that wrote it, or embed the texts again."
+    if not theirs:
+        warn(f"{stored.name} does not say which model wrote it. Only {folder.name}'s vectors fit.")
+    elif theirs["model_sha"] != ours["model_sha"]:
+        raise InputError(
+            f"{stored.name} holds the vectors of another model, {theirs['model']}. {remedy}"
+        )
+    elif changed := [key for key in ("pooling", "layers", "combine") if theirs[key] != ours[key]]:
+        raise InputError(
+            f"{stored.name} was written with its own {flag(changed[0])}. Embed it without."
+        )
+    elif side and theirs["prompt"] != ours["prompt"]:
+        warn(
+            f"{stored.name} was embedded with the prompt {theirs['prompt']!r}, and this model's "
+            f"documents take {ours['prompt']!r}. Embed it with --prompt-name for better hits."
+        )
+    for vectors, describe in stored.blocks():
+        if vectors.shape[1] != width and not (theirs and vectors.shape[1] > width):
+            cut = f"Add --dimensions {vectors.shape[1]}." if theirs else remedy
+            raise InputError(
+                f"{stored.name} has vectors of {vectors.shape[1]} dimensions, and the model's have "
+                f"{width}. {cut}"
+            )
+        if not np.isfinite(vectors).all():
+            raise InputError(
+                f"{stored.name} has vectors that are not finite. Embed the texts again."
+            )
+        yield Block(embedder.comparable(vectors[:, :width]), describe)
+
+
+def _nearest_hits(queries: Array, blocks: Iterator[Block], count: int) -> list[list[Hit]]:
+    """Only the ids and texts of the best rows so far are kept."""
+    found, first = Nearest(queries, count), 0
+    known: dict[int, Hit] = {}
+    for vectors, describe in blocks:
+        found.add(vectors)
+        best = np.unique(found.rows).tolist()
+        known = {row: known[row] if row < first else describe(row - first) for row in best}
+        first += len(vectors)
+    if not first:
+        raise InputError("The corpus has no text. Check the file, and for a table --text.")
+    return [
+        [known[row] | {"score": score} for row, score in zip(*own, strict=True)]
+        for own in zip(found.rows.tolist(), found.scores.tolist(), strict=True)
+    ]
+
+
+def _reranked(reranker: Reranker, queries: Sequence[str], hits: list[list[Hit]]) -> list[list[Hit]]:
+    if hits[0][0]["text"] is None:
+        raise InputError("--rerank reads the documents' texts. Embed them to a .parquet file.")
+    scores = reranker.scores(queries, [[hit["text"] for hit in own] for own in hits])
+    return [
+        [own[place] | {"score": float(again[place])} for place in np.argsort(-again, kind="stable")]
+        for own, again in zip(hits, scores, strict=True)
+    ]
+
+
+def _duplicates(blocks: Iterator[Block], count: int, least: float) -> list[dict[str, Any]]:
+    """Each block against itself and those after it, which wait in a file."""
+    results = []
+    with tempfile.TemporaryFile() as spool:
+        starts = []
+        for vectors, describe in blocks:
+            starts.append(spool.tell())
+            np.save(spool, vectors)
+            spool.write(to_json([describe(row) for row in range(len(vectors))]).encode() + b"\n")
+
+        def read(start: int) -> tuple[Array, list[Hit]]:
+            spool.seek(start)
+            return np.load(spool), json.loads(spool.readline())
+
+        for number, start in enumerate(starts):
+            vectors, rows = read(start)
+            hits: dict[int, list[Hit]] = defaultdict(list)
+            for later_start in starts[number:]:
+                later_vectors, later_rows = read(later_start)
+                scores = vectors @ later_vectors.T
+                alike = np.triu(scores >= least, 1) if later_start == start else scores >= least
+                for row in np.flatnonzero(alike.any(1)).tolist():
+                    columns = np.flatnonzero(alike[row])
+                    best = columns[np.argsort(-scores[row, columns], kind="stable")[:count]]
+                    hits[row] += [later_rows[c] | {"score": float(scores[row, c])} for c in best]
+                    hits[row] = sorted(hits[row], key=lambda hit: -hit["score"])[:count]
+            results += [
+                {"id": rows[r]["id"], "query": rows[r]["text"], "hits": hits[r]}
+                for r in sorted(hits)
+            ]
+    return results
+
+
+def write_hits(out: Path, results: Sequence[dict[str, Any]]) -> None:
+    """JSON has an object for each query, and a table a row for each hit."""
+    if out.suffix.lower() in JSON_SUFFIXES:
+        write_objects(out, results)
+    else:
+        rows = (
+            [
+                result.get("id", str(number)),
+                result["query"],
+                rank,
+                hit["id"],
+                hit["text"],
+                hit["score"],
+            ]
+            for number, result in enumerate(results)
+            for rank, hit in enumerate(result["hits"], 1)
+        )
+        write_rows(out, list(_HIT_COLUMNS), rows, list(_HIT_COLUMNS.values()), None)
+    note(f"Wrote {counted(sum(len(result['hits']) for result in results), 'hit')} to {out}.")

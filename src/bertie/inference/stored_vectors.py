@@ -1,0 +1,169 @@
+"""Vectors in files: writing them with a record of their model, and reading them back in blocks."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.errors import InputError
+from bertie.files import read_json_object, write_json
+from bertie.folders.folder import ModelFolder
+from bertie.formats.sources import JSON_SUFFIXES, open_table
+from bertie.inference.nearest import BLOCK_ROWS
+from bertie.settings import ReadSettings
+from bertie.tables.columns import ID_NAMES
+from bertie.tables.records import OpenTable, column_key, is_empty
+from bertie.tasks.embed import Embed
+
+FORMAT_VERSION = 1
+COLUMN = "embedding"
+_KEY = b"bertie"
+
+
+class Block(NamedTuple):
+    vectors: Array
+    describe: Callable[[int], dict[str, Any]]  # a row's id and text
+
+
+@dataclass(frozen=True)
+class StoredVectors:
+    name: str
+    origin: Mapping[str, Any]  # empty where the file does not say what made it
+    blocks: Callable[[], Iterator[Block]]
+
+
+def origin_of(folder: ModelFolder, task: Embed) -> dict[str, Any]:
+    """What decides a text's vector. An export counts as the model that it was made from."""
+    return {
+        "format": FORMAT_VERSION,
+        "model": folder.path.resolve().name if Path(folder.name).is_dir() else folder.name,
+        "model_sha": (folder.exported or {}).get("source") or folder.digest,
+        "pooling": task.pooling,
+        "layers": list(task.layers),
+        "combine": task.combine,
+        "prompt": task.prompt,
+    }
+
+
+def write_origin(out: Path, origin: Mapping[str, Any]) -> None:
+    """Only Parquet has room for it within the file."""
+    write_json(_beside(out), origin)
+
+
+def _beside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.bertie.json")
+
+
+def open_vectors(source: Any) -> StoredVectors | None:
+    """None for a source that holds texts, and no vectors."""
+    if not isinstance(source, str | os.PathLike) or not Path(source).expanduser().is_file():
+        return None
+    path = Path(source).expanduser()
+    found = None
+    with _explained(path):
+        if path.suffix.lower() == ".parquet":
+            found = _open_parquet(path)
+        elif path.suffix.lower() == ".npy":
+            found = StoredVectors(
+                str(path), read_json_object(_beside(path)), lambda: _matrix_blocks(path)
+            )
+        elif (
+            path.suffix.lower() in JSON_SUFFIXES
+            and COLUMN in (table := open_table(path, ReadSettings(), False)).columns
+        ):
+            origin = read_json_object(_beside(path))
+            found = StoredVectors(str(path), origin, lambda: _table_blocks(table, path, origin))
+    if found and found.origin.get("format", 0) > FORMAT_VERSION:
+        raise InputError(f"{path} is from a newer bertie. Upgrade to search it.")
+    return found
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise InputError(
+            f"{path} cannot be read as one vector a row ({error}). Embed the texts again."
+        ) from error
+
+
+def _described(columns: Sequence[str], origin: Mapping[str, Any]) -> tuple[int | None, list[int]]:
+    """The column of the ids, and those of the text."""
+    keys = [column_key(name) for name in columns]
+    texts = [columns.index(name) for name in origin.get("text", ["text"]) if name in columns]
+    return next((keys.index(name) for name in ID_NAMES if name in keys), None), texts
+
+
+def _hit(number: int, name: Any, texts: Sequence[Any]) -> dict[str, Any]:
+    text = " ".join(str(part) for part in texts if not is_empty(part))
+    return {"id": str(number if is_empty(name) else name), "text": text if texts else None}
+
+
+def _open_parquet(path: Path) -> StoredVectors | None:
+    from pyarrow import parquet
+
+    schema = parquet.read_schema(path)
+    origin = json.loads((schema.metadata or {}).get(_KEY, "{}"))
+    column = origin.get("column", COLUMN)
+    if column not in schema.names:
+        return None
+    key, texts = _described(schema.names, origin)
+    wanted = [column, *(schema.names[index] for index in (*texts, key) if index is not None)]
+
+    def blocks() -> Iterator[Block]:
+        first = 0
+        # With a buffer, even one huge row group is read a page at a time.
+        with (
+            _explained(path),
+            parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file,
+        ):
+            for batch in file.iter_batches(
+                BLOCK_ROWS, columns=list(dict.fromkeys(wanted)), use_threads=False
+            ):
+                values = batch[column].flatten().to_numpy().astype(np.float32, copy=False)
+                yield Block(values.reshape(len(batch), -1), partial(describe, batch, first))
+                first += len(batch)
+
+    def describe(batch: Any, first: int, row: int) -> dict[str, Any]:
+        name = None if key is None else batch[schema.names[key]][row].as_py()
+        return _hit(first + row, name, [batch[schema.names[index]][row].as_py() for index in texts])
+
+    return StoredVectors(str(path), origin, blocks)
+
+
+def _matrix_blocks(path: Path) -> Iterator[Block]:
+    with _explained(path):
+        rows, _ = np.load(path, mmap_mode="r").shape
+        for first in range(0, rows, BLOCK_ROWS):
+            # Mapped anew for each block, or every page that was read would stay in memory.
+            vectors = np.array(np.load(path, mmap_mode="r")[first : first + BLOCK_ROWS], np.float32)
+            yield Block(vectors, partial(_numbered, first))
+
+
+def _numbered(first: int, row: int) -> dict[str, Any]:
+    return _hit(first + row, None, [])
+
+
+def _table_blocks(table: OpenTable, path: Path, origin: Mapping[str, Any]) -> Iterator[Block]:
+    (key, texts), column, first = _described(table.columns, origin), table.columns.index(COLUMN), 0
+    for part in table.parts(BLOCK_ROWS):
+        part.require_whole()
+        hits = [
+            _hit(first + number, None if key is None else cells[key], [cells[n] for n in texts])
+            for number, (_, cells) in enumerate(part.rows)
+        ]
+        with _explained(path):
+            vectors = np.array([cells[column] for _, cells in part.rows], np.float32)
+            vectors = vectors.reshape(len(hits), vectors.shape[-1])
+        yield Block(vectors, hits.__getitem__)
+        first += len(hits)

@@ -1,0 +1,1 @@
+"""Distillation. `workflow.py` reads from top to bottom, and the other files are its steps."""

@@ -1,0 +1,43 @@
+"""Which students to try, from the quickest up."""
+
+from collections.abc import Sequence
+
+from bertie.datasets.checks import vocabulary_fit
+from bertie.errors import InputError, ModelError
+from bertie.folders.folder import ModelFolder
+from bertie.notes import note
+from bertie.settings import DistillSettings
+from bertie.tables.records import Record
+from bertie.workflows.finetune.recipes import QUICKER_MODELS
+
+_PUBLISHED = ("tiny", "minilm")
+
+
+def ladder(
+    teacher: ModelFolder, records: Sequence[Record], options: DistillSettings
+) -> list[ModelFolder]:
+    """The student that the user named, or else all that take at most half of the teacher's time."""
+    if options.student is not None:
+        return [ModelFolder(options.student).without_mean_layer()]
+    if options.layers is not None:
+        return [teacher.first_layers(options.layers)]
+    config = teacher.without_mean_layer().config
+    depth = config.num_hidden_layers
+    students: list[ModelFolder] = []
+    if config.layer_groups * config.group_size <= 1:
+        students += map(teacher.first_layers, sorted({max(depth // 3, 1), depth // 2} - {0}))
+    for name in _PUBLISHED:
+        if 2 * QUICKER_MODELS[name].dense_weights > config.dense_weights:
+            continue
+        try:
+            folder = ModelFolder(name)
+        except ModelError as error:
+            note(f"Going on without {name} as a student. {error}")
+            continue
+        if not vocabulary_fit(records, folder.tokenizer).findings():  # both are English
+            students.append(folder)
+    if not students:
+        raise InputError(
+            f"{teacher.name} is too small to make a quicker model of. Name a --student."
+        )
+    return sorted(students, key=lambda folder: folder.config.dense_weights)

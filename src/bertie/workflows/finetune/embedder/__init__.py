@@ -1,0 +1,1 @@
+"""Training an embedding model. `workflow.py` reads from top to bottom."""
