@@ -2,6 +2,7 @@
 
     python benchmarks/command_costs.py start MODEL               against a transformers pipeline
     python benchmarks/command_costs.py bulk CLASSIFIER CSV_FILE  30,000 rows and 300,000
+    python benchmarks/command_costs.py student TEACHER STUDENT CSV_FILE
     python benchmarks/command_costs.py prepare CORPUS            once over, and ten times
 
 Memory is the peak of the process's own pages, without mapped files. It needs Linux.
@@ -21,6 +22,12 @@ from bertie.folders.folder import ModelFolder
 
 BERTIE = [sys.executable, "-m", "bertie"]
 PIPELINE = "import sys, transformers; print(transformers.pipeline(*sys.argv[1:3])(sys.argv[3]))"
+
+BULK = """
+import csv, sys, transformers
+texts = sorted((row["text"] for row in csv.DictReader(open(sys.argv[2]))), key=len)
+print(transformers.pipeline("text-classification", sys.argv[1])(texts, batch_size=32))
+"""
 
 
 def measured(*command):
@@ -53,14 +60,27 @@ def start(work, model):
         show(name, *map(statistics.median, zip(*results, strict=True)))
 
 
-def bulk(work, model, file):
+def repeated(work, file, count):
+    """The flags for predicting so many of the file's rows, CSV to CSV."""
     with Path(file).open(encoding="utf-8", newline="") as source:
         header, *rows = csv.reader(source)
+    with (work / "in.csv").open("w", encoding="utf-8", newline="") as copy:
+        csv.writer(copy).writerows([header, *itertools.islice(itertools.cycle(rows), count)])
+    return ["--input", work / "in.csv", "--out", work / "out.csv"]
+
+
+def bulk(work, model, file):
     for count in (30_000, 300_000):
-        with (work / "in.csv").open("w", encoding="utf-8", newline="") as copy:
-            csv.writer(copy).writerows([header, *itertools.islice(itertools.cycle(rows), count)])
-        flags = ["--input", work / "in.csv", "--out", work / "out.csv"]
-        show(f"{count:,} rows", *measured(*BERTIE, "predict", model, *flags))
+        show(f"{count:,} rows", *measured(*BERTIE, "predict", model, *repeated(work, file, count)))
+
+
+def student(work, teacher, model, file):
+    """30,800 rows with each. The pipeline gets batches of 32, sorted by length."""
+    flags = repeated(work, file, 30_800)
+    show("the student", *measured(*BERTIE, "predict", model, *flags))
+    show("the student in int8", *measured(*BERTIE, "predict", model, *flags, "--int8"))
+    show("the teacher", *measured(*BERTIE, "predict", teacher, *flags))
+    show("transformers on the teacher", *measured(sys.executable, "-c", BULK, teacher, flags[1]))
 
 
 def prepare(work, corpus):
@@ -70,7 +90,7 @@ def prepare(work, corpus):
 
 
 if __name__ == "__main__":
-    commands = {"start": start, "bulk": bulk, "prepare": prepare}
+    commands = {"start": start, "bulk": bulk, "student": student, "prepare": prepare}
     if len(sys.argv) < 3 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:

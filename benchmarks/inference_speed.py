@@ -1,40 +1,58 @@
-"""Inference speed on a CPU against other engines: pooled vectors, from token ids.
+"""Inference speed on a CPU against other engines, with each one's accuracy on the task.
 
-    python benchmarks/inference_speed.py FILE [FILE...] [--model base] [--batches 8]
+    python benchmarks/inference_speed.py CLASSIFIER TRAIN_FILE TEST_FILE [--rows 1540]
 
-The texts are whole batches of 32 taken at even intervals from each file sorted by length, so the
-peers pad almost nothing. It needs the `benchmarks` extra.
+The classifier is a fully fine-tuned BERT. Every engine starts from token ids, and the engines take
+turns, a quarter of the rows at a time. The peers get batches of similar length and run one on each
+core, which is their quickest way. NNCF calibrates on 300 training rows. It needs the `benchmarks`
+extra.
 """
 
 import argparse
 import itertools
 import os
 import tempfile
-from dataclasses import replace
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from contest import compete, padded_inputs, spread_batches
+from contest import compete, padded_inputs
 
+from bertie.batch import spread
 from bertie.cli.process import keep_freed_memory
 from bertie.datasets.reading import read_labelled
 from bertie.folders.folder import ModelFolder
+from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import run_sequences
 from bertie.inference.runners import Runners
 from bertie.outputs import Output
-from bertie.settings import FinetuneSettings, InferenceSettings
+from bertie.settings import InferenceSettings, ReadSettings
 from bertie.tasks.base import LOGITS
 
+os.environ["CI"] = "true"  # switches off the telemetry of OpenVINO and NNCF
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+TURNS, BATCH_SIZE, CORES = 4, 16, os.cpu_count()
 
 
 def on_bertie(path, work, int8):
     options = InferenceSettings(runtime="onnx", int8=int8)
     runner = Runners(ModelFolder(path)).get((Output(name=LOGITS, mixer="pooler"),), options)
 
-    def run(batch):
-        sequences = [example.sequences[0] for example in batch]
+    def run(examples):
+        sequences = [example.sequences[0] for example in examples]
         return np.concatenate(run_sequences(runner, sequences, lambda _, out: out[LOGITS]))
+
+    return run
+
+
+def in_batches(run_batch, streams=CORES):
+    """The examples come sorted by length."""
+    pool = ThreadPoolExecutor(streams)
+
+    def run(examples):
+        batches = [examples[n : n + BATCH_SIZE] for n in range(0, len(examples), BATCH_SIZE)]
+        return np.concatenate(list(pool.map(run_batch, batches)))
 
     return run
 
@@ -44,31 +62,38 @@ def on_transformers(path, work):
     import transformers
 
     model = transformers.BertModel.from_pretrained(path, attn_implementation="sdpa").eval()
-    return torch.inference_mode()(lambda batch: model(**padded_inputs(batch)).pooler_output.numpy())
+    run = torch.inference_mode()(lambda batch: model(**padded_inputs(batch)).pooler_output.numpy())
+    return in_batches(run, 1)
 
 
 def on_onnxruntime(path, work):
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(work / "fused.onnx", providers=["CPUExecutionProvider"])
-    return lambda batch: session.run(None, as_arrays(batch))[0]
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(work / "fused.onnx", options, ["CPUExecutionProvider"])
+    return in_batches(lambda batch: session.run(None, as_arrays(batch))[0])
 
 
-def on_openvino(path, work):
-    os.environ["CI"] = "true"  # switches off its telemetry
+def on_openvino(path, work, file, precision):
     import openvino
 
-    hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
-    model = openvino.Core().compile_model(work / "plain.onnx", "CPU", hints)
-    return lambda batch: model(as_arrays(batch))[0]
+    hints = {"NUM_STREAMS": CORES, "INFERENCE_PRECISION_HINT": precision}
+    model, own = openvino.Core().compile_model(work / file, "CPU", hints), threading.local()
+
+    def run(batch):
+        if not hasattr(own, "request"):
+            own.request = model.create_infer_request()
+        return own.request.infer(as_arrays(batch))[0]
+
+    return in_batches(run)
 
 
 def on_ctranslate2(path, work, precision):
     import ctranslate2
 
-    encoder = ctranslate2.Encoder(
-        str(work / "ct2"), compute_type=precision, intra_threads=os.cpu_count()
-    )
+    threads = {"inter_threads": CORES, "intra_threads": 1}
+    encoder = ctranslate2.Encoder(str(work / "ct2"), compute_type=precision, **threads)
 
     def run(batch):
         sequences = [example.sequences[0] for example in batch]
@@ -76,19 +101,20 @@ def on_ctranslate2(path, work, precision):
         result = encoder.forward_batch([s.ids.tolist() for s in sequences], token_type_ids=segments)
         return np.array(result.pooler_output)
 
-    return run
+    return in_batches(run)
 
 
 ENGINES = {
     "bertie": (on_bertie, False),
     "transformers": (on_transformers,),
     "ONNX Runtime, fused": (on_onnxruntime,),
-    "OpenVINO": (on_openvino,),
+    "OpenVINO": (on_openvino, "plain.onnx", "f32"),
     "CTranslate2": (on_ctranslate2, "float32"),
-    "CTranslate2, with bertie's malloc setting": (on_ctranslate2, "float32"),
     "bertie int8": (on_bertie, True),
+    "OpenVINO bf16": (on_openvino, "plain.onnx", "bf16"),
+    "OpenVINO int8": (on_openvino, "int8.xml", "f32"),
+    "OpenVINO int8 and bf16": (on_openvino, "int8.xml", "bf16"),
     "CTranslate2 int8": (on_ctranslate2, "int8"),
-    "CTranslate2 int8, with bertie's malloc setting": (on_ctranslate2, "int8"),
 }
 
 
@@ -96,17 +122,19 @@ def as_arrays(batch):
     return {name: values.numpy() for name, values in padded_inputs(batch).items()}
 
 
-def engine_steps(name, path, work, batches):
-    if "bertie" in name:
-        keep_freed_memory()
+def engine_steps(name, path, work, parts):
+    keep_freed_memory()  # which helps the peers too
     start, *options = ENGINES[name]
     run = start(path, work, *options)
-    for index, batch in itertools.cycle(enumerate(batches)):
+    run(parts[0][-8 * BATCH_SIZE :])
+    for index, part in itertools.cycle(enumerate(parts)):
         yield
-        np.save(work / f"{name}-{index}.npy", run(batch))
+        np.save(work / f"{name}-{index}.npy", run(part))
 
 
-def convert_for_peers(folder, work):
+def convert_for_peers(folder, work, calibration):
+    import nncf
+    import openvino
     import torch
     import transformers
     from ctranslate2.converters import TransformersConverter
@@ -139,52 +167,60 @@ def convert_for_peers(folder, work):
     shape = folder.config.num_attention_heads, folder.config.hidden_size
     fused = optimizer.optimize_model(str(work / "plain.onnx"), "bert", *shape)
     fused.save_model_to_file(str(work / "fused.onnx"))
-    counts = fused.get_fused_operator_statistics()
-    print("Fused:", {name: count for name, count in counts.items() if count})
+
+    samples = nncf.Dataset([as_arrays([example]) for example in calibration])
+    plain = openvino.Core().read_model(work / "plain.onnx")
+    quantised = nncf.quantize(plain, samples, model_type=nncf.ModelType.TRANSFORMER)
+    openvino.save_model(quantised, work / "int8.xml", compress_to_fp16=False)
 
     model.bert.save_pretrained(work / "source")
     transformers.AutoTokenizer.from_pretrained(folder.path).save_pretrained(work / "source")
     TransformersConverter(str(work / "source")).convert(str(work / "ct2"))
 
 
-def compare(file, folder, work, count, names):
-    settings = FinetuneSettings()
-    kind, dataset = read_labelled(file, settings)
-    task = replace(kind.for_training(dataset, settings), max_length=128)
-    examples = [task.examples(item)[0] for item in task.encode(dataset.records, folder.tokenizer)]
-    batches = spread_batches(examples, count, 32)
-    rivals = {name: (engine_steps, (name, folder.path, work, batches)) for name in names}
-    results, _ = compete(rivals, count)
+def examples_of(file, folder, most):
+    task, records = trained_task(folder), read_labelled(file, ReadSettings())[1].records
+    task.check_records(records, file)
+    items = task.encode(spread(records, most + 1), folder.tokenizer)
+    return sorted((task.examples(item)[0] for item in items), key=lambda example: -example.tokens)
+
+
+def compare(examples, folder, work, names):
+    parts = [examples[turn::TURNS] for turn in range(TURNS)]
+    rivals = {name: (engine_steps, (name, folder.path, work, parts)) for name in names}
+    results, _ = compete(rivals, TURNS, warmup=0)
+    tensors, gold = folder.tensors(), [e.targets[LOGITS][0] for part in parts for e in part]
+    weight, bias = (tensors[f"heads.{LOGITS}.projection.{name}"] for name in ("weight", "bias"))
 
     def vectors(name):
-        return np.concatenate([np.load(work / f"{name}-{index}.npy") for index in range(count)])
+        return np.concatenate([np.load(work / f"{name}-{turn}.npy") for turn in range(TURNS)])
 
-    exact = vectors("transformers" if "transformers" in names else "bertie")
-    print(f"\n{file}\n\n| | rows/s | bertie's speed-up | relative error |\n|---|---|---|---|")
+    exact = vectors(names[0])
+    print(f"\n| {len(gold)} rows | rows/s | accuracy | relative error |\n|---|---|---|---|")
     for name, result in results.items():
-        ours = results["bertie int8" if "int8" in name else "bertie"]
         error = np.linalg.norm(vectors(name) - exact) / np.linalg.norm(exact)
-        speed, ratio = 32 * count / result.seconds, result.seconds / ours.seconds
-        print(f"| {name} | {speed:.1f} | {ratio:.2f} | {error:.2g} |", flush=True)
+        accuracy = np.mean((vectors(name) @ weight.T + bias).argmax(1) == gold)
+        print(f"| {name} | {len(gold) / result.seconds:.1f} | {accuracy:.4f} | {error:.2g} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+")
-    parser.add_argument("--model", default="base")
-    parser.add_argument("--batches", type=int, default=8)
+    parser.add_argument("model")
+    parser.add_argument("train")
+    parser.add_argument("test")
+    parser.add_argument("--rows", type=int, default=4000, help="the most test rows")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the peers' models")
     arguments = parser.parse_args()
     folder = ModelFolder(arguments.model)
-    folder.tensors()  # downloads them
     with tempfile.TemporaryDirectory() as scratch:
         work = arguments.keep or Path(scratch)
         if not (work / "ct2").exists():
             work.mkdir(exist_ok=True)
-            convert_for_peers(folder, work)
-        for file in arguments.files:
-            compare(file, folder, work, arguments.batches, arguments.engines)
+            convert_for_peers(folder, work, examples_of(arguments.train, folder, 300))
+        compare(
+            examples_of(arguments.test, folder, arguments.rows), folder, work, arguments.engines
+        )
 
 
 if __name__ == "__main__":

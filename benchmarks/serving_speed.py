@@ -1,32 +1,41 @@
-"""A server on loopback against offline prediction: its answers, its throughput, and overload.
+"""A server on loopback against offline prediction: its answers, its throughput, and a reload.
 
-    python benchmarks/serving_speed.py CLASSIFIER FILE [--clients 32] [--requests 5000]
+    python benchmarks/serving_speed.py CLASSIFIER FILE [--workers 2] [--texts 1 32] [--then MODEL]
 
-The clients share the machine with the server.
+The clients share the machine with the server, so their own share of it is shown. With --then, the
+served folder is overwritten by that model while the requests go on.
 """
 
 import argparse
 import asyncio
 import itertools
 import json
+import os
+import shutil
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
-import aiohttp
 import numpy as np
+import uvloop
 
 import bertie
 from bertie.cli.process import keep_freed_memory
 from bertie.datasets.reading import read_labelled
+from bertie.folders.folder import ModelFolder
 from bertie.settings import ReadSettings
+
+TURNS = 4
 
 
 @contextmanager
 def served(model, *flags):
-    command = [sys.executable, "-m", "bertie", "serve", model, "--port", "0", *flags]
+    command = [sys.executable, "-m", "bertie", "serve", model, "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
@@ -34,28 +43,74 @@ def served(model, *flags):
             process.terminate()
 
 
-async def send(address, texts, clients):
-    """Each text's status, body and seconds."""
-    replies, waiting = {}, iter(enumerate(texts))
+async def send(address, texts, size, clients):
+    """Each request's headers, body and seconds. Bare sockets keep the clients' own cost low."""
+    bodies = [
+        json.dumps({"inputs": [[text] for text in texts[start : start + size]]}).encode()
+        for start in range(0, len(texts), size)
+    ]
+    replies, waiting, place = {}, iter(enumerate(bodies)), urlsplit(address)
+    opening = b"POST /predict HTTP/1.1\r\nhost: here\r\ncontent-type: application/json\r\n"
 
-    async def client(session):
-        for index, text in waiting:
+    async def client():
+        reader, writer = await asyncio.open_connection(place.hostname, place.port)
+        for index, body in waiting:
             started = time.perf_counter()
-            async with session.post("/predict", json={"inputs": text}) as response:
-                replies[index] = (
-                    response.status,
-                    await response.read(),
-                    time.perf_counter() - started,
-                )
+            writer.write(b"%bcontent-length: %d\r\n\r\n%b" % (opening, len(body), body))
+            status, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+            headers = dict(line.split(": ", 1) for line in lines) | {"status": status.split()[1]}
+            content = await reader.readexactly(int(headers["content-length"]))
+            replies[index] = headers, content, time.perf_counter() - started
+        writer.close()
 
-    async with aiohttp.ClientSession(address, connector=aiohttp.TCPConnector(limit=0)) as session:
-        await asyncio.gather(*(client(session) for _ in range(clients)))
-    return [replies[index] for index in range(len(texts))]
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return [replies[index] for index in range(len(bodies))]
 
 
 def timed(work):
-    started = time.perf_counter()
-    return work(), time.perf_counter() - started
+    """The result, the seconds, and those that this process spent on a core."""
+    started, used = time.perf_counter(), time.process_time()
+    return work(), time.perf_counter() - started, time.process_time() - used
+
+
+def largest_gap(reply, predictions):
+    return max(
+        abs(entry["score"] - prediction["scores"][entry["label"]])
+        for answer, prediction in zip(json.loads(reply[1]), predictions, strict=True)
+        for entry in answer
+    )
+
+
+def throughput(model, address, texts, size, clients):
+    expected, replies, seconds = [], [], np.zeros(3)
+    for part in np.array_split(np.array(texts, dtype=object).reshape(-1, size), TURNS):
+        own = part.ravel().tolist()  # in turns, as the machine's speed drifts
+        offline = timed(lambda: model.predict(own))  # noqa: B023
+        online = timed(lambda: uvloop.run(send(address, own, size, clients)))  # noqa: B023
+        expected, replies = expected + offline[0], replies + online[0]
+        seconds += offline[1], *online[1:]
+    gap = max(largest_gap(r, expected[n * size : (n + 1) * size]) for n, r in enumerate(replies))
+    print(
+        f"{size} a request: offline {len(texts) / seconds[0]:.0f} texts/s, served "
+        f"{len(texts) / seconds[1]:.0f}, or {seconds[0] / seconds[1]:.0%}. The clients took "
+        f"{seconds[2] / seconds[1] / os.cpu_count():.0%} of the cores. Median wait "
+        f"{np.median([reply[2] for reply in replies]) * 1000:.0f} ms. Largest gap {gap:.1g}."
+    )
+
+
+def across_a_reload(old, new, texts, arguments):
+    expected = {ModelFolder(m).digest: bertie.predict(m, texts) for m in (old, new)}
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(old, folder, dirs_exist_ok=True)
+        with served(folder, "--reload", "--workers", arguments.workers) as address:
+            threading.Timer(0.2, shutil.copytree, (new, folder), {"dirs_exist_ok": True}).start()
+            replies = uvloop.run(send(address, texts, 1, arguments.clients))
+    owners = [reply[0]["x-bertie-model-sha"] for reply in replies]
+    gap = max(largest_gap(replies[n], [expected[sha][n]]) for n, sha in enumerate(owners))
+    print(
+        f"Across a reload: statuses {dict(Counter(reply[0]['status'] for reply in replies))}, by "
+        f"each model {list(Counter(owners).values())}, largest gap from its own answer {gap:.1g}."
+    )
 
 
 def main():
@@ -63,49 +118,23 @@ def main():
     parser.add_argument("model")
     parser.add_argument("file")
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--rows", type=int, default=5120)
+    parser.add_argument("--texts", type=int, nargs="*", default=[1, 32], help="in one request")
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--then")
     arguments = parser.parse_args()
     keep_freed_memory()
     records = read_labelled(arguments.file, ReadSettings())[1].records
-    texts = [
-        record.text for record in itertools.islice(itertools.cycle(records), arguments.requests)
-    ]
+    texts = [record.text for record in itertools.islice(itertools.cycle(records), arguments.rows)]
     np.random.default_rng(0).shuffle(texts)
     model = bertie.load(arguments.model)
-    model.predict(texts[:100])
-
-    expected, replies, seconds = [], [], np.zeros(2)
-    with served(arguments.model) as address:
-        asyncio.run(send(address, texts[:100], arguments.clients))
-        for start in range(0, len(texts), 1000):  # in turns, as the machine's speed drifts
-            part = texts[start : start + 1000]
-            offline = timed(lambda: model.predict(part))  # noqa: B023
-            online = timed(lambda: asyncio.run(send(address, part, arguments.clients)))  # noqa: B023
-            expected, replies = expected + offline[0], replies + online[0]
-            seconds += offline[1], online[1]
-    gaps = [
-        abs(entry["score"] - prediction["scores"][entry["label"]])
-        for (_, body, _), prediction in zip(replies, expected, strict=True)
-        for entry in json.loads(body)
-    ]
-    waits = np.percentile([reply[2] for reply in replies], [50, 99]) * 1000
-    print(
-        f"statuses {dict(Counter(reply[0] for reply in replies))}; largest gap in a score "
-        f"{max(gaps):.1g}"
-    )
-    print(
-        f"offline {len(texts) / seconds[0]:.0f} texts/s, served {len(texts) / seconds[1]:.0f}: "
-        f"{seconds[0] / seconds[1]:.0%}"
-    )
-    print(f"latency: median {waits[0]:.0f} ms, 99% {waits[1]:.0f} ms")
-
-    with served(arguments.model, "--max-queue", "8") as address:
-        replies = asyncio.run(send(address, texts[:1000], arguments.clients))
-    refusals = [wait * 1000 for status, _, wait in replies if status == 429]
-    print(
-        f"with a queue of 8: {dict(Counter(reply[0] for reply in replies))}; a 429 takes "
-        f"{np.median(refusals):.0f} ms"
-    )
+    model.predict(texts[:1000])
+    with served(arguments.model, "--workers", arguments.workers) as address:
+        uvloop.run(send(address, texts[:200], 1, arguments.clients))
+        for size in arguments.texts:
+            throughput(model, address, texts, size, arguments.clients)
+    if arguments.then:
+        across_a_reload(arguments.model, arguments.then, texts, arguments)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,10 @@ def thread_count(wanted: int | None = None) -> int | None:
     return wanted or (int(from_environment) if from_environment.isdecimal() else 0) or cpu_quota()
 
 
+def core_count(wanted: int | None = None) -> int:
+    return thread_count(wanted) or os.cpu_count() or 1
+
+
 def _words(path: Path) -> list[str]:
     try:
         return path.read_text().split()

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from starlette.testclient import TestClient
 
+import bertie
 from bertie.folders import hub
 
 ROOT = Path(__file__).parents[2]
@@ -68,6 +69,18 @@ def test_the_tutorial_ends_in_a_served_model(clone, monkeypatch, cli):
     assert len(answers) == 6
     assert sum(answer["score"] for answer in answers) == pytest.approx(1)
     assert (clone / "routed.xlsx").exists()
+
+
+def test_the_page_on_search_ends_in_a_vector_store(clone, monkeypatch, cli):
+    page = (ROOT / "docs/search.md").read_text(encoding="utf-8")
+    run_page(page, cli, monkeypatch, None)
+    names = {}
+    exec(blocks("python", page)[0], names)
+    names["store"].close()
+    hits = bertie.search("finder", "a parcel is missing", corpus="inbox.parquet", top_k=3)["hits"]
+    assert [point.score for point in names["best"]] == pytest.approx(
+        [h["score"] for h in hits], abs=1e-4
+    )
 
 
 @pytest.mark.skipif(shutil.which("make") is None, reason="needs make")

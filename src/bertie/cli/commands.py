@@ -59,6 +59,7 @@ OutFile = Annotated[Path | None, _option("Write the results here, as its suffix 
 Input = Annotated[Path | None, _option("Read the texts from a file; - is standard input.", "FILE")]
 Pair = Annotated[str | None, _option("The second text of a pair.", "TEXT")]
 OutOfScope = Annotated[Path | None, _option("Texts that fit none of the labels.", "FILE")]
+Documents = Annotated[Path | None, _option("The documents that queries look among.", "FILE")]
 Config = Annotated[Path | None, _option("A TOML file of settings. Flags beat it.", "FILE")]
 
 
@@ -140,13 +141,14 @@ def finetune(
     unlabelled: Annotated[Path | None, _option("More texts, without labels.", "FILE")] = None,
     label_descriptions: Annotated[Path | None, _option("What each label means.", "FILE")] = None,
     out_of_scope: OutOfScope = None,
+    corpus: Documents = None,
     config: Config = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
     """Train a model on a labelled file. It starts from BERT-base unless --model names another."""
     settings |= {"unlabelled": unlabelled, "label_descriptions": label_descriptions}
-    settings |= {"valid": valid, "test": test, "out_of_scope": out_of_scope}
+    settings |= {"valid": valid, "test": test, "out_of_scope": out_of_scope, "corpus": corpus}
     model = bertie.finetune(data, out, config=config, **settings)
     printing.show(model.summary, json, printing.print_run)
 
@@ -232,9 +234,7 @@ def evaluate(
         Path, Argument(metavar="FILE", help="A labelled file, a BEIR folder or raw text.")
     ],
     out_of_scope: OutOfScope = None,
-    corpus: Annotated[
-        Path | None, _option("The documents that pairs are found among.", "FILE")
-    ] = None,
+    corpus: Documents = None,
     max_examples: Annotated[int | None, _option("How much of a corpus to score.", "N")] = None,
     json: Json = False,
     **settings: Any,
@@ -262,7 +262,9 @@ def predict(
     """Predict for texts or a file: one JSON object a line, or an --out table of any size."""
     arguments = _given(pair=pair, context=context, choice=choice, input=input, **settings)
     if out is None:
-        loaded = bertie.load(model, subfolder=settings["subfolder"], revision=settings["revision"])
+        from bertie.workflows.predict import loaded_for
+
+        loaded = loaded_for(model, settings, texts or None)
         printing.print_json(loaded.stream(texts or None, **arguments))
     else:
         bertie.predict(model, texts or None, out=out, **arguments)

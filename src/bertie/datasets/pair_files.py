@@ -17,7 +17,7 @@ from bertie.datasets.pairs import (
     of_documents,
     of_triplets,
 )
-from bertie.errors import InputError, counted
+from bertie.errors import InputError, counted, suggestion
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, read_table
 from bertie.notes import note, quiet, warn
@@ -64,6 +64,8 @@ def read_pairs(
 ) -> Pairs:
     """`split` names a BEIR folder's qrels. With `most_made_up`, plain texts are made into pairs."""
     found = read_pairs_or_documents(source, settings, split, corpus)
+    if corpus and not (isinstance(found, Retrieval) and found.has_corpus):
+        raise InputError("--corpus goes with a table of queries and positives. Leave it out.")
     if isinstance(found, list):
         name = str(source) if isinstance(source, str | os.PathLike) else "the data"
         if not most_made_up:
@@ -153,9 +155,22 @@ def _triplets(
 
     dataset = table.records(read_row)
     dataset.require_usable_rows(settings.skip_bad_rows)
-    return of_triplets(
-        table.source, ((r.text, r.label[0], r.label[1]) for r in dataset.records), corpus
-    )
+    rows = [(record.text, record.label[0], record.label[1]) for record in dataset.records]
+    if corpus:
+        _refuse_unknown_ids(table.source, dataset.records, corpus)
+    return of_triplets(table.source, rows, corpus)
+
+
+def _refuse_unknown_ids(source: str, records: Sequence[Record], corpus: Sequence[Document]) -> None:
+    """Where most positives are ids, a misspelt one must not be taken for a document's text."""
+    ids = {name for document in corpus for name in (document.id, document.id.partition("#")[0])}
+    unknown = [(r.line, text) for r in records for text in r.label[0] if text not in ids]
+    looks_like_ids = all(len(text.split()) == 1 and text.isascii() for _, text in unknown)
+    if unknown and (looks_like_ids or len(unknown) < len(records) / 2):
+        line, name = unknown[0]
+        raise InputError(
+            f"{source}, line {line}: --corpus has no document {name!r:.80}. {suggestion(name, ids)}"
+        )
 
 
 def _texts(cell: Any) -> list[str]:

@@ -34,6 +34,7 @@ class Retrieval:
     documents: Sequence[str]
     classes: Array | None = None  # of the documents, where those of one class belong together
     is_made_up: bool = False  # from texts without labels
+    has_corpus: bool = False  # of which the user gave the documents apart
 
     def __len__(self) -> int:
         return len(self.queries)
@@ -131,7 +132,7 @@ def of_triplets(
     for anchor, positives, negatives in rows:
         _, relevant, wrong = merged.setdefault(text_key(anchor), (anchor, {}, []))
         relevant |= {n: 1 for text in positives for n in named.get(text) or [number_of(text)]}
-        wrong += map(number_of, negatives)
+        wrong += [n for text in negatives for n in named.get(text) or [number_of(text)]]
     queries = [
         Query(
             anchor,
@@ -141,7 +142,7 @@ def of_triplets(
         )
         for key, (anchor, relevant, wrong) in merged.items()
     ]
-    return Retrieval(source, queries, documents)
+    return Retrieval(source, queries, documents, has_corpus=bool(named))
 
 
 def of_classes(source: str, records: Sequence[Record]) -> Retrieval:

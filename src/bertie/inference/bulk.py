@@ -81,12 +81,16 @@ class PredictionJob:
     def _write_beside_input(self, out: Path) -> None:
         """Every input column under its own name, then the prediction's."""
         table, as_json = self._source.table, out.suffix.lower() in JSON_SUFFIXES
+        # All the scores are too wide for a sheet, unless --top-k asks for some.
+        drops_scores = isinstance(self._task, Classify) and not (as_json or self._task.top_k)
+        if drops_scores:
+            self._task = replace(self._task, top_k=1)
         rows = self._rows()
         head = list(islice(rows, 1))
         first = head[0][1] if head else {}
         keys = [key for key in first if key not in ("id", *FLAGS)]
-        if "score" in keys and "scores" in keys and not (as_json or self._task.top_k):
-            keys.remove("scores")  # too wide for a sheet, unless --top-k asks
+        if drops_scores and first:
+            keys.remove("scores")
         # A flag with a threshold has a column only where the threshold is set.
         flags = [flag for flag in FLAGS if getattr(self._task, f"{flag}_below", 0) is not None]
         if not isinstance(self._task, Classify):

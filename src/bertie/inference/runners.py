@@ -46,7 +46,14 @@ class Runners:
         return f"heads.{output}.projection.bias" in self._weights()
 
     def get(self, outputs: Outputs, options: InferenceSettings) -> Runner:
-        key = (outputs, options.runtime, options.device, options.int8, options.threads)
+        key = (
+            outputs,
+            options.runtime,
+            options.device,
+            options.int8,
+            options.threads,
+            options.prepack,
+        )
         with self._lock:
             if key not in self._built:
                 self._built[key] = self._build(outputs, options)
@@ -68,7 +75,9 @@ class Runners:
         if _takes_onnx(outputs, options):
             from bertie.onnx.runner import OnnxRunner
 
-            return OnnxRunner(folder, self._weights(), outputs, options.int8, options.threads)
+            return OnnxRunner(
+                folder, self._weights(), outputs, options.int8, options.threads, options.prepack
+            )
 
         from bertie.nn.device import pick_device
         from bertie.nn.network import Network

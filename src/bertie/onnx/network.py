@@ -116,6 +116,9 @@ class NetworkWriter:
 
     def _attention(self, number: int, x: str, batch: Layout, view: View, rows: str | None) -> str:
         op, kernels, prefix = self.graph, self._kernels, f"encoder.layers.{number}."
+        if self._only_averages(prefix) and not (view.bias or self.config.rotary_bases):
+            width = op("Gather", op("Shape", view.queries.grid), 1)
+            return op("Gather", sequence_means(op, x, batch), op("Div", view.queries.cells, width))
         if rows is None:
             query, key, value = self._project(x, prefix, "input", "query", "key", "value")
         else:
@@ -133,6 +136,15 @@ class NetworkWriter:
         ]
         attended = op("Reshape", kernels.attend(grids, biases, view), [-1, self.config.hidden_size])
         return op("Gather", attended, view.queries.cells)
+
+    def _only_averages(self, prefix: str) -> bool:
+        """True in a mean layer: no query, and values that are the states themselves."""
+        value, biases = (
+            self._weight(prefix + "value"),
+            (self._bias(prefix + n) for n in ("query", "value")),
+        )
+        is_plain = _is_zero(self._weight(prefix + "query")) and _only_scales(value)
+        return is_plain and value[0, 0] == 1 and not any(b is not None and b.any() for b in biases)
 
     def _expanded(self, x: str, prefix: str) -> str:
         kernels, config = self._kernels, self.config

@@ -1,9 +1,12 @@
 """The ONNX Runtime runners: a batch in, named arrays out."""
 
-from collections.abc import Sequence
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bertie.batch import Array, Batch
+from bertie.cpu import core_count
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
 from bertie.folders.names import POOLER, Tensors
@@ -19,10 +22,78 @@ from bertie.onnx.shapes import expected_shapes
 from bertie.outputs import Output
 
 # Hidden values in a batch. Beyond this the products gain nothing, and the rest leaves the cache.
-_BATCH_VALUES = 2**20
+_BATCH_VALUES = 2**19
+_MOST_STREAMS = 16  # with more cores, a chunk of texts has too few batches to keep all busy
 
 
-class OnnxRunner:
+Work = Callable[[], dict[str, Array]]
+
+
+class _Sessions:
+    """One session whose threads share each batch, and one for running a batch on each core.
+
+    The second is quicker on many batches, since no thread waits for another. Each is started when
+    it is first needed.
+    """
+
+    def __init__(self, source: Graph | Path, threads: int | None, prepack: bool) -> None:
+        self._source, self._threads, self._prepack = source, threads, prepack
+        self._started: dict[bool, Session] = {}
+        self._lock = threading.Lock()
+
+    def keep_only_shared(self) -> None:
+        self.get(on_one_core=False)
+        del self._source
+
+    def get(self, on_one_core: bool) -> Session:
+        with self._lock:
+            if on_one_core not in self._started:
+                threads = 1 if on_one_core else self._threads
+                self._started[on_one_core] = Session(
+                    self._source, threads, self._prepack or on_one_core
+                )
+            return self._started[on_one_core]
+
+
+class _RuntimeRunner(ABC):
+    def __init__(
+        self,
+        source: Graph | Path,
+        config: EncoderConfig,
+        outputs: Sequence[Output],
+        threads: int | None,
+        prepack: bool,
+    ) -> None:
+        self._sessions, self._config, self._outputs = (
+            _Sessions(source, threads, prepack),
+            config,
+            outputs,
+        )
+        self.token_budget = min(_BATCH_VALUES // config.hidden_size, 4096)
+        self._cores, self._may_stream = core_count(threads), True
+
+    def __call__(self, batch: Batch) -> dict[str, Array]:
+        return self._prepared(batch, self._sessions.get(on_one_core=False))()
+
+    def on_one_core(self, batch: Batch) -> Work:
+        """The batch's work, ready for a thread of its own, in which it needs no Python."""
+        return self._prepared(batch, self._sessions.get(on_one_core=True))
+
+    def settle(self) -> None:
+        """Loads the model now and for good, so that its files and arrays are not needed again."""
+        if self._may_stream:
+            self._may_stream = False
+            self._sessions.keep_only_shared()
+
+    @property
+    def streams(self) -> int:
+        return self._cores if self._may_stream and self._cores <= _MOST_STREAMS else 1
+
+    @abstractmethod
+    def _prepared(self, batch: Batch, session: Session) -> Work: ...
+
+
+class OnnxRunner(_RuntimeRunner):
     """The graph is written anew at each load, so no cached copy can be stale."""
 
     def __init__(
@@ -32,40 +103,46 @@ class OnnxRunner:
         outputs: Sequence[Output],
         int8: bool,
         threads: int | None,
+        prepack: bool = True,
     ) -> None:
         writer = network_writer(folder, tensors, outputs, int8)
         write_packed(writer, outputs)
-        self._session = Session(writer.graph, threads)
-        self._config, self._outputs = folder.config, outputs
-        self._names = [output.name for output in outputs]
-        self.token_budget = _token_budget(folder.config)
+        super().__init__(writer.graph, folder.config, outputs, threads, prepack)
 
-    def __call__(self, batch: Batch) -> dict[str, Array]:
-        results = self._session.run(self._names, packed_feeds(batch, self._config, self._outputs))
-        return {
-            name: x[: len(batch.rows[name])] for name, x in zip(self._names, results, strict=True)
-        }
+    def _prepared(self, batch: Batch, session: Session) -> Work:
+        feeds = packed_feeds(batch, self._config, self._outputs)
+        names = [output.name for output in self._outputs]
+
+        def work() -> dict[str, Array]:
+            results = zip(names, session.run(names, feeds), strict=True)
+            return {name: x[: len(batch.rows[name])] for name, x in results}
+
+        return work
 
 
-class ExportedRunner:
+class ExportedRunner(_RuntimeRunner):
     """Runs the very file that other programs get."""
 
     def __init__(
         self, path: Path, config: EncoderConfig, outputs: Sequence[Output], threads: int | None
     ) -> None:
-        self._session, self._config, self._outputs = Session(path, threads), config, outputs
-        self.token_budget = _token_budget(config)
+        super().__init__(path, config, outputs, threads, prepack=True)
+        self.settle()  # since the file may be replaced
 
-    def __call__(self, batch: Batch) -> dict[str, Array]:
+    def _prepared(self, batch: Batch, session: Session) -> Work:
         feeds = padded_feeds(batch, self._config)
         names = [name for output in self._outputs for name in output_names(output)]
-        found = dict(zip(names, self._session.run(names, feeds), strict=True))
-        return {
-            output.name: read_rows(
-                output, [found[name] for name in output_names(output)], batch, feeds
-            )
-            for output in self._outputs
-        }
+
+        def work() -> dict[str, Array]:
+            found = dict(zip(names, session.run(names, feeds), strict=True))
+            return {
+                output.name: read_rows(
+                    output, [found[name] for name in output_names(output)], batch, feeds
+                )
+                for output in self._outputs
+            }
+
+        return work
 
 
 def network_writer(
@@ -83,7 +160,3 @@ def network_writer(
             Int8(Graph(), config, channel_sizes(config, tensors, folder.tokenizer)), tensors
         )
     return NetworkWriter((Standard if portable else Fused)(Graph(), config), tensors)
-
-
-def _token_budget(config: EncoderConfig) -> int:
-    return min(_BATCH_VALUES // config.hidden_size, 4096)

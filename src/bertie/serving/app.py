@@ -3,26 +3,30 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import lru_cache, partial
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pydantic_core
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from bertie.inference.bulk import FLAGS
 from bertie.inference.predictor import Predictor, decode_all
 from bertie.scoring.calibration import sigmoid
 from bertie.serving import hub_client, shapes
 from bertie.serving.batcher import Batcher, Computed, Job
-from bertie.serving.gate import Gate, Metrics
+from bertie.serving.gate import SERVICE, Gate
+from bertie.serving.metrics import Metrics
 from bertie.serving.refusals import RefusalError, json_response
 from bertie.serving.service import EMBED, Service, as_batch
+from bertie.serving.watcher import Watcher
 from bertie.tables.records import Record
 from bertie.tasks.base import Prediction
 from bertie.tasks.pooled import PooledTask, mean_logits
@@ -36,6 +40,8 @@ _PAGE_POLICY = (
 
 
 class Routes:
+    """The answers of one model."""
+
     def __init__(self, service: Service, batcher: Batcher, metrics: Metrics) -> None:
         self._service, self._batcher, self._metrics = service, batcher, metrics
         folder = service.folder
@@ -50,10 +56,10 @@ class Routes:
         if body.raw_scores and (body.explain or not self._service.gives_label_list):
             raise RefusalError(422, f"raw_scores does not apply to {predictor.task.name}.")
         computed = await self._compute(predictor, records, body.truncate)
-        answers: list[Any] = _decoded(predictor, computed)
+        answers: list[Any] = self._decoded(predictor, computed)
         headers = _headers(computed, answers)
         if self._service.gives_label_list and not body.explain:
-            answers = shapes.label_lists(predictor.task, computed, body.raw_scores)
+            answers = shapes.label_lists(predictor.task, computed, answers, body.raw_scores)
         return json_response(answers[0] if is_single else answers, headers=headers)
 
     async def embed(self, body: shapes.EmbedRequest) -> Response:
@@ -81,9 +87,12 @@ class Routes:
             | ({"text": body.texts[index]} if body.return_text else {})
             for index in sorted(range(len(values)), key=lambda index: -values[index])
         ]
-        return json_response(ranks, headers=_headers(computed, _decoded(predictor, computed)))
+        return json_response(ranks, headers=_headers(computed, self._decoded(predictor, computed)))
 
-    def tokenize(self, body: shapes.TokenizeRequest) -> Response:
+    async def tokenize(self, body: shapes.TokenizeRequest) -> Response:
+        return await asyncio.to_thread(self._tokenized, body)
+
+    def _tokenized(self, body: shapes.TokenizeRequest) -> Response:
         texts, tokenizer = shapes.as_texts(body.inputs), self._service.folder.tokenizer
         self._service.check_count(len(texts))
         self._service.check_tokens(sum(map(len, tokenizer.ids(texts))))
@@ -115,7 +124,7 @@ class Routes:
         predictor, records = service.prediction(inputs if are_texts else as_batch(inputs)[0])
         predictor = hub_client.with_parameters(predictor, asked, service.folder)
         computed = await self._compute(predictor, records, body.truncate)
-        predictions, task = _decoded(predictor, computed), predictor.task
+        predictions, task = self._decoded(predictor, computed), predictor.task
         answers = [
             hub_client.answer(task, item, results, prediction, asked, service.gives_label_list)
             for item, results, prediction in zip(*computed, predictions, strict=True)
@@ -137,7 +146,7 @@ class Routes:
         return json_response(
             {
                 "model_id": self._name,
-                "model_sha": None,
+                "model_sha": service.digest,
                 "served_model_name": self._name,
                 "model_dtype": "int8" if options.int8 or exported.get("int8") else "float32",
                 "model_type": {kind: names}
@@ -165,8 +174,19 @@ class Routes:
             raise RefusalError(503, "The worker has stopped.")
         return Response()
 
+    async def live(self) -> Response:
+        """Whether a restart is needed. A server that is only busy needs none."""
+        return await self.health()
+
+    async def ready(self) -> Response:
+        """Whether it can take a request now."""
+        if self._batcher.is_full:
+            raise RefusalError(503, "The queue is full.")
+        return await self.health()
+
     async def metrics(self) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        self._metrics.waiting.set(self._batcher.waiting)
+        return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def page(self) -> Response:
         page = resources.files("bertie.serving").joinpath("page.html").read_text(encoding="utf-8")
@@ -177,7 +197,12 @@ class Routes:
     ) -> tuple[Computed, list[Prediction]]:
         predictor, records = self._service.embedding(shapes.as_texts(inputs), prompt_name)
         computed = await self._compute(predictor, records, truncate)
-        return computed, _decoded(predictor, computed)
+        return computed, self._decoded(predictor, computed)
+
+    def _decoded(self, predictor: Predictor, computed: Computed) -> list[Prediction]:
+        predictions = list(decode_all(predictor.task, computed.items, computed.results))
+        self._metrics.count_predictions(predictions)
+        return predictions
 
     async def _compute(
         self, predictor: Predictor, records: list[Record], truncate: bool | None
@@ -188,39 +213,64 @@ class Routes:
         return await asyncio.wrap_future(self._batcher.submit(Job(predictor, items)))
 
 
+# Each path's method of `Routes`, and the shape of its body.
+_POSTED: dict[str, tuple[str, Any]] = {
+    "/predict": ("predict", shapes.PredictRequest),
+    "/embed": ("embed", shapes.EmbedRequest),
+    "/rerank": ("rerank", shapes.RerankRequest),
+    "/tokenize": ("tokenize", shapes.TokenizeRequest),
+    "/v1/embeddings": ("openai_embeddings", shapes.OpenAiRequest),
+    "/": ("hub", hub_client.Request),
+}
+_FETCHED = {"/": "page", **{f"/{n}": n for n in ("info", "health", "live", "ready", "metrics")}}
+
+
 def create_app(service: Service) -> FastAPI:
-    options = service.options
-    metrics = Metrics(lambda: batcher.waiting)
-    batcher: Batcher = Batcher(options.max_queue, metrics.count_round)
+    metrics = Metrics()
+    batcher = Batcher(service.options.max_queue, metrics.count_round)
+    watcher = Watcher(service, lambda outcome: metrics.reloads.labels(outcome).inc())
+    routes_of = lru_cache(1)(partial(Routes, batcher=batcher, metrics=metrics))
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
+        await asyncio.to_thread(watcher.close)
         await asyncio.to_thread(batcher.close)
+
+    async def shortcut(scope: Scope, content: bytes) -> Response | None:
+        """With a small model, the framework would take longer than the model does."""
+        is_json = (b"content-type", b"application/json") in scope["headers"]
+        if not (is_json and scope["method"] == "POST" and scope["path"] in _POSTED):
+            return None
+        name, shape = _POSTED[scope["path"]]
+        try:
+            body = shape.model_validate(pydantic_core.from_json(content))
+        except ValueError:
+            return None  # the framework says what is wrong
+        return await getattr(routes_of(scope[SERVICE]), name)(body)
+
+    def posted(name: str, shape: Any) -> Any:
+        async def endpoint(request: Request, body: shape) -> Response:
+            return await getattr(routes_of(request.scope[SERVICE]), name)(body)
+
+        return endpoint
+
+    def fetched(name: str) -> Any:
+        async def endpoint(request: Request) -> Response:
+            return await getattr(routes_of(request.scope[SERVICE]), name)()
+
+        return endpoint
 
     # FastAPI's own pages load scripts from elsewhere.
     app = FastAPI(title="bertie", lifespan=lifespan, docs_url=None, redoc_url=None)
-    routes = Routes(service, batcher, metrics)
-    posted: dict[str, Any] = {
-        "/predict": routes.predict,
-        "/embed": routes.embed,
-        "/rerank": routes.rerank,
-        "/tokenize": routes.tokenize,
-        "/v1/embeddings": routes.openai_embeddings,
-        "/": routes.hub,
-    }
-    fetched = {
-        "/": routes.page,
-        "/info": routes.info,
-        "/health": routes.health,
-        "/metrics": routes.metrics,
-    }
-    for method, table in (("POST", posted), ("GET", fetched)):
-        for path, endpoint in table.items():
-            app.add_api_route(path, endpoint, methods=[method])
+    for path, (name, shape) in _POSTED.items():
+        app.add_api_route(path, posted(name, shape), methods=["POST"], name=name)
+    for path, name in _FETCHED.items():
+        app.add_api_route(path, fetched(name), methods=["GET"], name=name)
     app.add_exception_handler(RequestValidationError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
-    app.add_middleware(Gate, options=options, metrics=metrics, routes={*posted, *fetched})
+    paths = {*_POSTED, *_FETCHED}
+    app.add_middleware(Gate, watcher=watcher, metrics=metrics, routes=paths, shortcut=shortcut)
     return app
 
 
@@ -234,10 +284,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     status = 422 if error.status_code == 400 else error.status_code
     return RefusalError(status, error.detail).response(request.url.path)
-
-
-def _decoded(predictor: Predictor, computed: Computed) -> list[Prediction]:
-    return list(decode_all(predictor.task, computed.items, computed.results))
 
 
 def _headers(computed: Computed, predictions: list[Prediction]) -> dict[str, str]:

@@ -60,8 +60,8 @@ Turn = tuple[Job, list[Encoded]]
 class Batcher:
     """Runs about one model batch a round. A request with more goes to the back of the queue."""
 
-    def __init__(self, max_queue: int, on_round: Callable[[int, int], None]) -> None:
-        """`on_round` is told the sequences and tokens of each round."""
+    def __init__(self, max_queue: int, on_round: Callable[[int, int, int], None]) -> None:
+        """`on_round` is told the sequences and tokens of each round, and the inputs that wait."""
         self._max_queue, self._on_round = max_queue, on_round
         self._queue: deque[Job] = deque()
         self._changed = threading.Condition()
@@ -73,6 +73,10 @@ class Batcher:
     @property
     def is_healthy(self) -> bool:
         return self._worker.is_alive() and not self._closing
+
+    @property
+    def is_full(self) -> bool:
+        return self.waiting >= self._max_queue
 
     def submit(self, job: Job) -> Future[Computed]:
         with self._changed:
@@ -139,7 +143,7 @@ class Batcher:
             for turn in turns:
                 self._attempt([turn])
             return
-        self._on_round(len(pieces), count_tokens(pieces))
+        self._on_round(len(pieces), count_tokens(pieces), self.waiting)
         for job, own in turns:
             job.outputs += [next(results)[0] for _ in own]
             if len(job.outputs) < len(job.pieces):

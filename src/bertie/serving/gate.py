@@ -3,56 +3,65 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bertie.serving.batcher import failure
+from bertie.serving.metrics import Metrics
 from bertie.serving.refusals import RefusalError
-from bertie.settings import ServeSettings
+from bertie.serving.watcher import Watcher
 
 # The page holds nothing of the model, and probes and scrapers seldom carry a key.
-_OPEN = ("/", "/health", "/metrics")
+_OPEN = ("/", "/health", "/live", "/ready", "/metrics")
+SERVICE = "bertie.service"  # in a request's scope: the model that answers all of it
 
 
-class Metrics:
-    def __init__(self, waiting: Callable[[], int]) -> None:
-        own = self.registry = CollectorRegistry()
-        self.requests = Counter("bertie_requests", "Requests.", ["route", "status"], registry=own)
-        self.seconds = Histogram("bertie_request_seconds", "Their time.", ["route"], registry=own)
-        self._tokens = Counter("bertie_tokens", "Tokens computed.", registry=own)
-        sizes = [2**power for power in range(11)]
-        self._inputs = Histogram(
-            "bertie_batch_inputs", "Inputs run together.", buckets=sizes, registry=own
-        )
-        Gauge("bertie_queue_inputs", "Inputs that wait.", registry=own).set_function(waiting)
-
-    def count_round(self, inputs: int, tokens: int) -> None:
-        self._inputs.observe(inputs)
-        self._tokens.inc(tokens)
+# Answers a well-formed request without the framework, or gives None to leave it to that.
+Shortcut = Callable[[Scope, bytes], Awaitable[Response | None]]
 
 
 class Gate:
     def __init__(
-        self, app: ASGIApp, options: ServeSettings, metrics: Metrics, routes: Collection[str]
+        self,
+        app: ASGIApp,
+        watcher: Watcher,
+        metrics: Metrics,
+        routes: Collection[str],
+        shortcut: Shortcut,
     ) -> None:
-        self._app, self._options, self._metrics, self._routes = app, options, metrics, routes
+        self._app, self._watcher, self._metrics, self._routes = app, watcher, metrics, routes
+        self._options, self._shortcut = watcher.service.options, shortcut
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
         started, status = time.perf_counter(), 0
+        service = scope[SERVICE] = self._watcher.service
 
         async def sending(message: Message) -> None:
             nonlocal status
-            status = message.get("status", status)
+            if "status" in message:
+                status = message["status"]
+                if status != 401:
+                    message["headers"] = [
+                        *message["headers"],
+                        (b"x-bertie-model-sha", service.digest.encode()),
+                    ]
             await send(message)
 
         try:
             self._check_key(scope)
-            await self._app(scope, await self._within_limit(scope, receive), sending)
+            message = await self._within_limit(scope, receive)
+            pending = [message]
+
+            async def replay() -> Message:
+                return pending.pop() if pending else await receive()
+
+            answering = await self._shortcut(scope, message["body"]) or self._app
+            await answering(scope, replay, sending)
         except Exception as error:
             refusal = error if isinstance(error, RefusalError) else failure(error)
             if not status:
@@ -70,7 +79,7 @@ class Gate:
         if scheme.lower() != b"bearer" or not secrets.compare_digest(given, key.encode()):
             raise RefusalError(401, "Send the API key in the header Authorization: Bearer KEY.")
 
-    async def _within_limit(self, scope: Scope, receive: Receive) -> Receive:
+    async def _within_limit(self, scope: Scope, receive: Receive) -> Message:
         """Reads the body, counting as it comes, since a chunked one declares no length."""
         limit, body = self._options.max_body_bytes, bytearray()
         declared = int(dict(scope["headers"]).get(b"content-length", 0))
@@ -85,9 +94,4 @@ class Gate:
             raise RefusalError(408, "The request's body did not arrive in time.") from None
         if max(declared, len(body)) > limit:
             raise RefusalError(413, f"A request's body may hold {limit:,} bytes. Split it.")
-        pending = [{**message, "body": bytes(body)}]
-
-        async def replay() -> Message:
-            return pending.pop() if pending else await receive()
-
-        return replay
+        return {**message, "body": bytes(body)}

@@ -2,19 +2,20 @@
 
 import ipaddress
 import logging
-import signal
 import socket
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+from bertie.cpu import core_count
 from bertie.errors import InputError
 from bertie.folders.folder import ModelFolder
 from bertie.inference.model import Model
 from bertie.notes import note, quiet, warn
+from bertie.serving.workers import on_stop_signal, run_workers
 from bertie.settings import PathLike, ServeSettings
 
 _NEEDED = {
@@ -36,33 +37,51 @@ def serve(model: Model | PathLike, *, config: PathLike | None = None, **settings
         raise InputError(f"Serving needs more packages: pip install {' '.join(missing)}")
     if options.api_key is not None and not options.api_key.strip():
         raise InputError("--api-key is empty. Give a key, or leave it out.")
+    name = model.name if isinstance(model, Model) else model
+    folder = ModelFolder(name, options.subfolder, options.revision)
+    if options.reload and not Path(folder.name).expanduser().is_dir():
+        raise InputError(f"--reload watches a folder, and {folder.name} is none. Leave it out.")
+
+    def announce() -> None:
+        host, port = listener.getsockname()[:2]
+        if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
+            warn("Anyone who can reach this address can use the model. Consider --api-key.")
+        note(f"Serving {folder.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
+
+    with _bound(options.host, options.port) as listener:
+        if options.workers == 1:
+            _run(name, options, listener, announce)
+        else:
+            own = replace(
+                options, threads=options.threads or max(core_count() // options.workers, 1)
+            )
+            run_workers(options.workers, partial(_run, name, own, listener), announce)
+
+
+def _run(
+    model: PathLike, options: ServeSettings, listener: socket.socket, on_ready: Callable[[], None]
+) -> None:
+    """Loads the model, and answers on the socket until told to stop."""
     import uvicorn
 
     from bertie.serving.app import create_app
     from bertie.serving.service import Service
 
-    folder = ModelFolder(
-        model.name if isinstance(model, Model) else model, options.subfolder, options.revision
+    app = create_app(Service(ModelFolder(model, options.subfolder, options.revision), options))
+    listener.listen(2048)
+    # The access log would hold query strings, and so perhaps users' text.
+    setup = uvicorn.Config(
+        app,
+        http=impatient_protocol(options.request_timeout),
+        access_log=False,
+        log_level="warning",
+        timeout_graceful_shutdown=_GRACE_SECONDS,
     )
-    with _bound(options.host, options.port) as listener:
-        app = create_app(Service(folder, options))
-        listener.listen(2048)
-        host, port = listener.getsockname()[:2]
-        if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
-            warn("Anyone who can reach this address can use the model. Consider --api-key.")
-        # The access log would hold query strings, and so perhaps users' text.
-        setup = uvicorn.Config(
-            app,
-            http=impatient_protocol(options.request_timeout),
-            access_log=False,
-            log_level="warning",
-            timeout_graceful_shutdown=_GRACE_SECONDS,
-        )
-        server = uvicorn.Server(setup)
-        with _stopping_quietly(server):
-            note(f"Serving {folder.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
-            with quiet(logging.ERROR):  # notes about an input may quote it
-                server.run([listener])
+    server = uvicorn.Server(setup)
+    with on_stop_signal(lambda: setattr(server, "should_exit", True)):
+        on_ready()
+        with quiet(logging.ERROR):  # notes about an input may quote it
+            server.run([listener])
 
 
 def impatient_protocol(seconds: float) -> Any:
@@ -102,19 +121,3 @@ def _bound(host: str, port: int) -> socket.socket:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-@contextmanager
-def _stopping_quietly(server: Any) -> Iterator[None]:
-    """uvicorn raises a signal again once it has stopped, which would look like a crash."""
-
-    def stop(*_: object) -> None:
-        server.should_exit = True
-
-    is_main = threading.current_thread() is threading.main_thread()
-    previous = {n: signal.signal(n, stop) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -15,6 +15,7 @@ from bertie.inference.model_tasks import (
 )
 from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Runners
+from bertie.onnx.runner import OnnxRunner
 from bertie.sequences.occlusion import MOST_SPANS
 from bertie.serving.batcher import count_tokens
 from bertie.serving.refusals import RefusalError, refusing_faults
@@ -24,7 +25,7 @@ from bertie.tasks.base import Encoded, Task
 from bertie.tasks.embed import Embed
 from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pooled import PooledTask
-from bertie.tasks.pretrained import PRETRAINED_TASKS, has_mask
+from bertie.tasks.pretrained import MASK, PRETRAINED_TASKS, has_mask
 
 EMBED = "embed"
 _INFER_ALL = ReadSettings()
@@ -35,7 +36,12 @@ class Service:
 
     def __init__(self, folder: ModelFolder, options: ServeSettings) -> None:
         self.folder, self.options = folder, options
-        runners, trained = Runners(folder), trained_task(folder)
+        # Copied, so that no writing to the folder can change a model that is being served.
+        runners, trained = (
+            Runners(folder, None if folder.exported else folder.tensors()),
+            trained_task(folder),
+        )
+        self.digest = folder.digest
         exported_for = (folder.exported or {}).get("task")
         tasks: list[Task] = []
         if trained is not None and exported_for != EMBED:
@@ -53,6 +59,17 @@ class Service:
                 tasks.append(apply_settings(task, replace(options, long_text=None), folder))
         self.predictors = {task.name: runners.predictor(task, options) for task in tasks}
         self.task = tasks[0]
+        for predictor in self.predictors.values():
+            if isinstance(predictor.runner, OnnxRunner):
+                predictor.runner.settle()
+
+    def warm_up(self) -> None:
+        """Runs one input, and so fails on weights that give no answer."""
+        for predictor in self.predictors.values():
+            record = Record(
+                f"a {MASK}", "a" if predictor.task.name == "qa" else None, choices=("a", "b")
+            )
+            predictor.run(predictor.task.encode([record], predictor.tokenizer))
 
     @property
     def is_reranker(self) -> bool:

@@ -62,10 +62,14 @@ def as_texts(inputs: str | list[str]) -> list[str]:
     return [inputs] if isinstance(inputs, str) else inputs
 
 
-def label_lists(task: Any, computed: Computed, raw: bool) -> list[list[dict[str, Any]]]:
+def label_lists(
+    task: Any, computed: Computed, predictions: list[Prediction], raw: bool
+) -> list[list[dict[str, Any]]]:
     """A single output is put through a sigmoid."""
-    function = "none" if raw else "softmax" if len(task.labels) > 1 else "sigmoid"
-    return [label_list(task.labels, mean_logits(own), function) for own in computed.results]
+    if raw or len(task.labels) == 1:
+        function = "none" if raw else "sigmoid"
+        return [label_list(task.labels, mean_logits(own), function) for own in computed.results]
+    return [[{"label": k, "score": v} for k, v in row["scores"].items()] for row in predictions]
 
 
 def label_list(labels: Sequence[str], logits: Array, function: str) -> list[dict[str, Any]]:
@@ -73,9 +77,8 @@ def label_list(labels: Sequence[str], logits: Array, function: str) -> list[dict
     scores = (
         logits if function == "none" else {"softmax": softmax, "sigmoid": sigmoid}[function](logits)
     )
-    return [
-        {"label": labels[n], "score": float(scores[n])} for n in np.argsort(-logits, kind="stable")
-    ]
+    order, values = np.argsort(-logits, kind="stable").tolist(), scores.tolist()
+    return [{"label": labels[n], "score": values[n]} for n in order]
 
 
 def vectors(predictions: list[Prediction], normalize: bool, dimensions: int | None) -> Array:

@@ -92,6 +92,7 @@ class InferenceSettings(RunSettings):
     runtime: Literal["auto", "torch", "onnx"] = option("The engine.", "auto")
     int8: bool = option("Quicker on a CPU, and slightly less exact.", False)
     threads: int | None = option("For ONNX Runtime. By default, the CPU quota.", ge=1)
+    prepack: bool = setting("Whether to copy the weights into a quicker layout.", True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -216,6 +217,8 @@ class ServeSettings(FlaggingSettings):
     heading = "The server"
     host: str = option("The address to listen on.", "127.0.0.1", shown="ADDRESS")
     port: int = option("0 takes a free one.", 8080, ge=0, le=65535)
+    workers: int = option("Processes, which share the cores.", 1, ge=1, le=256)
+    reload: bool = option("Switch to a new model when the folder changes.", False)
     api_key: str | None = option("Require this bearer token.", shown="KEY", env="BERTIE_API_KEY")
     max_body_bytes: int = option("The largest request.", 2_000_000, ge=1)
     max_inputs: int = option("The most inputs in one request.", 256, ge=1)

@@ -1,7 +1,7 @@
 """What a task is. Each one reads, encodes, tunes, decodes and scores, in NumPy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -113,6 +113,10 @@ class Task(LengthLimit, ABC):
     @abstractmethod
     def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         """`results` has one entry for each of the item's sequences."""
+
+    def decode_many(self, items: Sequence[Encoded], results: Results) -> Iterable[Prediction]:
+        """As `decode`, for a task that does it more quickly for many items at once."""
+        return map(self.decode, items, results)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -32,7 +32,7 @@ from bertie.tables.labels import (
 )
 from bertie.tables.records import Dataset, Record, required_text
 from bertie.tasks.base import LOGITS, Arrays, Encoded, Mistake, Prediction, Results
-from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
+from bertie.tasks.pooled import PooledTask, all_mean_logits, mean_logits, single_label_column
 
 SCOPE = "scope"  # the output that gives a text's cosine with each label's mean vector
 _PROBABILITY_SHARE = 0.25  # of `in_scope`
@@ -133,21 +133,37 @@ class Classify(PooledTask):
         return np.asarray(gold[:, None] == np.array(self.labels, dtype=object), np.float32)
 
     def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
-        probabilities = softmax(mean_logits(results))
-        ranked = np.argsort(-probabilities, kind="stable")[: self.top_k]
-        names = [self.labels[index] for index in ranked.tolist()]
-        scores = dict(zip(names, probabilities[ranked].tolist(), strict=True))
-        score = in_scope = scores[names[0]]
-        if SCOPE in results[0]:
+        return next(self._answers([item], [results]))
+
+    def decode_many(self, items: Sequence[Encoded], results: Results) -> Iterable[Prediction]:
+        if self.explain or not items:
+            return super().decode_many(items, results)
+        return self._answers(items, results)
+
+    def _answers(self, items: Sequence[Encoded], results: Results) -> Iterator[Prediction]:
+        probabilities = softmax(all_mean_logits(results))
+        if self.top_k == 1:
+            ranked = probabilities.argmax(1)[:, None]
+        else:
+            ranked = np.argsort(-probabilities, kind="stable")[:, : self.top_k]
+        values = np.take_along_axis(probabilities, ranked, 1)
+        in_scopes = values[:, 0]
+        if SCOPE in results[0][0]:
             # The probability alone cannot say "neither": with two labels it is never under a half.
-            nearness = float(mean_logits(results, SCOPE).max().clip(0, 1))
-            in_scope = (1 - _PROBABILITY_SHARE) * nearness + _PROBABILITY_SHARE * score
-        prediction = {"label": names[0], "score": score, "in_scope": in_scope, "scores": scores}
-        if self.review_below is not None and (item.empty or score <= self.review_below):
-            prediction["review"] = True
-        if self.out_of_scope_below is not None and in_scope < self.out_of_scope_below:
-            prediction["out_of_scope"] = True
-        return prediction
+            nearness = all_mean_logits(results, SCOPE).max(1).clip(0, 1)
+            in_scopes = (1 - _PROBABILITY_SHARE) * nearness + _PROBABILITY_SHARE * in_scopes
+        every_name = np.array(self.labels, dtype=object)
+        for item, order, own, in_scope in zip(
+            items, ranked, values, in_scopes.tolist(), strict=True
+        ):
+            names, scores = every_name[order].tolist(), own.tolist()
+            prediction = {"label": names[0], "score": scores[0], "in_scope": in_scope}
+            prediction["scores"] = dict(zip(names, scores, strict=True))
+            if self.review_below is not None and (item.empty or scores[0] <= self.review_below):
+                prediction["review"] = True
+            if self.out_of_scope_below is not None and in_scope < self.out_of_scope_below:
+                prediction["out_of_scope"] = True
+            yield prediction
 
     def support(self, logits: Array, chosen: int) -> float:
         """The log-odds, which still move where a probability is stuck near 1."""

@@ -20,7 +20,15 @@ from bertie.settings import ReadSettings
 from bertie.tables.columns import TextColumns, choose_columns
 from bertie.tables.labels import label_key, missing_label
 from bertie.tables.records import Dataset, Record, Table, is_empty
-from bertie.tasks.base import LOGITS, Arrays, Encoded, Prediction, TrainableTask, require_segments
+from bertie.tasks.base import (
+    LOGITS,
+    Arrays,
+    Encoded,
+    Prediction,
+    Results,
+    TrainableTask,
+    require_segments,
+)
 
 _MOST_EVIDENCE = 10
 
@@ -169,6 +177,15 @@ class PooledTask(TrainableTask):
 def mean_logits(results: Sequence[Arrays], name: str = LOGITS) -> Array:
     """One text's logits, averaged over its windows."""
     return np.asarray(np.concatenate([r[name] for r in results]).mean(0, dtype=np.float64))
+
+
+def all_mean_logits(results: Results, name: str = LOGITS) -> Array:
+    """[texts, outputs]."""
+    rows = np.concatenate([window[name] for own in results for window in own], dtype=np.float64)
+    if len(rows) == len(results):
+        return rows
+    counts = np.array([len(own) for own in results])
+    return np.add.reduceat(rows, offsets_of(counts)[:-1]) / counts[:, None]
 
 
 def single_label_column(columns: TextColumns) -> int:

@@ -8,6 +8,8 @@ from bertie.inference.model import Model
 from bertie.scoring.metrics import Metrics
 from bertie.settings import PathLike
 
+_FEW_TEXTS = 8
+
 
 def load(model: PathLike, **settings: Any) -> Model:
     """Opens a folder, a Hub name or a short name. `settings` become the model's defaults."""
@@ -16,25 +18,30 @@ def load(model: PathLike, **settings: Any) -> Model:
 
 def predict(model: Model | PathLike, inputs: Any = None, **settings: Any) -> Any:
     """See `Model.predict`."""
-    return _loaded(model, settings).predict(inputs, **settings)
+    return loaded_for(model, settings, inputs).predict(inputs, **settings)
 
 
 def evaluate(model: Model | PathLike, data: Source, **settings: Any) -> Metrics:
     """See `Model.evaluate`."""
-    return _loaded(model, settings).evaluate(data, **settings)
+    return loaded_for(model, settings).evaluate(data, **settings)
 
 
 def embed(model: Model | PathLike, inputs: Any = None, **settings: Any) -> Any:
     """See `Model.embed`."""
-    return _loaded(model, settings).embed(inputs, **settings)
+    return loaded_for(model, settings, inputs).embed(inputs, **settings)
 
 
 def search(model: Model | PathLike, queries: Any = None, **settings: Any) -> Any:
     """See `Model.search`."""
-    return _loaded(model, settings).search(queries, **settings)
+    return loaded_for(model, settings).search(queries, **settings)
 
 
-def _loaded(model: Model | PathLike, settings: Mapping[str, Any]) -> Model:
+def loaded_for(model: Model | PathLike, settings: Mapping[str, Any], inputs: Any = None) -> Model:
+    """A model for one call. For a few texts, its weights are read from the file where they lie."""
     if isinstance(model, Model):
         return model
-    return Model(model, subfolder=settings.get("subfolder"), revision=settings.get("revision"))
+    is_little = isinstance(inputs, str | tuple) or (
+        isinstance(inputs, list) and len(inputs) <= _FEW_TEXTS
+    )
+    place = {name: settings.get(name) for name in ("subfolder", "revision")}
+    return Model(model, prepack=not is_little, **place)

@@ -7,6 +7,7 @@ from bertie.batch import spread
 from bertie.datasets.baselines import baseline_scores
 from bertie.datasets.pair_files import is_beir
 from bertie.datasets.plausibility import EmbeddingPairsError
+from bertie.errors import InputError
 from bertie.formats.sources import Source
 from bertie.inference.model import Model, trained_model
 from bertie.notes import note
@@ -33,28 +34,35 @@ def finetune(
     unlabelled: Source = None,
     label_descriptions: Source = None,
     out_of_scope: Source = None,
+    corpus: Source = None,
     **settings: Any,
 ) -> Model:
     """Trains a model on `data`, writes it to the folder `out`, and returns it.
 
     `valid` picks the best model. `test` is scored once, at the end, and steers nothing. A probe
     also learns from `unlabelled` texts and `label_descriptions`, and `out_of_scope` holds texts
-    that fit no label. `settings` are the fields of `FinetuneSettings`, and beat those in the TOML
-    file `config`. The returned model's `summary` holds the scores.
+    that fit no label. For an embedding model, `corpus` holds the documents that pairs may name.
+    `settings` are the fields of `FinetuneSettings`, and beat those in the TOML file `config`. The
+    returned model's `summary` holds the scores.
     """
     options = FinetuneSettings.of(settings, config)
     sources = Sources(data, valid, test, unlabelled, label_descriptions, out_of_scope)
     with started_run(out, options) as run:
         # Read, check, split and encode. An embedding model goes its own way.
         try:
-            is_embedding = options.task == "embed" or (options.task is None and is_beir(data))
+            is_implied = options.task is None and (corpus is not None or is_beir(data))
+            is_embedding = options.task == "embed" or is_implied
             jobs = [] if is_embedding else prepare_jobs(sources, options, run.earlier_identity())
         except EmbeddingPairsError as found:
             if options.task is not None:
                 raise
             sources, jobs = sources._replace(data=found.table), []
         if not jobs:
-            return trained_model(run.out, options.device, train_embedder(sources, options, run))
+            return trained_model(
+                run.out, options.device, train_embedder(sources, corpus, options, run)
+            )
+        if corpus is not None:
+            raise InputError(f"--corpus is for embed, not {options.task}. Leave it out.")
         job, *others = jobs
         probing, models = None, None
         if others:

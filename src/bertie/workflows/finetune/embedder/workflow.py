@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from bertie.datasets.documents import read_documents
 from bertie.datasets.pair_files import MOST_MADE_UP, is_beir, read_pairs
 from bertie.datasets.pairs import Pairs, Retrieval, ScoredPairs
 from bertie.errors import InputError
 from bertie.folders.folder import ModelFolder
+from bertie.formats.sources import Source
 from bertie.inference.model_tasks import embedding_task
 from bertie.inference.retrieval import Embedder, bm25_scores, metric_of, score_pairs
 from bertie.notes import note, warn
@@ -33,18 +35,22 @@ _FEWEST_HELD_OUT, _MOST_HELD_OUT = 5, 500
 _APPLYING = ("model", "valid_share", "baseline")  # of the settings that fine-tuning adds
 
 
-def train_embedder(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, Any]:
+def train_embedder(
+    sources: Sources, corpus: Source, options: FinetuneSettings, run: Run
+) -> dict[str, Any]:
     """Writes the model to the run's folder, and returns the summary."""
     # Read, check and split.
     _refuse_what_does_not_apply(sources, options)
-    data = read_pairs(
-        sources.data, options, "train", options.most_pairs or MOST_MADE_UP, options.seed
-    )
     plain = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
+    documents = [] if corpus is None else list(read_documents(corpus, plain))
+    most = options.most_pairs or MOST_MADE_UP
+    data = read_pairs(sources.data, options, "train", most, options.seed, documents)
     held, tested = (
         None
         if source is None
-        else read_pairs(source, plain if is_beir(sources.data) else options, split)
+        else read_pairs(
+            source, plain if is_beir(sources.data) else options, split, corpus=documents
+        )
         for source, split in ((sources.valid, "dev"), (sources.test, "test"))
     )
     if held is None:
