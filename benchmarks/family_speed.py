@@ -19,7 +19,7 @@ from finetune_speed import bertie_steps, transformers_steps
 from bertie.cli.process import keep_freed_memory
 from bertie.datasets.reading import read_labelled
 from bertie.folders.folder import ModelFolder
-from bertie.inference.predictor import run_sequences
+from bertie.inference.batching import run_sequences
 from bertie.settings import FinetuneSettings
 
 

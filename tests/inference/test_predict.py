@@ -13,7 +13,7 @@ from support import RuleRunner, topic_rows, write_csv
 import bertie
 from bertie.batch import pair_lengths
 from bertie.folders.hub import SHORT_NAMES
-from bertie.inference.predictor import run_sequences
+from bertie.inference.batching import run_sequences
 
 TEXTS = [row["text"] for row in topic_rows(12)]
 

@@ -201,7 +201,7 @@ def glue(
 def vocab(
     corpus: Sources, out: OutFolder, config: Config = None, json: Json = False, **settings: Any
 ) -> None:
-    """Train a WordPiece vocabulary on raw text."""
+    """Train a WordPiece vocabulary on raw text, or --extend a model's with the text's own words."""
     printing.show(bertie.vocab(corpus, out, config=config, **settings), json)
 
 

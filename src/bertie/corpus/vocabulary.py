@@ -1,5 +1,6 @@
 """Learning a WordPiece vocabulary. The same text always gives the same pieces."""
 
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -8,11 +9,15 @@ from typing import Any
 import numpy as np
 from tokenizers.trainers import WordPieceTrainer
 
+from bertie.batch import within_budget
 from bertie.errors import InputError
-from bertie.folders.tokenizer import SPECIAL_TOKENS, encodable, wordpiece
+from bertie.folders.tokenizer import SPECIAL_TOKENS, Tokenizer, encodable, wordpiece
 
 _COVERAGE = 0.9995  # of the text's characters
 _ENTRIES_A_CHARACTER = 30
+_BATCH_CHARACTERS, _FEWEST_USES = 2**20, 3
+# Runs of Chinese or Japanese characters are sentences rather than words.
+_WORD = re.compile(r"\b[^\W\u2e80-\u9fff]+\b")
 
 
 def learn_pieces(texts: Iterable[str], size: int, options: Mapping[str, Any]) -> list[str]:
@@ -52,3 +57,25 @@ def _alphabet(counts: Counter[str], size: int, most: int) -> list[str]:
     covered = np.cumsum([0, *(counts[character] for character in ranked)])
     needed = int(np.searchsorted(covered, _COVERAGE * covered[-1]))
     return ranked[: min(max(needed, size // _ENTRIES_A_CHARACTER), most)]
+
+
+def most_useful_words(
+    texts: Iterable[str], tokenizer: Tokenizer, count: int
+) -> tuple[list[str], int, int]:
+    """The words that would save most tokens as one each, the text's tokens, and those saved."""
+    counts: Counter[str] = Counter()
+    tokens = 0
+    for batch in within_budget(texts, len, _BATCH_CHARACTERS):
+        tokens += sum(map(len, tokenizer.ids(batch)))
+        for text in batch:
+            counts.update(_WORD.findall(tokenizer.normalised(text)))
+    words = sorted(
+        word for word, times in counts.items() if times >= _FEWEST_USES and word.isalpha()
+    )
+    savings = {
+        word: counts[word] * (len(pieces) - 1)
+        for word, pieces in zip(words, tokenizer.ids_after_space(words), strict=True)
+        if len(pieces) > 1 and not tokenizer.has_piece(word)
+    }
+    chosen = sorted(savings, key=lambda word: -savings[word])[:count]
+    return chosen, tokens, sum(savings[word] for word in chosen)

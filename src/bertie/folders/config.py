@@ -57,6 +57,7 @@ _MAY_BE_ZERO = (
     *("type_vocab_size", "position_offset", "relative_buckets"),
     *("local_attention", "layer_groups"),
 )
+POSITION_DIMENSIONS = 16  # those that starting on the neighbours keeps for the position
 RELATIVE_REACH = 128  # all greater distances share a bucket
 
 
@@ -233,6 +234,14 @@ class EncoderConfig:
     def usual_length(self) -> int:
         """The most tokens that a whole text keeps, unless the user says otherwise."""
         return min(self.max_position_embeddings, 8192 if self.local_layers else 512)
+
+    @property
+    def can_start_on_neighbours(self) -> bool:
+        """It needs a learned table of positions that the layers read as it is, and room."""
+        head_size = self.hidden_size // self.num_attention_heads
+        has_room = head_size >= POSITION_DIMENSIONS and self.hidden_size >= 2 * POSITION_DIMENSIONS
+        is_plain = not (self.sinusoidal_positions or self.embedding_size) and self.family is BERT
+        return has_room and is_plain
 
     @property
     def has_feed_forward_biases(self) -> bool:

@@ -116,6 +116,20 @@ class Tokenizer:
         normaliser = self._backend.normalizer
         return normaliser is None or "A" in normaliser.normalize_str("A")
 
+    def normalised(self, text: str) -> str:
+        normaliser = self._backend.normalizer
+        return text if normaliser is None else normaliser.normalize_str(encodable(text))
+
+    def has_piece(self, piece: str) -> bool:
+        return self._backend.token_to_id(piece) is not None
+
+    def with_words(self, words: Sequence[str]) -> Self:
+        """Each is one token where it stands as a whole word, so no other word's pieces change."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        rules = {"single_word": True, "lstrip": self.keeps_spaces, "normalized": True}
+        backend.add_tokens([AddedToken(word, **rules) for word in words])
+        return type(self)(backend, self._options)
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for two tokenisers that give the same ids."""
@@ -126,6 +140,11 @@ class Tokenizer:
     @cached_property
     def continues(self) -> Array:
         """For each id, whether its piece goes on with the word before it."""
+        continues = self._marked_as_continuing()
+        continues[list(self._backend.get_added_tokens_decoder())] = False
+        return continues
+
+    def _marked_as_continuing(self) -> Array:
         pieces = [self.token(index) for index in range(self.size)]
         if self.is_wordpiece:
             mark = self._backend.model.continuing_subword_prefix

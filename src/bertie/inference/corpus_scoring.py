@@ -17,7 +17,7 @@ from bertie.corpus.writing import tokenise
 from bertie.errors import InputError
 from bertie.folders.folder import ModelFolder
 from bertie.folders.tokenizer import Tokenizer
-from bertie.inference.predictor import Runner, run_sequences
+from bertie.inference.batching import Runner, run_sequences
 from bertie.notes import note
 from bertie.outputs import Output
 from bertie.scoring.metrics import Metrics

@@ -8,7 +8,7 @@ import numpy as np
 from bertie.batch import Array
 from bertie.folders.folder import ModelFolder
 from bertie.folders.mean_layer import pooled_mean
-from bertie.inference.predictor import run_sequences
+from bertie.inference.batching import run_sequences
 from bertie.inference.runners import Runners
 from bertie.outputs import Output
 from bertie.progress import Bar

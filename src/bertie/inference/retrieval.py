@@ -12,9 +12,10 @@ from bertie.datasets.pairs import Pairs, Query, Retrieval, ScoredPairs
 from bertie.errors import InputError, ModelError
 from bertie.folders.folder import ModelFolder
 from bertie.folders.tokenizer import Tokenizer
+from bertie.inference.batching import Runner
 from bertie.inference.model_tasks import embedding_task, trained_task
 from bertie.inference.nearest import BLOCK_ROWS, Nearest
-from bertie.inference.predictor import Predictor, Runner
+from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Runners
 from bertie.scoring.metrics import Metrics
 from bertie.scoring.retrieval import DEPTH, METRIC, correlations, query_scores, ranking_scores

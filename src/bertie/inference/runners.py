@@ -11,8 +11,9 @@ from pathlib import Path
 from bertie.errors import InputError, ModelError
 from bertie.folders.folder import ModelFolder
 from bertie.folders.names import Tensors
+from bertie.inference.batching import Runner
 from bertie.inference.model_tasks import no_head
-from bertie.inference.predictor import Predictor, Runner
+from bertie.inference.predictor import Predictor
 from bertie.outputs import Output
 from bertie.settings import InferenceSettings
 from bertie.tasks.base import Task

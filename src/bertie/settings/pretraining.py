@@ -25,6 +25,17 @@ MASKING = ("mask_rate", "mask_mix", "whole_word_masking", "masks")
 class VocabSettings(OutputSettings, CorpusSettings):
     vocab_size: int = option("The most pieces.", 30522, ge=64)
     cased: bool = option("Keep capitals and accents.", False)
+    extend: str | Path | None = option(
+        "Write this model, with the corpus's own words.", shown="MODEL"
+    )
+    add: int | None = option("How many words --extend adds. By default, 1,000.", ge=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.add and not self.extend:
+            raise InputError("--add gives words to a model. Name it with --extend.")
+        if self.extend and (self.cased or self.vocab_size != VocabSettings.vocab_size):
+            raise InputError("--extend keeps the model's own pieces and case. Use --add alone.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,9 +47,13 @@ class PrepareSettings(OutputSettings, CorpusSettings):
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(TrainSettings, PrepareSettings):
     heading = "Pre-training"
-    size: str | None = option("tiny, mini, small, medium, base (the default) or large.")
+    size: str | None = option(
+        "tiny, mini, small, medium, base or large. By default, base, or what suits a budget."
+    )
     recipe: Recipe = option("An architecture and a way to train.", "default")
     architecture: Recipe | None = option("Take the architecture from another recipe.")
+    init: Literal["neighbours", "paper"] | None = option("A new model's first weights.")
+    optimizer: Literal["adam", "muon"] | None = setting("What updates the layers' matrices.")
 
     num_hidden_layers: int | None = setting("Changes the size's depth.", ge=1)
     hidden_size: int | None = setting("Changes the size's width.", ge=1)
@@ -79,6 +94,8 @@ class PretrainSettings(TrainSettings, PrepareSettings):
             raise InputError(
                 "--model has its own size and vocabulary. Leave out --size and --vocab."
             )
+        if self.model is not None and self.init:
+            raise InputError("--model has its own weights. Leave out --init.")
         if self.mask_mix and (len(self.mask_mix) != 3 or not _are_shares(self.mask_mix)):
             raise InputError("mask_mix takes three shares that sum to 1: [MASK], random, same.")
         if lengths and self.max_length:

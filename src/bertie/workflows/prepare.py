@@ -11,10 +11,11 @@ from bertie.corpus.vocabulary import learn_pieces
 from bertie.corpus.writing import staged_corpus, tokenise
 from bertie.errors import InputError, listed
 from bertie.files import locked
-from bertie.folders.folder import claim_folder, load_tokenizer
+from bertie.folders.folder import ModelFolder, claim_folder, load_tokenizer
 from bertie.folders.tokenizer import SPECIAL_TOKENS, Tokenizer, wordpiece
 from bertie.notes import note
 from bertie.settings import CorpusSettings, PathLike, PrepareSettings, VocabSettings
+from bertie.workflows.extend import DEFAULT_WORDS, extend_vocabulary
 
 DEFAULT_VOCABULARY = "base"
 _CORPUS_FILES = (
@@ -30,8 +31,17 @@ _CORPUS_FILES = (
 def vocab(
     corpus: Any, out: PathLike, *, config: PathLike | None = None, **settings: Any
 ) -> dict[str, Any]:
-    """Trains a WordPiece vocabulary, and writes its tokeniser to the folder `out`."""
+    """Trains a WordPiece vocabulary, and writes its tokeniser to the folder `out`.
+
+    With `extend`, writes that model instead, with the `add` most useful words of the corpus.
+    """
     options, out = VocabSettings.of(settings, config), Path(out).expanduser()
+    if options.extend is not None:
+        folder = ModelFolder(options.extend)
+        with locked(out):
+            claim_folder(out, options.overwrite)
+            texts = (passage.text for passage in _raw(corpus, options, out).passages())
+            return extend_vocabulary(folder, texts, options.add or DEFAULT_WORDS, out)
     with _claimed(out, options.overwrite):
         texts = (passage.text for passage in _raw(corpus, options, out).passages())
         rules = SPECIAL_TOKENS | {"do_lower_case": not options.cased}

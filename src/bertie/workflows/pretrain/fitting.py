@@ -17,6 +17,7 @@ from bertie.folders.names import POOLER, Tensors
 from bertie.inference.corpus_scoring import FixedExamples
 from bertie.nn.device import pick_device, seeded, token_budget
 from bertie.nn.encoder import Encoder
+from bertie.nn.neighbours import start_on_neighbours
 from bertie.nn.network import Network
 from bertie.nn.parts import initialise
 from bertie.nn.precision import pick_precision
@@ -44,11 +45,15 @@ _WORDS_BIAS, _SENTENCE_HEAD = f"heads.{WORDS}.projection.bias", f"heads.{IS_NEXT
 _MEASURED_EXAMPLES = 1000
 
 
-def new_network(config: EncoderConfig, outputs: tuple[Output, ...], seed: int) -> Network:
+def new_network(
+    config: EncoderConfig, outputs: tuple[Output, ...], seed: int, init: str | None = None
+) -> Network:
     """For one seed, networks start alike in every weight that they have in common."""
     with seeded(torch.device("cpu"), seed):
         network = Network(Encoder(config), outputs)
     initialise(network, config.initializer_range, seed)
+    if init == "neighbours":
+        start_on_neighbours(network.encoder)
     return network
 
 
@@ -129,6 +134,7 @@ class Pretraining:
         return {
             **{name: getattr(self._options, name) for name in (*_STREAM_SETTINGS, *MASKING)},
             **asdict(config),
+            "init": self._options.init,
             "snapshots": self._options.snapshots,
             "data": self._corpus.manifest["digest"],
             "model": digest(tensors[name] for name in sorted(tensors)),
@@ -138,7 +144,7 @@ class Pretraining:
     def _network(self, config: EncoderConfig) -> Network:
         options, outputs = self._options, self._objective.outputs(config)
         if self._folder is None:
-            network = new_network(config, outputs, options.seed)
+            network = new_network(config, outputs, options.seed, options.init)
         else:
             with seeded(self._device, options.seed):
                 network = Network.from_tensors(

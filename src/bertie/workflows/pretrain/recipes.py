@@ -63,6 +63,12 @@ def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSetti
         recipe["lr"] /= _CONTINUING_SLOWDOWN
     if given.model is None and given.recipe == "default":
         recipe["dropout"] = 0.0  # a new model that sees its corpus only a few times underfits
+        recipe["init"] = "neighbours" if config.can_start_on_neighbours else "paper"
+    if given.init == "neighbours" and not config.can_start_on_neighbours:
+        raise InputError(
+            "--init neighbours needs learned positions as wide as the layers, a width of 32 and "
+            "heads of 16. Use --init paper."
+        )
     if "lengths" in recipe:
         shares = dict(zip(recipe["lengths"], recipe.get("length_shares", [1.0]), strict=True))
         fitted = fitted_lengths(shares, config.max_position_embeddings)

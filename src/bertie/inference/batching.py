@@ -1,0 +1,113 @@
+"""Running sequences in batches of similar length, one after another or side by side."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from bertie.batch import Array, Batch, TokenSequence
+from bertie.errors import BatchTooLargeError, NotFiniteError
+from bertie.notes import note
+from bertie.tasks.base import Arrays
+
+_PADDING_WORTH_A_BATCH = 300  # tokens
+_BATCHES_A_STREAM = 4
+
+
+class Runner(Protocol):
+    token_budget: int
+
+    def __call__(self, batch: Batch) -> dict[str, Array]: ...
+
+
+class Streams(ThreadPoolExecutor):
+    """A thread for each core, where the runner can run batches side by side."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._count, self.are_in_use = getattr(runner, "streams", 1), False
+        super().__init__(self._count, "bertie-stream")
+
+    def take(self, batches: int) -> bool:
+        """Whether to use them, which pays once there are several batches for each."""
+        self.are_in_use |= self._count > 1 and batches >= _BATCHES_A_STREAM * self._count
+        return self.are_in_use
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown(cancel_futures=True)
+
+
+Reduce = Callable[[int, Arrays], Arrays]
+
+
+def run_sequences(
+    runner: Runner, sequences: Sequence[TokenSequence], reduce: Reduce
+) -> list[Arrays]:
+    """Runs batches of similar length, and keeps what `reduce(index, outputs)` makes of each."""
+    return start_sequences(runner, sequences, reduce, None)()
+
+
+def start_sequences(
+    runner: Any, sequences: Sequence[TokenSequence], reduce: Reduce, streams: Streams | None
+) -> Callable[[], list[Arrays]]:
+    """As `run_sequences`, but gives a function that waits for the results."""
+    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    batches = list(_batches(order, sequences, runner.token_budget))
+    results: dict[int, Arrays] = {}
+
+    def keep(members: list[int], batch: Batch, work: Callable[[], dict[str, Array]]) -> None:
+        outputs = work()
+        if not all(np.isfinite(values).all() for values in outputs.values()):
+            raise NotFiniteError("The model's outputs are not finite. Fetch or train it again.")
+        edges = {name: batch.row_offsets[name].tolist() for name in outputs}
+        for place, index in enumerate(members):
+            own = {n: outputs[n][rows[place] : rows[place + 1]] for n, rows in edges.items()}
+            results[index] = reduce(index, own)
+
+    def submitted(pool: Streams) -> list[Future[None]]:
+        packed = ((own, Batch.of_sequences([sequences[index] for index in own])) for own in batches)
+        return [pool.submit(keep, own, batch, runner.on_one_core(batch)) for own, batch in packed]
+
+    def finished(futures: Sequence[Future[None]] = ()) -> list[Arrays]:
+        for future in futures:
+            future.result()
+        return [results[index] for index in range(len(sequences))]
+
+    with Streams(runner) if streams is None else nullcontext(streams) as pool:
+        if pool.take(len(batches)):
+            finish = partial(finished, submitted(pool))
+            if streams is None:
+                finish()  # before the pool closes
+            return finish
+
+    waiting = deque(batches)
+    while waiting:
+        members = waiting.popleft()
+        batch = Batch.of_sequences([sequences[index] for index in members])
+        try:
+            keep(members, batch, partial(runner, batch))
+        except BatchTooLargeError:
+            if len(members) == 1:
+                raise
+            runner.token_budget = len(batch.ids) // 2
+            note(f"Out of memory: going on with at most {runner.token_budget:,} tokens at a time.")
+            waiting = deque(_batches(order[len(results) :], sequences, runner.token_budget))
+    return finished
+
+
+def _batches(
+    order: list[int], sequences: Sequence[TokenSequence], budget: int
+) -> Iterator[list[int]]:
+    """Attention pads to a batch's longest sequence, so that is what counts against the budget."""
+    lengths, start = [len(sequences[index]) for index in order], 0
+    while start < len(order):
+        end = min(start + max(budget // lengths[start], 1), len(order))
+        # A few long texts go apart from many short ones, once that saves enough padding.
+        savings = [(lengths[start] - lengths[cut]) * (end - cut) for cut in range(start, end)]
+        if max(savings) > _PADDING_WORTH_A_BATCH:
+            end = start + savings.index(max(savings))
+        yield order[start:end]
+        start = end
