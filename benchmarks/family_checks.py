@@ -10,7 +10,6 @@ import json
 import logging
 import random
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -54,9 +53,10 @@ def agreement(data, models, out):
         for question in passage["qas"]
     ]
     rows = random.Random(0).sample(rows, 200)
+    one_window = {"always_answer": True, "max_length": 512}  # as the reference has
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     reference, same = transformers.AutoModelForQuestionAnswering.from_pretrained(name), []
-    for row, ours in zip(rows, bertie.predict(name, rows, always_answer=True), strict=True):
+    for row, ours in zip(rows, bertie.predict(name, rows, **one_window), strict=True):
         inputs = tokenizer(*row.values(), truncation=True, return_tensors="pt")
         with torch.inference_mode():
             found = reference(**inputs)
@@ -68,19 +68,12 @@ def agreement(data, models, out):
     yield {"model": name, "same answers": sum(same), "of": len(same)}
 
 
-def timed_accuracy(model, file, **settings):
-    model.predict("a text", **settings)
-    started = time.perf_counter()
-    scores = model.evaluate(file, **settings)
-    return round(scores["accuracy"], 4), round(scores["examples"] / (time.perf_counter() - started))
-
-
 def ten_shots(data, models, out):
     for name in models:
         bertie.finetune(data / "banking77/train-10-shot.csv", out, model=name, **QUICKLY)
         test = data / "banking77/test.csv"
-        fp32, int8 = (timed_accuracy(bertie.load(out), test, int8=on) for on in (False, True))
-        yield {"model": name, "fp32 accuracy and rows/s": fp32, "int8": int8}
+        fp32, int8 = (bertie.evaluate(out, test, int8=on)["accuracy"] for on in (False, True))
+        yield {"model": name, "accuracy": fp32, "in int8": int8}
 
 
 def whole(data, models, out):

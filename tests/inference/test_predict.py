@@ -117,9 +117,9 @@ def test_a_sentence_model_with_other_modules(copy_of_pretrained):
     np.testing.assert_allclose(
         bertie.embed(folder, "van"), reference_states(folder, "van")[-1][0], atol=1e-5
     )
-    modules.append({"path": "2_Dense", "type": "sentence_transformers.models.Dense"})
+    modules.append({"path": "2_LSTM", "type": "sentence_transformers.models.LSTM"})
     (folder / "modules.json").write_text(json.dumps(modules))
-    with pytest.raises(bertie.ModelError, match=r"Dense.*--pooling"):
+    with pytest.raises(bertie.ModelError, match=r"LSTM.*--pooling"):
         bertie.embed(folder, "van")
 
 

@@ -13,7 +13,6 @@ from bertie.batch import Array
 _OPSET, _IR_VERSION = 17, 8
 _RUNTIME_DOMAIN = "com.microsoft"
 _RUNTIME_OPERATORS = (
-    "BiasGelu",
     "FastGelu",
     "Gelu",
     "MatMulIntegerToFloat",

@@ -12,7 +12,7 @@ from bertie.batch import Array, Batch
 from bertie.folders.config import ACTIVATIONS, EncoderConfig
 from bertie.folders.tokenizer import Tokenizer
 from bertie.onnx.graph import Graph
-from bertie.onnx.kernels import Fused
+from bertie.onnx.kernels import Fused, Linear
 from bertie.onnx.network import NetworkWriter
 from bertie.onnx.packed import packed_feeds, write_packed
 from bertie.onnx.session import Session
@@ -46,12 +46,14 @@ class Int8(Fused):
     def lookup(self, table: Array, ids: str) -> str:
         return self.graph("Cast", super().lookup(table.astype(np.float16), ids), to=np.float32)
 
-    def project(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
+    def project(self, site: str, x: str, linears: Sequence[Linear]) -> list[str]:
         op, sizes = self.graph, self._sizes[site]
         outliers = np.sort(np.argsort(-sizes)[: min(_OUTLIERS, len(sizes) // 8)])
         usual = np.ones(len(sizes), np.float32)
         usual[outliers] = 0
         rest, apart = op("Mul", x, usual), op("Gather", x, outliers, axis=1)
+        # A column of ones carries the bias, which then costs no pass of its own.
+        apart = op("Pad", apart, [0, 0, 0, 1], 1.0)
 
         highest = op("ReduceMax", rest, axes=[1])
         if site.endswith("contract") and self._is_one_sided:
@@ -65,10 +67,16 @@ class Int8(Fused):
         as_bytes = op("QuantizeLinear", rest, flat_steps, zeros, axis=0)
 
         results = []
-        for weight in weights:
+        for weight, bias in linears:
             if (key := (site, weight.ctypes.data)) not in self._rounded:
                 rounded, weight_steps = quantised(weight * usual)
-                self._rounded[key] = rounded.T, weight_steps, weight[:, outliers]
+                self._rounded[key] = (
+                    rounded.T,
+                    weight_steps,
+                    np.column_stack(
+                        [weight[:, outliers], np.zeros_like(weight_steps) if bias is None else bias]
+                    ),
+                )
             rounded, weight_steps, exact = self._rounded[key]
             whole = op(
                 "MatMulIntegerToFloat", as_bytes, rounded, steps, weight_steps, np.uint8(zero)
@@ -110,8 +118,8 @@ class _Watched(Fused):
         super().__init__(graph, config)
         self.sites: dict[str, str] = {}  # by output, since a shared layer runs several times
 
-    def project(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
+    def project(self, site: str, x: str, linears: Sequence[Linear]) -> list[str]:
         name = f"site_{len(self.sites)}"
         self.sites[name] = site
-        self.graph.output(name, x, f"{name}_rows", weights[0].shape[1])
-        return super().project(site, x, weights)
+        self.graph.output(name, x, f"{name}_rows", linears[0][0].shape[1])
+        return super().project(site, x, linears)

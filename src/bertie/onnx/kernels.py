@@ -1,10 +1,8 @@
-"""The steps of a layer, in standard ONNX or in ONNX Runtime's fused operators.
-
-A product leaves its bias to the step after it, where adding it costs no pass of its own.
-"""
+"""The steps of a layer, in standard ONNX or in ONNX Runtime's fused operators."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +12,8 @@ from bertie.onnx.graph import Graph
 from bertie.onnx.layout import MASKED, View
 
 Bias = Array | None
-_LONGEST_MASKED = 512
+Linear = tuple[Array, Bias]  # a weight [out, in] and its bias
+_SHORTEST_IN_TILES = 40  # tokens
 
 
 class Standard:
@@ -26,9 +25,9 @@ class Standard:
     def lookup(self, table: Array, ids: str) -> str:
         return self.graph("Gather", table, ids)
 
-    def project(self, site: str, x: str, weights: Sequence[Array]) -> list[str]:
-        """x Wᵀ for each weight. `site` names the place in the network where x arises."""
-        return [self.graph("Gemm", x, weight, transB=1) for weight in weights]
+    def project(self, site: str, x: str, linears: Sequence[Linear]) -> list[str]:
+        """x Wᵀ + b for each. `site` names the place in the network where x arises."""
+        return [self.graph("Gemm", x, weight, bias, transB=1) for weight, bias in linears]
 
     def add_bias(self, x: str, bias: Bias) -> str:
         return x if bias is None else self.graph("Add", x, bias)
@@ -48,8 +47,8 @@ class Standard:
         turned = op("Mul", op("Gather", x, [1, 0], axis=2), sines)
         return op("Flatten", op("Add", op("Mul", x, op("Cos", angles)), turned))
 
-    def activate(self, x: str, bias: Bias, activation: str) -> str:
-        op, name, x = self.graph, ACTIVATIONS[activation], self.add_bias(x, bias)
+    def activate(self, x: str, activation: str) -> str:
+        op, name = self.graph, ACTIVATIONS[activation]
         if name == "linear":
             return x
         if name in ("relu", "tanh"):
@@ -63,46 +62,43 @@ class Standard:
             gate = op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi)))
         return op("Mul", op("Mul", x, op("Add", gate, 1.0)), 0.5)
 
-    def attend(self, grids: Sequence[str], biases: Sequence[Bias], view: View) -> str:
+    def attend(self, grids: Sequence[str], view: View) -> str:
         """Queries [S, query_side, H] over the keys and values [S, width, H] that they see."""
         op, heads = self.graph, self.config.num_attention_heads
         size = self.config.hidden_size // heads
         orders = ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
         query, key, value = (
-            op(
-                "Transpose",
-                op("Reshape", self.add_bias(grid, bias), [0, 0, heads, size]),
-                perm=order,
-            )
-            for grid, bias, order in zip(grids, biases, orders, strict=True)
+            op("Transpose", op("Reshape", grid, [0, 0, heads, size]), perm=order)
+            for grid, order in zip(grids, orders, strict=True)
         )
         penalty = op("Mul", op("Sub", 1.0, op("Cast", view.mask, to=np.float32)), MASKED)
+        penalty = op("Unsqueeze", penalty, [1, 2])
         scores = op("Mul", op("MatMul", query, key), size**-0.5)
-        scores = op("Add", scores, view.bias) if view.bias else scores
-        weights = op("Softmax", op("Add", scores, op("Unsqueeze", penalty, [1, 2])), axis=-1)
-        return op("Transpose", op("MatMul", weights, value), perm=orders[0])
+        scores = op("Add", scores, op("Add", penalty, view.bias) if view.bias else penalty)
+        attended = op("MatMul", op("Softmax", scores, axis=-1), value)
+        return op("Reshape", op("Transpose", attended, perm=orders[0]), [0, 0, heads * size])
 
 
 class Fused(Standard):
-    """Not SkipLayerNormalization, which on a CPU takes twice as long as its parts."""
+    """Only those that are quicker on a CPU, which BiasGelu and SkipLayerNormalization are not."""
 
-    def activate(self, x: str, bias: Bias, activation: str) -> str:
-        if ACTIVATIONS[activation] == "gelu_tanh":
-            return self.graph("FastGelu", x, bias)
-        if ACTIVATIONS[activation] == "gelu":
-            return self.graph("Gelu", x) if bias is None else self.graph("BiasGelu", x, bias)
-        return super().activate(x, bias, activation)
+    def activate(self, x: str, activation: str) -> str:
+        fused = {"gelu": "Gelu", "gelu_tanh": "FastGelu"}.get(ACTIVATIONS[activation])
+        return self.graph(fused, x) if fused else super().activate(x, activation)
 
-    def attend(self, grids: Sequence[str], biases: Sequence[Bias], view: View) -> str:
-        op, given = self.graph, [bias for bias in biases if bias is not None]
-        inputs = (*grids, np.concatenate(given) if given else None)
-        options = {"num_heads": self.config.num_attention_heads, "mask_filter_value": MASKED}
-
-        def masked() -> str:
-            return op("MultiHeadAttention", *inputs, view.mask, view.bias, **options)
-
-        if view.bias or self.config.max_position_embeddings <= _LONGEST_MASKED:
-            return masked()
-        # Without a mask the kernel works in tiles, and never holds a long text's scores.
+    def attend(self, grids: Sequence[str], view: View) -> str:
+        """Without a mask the fused kernel works in tiles, and never holds a long text's scores."""
+        op, heads, plain = (
+            self.graph,
+            self.config.num_attention_heads,
+            partial(super().attend, grids, view),
+        )
+        if view.bias:
+            return plain()
         is_full = op("Cast", op("ReduceMin", view.mask, keepdims=0), to=bool)
-        return op.either(is_full, lambda: op("MultiHeadAttention", *inputs, **options), masked)
+        is_long = op("GreaterOrEqual", op("Gather", op("Shape", grids[0]), 1), _SHORTEST_IN_TILES)
+        return op.either(
+            op("And", is_full, is_long),
+            lambda: op("MultiHeadAttention", *grids, num_heads=heads),
+            plain,
+        )

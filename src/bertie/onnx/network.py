@@ -97,8 +97,7 @@ class NetworkWriter:
         kernels, prefix, pre_norm = self._kernels, f"encoder.layers.{number}.", self.config.pre_norm
 
         def add_and_norm(x: str, dense: str, residual: str, norm: str) -> str:
-            (x,) = self._project(x, prefix, dense)
-            x = self.graph("Add", kernels.add_bias(x, self._bias(prefix + dense)), residual)
+            x = self.graph("Add", self._project(x, prefix, dense)[0], residual)
             return x if pre_norm else self._norm(x, prefix + norm)
 
         seen = self._norm(x, prefix + "attention_norm") if pre_norm else x
@@ -124,17 +123,15 @@ class NetworkWriter:
         else:
             key, value = self._project(x, prefix, "input", "key", "value")
             (query,) = self._project(self._rows(x, rows), prefix, "input", "query")
-        biases = [self._bias(prefix + name) for name in ("query", "key", "value")]
         if base := self.config.rotary_base_of(number):
-            query, key, value = map(kernels.add_bias, (query, key, value), biases)
             query = kernels.rotated(query, self._rows(batch.positions, rows), base)
-            key, biases = kernels.rotated(key, batch.positions, base), [None] * 3
+            key = kernels.rotated(key, batch.positions, base)
         grids = [
             op("Gather", query, view.queries.grid),
             op("Gather", key, view.key_grid),
             op("Gather", value, view.key_grid),
         ]
-        attended = op("Reshape", kernels.attend(grids, biases, view), [-1, self.config.hidden_size])
+        attended = op("Reshape", kernels.attend(grids, view), [-1, self.config.hidden_size])
         return op("Gather", attended, view.queries.cells)
 
     def _only_averages(self, prefix: str) -> bool:
@@ -148,23 +145,23 @@ class NetworkWriter:
 
     def _expanded(self, x: str, prefix: str) -> str:
         kernels, config = self._kernels, self.config
-        weight, bias = self._weight(prefix + "expand"), self._bias(prefix + "expand")
         if not config.gated_feed_forward:
-            return kernels.activate(self._project(x, prefix, "expand")[0], bias, config.hidden_act)
-        values, gates = kernels.project(prefix + "expand", x, np.split(weight, 2))
-        value_bias, gate_bias = (None, None) if bias is None else np.split(bias, 2)
-        gates = kernels.activate(gates, gate_bias, config.hidden_act)
-        return self.graph("Mul", kernels.add_bias(values, value_bias), gates)
+            return kernels.activate(self._project(x, prefix, "expand")[0], config.hidden_act)
+        weight, bias = self._weight(prefix + "expand"), self._bias(prefix + "expand")
+        biases = [None, None] if bias is None else np.split(bias, 2)
+        halves = list(zip(np.split(weight, 2), biases, strict=True))
+        values, gates = kernels.project(prefix + "expand", x, halves)
+        return self.graph("Mul", values, kernels.activate(gates, config.hidden_act))
 
     def _project(self, x: str, prefix: str, site: str, *names: str) -> list[str]:
-        weights = [self._weight(prefix + name) for name in names or [site]]
-        if all(map(_only_scales, weights)):
-            return [self.graph("Mul", x, weight[0, 0]) for weight in weights]
-        return self._kernels.project(prefix + site, x, weights)
+        linears = [(self._weight(prefix + n), self._bias(prefix + n)) for n in names or [site]]
+        if all(_only_scales(weight) for weight, _ in linears):
+            return [self._kernels.add_bias(self.graph("Mul", x, w[0, 0]), b) for w, b in linears]
+        return self._kernels.project(prefix + site, x, linears)
 
     def _activated(self, x: str, dense: str, activation: str) -> str:
-        x = self.graph("Gemm", x, self._weight(dense), transB=1)
-        return self._kernels.activate(x, self._bias(dense), activation)
+        x = self.graph("Gemm", x, self._weight(dense), self._bias(dense), transB=1)
+        return self._kernels.activate(x, activation)
 
     def _norm(self, x: str, name: str) -> str:
         """Where the model has no such norm, `x` itself."""
