@@ -1,5 +1,6 @@
 """Reading JSON with clear errors, and writes that take effect only when whole."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -32,6 +33,11 @@ def read_json_object(path: Path) -> dict[str, Any]:
     if not isinstance(stored, dict):
         raise ModelError(f"{path} should hold a JSON object. Restore or fetch it again.")
     return stored
+
+
+def file_sha(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import RuleRunner, topic_rows, write_csv
+from support import RuleRunner, close, topic_rows, write_csv
 
 import bertie
 from bertie.batch import pair_lengths
@@ -135,3 +136,17 @@ def test_one_long_text_does_not_pad_a_batch_of_short_ones(tokenizer):
     runner.token_budget = 10_000
     assert len(run_sequences(runner, sequences, lambda _, outputs: outputs)) == 31
     assert shapes == [[92], [5] * 30]
+
+
+def test_a_large_input_runs_side_by_side_on_the_weights_that_were_loaded(classifier, tmp_path):
+    texts, folder = [row["text"] for row in topic_rows(200)], tmp_path / "model"
+    expected = classifier.predict(texts, runtime="torch")
+    assert close(classifier.predict(texts, threads=2, token_budget=30), expected)
+    model = bertie.load(shutil.copytree(classifier.path, folder), threads=2, token_budget=30)
+    model.predict(texts[0])
+    with (folder / "model.safetensors").open("r+b") as file:  # in place, as cp does
+        file.seek(-5000, 2)
+        file.write(bytes(5000))
+    assert close(model.predict(texts), expected)
+    with pytest.raises(bertie.ModelError, match="Load it again"):
+        model.predict(texts, int8=True)

@@ -1,5 +1,6 @@
 """Reloading, the model's hash, readiness, metrics of drift, and several workers."""
 
+import json
 import shutil
 import signal
 import subprocess
@@ -70,6 +71,11 @@ def test_across_a_reload_each_request_is_answered_by_one_model(classifier, probe
         # Written over in place, as cp does, and damaged at first.
         (folder / "model.safetensors").write_bytes(b"half")
         wait_until(lambda: ("bertie_reloads_total", "failed") in counts(client))
+        shutil.copy(classifier.path / "model.safetensors", folder)
+        relabelled = json.loads((classifier.path / "config.json").read_text())
+        relabelled["bertie"]["weights_sha"] = "of weights that are still on their way"
+        (folder / "config.json").write_text(json.dumps(relabelled))
+        wait_until(lambda: counts(client)["bertie_reloads_total", "failed"] > 1)
         shutil.copytree(probe.path, folder, dirs_exist_ok=True)
         assert list(asking) == [{old, new}] * 4
         assert client.get("/info").json()["model_sha"] == new

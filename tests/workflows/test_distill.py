@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas
 import pytest
 import torch
 import transformers
@@ -30,14 +31,14 @@ def roberta(tmp_path_factory):
 def test_a_student_with_another_vocabulary_learns_from_texts_alone(
     name, trained, roberta, tmp_path
 ):
-    rows, teacher = ROWS[name](100), trained(name)
+    rows, teacher = ROWS[name](200), trained(name)
     texts = [dict(list(row.items())[:-1]) for row in rows]
-    student = bertie.distill(teacher, texts, tmp_path, student=roberta, test=rows[:64], **QUICKLY)
+    student = bertie.distill(teacher, texts, tmp_path, student=roberta, test=rows[:30], **QUICKLY)
     summary, metric = student.summary, TASKS[name]().metric
     assert (student.task, student.labels) == (name, teacher.labels)
-    assert summary["test"][metric] == pytest.approx(student.evaluate(rows[:64])[metric])
+    assert summary["test"][metric] == pytest.approx(student.evaluate(rows[:30])[metric])
     assert summary["test"][metric] > 0.85
-    assert summary["teacher"]["test"][metric] == pytest.approx(teacher.evaluate(rows[:64])[metric])
+    assert summary["teacher"]["test"][metric] == pytest.approx(teacher.evaluate(rows[:30])[metric])
     assert "No held-out row has a label" in summary["warnings"][0]
 
 
@@ -151,3 +152,18 @@ def test_what_cannot_be_distilled_is_refused(trained, pretrained, tmp_path):
             bertie.distill(model, rows, tmp_path, **settings)
     with pytest.raises(bertie.InputError, match="replace its teacher"):
         bertie.distill(teacher, rows, teacher.path, overwrite=True)
+
+
+def test_rows_that_judge_a_student_are_not_learnt(classifier, capsys, write, tmp_path):
+    rows, settings = topic_rows(45), {"layers": 1, "max_steps": 1, "variations": 0}
+    texts = pandas.Series([row["text"] for row in rows] + ["amazon.com", None])
+    bertie.distill(classifier, texts, tmp_path / "a", valid=rows[:20], test=rows[20:25], **settings)
+    said = capsys.readouterr().err
+    assert "20 rows that --valid has too" in said
+    assert "5 rows that --test has too" in said
+    partly = [*rows, {"text": "my van", "label": None}]
+    assert bertie.distill(classifier, partly, tmp_path / "b", **settings).summary["valid"]
+    with pytest.raises(bertie.InputError, match="--valid file has no text"):
+        bertie.distill(
+            classifier, rows, tmp_path / "c", valid=write("blank.txt", "\n \n"), **settings
+        )

@@ -163,6 +163,22 @@ def test_words_end_at_punctuation_and_are_masked_whole(family, start):
         assert rows.tolist() == np.flatnonzero(np.isin(owners, owners[rows])).tolist()
 
 
+@pytest.mark.parametrize("family", [*KINDS, "modernbert"])
+def test_a_tagger_of_word_lists_reads_raw_text_as_such_lists(family, start, tmp_path):
+    words = ["ada", "saw", "U.S.", ",", "\u5317", "\u4eac", "!", ")"]
+    rows = [{"tokens": words, "ner_tags": ["B-PER", "O", "B-LOC", "O", "B-LOC", "I-LOC", "O", "O"]}]
+    model = bertie.finetune(
+        rows * 8, tmp_path, model=start[family], max_steps=60, lr=5e-3, dropout=0
+    )
+    found = model.predict("ada saw U.S., \u5317\u4eac!)")["entities"]
+    assert [entity["text"] for entity in found] == ["ada", "U.S.", "\u5317\u4eac"]
+    theirs, tokenizer = reference("AutoModelForTokenClassification", model.path)
+    inputs = tokenizer(words, is_split_into_words=True, return_tensors="pt")
+    best = theirs(**inputs).logits[0].argmax(1)
+    tags = [model.labels[best[inputs.word_to_tokens(n).start]] for n in range(len(words))]
+    assert tags == rows[0]["ner_tags"]
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [

@@ -3,15 +3,16 @@
 import os
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bertie.batch import within_budget
 from bertie.datasets.reading import Unlabelled
 from bertie.errors import InputError, counted, listed
 from bertie.formats.decoding import InputFile, NotTextError
-from bertie.formats.sources import Source
+from bertie.formats.sources import Source, open_table
 from bertie.notes import note, warn
 from bertie.settings import ReadSettings
 from bertie.tables.columns import ID_NAMES
@@ -20,6 +21,7 @@ from bertie.tasks.embed import Embed
 
 _PASSAGE_CHARACTERS = 1000  # about what a small embedding model reads
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
+_ID_NAME = re.compile(r"(?i:.*[ _-]id|(doc|p|q)id|docno)|.*[a-z]I[dD]")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n")
 
 
@@ -41,11 +43,37 @@ def beir_file(folder: Source, stem: str) -> Path | None:
     return next(iter(sorted(Path(folder).expanduser().glob(f"{stem}.jsonl*"))), None)
 
 
+def as_rows(source: Source) -> Source:
+    """Texts, pairs or triplets in a list or a Series, as rows. Any other source as it is."""
+    is_table = any(hasattr(source, name) for name in ("columns", "column_names"))
+    if is_table or isinstance(source, str | Mapping) or not isinstance(source, Iterable):
+        return source
+
+    def row(value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return value if isinstance(value, Mapping) else {"text": value}
+        third = "negative" if isinstance(value[-1], str) else "score"
+        return dict(zip(("text", "text_pair", third), value, strict=False))
+
+    return list(map(row, source))
+
+
+def id_column(columns: Sequence[str]) -> int | None:
+    """The column called id or the like, or else the only one whose name ends so."""
+    keys = [column_key(name) for name in columns]
+    ending = [number for number, name in enumerate(columns) if _ID_NAME.fullmatch(name.strip())]
+    named = [keys.index(name) for name in ID_NAMES if name in keys]
+    return next(iter(named or (ending if len(ending) == 1 else [])), None)
+
+
+def id_text(cell: Any) -> str:
+    """pandas writes a column of whole numbers with a gap as 101.0."""
+    return re.sub(r"^(\d+)\.0$", r"\1", str(cell).strip())
+
+
 def read_documents(source: Source, settings: ReadSettings) -> Iterator[Document]:
     """A row without an id has its number, from 0. Empty texts are left out."""
-    source = beir_file(source, "corpus") or source
-    if isinstance(source, list | tuple) and not any(isinstance(row, Mapping) for row in source):
-        source = [{"text": text} for text in source]
+    source = beir_file(source, "corpus") or as_rows(source)
     is_folder = isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir()
     documents = (
         _of_folder(Path(source).expanduser(), settings)
@@ -63,12 +91,14 @@ def read_documents(source: Source, settings: ReadSettings) -> Iterator[Document]
 
 
 def _of_table(source: Source, settings: ReadSettings) -> Iterator[Document]:
-    rows = Unlabelled(Embed, source, settings, {})
-    columns = [column_key(name) for name in rows.table.columns]
-    key = next((columns.index(name) for name in ID_NAMES if name in columns), None)
+    table = open_table(source, replace(settings, task=Embed.name), labelled=False)
+    columns, key = [column_key(name) for name in table.columns], id_column(table.columns)
     title = columns.index("title") if "title" in columns and not settings.text else None
+    others = [number for number in range(len(columns)) if number not in (key, title)]
+    remembered = {"text": table.columns[others[0]]} if table.named and len(others) == 1 else {}
+    rows = Unlabelled(Embed, table, settings, remembered)
     for number, (record, cells) in enumerate(rows.checked_rows()):
-        name = str(number) if key is None or is_empty(cells[key]) else cell_text(cells[key], "id")
+        name = str(number) if key is None or is_empty(cells[key]) else id_text(cells[key])
         heading = "" if title is None else cell_text(cells[title], "title")
         body = record.text if record.pair is None else f"{record.text} {record.pair}"
         yield Document(name, body, "" if heading == body else heading)
@@ -84,14 +114,15 @@ def _of_folder(root: Path, settings: ReadSettings) -> Iterator[Document]:
         name = path.as_posix()
         try:
             file = InputFile(root / path, settings.encoding)
-            if file.suffix in _TABLE_SUFFIXES:
-                rows = _of_table(file, settings)
-                yield from (row._replace(id=f"{name}#{row.id}") for row in rows)
-                continue
-            passages = split_passages(file.text()) if file.head else []
-        except NotTextError:
+            is_table = file.suffix in _TABLE_SUFFIXES
+            rows = list(_of_table(file, settings)) if is_table else []
+            passages = split_passages(file.text()) if not is_table and file.head else []
+        except InputError as error:
+            if not (isinstance(error, NotTextError) or path.suffix.lower() in _TABLE_SUFFIXES):
+                raise
             skipped.append(name)
             continue
+        yield from (row._replace(id=f"{name}#{row.id}") for row in rows)
         for number, passage in enumerate(passages, 1):
             yield Document(name if len(passages) == 1 else f"{name}#{number}", passage)
     if skipped:

@@ -7,22 +7,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bertie.datasets.documents import Document, beir_file, read_documents
+from bertie.datasets.documents import Document, as_rows, beir_file, id_text, read_documents
 from bertie.datasets.pairs import (
     Pairs,
     Query,
     Retrieval,
     ScoredPairs,
+    names_of,
     of_classes,
     of_documents,
     of_triplets,
+    text_key,
 )
-from bertie.errors import InputError, counted, suggestion
+from bertie.errors import InputError, counted
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, read_table
 from bertie.notes import note, quiet, warn
 from bertie.settings import ReadSettings
-from bertie.tables.columns import LABEL_NAMES, PAIR_NAMES, choose_columns, is_prose
+from bertie.tables.columns import ID_NAMES, LABEL_NAMES, PAIR_NAMES, choose_columns, is_prose
+from bertie.tables.numbers import looks_numeric
 from bertie.tables.records import (
     BadRowError,
     Record,
@@ -45,8 +48,15 @@ _SIDES = (
     ),
     *PAIR_NAMES,
     *(("question", second) for second in ("answer", "passage", "context", "document")),
-    *(("query", second) for second in ("answer", "text", "context")),
+    *(("query", second) for second in ("answer", "text", "context", "doc_id")),
 )
+_SCORE_NAMES = (
+    *(*LABEL_NAMES[0], "score", "rating", "is_duplicate", "quality", "similarity"),
+    *("similarity_score", "relevance", "relevant", "relatedness", "relatedness_score"),
+)
+_MATCHING_NAMES = ("positive", "pos", "answer")
+_LIKE_AN_ID = re.compile(r"[\w-]*\d[\w-]*|[^.]+\.(md|txt|rst|html?|pdf|docx?)(#\d+)?", re.ASCII)
+_QRELS_COLUMNS = ("queryid", "corpusid", "score")
 _NEGATIVE = re.compile(r"(hard)?neg(atives?)?\d*")
 
 
@@ -95,33 +105,52 @@ def _as_table(
 ) -> Pairs | list[Document]:
     if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
         return list(read_documents(source, settings))
-    if isinstance(source, list | tuple) and all(isinstance(text, str) for text in source):
-        return list(read_documents(source, settings))
-    table = read_table(source, settings, labelled=False)
+    table = read_table(as_rows(source), settings, labelled=False)
     sides = _sides(table, settings)
-    if not (
-        settings.label or table.find(*(name for names in LABEL_NAMES for name in names)) is not None
-    ):
-        return (
-            _triplets(table, *sides, settings, corpus)
-            if sides
-            else list(read_documents(table, settings))
-        )
-    if sides:
-        settings = replace(settings, text=sides[0] + 1, text_pair=sides[1] + 1)
-    dataset = (Regress if sides else Classify).read(table, settings, labelled=True)
-    if sides and not dataset.records and dataset.problems:
+    if sides is None:
+        if not settings.label and table.find(*(n for names in LABEL_NAMES for n in names)) is None:
+            return list(read_documents(table, settings))
+        dataset = Classify.read(table, settings, labelled=True)
+        dataset.require_labels()
+        dataset.require_usable_rows(settings.skip_bad_rows)
+        return of_classes(table.source, dataset.records)
+
+    score = settings.label or _score_column(table, sides)
+    if score is None:
+        return _triplets(table, *sides, settings, corpus)
+    settings = replace(settings, text=sides[0] + 1, text_pair=sides[1] + 1, label=score)
+    dataset = Regress.read(table, settings, labelled=True)
+    if not dataset.records and dataset.problems:
         raise InputError(
             f"{table.source} labels its pairs with words. For embeddings, give each pair a number "
             "that is higher the more alike its texts are, or keep only the pairs that match."
         )
     dataset.require_labels()
     dataset.require_usable_rows(settings.skip_bad_rows)
-    if not sides:
-        return of_classes(table.source, dataset.records)
     if len({record.label for record in dataset.records}) < 2:
         raise InputError(f"Every pair of {table.source} has the same score. Leave out that column.")
     return ScoredPairs(table.source, dataset.records)
+
+
+def _score_column(table: Table, sides: tuple[int, int]) -> int | None:
+    """The number, from 1, of the column that says how alike a pair is. None if all pairs match."""
+    keys = [column_key(name) for name in table.columns]
+    if any(map(_NEGATIVE.fullmatch, keys)):
+        return None
+    if (named := table.find(*_SCORE_NAMES)) is not None:
+        return named + 1
+    numeric = [
+        column
+        for column, key in enumerate(keys)
+        if column not in sides and key and not key.endswith((*ID_NAMES, "unnamed:0"))
+        if (cells := table.values(column)) and all(looks_numeric(str(cell)) for cell in cells)
+    ]
+    if numeric and keys[sides[1]] not in _MATCHING_NAMES:
+        raise InputError(
+            f"{table.source} has numbers in {table.names(numeric)}. If they say how alike a pair "
+            "is, name the column with --label. If all pairs match, call the second text 'positive'."
+        )
+    return None
 
 
 def _sides(table: Table, settings: ReadSettings) -> tuple[int, int] | None:
@@ -156,28 +185,41 @@ def _triplets(
     dataset = table.records(read_row)
     dataset.require_usable_rows(settings.skip_bad_rows)
     rows = [(record.text, record.label[0], record.label[1]) for record in dataset.records]
-    if corpus:
-        _refuse_unknown_ids(table.source, dataset.records, corpus)
+    _check_ids(table.source, dataset.records, corpus)
     return of_triplets(table.source, rows, corpus)
 
 
-def _refuse_unknown_ids(source: str, records: Sequence[Record], corpus: Sequence[Document]) -> None:
-    """Where most positives are ids, a misspelt one must not be taken for a document's text."""
-    ids = {name for document in corpus for name in (document.id, document.id.partition("#")[0])}
-    unknown = [(r.line, text) for r in records for text in r.label[0] if text not in ids]
-    looks_like_ids = all(len(text.split()) == 1 and text.isascii() for _, text in unknown)
-    if unknown and (looks_like_ids or len(unknown) < len(records) / 2):
-        line, name = unknown[0]
+def _check_ids(source: str, records: Sequence[Record], corpus: Sequence[Document]) -> None:
+    """An id that names no document must not be taken for a document's text."""
+    ids = {name for document in corpus for name in names_of(document)}
+    texts = {text_key(document.text) for document in corpus}
+    cells = [(record.line, text) for record in records for side in record.label for text in side]
+    unknown = [
+        (line, text) for line, text in cells if text not in ids and text_key(text) not in texts
+    ]
+    like_ids = [(line, text) for line, text in unknown if _LIKE_AN_ID.fullmatch(text)]
+    if not corpus and len(like_ids) == len(cells):
         raise InputError(
-            f"{source}, line {line}: --corpus has no document {name!r:.80}. {suggestion(name, ids)}"
+            f"{source} names its documents, as with {cells[0][1]!r}, and lacks their texts. Give "
+            "the documents with --corpus."
+        )
+    if corpus and like_ids:
+        line, name = like_ids[0]
+        raise InputError(
+            f"{source}, line {line}: --corpus has no document {name!r}. Correct the id."
+        )
+    if corpus and unknown:
+        warn(
+            f"{source}: {counted(len(unknown), 'cell')} with neither an id nor a text of --corpus, "
+            f"as on line {unknown[0][0]}. Each is taken as the text of one more document."
         )
 
 
 def _texts(cell: Any) -> list[str]:
     """A cell holds one text, or a list of them."""
     values = as_structure(cell)
-    is_list = isinstance(values, list | tuple) and all(isinstance(value, str) for value in values)
-    return [cell_text(value) for value in (values if is_list else [cell]) if not is_empty(value)]
+    is_list = isinstance(values, list | tuple) and all(isinstance(v, str | int) for v in values)
+    return [id_text(cell_text(v)) for v in (values if is_list else [cell]) if not is_empty(v)]
 
 
 def _as_beir(source: Source, settings: ReadSettings, split: str) -> Retrieval | None:
@@ -230,10 +272,18 @@ def _as_beir(source: Source, settings: ReadSettings, split: str) -> Retrieval | 
 
 def _judgements(qrels: Path, settings: ReadSettings) -> Iterator[tuple[str, str, int]]:
     """BEIR's three columns, with or without their header, or TREC's four."""
+    query, document, grade = 0, -2, -1
     for line, text in enumerate(InputFile(qrels, settings.encoding).lines(), 1):
-        cells = [cell.strip().strip('"') for cell in text.split("\t" if "\t" in text else None)]
-        if len(cells) in (3, 4) and re.fullmatch(r"-?\d+(\.0*)?", cells[-1]):
-            yield cells[0], cells[-2], int(float(cells[-1]))
+        cells = [
+            cell.strip().strip('"') for cell in text.strip().split("\t" if "\t" in text else None)
+        ]
+        keys = list(map(column_key, cells))
+        if set(_QRELS_COLUMNS) <= set(keys):
+            query, document, grade = map(keys.index, _QRELS_COLUMNS)
+        elif len(cells) > max(2, query, document, grade) and re.fullmatch(
+            r"-?\d+(\.0*)?", cells[grade]
+        ):
+            yield id_text(cells[query]), id_text(cells[document]), int(float(cells[grade]))
         elif line > 1 and text.strip():
             raise InputError(
                 f"{qrels}, line {line}: expected a query's id, a document's id and a whole number, "

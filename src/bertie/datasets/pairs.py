@@ -1,5 +1,6 @@
 """What an embedding model learns from and is judged on: texts that belong together."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -107,6 +108,12 @@ def text_key(text: str) -> str:
     return Record(text).content[0]
 
 
+def names_of(document: Document) -> set[str]:
+    """Its id, and for a file's passage also the file's name, with and without its suffix."""
+    file = document.id.partition("#")[0]
+    return {document.id, file, re.sub(r"\.[A-Za-z]{2,4}$", "", file)}
+
+
 def of_triplets(
     source: str,
     rows: Iterable[tuple[str, Sequence[str], Sequence[str]]],
@@ -126,7 +133,7 @@ def of_triplets(
         return numbers[text_key(text)]
 
     for document in corpus:
-        for name in {document.id, document.id.partition("#")[0]}:
+        for name in names_of(document):
             named[name].append(number_of(document.text))
     merged: dict[str, tuple[str, dict[int, int], list[int]]] = {}
     for anchor, positives, negatives in rows:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from bertie.errors import InputError, ModelError, counted, listed
-from bertie.files import read_json, read_json_object, staged_folder, write_json
+from bertie.files import file_sha, read_json, read_json_object, staged_folder, write_json
 from bertie.folders.config import OWN_MODEL_TYPE, EncoderConfig
 from bertie.folders.config_checks import checked_config
 from bertie.folders.families import BERT, FAMILIES
@@ -36,6 +36,7 @@ from bertie.folders.weights import read_weights, weight_files, write_weights
 from bertie.notes import note
 
 FORMAT_VERSION = 1
+WEIGHTS_SHA = "weights_sha"  # under our key in config.json
 RUN_NAME, RUN_FORMAT_VERSION = "run.json", 1
 REPORT_NAME, CARD_NAMES = "report.html", ("README.md", "MODEL_CARD.md")
 CARD_MARK = "<!-- written by bertie -->"
@@ -121,10 +122,30 @@ class ModelFolder:
         folder, total = self._location.fetch_weights(), hashlib.sha256()
         weights = [folder / ONNX_FILE] if self.exported else weight_files(folder)
         for path in sorted({*weights, *(p for name in SMALL_FILES for p in folder.glob(name))}):
-            with path.open("rb") as file:
-                total.update(hashlib.file_digest(file, "sha256").digest())
+            total.update(bytes.fromhex(file_sha(path)))
         self._require_unchanged()
         return total.hexdigest()
+
+    def require_matching_weights(self) -> None:
+        """Refuses a folder that has one model's config and another's weights, as during a copy."""
+        stated, name = self.own.get(WEIGHTS_SHA), ONNX_FILE if self.exported else WEIGHT_FILES[0]
+        is_resaved = "transformers_version" in self.stored  # which keeps our key, and not its truth
+        if stated and not is_resaved and file_sha(self.path / name) != stated:
+            raise ModelError(f"{self.name} has a config.json that was written for another {name}.")
+
+    def weights_watch(self) -> Callable[[], bool]:
+        """A function that says whether views of the weights' files still show today's weights."""
+        before = {path: path.stat() for path in weight_files(self._location.fetch_weights())}
+
+        def is_intact(path: Path) -> bool:
+            try:
+                now, then = path.stat(), before[path]
+            except OSError:
+                return True  # a file that is removed or replaced lives on in its views
+            is_same = (now.st_mtime_ns, now.st_size) == (then.st_mtime_ns, then.st_size)
+            return is_same or now.st_ino != then.st_ino
+
+        return lambda: all(map(is_intact, before))
 
     @property
     def has_changed(self) -> bool:
@@ -292,8 +313,9 @@ def write_folder(
     if stored["model_type"] == OWN_MODEL_TYPE and family is not BERT:
         stored["bertie"]["family"] = config.model_type
     with staged_model(out) as staging:
-        write_json(staging / "config.json", stored)
         write_weights(staging, Names(config, architecture), tensors)
+        stored["bertie"][WEIGHTS_SHA] = file_sha(staging / WEIGHT_FILES[0])
+        write_json(staging / "config.json", stored)
         for name, content in (more_files or {}).items():
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
@@ -303,6 +325,7 @@ def write_folder(
         own = stored["bertie"]
         cuts = own.get("long_text") == "cut"
         limit = own["max_length"] if cuts else config.max_position_embeddings
+        tokenizer = tokenizer.with_prefix_space() if own.get("one_by_one") else tokenizer
         tokenizer.save(staging, limit, config)
 
 

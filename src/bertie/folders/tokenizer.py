@@ -123,6 +123,14 @@ class Tokenizer:
     def has_piece(self, piece: str) -> bool:
         return self._backend.token_to_id(piece) is not None
 
+    def with_prefix_space(self) -> Self:
+        """A text's first word gets the pieces of any other, as a list of words needs."""
+        if not isinstance(self._backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+            return self
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.pre_tokenizer.add_prefix_space = True
+        return type(self)(backend, self._options | {"add_prefix_space": True})
+
     def with_words(self, words: Sequence[str]) -> Self:
         """Each is one token where it stands as a whole word, so no other word's pieces change."""
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())

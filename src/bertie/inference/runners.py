@@ -4,7 +4,7 @@ import copy
 import platform
 import shutil
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class Runners:
         self._folder, self._tensors = folder, tensors
         self._built: dict[Hashable, Runner] = {}
         self._lock = threading.RLock()
+        self._is_intact: Callable[[], bool] = lambda: True
 
     @property
     def is_loaded(self) -> bool:
@@ -64,7 +65,11 @@ class Runners:
 
     def _weights(self) -> Tensors:
         with self._lock:
-            self._tensors = self._tensors or self._folder.tensors(mapped=True)
+            if not self._tensors:
+                self._tensors = self._folder.tensors(mapped=True)
+                self._is_intact = self._folder.weights_watch()
+            if not self._is_intact():
+                raise ModelError(f"{self._folder.name} has been written over. Load it again.")
             return self._tensors
 
     def _build(self, outputs: Outputs, options: InferenceSettings) -> Runner:
@@ -76,9 +81,8 @@ class Runners:
         if _takes_onnx(outputs, options):
             from bertie.onnx.runner import OnnxRunner
 
-            return OnnxRunner(
-                folder, self._weights(), outputs, options.int8, options.threads, options.prepack
-            )
+            weights, engine = self._weights(), (options.int8, options.threads, options.prepack)
+            return OnnxRunner(folder, weights, outputs, *engine, self._is_intact)
 
         from bertie.nn.device import pick_device
         from bertie.nn.network import Network

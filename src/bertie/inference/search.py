@@ -41,7 +41,9 @@ def search(
     """Without queries, the near-duplicates within the corpus."""
     records = []
     if given is not None:
-        own = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
+        own = ReadSettings(
+            text=options.query_text, encoding=options.encoding, skip_bad_rows=options.skip_bad_rows
+        )
         records = [record for record, _ in given.open(Embed, own, {}).checked_rows()]
         if not records:
             return []
@@ -111,7 +113,8 @@ def _checked(
             raise InputError(
                 f"{stored.name} has vectors that are not finite. Embed the texts again."
             )
-        yield Block(embedder.comparable(vectors[:, :width]), describe)
+        if len(vectors):
+            yield Block(embedder.comparable(vectors[:, :width]), describe)
 
 
 def _nearest_hits(queries: Array, blocks: Iterator[Block], count: int) -> list[list[Hit]]:

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertie.batch import Array
+from bertie.datasets.documents import id_column, id_text
 from bertie.errors import InputError
 from bertie.files import read_json_object, write_json
 from bertie.folders.folder import ModelFolder
 from bertie.formats.sources import JSON_SUFFIXES, open_table
 from bertie.inference.nearest import BLOCK_ROWS
 from bertie.settings import ReadSettings
-from bertie.tables.columns import ID_NAMES
-from bertie.tables.records import OpenTable, column_key, is_empty
+from bertie.tables.records import OpenTable, is_empty
 from bertie.tasks.embed import Embed
 
 FORMAT_VERSION = 1
@@ -30,6 +30,10 @@ _KEY = b"bertie"
 class Block(NamedTuple):
     vectors: Array
     describe: Callable[[int], dict[str, Any]]  # a row's id and text
+
+    def only(self, kept: Array) -> "Block":
+        rows = np.flatnonzero(kept)
+        return Block(self.vectors[rows], lambda row: self.describe(int(rows[row])))
 
 
 @dataclass(frozen=True)
@@ -99,14 +103,13 @@ def _explained(path: Path) -> Iterator[None]:
 
 def _described(columns: Sequence[str], origin: Mapping[str, Any]) -> tuple[int | None, list[int]]:
     """The column of the ids, and those of the text."""
-    keys = [column_key(name) for name in columns]
     texts = [columns.index(name) for name in origin.get("text", ["text"]) if name in columns]
-    return next((keys.index(name) for name in ID_NAMES if name in keys), None), texts
+    return id_column(columns), texts
 
 
 def _hit(number: int, name: Any, texts: Sequence[Any]) -> dict[str, Any]:
     text = " ".join(str(part) for part in texts if not is_empty(part))
-    return {"id": str(number if is_empty(name) else name), "text": text if texts else None}
+    return {"id": id_text(number if is_empty(name) else name), "text": text if texts else None}
 
 
 def _open_parquet(path: Path) -> StoredVectors | None:
@@ -131,7 +134,10 @@ def _open_parquet(path: Path) -> StoredVectors | None:
                 BLOCK_ROWS, columns=list(dict.fromkeys(wanted)), use_threads=False
             ):
                 values = batch[column].flatten().to_numpy().astype(np.float32, copy=False)
-                yield Block(values.reshape(len(batch), -1), partial(describe, batch, first))
+                block = Block(values.reshape(len(batch), -1), partial(describe, batch, first))
+                cells = zip(*(batch[schema.names[n]].to_pylist() for n in texts), strict=True)
+                has_text = np.array([not all(map(is_empty, row)) for row in cells], bool)
+                yield block if has_text.all() else block.only(has_text)
                 first += len(batch)
 
     def describe(batch: Any, first: int, row: int) -> dict[str, Any]:
@@ -165,5 +171,5 @@ def _table_blocks(table: OpenTable, path: Path, origin: Mapping[str, Any]) -> It
         with _explained(path):
             vectors = np.array([cells[column] for _, cells in part.rows], np.float32)
             vectors = vectors.reshape(len(hits), vectors.shape[-1])
-        yield Block(vectors, hits.__getitem__)
+        yield Block(vectors, hits.__getitem__).only(np.array([hit["text"] != "" for hit in hits]))
         first += len(hits)

@@ -36,8 +36,16 @@ class _Sessions:
     it is first needed.
     """
 
-    def __init__(self, source: Graph | Path, threads: int | None, prepack: bool) -> None:
+    def __init__(
+        self,
+        source: Graph | Path,
+        threads: int | None,
+        prepack: bool,
+        is_intact: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`is_intact` says whether the graph's arrays still hold what they did."""
         self._source, self._threads, self._prepack = source, threads, prepack
+        self._is_intact = is_intact
         self._started: dict[bool, Session] = {}
         self._lock = threading.Lock()
 
@@ -47,6 +55,8 @@ class _Sessions:
 
     def get(self, on_one_core: bool) -> Session:
         with self._lock:
+            if on_one_core not in self._started and self._started and not self._is_intact():
+                return self._started[not on_one_core]
             if on_one_core not in self._started:
                 threads = 1 if on_one_core else self._threads
                 self._started[on_one_core] = Session(
@@ -58,17 +68,12 @@ class _Sessions:
 class _RuntimeRunner(ABC):
     def __init__(
         self,
-        source: Graph | Path,
+        sessions: _Sessions,
         config: EncoderConfig,
         outputs: Sequence[Output],
         threads: int | None,
-        prepack: bool,
     ) -> None:
-        self._sessions, self._config, self._outputs = (
-            _Sessions(source, threads, prepack),
-            config,
-            outputs,
-        )
+        self._sessions, self._config, self._outputs = sessions, config, outputs
         self.token_budget = min(_BATCH_VALUES // config.hidden_size, 4096)
         self._cores, self._may_stream = core_count(threads), True
 
@@ -104,10 +109,13 @@ class OnnxRunner(_RuntimeRunner):
         int8: bool,
         threads: int | None,
         prepack: bool = True,
+        is_intact: Callable[[], bool] = lambda: True,
     ) -> None:
         writer = network_writer(folder, tensors, outputs, int8)
         write_packed(writer, outputs)
-        super().__init__(writer.graph, folder.config, outputs, threads, prepack)
+        super().__init__(
+            _Sessions(writer.graph, threads, prepack, is_intact), folder.config, outputs, threads
+        )
 
     def _prepared(self, batch: Batch, session: Session) -> Work:
         feeds = packed_feeds(batch, self._config, self._outputs)
@@ -126,7 +134,7 @@ class ExportedRunner(_RuntimeRunner):
     def __init__(
         self, path: Path, config: EncoderConfig, outputs: Sequence[Output], threads: int | None
     ) -> None:
-        super().__init__(path, config, outputs, threads, prepack=True)
+        super().__init__(_Sessions(path, threads, prepack=True), config, outputs, threads)
         self.settle()  # since the file may be replaced
 
     def _prepared(self, batch: Batch, session: Session) -> Work:

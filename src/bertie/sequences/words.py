@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
+from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from bertie.batch import Array, offsets_of
-from bertie.folders.tokenizer import Tokenizer
+from bertie.folders.tokenizer import Tokenizer, encodable
 from bertie.tables.records import Record
 
 Offsets = list[tuple[int, int]]
@@ -40,15 +41,16 @@ def split_words(
     compounds: bool = False,
     characters: bool = False,
     one_by_one: bool = False,
+    tokenizer_words: bool = False,
 ) -> list[Words]:
     """The words that each record's file gave, or else BERT's own, which end at punctuation.
 
     With `characters`, text in a script without spaces is split into single characters. With
-    `one_by_one`, raw text gets the pieces that it would as a list of words.
+    `one_by_one`, raw text gets the pieces that it would as a list of words. With
+    `tokenizer_words`, words end only where the tokeniser's own do.
     """
     if one_by_one:
-        found = split_words(records, tokenizer, compounds, characters)
-        records = [replace(r, words=own.offsets) for r, own in zip(records, found, strict=True)]
+        records = [_as_word_list(record, compounds, characters) for record in records]
     elif characters:
         records = [_in_characters(record, tokenizer) for record in records]
     given = [r.text[start:end] for r in records for start, end in r.words or ()]
@@ -64,7 +66,7 @@ def split_words(
             continue
         encoding = next(encodings)
         places = piece_offsets(record.text, encoding.offsets)
-        if tokenizer.is_wordpiece:
+        if tokenizer.is_wordpiece or tokenizer_words:
             firsts = np.flatnonzero(np.diff(np.array(encoding.word_ids), prepend=-1))
         else:
             firsts = _word_starts(record.text, places)
@@ -73,6 +75,30 @@ def split_words(
         words = Words(encoding.ids, firsts, offsets)
         split.append(_with_compounds(words, record.text) if compounds else words)
     return split
+
+
+def _as_word_list(record: Record, compounds: bool, characters: bool) -> Record:
+    """The record with BERT's words, found without a vocabulary."""
+    if record.words is not None:
+        return record
+    text = record.text
+    offsets: Offsets = []
+    for _, (start, end) in BertPreTokenizer().pre_tokenize_str(encodable(text)):
+        inner = [
+            place
+            for place in range(start + 1, end)
+            if _IDEOGRAPH.search(text, place - 1, place + 1)
+            or (characters and _is_character_edge(text, place) and _UNSPACED.search(text))
+        ]
+        offsets += pairwise([start, *inner, end])
+    if compounds:
+        offsets = _with_compounds(Words([], np.arange(len(offsets)), offsets), text).offsets
+    return replace(record, words=offsets)
+
+
+def is_unspaced(text: str) -> bool:
+    """Whether any of it is in a script that puts no spaces between words."""
+    return bool(_UNSPACED.search(text))
 
 
 def _word_starts(text: str, places: Offsets) -> Array:

@@ -41,7 +41,9 @@ class Watcher:
 
     def _load(self) -> None:
         try:
-            service = Service(ModelFolder(self._path), self.service.options)
+            folder = ModelFolder(self._path)
+            folder.require_matching_weights()
+            service = Service(folder, self.service.options)
             service.warm_up()
         except Exception as error:  # whatever is wrong with it, the old model goes on
             logger.error(f"{self._path} has changed, and the old model is still served: {error}")

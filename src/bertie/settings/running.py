@@ -157,6 +157,7 @@ class RankingSettings(VectorSettings):
 class SearchSettings(RankingSettings, InferenceSettings, ReadSettings):
     heading = "Options"
     top_k: int = option("How many hits to list.", 10, ge=1)
+    query_text: Column | None = option("The queries' column in --input. --text is the corpus's.")
     duplicates: bool = option("List the near-duplicates within --corpus.", False)
     min_score: float | None = option("Leave out lower hits. For --duplicates, 0.9 by default.")
 

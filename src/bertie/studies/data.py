@@ -14,6 +14,7 @@ from bertie.corpus.reading import RawCorpus, as_sources
 from bertie.corpus.shards import MANIFEST, Corpus
 from bertie.datasets.reading import read_for, read_labelled
 from bertie.errors import InputError
+from bertie.files import file_sha
 from bertie.folders.folder import ModelFolder, load_tokenizer
 from bertie.inference.corpus_scoring import prepared_corpus
 from bertie.notes import note
@@ -30,11 +31,6 @@ _CHARACTERS_A_TOKEN = 3.5
 
 def fingerprint(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:12]
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def model_identity(model: str) -> str:
@@ -79,7 +75,7 @@ def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downs
         if any(other.name == name for other in found):
             name += f" {len(found) + 1}"
         characters = sum(record.characters for record in data.records) / len(data.records)
-        content = fingerprint(file_digest(train), file_digest(test))
+        content = fingerprint(file_sha(train), file_sha(test))
         tokens = 2 + characters / _CHARACTERS_A_TOKEN
         found.append(
             Downstream(name, train, test, settings, content, task, len(data.records), tokens)
@@ -109,7 +105,7 @@ class StudyCorpus:
         study = self._study
         if self.given:
             return fingerprint(self.given.manifest["digest"], self.given.tokenizer.fingerprint)
-        digests = [file_digest(path) for path in self.files]
+        digests = [file_sha(path) for path in self.files]
         named = self._named.fingerprint if self._named else None
         return fingerprint(digests, named, study.vocab_size, study.cased, study.reading)
 

@@ -18,7 +18,7 @@ from bertie.outputs import Output
 from bertie.scoring.calibration import softmax
 from bertie.scoring.metrics import Metrics, micro_scores
 from bertie.sequences.windows import best_windows, window_starts
-from bertie.sequences.words import Words, has_compounds, needs_characters, split_words
+from bertie.sequences.words import Words, has_compounds, is_unspaced, needs_characters, split_words
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
 from bertie.tables.labels import match_names, report_rare, sorted_names
 from bertie.tables.records import Dataset, Record, Span, Table
@@ -56,7 +56,9 @@ class Tag(TrainableTask):
     compounds: bool = True  # raw text keeps `a-b` as one word, as the training corpus did
     document_context: bool = False
     characters: bool = False  # in scripts that join words up, each character is a word
-    word_lists: bool = False  # it learnt from lists of words, each with a space before it
+    # For tokenisers other than WordPiece, whose pieces depend on the spaces around them.
+    one_by_one: bool = False  # each word is encoded alone, with a space before it
+    tokenizer_words: bool = False  # words are the tokeniser's own, as they were in release 0.1.0
 
     @classmethod
     def recognises(cls, table: Table, settings: ReadSettings) -> bool:
@@ -85,7 +87,8 @@ class Tag(TrainableTask):
             strict=not plain,
             compounds=has_compounds(records),
             characters=needs_characters(records),
-            word_lists=records[0].words is not None,
+            # Without spaces, a piece would often reach across the edge of an entity.
+            one_by_one=any(r.words is not None or is_unspaced(r.text) for r in records),
             document_context=bool(settings.document_context),
             max_length=512 if settings.document_context else _SENTENCE_WINDOW,
         )
@@ -97,7 +100,9 @@ class Tag(TrainableTask):
     @classmethod
     def from_config(cls, labels: tuple[str, ...], own: Mapping[str, Any]) -> Self:
         plain = OUTSIDE not in labels and not any(map(has_prefix, labels))
-        return super().from_config(labels, {"plain": plain, **own})
+        return super().from_config(
+            labels, {"plain": plain, "tokenizer_words": "task" in own, **own}
+        )
 
     @property
     def reads_documents(self) -> bool:
@@ -119,8 +124,9 @@ class Tag(TrainableTask):
         )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
-        one_by_one = self.word_lists and not tokenizer.is_wordpiece
-        split = split_words(records, tokenizer, self.compounds, self.characters, one_by_one)
+        one_by_one = self.one_by_one and not tokenizer.is_wordpiece
+        rules = (self.compounds, self.characters, one_by_one, self.tokenizer_words)
+        split = split_words(records, tokenizer, *rules)
         contexts = self._contexts(records, split)
         return [
             Encoded(

@@ -7,8 +7,14 @@ from typing import Any
 
 from bertie.datasets.reading import Unlabelled, read_for
 from bertie.errors import BadRowsError, ExportError, InputError, ModelError
-from bertie.files import locked, write_json
-from bertie.folders.folder import FORMAT_VERSION, ModelFolder, claim_folder, staged_model
+from bertie.files import file_sha, locked, write_json
+from bertie.folders.folder import (
+    FORMAT_VERSION,
+    WEIGHTS_SHA,
+    ModelFolder,
+    claim_folder,
+    staged_model,
+)
 from bertie.folders.hub import ONNX_FILE, SMALL_FILES
 from bertie.formats.sources import Source
 from bertie.inference.model import Model
@@ -88,6 +94,7 @@ def export(
         )
         _copy_small_files(folder.path, staging)
         own = folder.own | {"format": FORMAT_VERSION, "export": facts}
+        own[WEIGHTS_SHA] = file_sha(staging / ONNX_FILE)
         write_json(staging / "config.json", folder.stored | {"bertie": own})
         report: dict[str, Any] = {
             "task": task.name,

@@ -1,14 +1,14 @@
 """The user's files as what a student learns from, and what it is judged on."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 
 from bertie.batch import spread
-from bertie.datasets.documents import read_documents
+from bertie.datasets.documents import as_rows, read_documents
 from bertie.datasets.pair_files import read_pairs, read_pairs_or_documents
 from bertie.datasets.pairs import Pairs, ScoredPairs
 from bertie.datasets.reading import Unlabelled, read_for
@@ -18,10 +18,11 @@ from bertie.folders.folder import ModelFolder
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, open_table
 from bertie.inference.model_tasks import reading_conventions
-from bertie.notes import note, quiet
+from bertie.notes import note, quiet, warn
 from bertie.settings import DistillSettings, ReadSettings
 from bertie.tables.records import Record
 from bertie.tasks.base import Task, TrainableTask
+from bertie.tasks.embed import Embed
 from bertie.tasks.qa import QuestionAnswering
 from bertie.tasks.tag import Tag
 from bertie.workflows.finetune.embedder.examples import quick_to_score
@@ -40,6 +41,11 @@ class Material:
     held_pairs: Pairs | None = None
     tested_pairs: Pairs | None = None
 
+    def __post_init__(self) -> None:
+        if not (self.training and self.held):
+            empty = "The --valid file has" if self.training else "The files have"
+            raise InputError(f"{empty} no text. Check the path, and for a table --text.")
+
     @property
     def has_held_labels(self) -> bool:
         return self.held[0].label is not None
@@ -53,28 +59,25 @@ def read_material(
     task: Task,
     options: DistillSettings,
 ) -> Material:
+    sources, valid = [_opened(source, options) for source in sources], _opened(valid, options)
     if not isinstance(task, TrainableTask):
-        return _for_embedding(sources, valid, test, options)
+        assert isinstance(task, Embed)
+        return _for_embedding(sources, valid, test, task, options)
     columns, conventions = folder.own.get("columns", {}), reading_conventions(folder, task)
 
-    def labelled(source: Source) -> list[Record]:
-        dataset = read_for(
-            type(task), source, options, columns, conventions, partly=source is not test
-        )
-        task.check_records(dataset.records, dataset.source)
-        task.check_records(dataset.unlabelled, dataset.source)
+    def labelled(source: Source, partly: bool) -> list[Record]:
+        dataset = read_for(type(task), source, options, columns, conventions, partly)
+        task.check_records([*dataset.records, *dataset.unlabelled], dataset.source)
         return [*dataset.records, *dataset.unlabelled]
 
     def any_rows(source: Source) -> list[Record]:
-        if is_plain_text(source, options):
-            records = _lines(source, options)
+        if _is_plain_text(source, options):
+            records = _lines(source, task, options)
         else:
             try:
-                return labelled(source)
-            except BadRowsError:
-                raise
+                return labelled(source, partly=True)
             except InputError as error:
-                if options.label:
+                if options.label or isinstance(error, BadRowsError):
                     raise
                 rows = Unlabelled(type(task), source, options, columns).checked_rows()
                 records = [record for record, _ in rows if record.text.strip()]
@@ -83,36 +86,56 @@ def read_material(
         return records
 
     records = [record for source in sources for record in any_rows(source)]
-    tested = [] if test is None else labelled(test)
+    tested = [] if test is None else labelled(as_rows(test), partly=False)
     if valid is not None:
         held = any_rows(valid)
         held = [record for record in held if record.label is not None] or held
+        records = _apart_from(held, records, "--valid")
     else:
         with_labels = [record for record in records if record.label is not None]
-        enough = len(with_labels) >= 10 * _FEWEST_HELD_OUT or len(with_labels) == len(records)
+        enough = len(with_labels) >= min(10 * _FEWEST_HELD_OUT, len(records) / 2)
         pool = with_labels if enough else [record for record in records if record.label is None]
         held = _held_out(pool, task.strata(pool) if enough else [""] * len(pool), options)
-    return Material(_apart_from(held if valid is None else [], records), held, tested)
+        records = _apart_from(held, records)
+    return Material(_apart_from(tested, records, "--test"), held, tested)
 
 
-def is_plain_text(source: Source, options: ReadSettings) -> bool:
-    """A list of strings, a folder of documents, or a text file that is no table and has no tags."""
-    if isinstance(source, list | tuple):
-        return all(isinstance(text, str) for text in source)
-    if not isinstance(source, str | os.PathLike):
-        return False
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return not any(path.rglob("*.ann")) and any(child.is_file() for child in path.iterdir())
-    if not path.is_file() or InputFile(path, options.encoding).suffix not in (".txt", ".md", ""):
+def _opened(source: Source, options: ReadSettings) -> Source:
+    """A pipe can be read only once, and a file may be tried with labels and then without."""
+    is_pipe = isinstance(source, str | os.PathLike) and (
+        str(source) == "-" or Path(source).is_fifo()
+    )
+    return InputFile(Path(source), options.encoding) if is_pipe else as_rows(source)
+
+
+def _is_plain_text(source: Source, options: ReadSettings) -> bool:
+    """Bare texts, a folder of documents, or a text file that is no table and has no tags."""
+    if isinstance(source, list):
+        return all(row.keys() == {"text"} for row in source)
+    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).exists():
+        if path.is_dir():
+            return not any(path.rglob("*.ann")) and any(child.is_file() for child in path.iterdir())
+        source = InputFile(path, options.encoding)
+    if not isinstance(source, InputFile) or source.suffix not in (".txt", ".md", ""):
         return False
     with quiet():
-        return open_table(path, options, labelled=False).columns == ["text"]
+        return open_table(source, options, labelled=False).columns == ["text"]
 
 
-def _lines(source: Source, options: ReadSettings) -> list[Record]:
-    documents = read_documents(source, ReadSettings(encoding=options.encoding))
-    return [Record(document.text, line=line) for line, document in enumerate(documents, 1)]
+def _lines(source: Source, task: Task, options: ReadSettings) -> list[Record]:
+    texts = [
+        document.text
+        for document in read_documents(source, ReadSettings(encoding=options.encoding))
+    ]
+    if (
+        isinstance(task, Tag)
+        and texts
+        and all(text.isascii() and " " not in text for text in texts)
+    ):
+        raise InputError(
+            "The text has one word on each line. If it is CoNLL, end its name in .conll."
+        )
+    return [Record(text, line=line) for line, text in enumerate(texts, 1)]
 
 
 def _held_out(
@@ -129,32 +152,58 @@ def _held_out(
     return held
 
 
-def _apart_from(held: Sequence[Record], records: Sequence[Record]) -> list[Record]:
-    known = {record.content for record in held}
-    return [record for record in records if record.content not in known]
+def _apart_from(
+    judged: Sequence[Record], records: Sequence[Record], flag: str = ""
+) -> list[Record]:
+    """The student must not learn the rows that it is judged on, unless it has no others."""
+    known = {record.content for record in judged}
+    rest = [record for record in records if record.content not in known]
+    if flag and records and not rest:
+        warn(f"Every row is also in {flag}, which flatters the score.")
+        return list(records)
+    if flag and len(rest) < len(records):
+        note(f"Left out {counted(len(records) - len(rest), 'row')} that {flag} has too.")
+    return rest
 
 
 def _for_embedding(
-    sources: Sequence[Source], valid: Source, test: Source, options: DistillSettings
+    sources: Sequence[Source], valid: Source, test: Source, task: Embed, options: DistillSettings
 ) -> Material:
+    def read(source: Source, split: str) -> tuple[Pairs | None, list[str]]:
+        try:
+            found = read_pairs_or_documents(source, options, split)
+        except InputError:  # in its labels, if the texts alone can be read
+            found = list(read_documents(source, options))
+        return (None, [d.text for d in found]) if isinstance(found, list) else (found, found.texts)
+
+    def as_records(texts: Iterable[str]) -> list[Record]:
+        return [Record(text) for text in dict.fromkeys(texts)]
+
+    held, held_texts = (None, []) if valid is None else read(valid, "dev")
     texts: list[str] = []
-    held = None if valid is None else read_pairs(valid, options, "dev")
     for source in sources:
-        found = read_pairs_or_documents(source, options, "train")
-        if held is None and isinstance(found, ScoredPairs) and len(found) >= 10 * _FEWEST_HELD_OUT:
-            found, held = found.split(
-                options.valid_share or min(0.1, _MOST_HELD_OUT / len(found)), options.seed
+        pairs, own = read(source, "train")
+        if (
+            valid is None
+            and held is None
+            and isinstance(pairs, ScoredPairs)
+            and len(pairs) >= 10 * _FEWEST_HELD_OUT
+        ):
+            pairs, held = pairs.split(
+                options.valid_share or min(0.1, _MOST_HELD_OUT / len(pairs)), options.seed
             )
-        texts += [document.text for document in found] if isinstance(found, list) else found.texts
-    records = [Record(text) for text in dict.fromkeys(texts)]
-    if held is None:
+            own, held_texts = pairs.texts, held.texts
+        texts += own
+    records, judged = as_records(texts), as_records(spread(held_texts, _MOST_HELD_OUT))
+    if valid is None and held is None:
         judged = _held_out(records, [""] * len(records), options)
-        records = _apart_from(judged, records)
-    else:
-        held = quick_to_score(held, options.seed)
-        judged = [Record(text) for text in spread(held.texts, _MOST_HELD_OUT)]
+    if held is None:
+        records = _apart_from(judged, records, "" if valid is None else "--valid")
+    if task.include_prompt and not task.prompt:  # the student has to know the prompts too
+        prompts = dict.fromkeys(task.for_side(side).prompt for side in ("query", "document"))
+        records = as_records(prompt + record.text for record in records for prompt in prompts)
     tested = None if test is None else read_pairs(test, options, "test")
-    return Material(records, judged, [], held, tested)
+    return Material(records, judged, [], held and quick_to_score(held, options.seed), tested)
 
 
 def with_variations(material: Material, task: Task, options: DistillSettings) -> Material:

@@ -2,11 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from bertie.errors import InputError
 from bertie.files import read_json_object, write_json
@@ -20,14 +22,14 @@ from bertie.notes import note, warn
 from bertie.scoring.wording import title
 from bertie.settings import DistillSettings, EmbedSettings, FinetuneSettings, PathLike
 from bertie.tasks.base import TrainableTask
-from bertie.training.run import started_run
+from bertie.training.run import Run, digest, started_run
 from bertie.workflows.describing import describe_embedder, describe_finetuning
 from bertie.workflows.distill.material import Material, read_material, with_variations
 from bertie.workflows.distill.students import ladder
 from bertie.workflows.distill.teacher import Teacher
 from bertie.workflows.finetune.start import digest_of_records
 
-_LESSONS_NAME, _TRIED_NAME = "teacher.safetensors", "students.json"
+_FILE_NAME = re.compile(r"hf:\S+|\S+\.(csv|tsv|txt|jsonl?|parquet|xlsx|conllu?|gz)")
 # These change how a run goes, and not what it comes to.
 _FREE_SETTINGS = (
     *("resume", "overwrite", "device", "token_budget", "save_every", "compile"),
@@ -69,9 +71,7 @@ def distill(
         material = with_variations(material, taught.task, options)
         if ended := run.begin(None, **_identity(folder, starts, material, options)):
             return trained_model(run.out, options.device, ended)
-        cache, record = (run.checkpoint.with_name(name) for name in (_LESSONS_NAME, _TRIED_NAME))
-        if not (run.resuming and run.group.on_main(run.checkpoint.exists)):
-            run.group.on_main(lambda: _remove(cache, record))
+        cache, record = run.group.on_main(lambda: _kept_files(run))
 
         from bertie.workflows.distill.fitting import teach
         from bertie.workflows.distill.judging import Judge
@@ -148,13 +148,14 @@ def distill(
 
 
 def _sources(data: Source) -> list[Source]:
-    """A list is of files if its first entry names one, and otherwise of texts or rows."""
+    """A list is of sources if its first entry is one, and otherwise of texts or rows."""
     first = data[0] if isinstance(data, list | tuple) and data else None
-    is_file = isinstance(first, os.PathLike) or (
-        isinstance(first, str)
-        and (os.path.lexists(first) or bool(re.fullmatch(r"hf:\S+|\S+\.\w{2,7}", first)))
-    )
-    return list(data) if is_file or isinstance(first, list) else [data]
+    if isinstance(first, str):
+        is_source = os.path.lexists(first) or first == "-" or bool(_FILE_NAME.fullmatch(first))
+    else:
+        has_rows = isinstance(first, list) and all(isinstance(row, Mapping) for row in first)
+        is_source = has_rows or isinstance(first, os.PathLike) or hasattr(first, "columns")
+    return list(data) if is_source else [data]
 
 
 def _name(folder: ModelFolder) -> str:
@@ -177,6 +178,19 @@ def _identity(
         "students": [[start.digest, start.config.num_hidden_layers] for start in starts],
         "data": digest_of_records(records),
     }
+
+
+def _kept_files(run: Run) -> tuple[Path, Path]:
+    """Where the teacher's answers and the students so far wait for a resumed run of the same."""
+    key, folder = (
+        digest([np.frombuffer(ascii(run.identity).encode(), np.uint8)]),
+        run.checkpoint.parent,
+    )
+    own = folder / f"distill-{key}.safetensors", folder / f"distill-{key}.json"
+    _remove(
+        *(p for p in folder.glob(f"distill-{'?' * len(key)}.*") if not (run.resuming and p in own))
+    )
+    return own
 
 
 def _remove(*paths: Path) -> None:
@@ -206,6 +220,10 @@ def _warnings(
         warnings.append(
             "No held-out row has a label, so the validation scores say only how well the student "
             "matches the teacher. To measure its accuracy and calibrate it, add a labelled --valid."
+        )
+    if least + options.max_loss <= 0:
+        warnings.append(
+            "The teacher scores nothing on the held-out rows, so they judge no student."
         )
     if score < least:
         warnings.append(
