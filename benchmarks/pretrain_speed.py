@@ -3,10 +3,12 @@
     python benchmarks/pretrain_speed.py PREPARED_CORPUS [--size tiny] [--steps 8]
 
 bertie's time includes drawing and masking its examples. The peer gets the same ones ready-made.
+As it comes, it projects every token onto the vocabulary. The fair one projects only the masked.
 """
 
 import argparse
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -46,7 +48,7 @@ def bertie_steps(folder, config, settings):
     yield from bertie_updates(network, plan, lambda step: stream.examples(step, 0))
 
 
-def transformers_steps(config, batches, rate, tuned_allocator):
+def transformers_steps(config, batches, rate, is_fair):
     import torch
     import transformers
 
@@ -58,10 +60,21 @@ def transformers_steps(config, batches, rate, tuned_allocator):
         is_random = torch.tensor(np.concatenate([example.targets[IS_NEXT] for example in batch]))
         return inputs | {"labels": labels, "next_sentence_label": is_random}
 
-    if tuned_allocator:
+    class MaskedOnly(transformers.BertForPreTraining):
+        def forward(self, labels, next_sentence_label, **inputs):
+            found, masked = self.bert(**inputs), labels >= 0
+            words, is_next = self.cls(found.last_hidden_state[masked], found.pooler_output)
+            losses = map(
+                torch.nn.functional.cross_entropy,
+                (words, is_next),
+                (labels[masked], next_sentence_label),
+            )
+            return types.SimpleNamespace(loss=sum(losses))
+
+    if is_fair:
         keep_freed_memory()
     shape = transformers.BertConfig(**config.to_json(), attn_implementation="sdpa")
-    model = transformers.BertForPreTraining(shape)
+    model = (MaskedOnly if is_fair else transformers.BertForPreTraining)(shape)
     yield from transformers_updates(model, list(map(padded, batches)), rate)
 
 
@@ -91,7 +104,7 @@ def main():
     rivals = {
         "bertie": (bertie_steps, (folder, config, settings)),
         "transformers": (transformers_steps, (config, batches, plan.lr, False)),
-        "transformers, with bertie's malloc setting": (
+        "transformers, masked tokens only, with bertie's malloc setting": (
             transformers_steps,
             (config, batches, plan.lr, True),
         ),

@@ -262,3 +262,20 @@ def test_a_changed_model_is_run_again_and_any_axis_name_will_do(
     capsys.readouterr()
     bertie.study(path, tmp_path / "out", downstream=tasks)
     assert "Fine-tuning" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("untrained", "verdict"), [(0.2, "higher"), (0.6, "inconclusive")])
+def test_arms_are_ranked_only_if_pretraining_beats_its_control(untrained, verdict):
+    config = bertie.EncoderConfig()
+    arms = [
+        Arm("first", {}, config, {}, {}),
+        Arm("second", {}, config, {}, {}, compared_with="first"),
+        Arm("control", {}, config, None, {}, True, "first"),
+    ]
+    scores = {"first": [0.6, 0.61, 0.59], "second": [0.7, 0.71, 0.7], "control": [untrained] * 3}
+    rows = [
+        {"arm": name, "checkpoint": float(name != "control"), "seed": seed, "f1": score}
+        for name, own in scores.items()
+        for seed, score in enumerate(own)
+    ]
+    assert compare(rows, arms, "f1")[1]["verdict"] == verdict

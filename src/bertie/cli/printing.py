@@ -160,6 +160,8 @@ def print_study(results: Mapping[str, Any]) -> None:
             staged = len({line["arm"] for line in lines}) < len(lines)
             header = [metric, "mean", "seeds", "against", "difference", ""]
             print_table([header, *(_compared(line, staged) for line in lines)])
+            if metric in results["inconclusive"]:
+                print("  Pre-training is not clearly better than none, so no arm is ranked.")
             print()
         print("± is a 95% interval over seeds. Differences are paired by seed.")
 

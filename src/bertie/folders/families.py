@@ -54,6 +54,7 @@ class Family:
     first_norm: bool = True  # whether the first layer's attention has a norm
     pair_loss: str | None = None  # what its head for pairs judges, if it has one
     wordpiece_class: str = "BertTokenizer"
+    exact_share: float = 0.0  # of its layers, from the first, that int8 leaves in fp32
 
 
 _HIDDEN, _CLASSIFIER = "hidden_dropout_prob", "classifier_dropout"
@@ -380,7 +381,7 @@ MODERNBERT = Family(
 FAMILIES = {
     "bert": BERT,
     "roberta": ROBERTA,
-    "xlm-roberta": replace(ROBERTA, classes="XLMRoberta"),
+    "xlm-roberta": replace(ROBERTA, classes="XLMRoberta", exact_share=1 / 3),
     "camembert": replace(ROBERTA, classes="Camembert"),
     "distilbert": DISTILBERT,
     "electra": ELECTRA,

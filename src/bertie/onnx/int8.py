@@ -46,7 +46,15 @@ class Int8(Fused):
     def lookup(self, table: Array, ids: str) -> str:
         return self.graph("Cast", super().lookup(table.astype(np.float16), ids), to=np.float32)
 
+    def _stays_exact(self, site: str) -> bool:
+        config, layer = self.config, int(site.split(".")[2])
+        # A shared layer makes the same errors at every depth, and most of them in its last product.
+        is_shared = config.distinct_layers < config.num_hidden_layers and site.endswith("contract")
+        return is_shared or layer < round(config.family.exact_share * config.num_hidden_layers)
+
     def project(self, site: str, x: str, linears: Sequence[Linear]) -> list[str]:
+        if self._stays_exact(site):
+            return super().project(site, x, linears)
         op, sizes = self.graph, self._sizes[site]
         outliers = np.sort(np.argsort(-sizes)[: min(_OUTLIERS, len(sizes) // 8)])
         usual = np.ones(len(sizes), np.float32)

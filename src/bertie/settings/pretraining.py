@@ -47,13 +47,10 @@ class PrepareSettings(OutputSettings, CorpusSettings):
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(TrainSettings, PrepareSettings):
     heading = "Pre-training"
-    size: str | None = option(
-        "tiny, mini, small, medium, base or large. By default, base, or what suits a budget."
-    )
+    size: str | None = option("tiny, mini, small, medium, base (the default) or large.")
     recipe: Recipe = option("An architecture and a way to train.", "default")
     architecture: Recipe | None = option("Take the architecture from another recipe.")
     init: Literal["neighbours", "paper"] | None = option("A new model's first weights.")
-    optimizer: Literal["adam", "muon"] | None = setting("What updates the layers' matrices.")
 
     num_hidden_layers: int | None = setting("Changes the size's depth.", ge=1)
     hidden_size: int | None = setting("Changes the size's width.", ge=1)

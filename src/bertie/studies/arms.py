@@ -27,12 +27,14 @@ class Arm:
     finetune: Table
     is_control: bool = False
     compared_with: str | None = None
+    init: str | None = None  # its first weights, which its control has too
 
     def finetuning(self, task_settings: Table) -> Table:
         return overridden(self.finetune, task_settings)
 
 
-def arms_of(study: Definition) -> list[Arm]:
+def arms_of(study: Definition, usual_init: str | None = None) -> list[Arm]:
+    """`usual_init` stands in for the recipe's, in a study that began with another."""
     axes = {axis: _levels(axis, values) for axis, values in study.grid.items() if values != []}
     given = ModelFolder(study.model).config if study.model else None
     arms = []
@@ -41,6 +43,8 @@ def arms_of(study: Definition) -> list[Arm]:
         with within(f"the arm {name!r}"):
             settings = [axes[axis][label] for axis, label in zip(axes, labels, strict=True)]
             arms.append(_arm(study, name, dict(zip(axes, labels, strict=True)), settings, given))
+    if usual_init:
+        arms = [replace(arm, init=(arm.pretrain or {}).get("init", usual_init)) for arm in arms]
     arms = [replace(arm, compared_with=_reference(arm, arms)) for arm in arms]
     return [*arms, *(_controls(arms) if study.control else ())]
 
@@ -101,14 +105,15 @@ def _arm(
                 f"With a model nothing is pre-trained, so {min(own_pretrain)} cannot vary."
             )
         pretrain, finetune = overridden(pretrain, own_pretrain), overridden(finetune, own_finetune)
-    config = given
+    config, init = given, None
     if config is None:
         options, config = resolve_recipe(PretrainSettings.of(pretrain))
+        init = options.init
         has_batch = options.batch_size or options.batch_tokens
         if not (options.max_tokens or options.max_minutes or (options.max_steps and has_batch)):
             raise InputError("It has no budget. Give the study tokens or minutes.")
     with_freezing(FinetuneSettings.of(finetune), config)
-    return Arm(name, levels, config, None if given else pretrain, finetune)
+    return Arm(name, levels, config, None if given else pretrain, finetune, init=init)
 
 
 def _reference(arm: Arm, arms: Sequence[Arm]) -> str | None:
@@ -121,10 +126,12 @@ def _reference(arm: Arm, arms: Sequence[Arm]) -> str | None:
 
 
 def _controls(arms: Sequence[Arm]) -> list[Arm]:
-    """One for each architecture, fine-tuned like the first arm that has it."""
-    groups: dict[EncoderConfig, list[Arm]] = {}
+    """One for each architecture and start, fine-tuned like the first arm that has them."""
+    groups: dict[tuple[EncoderConfig, bool], list[Arm]] = {}
     for arm in arms:
-        groups.setdefault(replace(arm.config, causal=False), []).append(arm)
+        groups.setdefault((replace(arm.config, causal=False), arm.init == "neighbours"), []).append(
+            arm
+        )
     controls: list[Arm] = []
     for first, *others in groups.values():
         shared = {
@@ -135,5 +142,7 @@ def _controls(arms: Sequence[Arm]) -> list[Arm]:
         name = ", ".join([*shared.values(), CONTROL])
         if any(control.name == name for control in controls):
             name = f"{first.name}, {CONTROL}"
-        controls.append(Arm(name, shared, first.config, None, first.finetune, True, first.name))
+        controls.append(
+            Arm(name, shared, first.config, None, first.finetune, True, first.name, first.init)
+        )
     return controls

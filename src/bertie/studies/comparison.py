@@ -9,6 +9,8 @@ from bertie.studies.arms import Arm
 from bertie.studies.definition import Table
 from bertie.studies.runs import DIVERGED
 
+INCONCLUSIVE = "inconclusive"
+
 
 def interval(values: Sequence[float]) -> tuple[float | None, float | None]:
     """The mean, and half the width of its 95% interval by Student's t."""
@@ -41,7 +43,16 @@ def compare(rows: Sequence[Table], arms: Sequence[Arm], metric: str) -> list[Tab
             if differences := [own[seed] - other[seed] for seed in own if seed in other]:
                 line |= {"compared_with": arm.compared_with, **_judged(differences)}
             lines.append(line)
+    # Where pre-training does no better than none, differences between its kinds mean nothing.
+    controls = {arm.name for arm in arms if arm.is_control}
+    verdicts = {line.get("verdict") for line in lines if line["arm"] in controls}
+    if verdicts & {"within noise", "higher"}:
+        lines = [line | {"verdict": INCONCLUSIVE} if "verdict" in line else line for line in lines]
     return lines
+
+
+def is_inconclusive(lines: Sequence[Table]) -> bool:
+    return any(line.get("verdict") == INCONCLUSIVE for line in lines)
 
 
 def _judged(differences: Sequence[float]) -> Table:

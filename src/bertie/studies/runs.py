@@ -45,6 +45,8 @@ def trials_of(study: Definition, arms: Sequence[Arm], source: str) -> Iterator[T
         for arm in arms:
             own = shares if arm.pretrain is not None else [0.0 if arm.is_control else 1.0]
             shape = arm.config.to_json() | arm.config.variations
+            if arm.init == "neighbours":  # the paper's start has the keys that it always had
+                shape["init"] = arm.init
             key = fingerprint(source, seed, shape, arm.pretrain, list(map(float, own)))
             yield Trial(arm, seed, key, list(map(float, own)))
 
@@ -104,6 +106,7 @@ class Runs:
         assert isinstance(self.start, Corpus)
         assert trial.arm.pretrain is not None
         settings: Table = {"device": self.device, "report": False} | trial.arm.pretrain
+        settings["init"] = trial.arm.init
         settings |= {"seed": trial.seed, "snapshots": trial.checkpoints[:-1] or None}
         resume = self.group.on_main(folder.exists)
         return pretrain(self.start.folder, folder, resume=resume, **settings).summary or {}
@@ -177,7 +180,7 @@ class Runs:
         config, tokenizer = trial.arm.config, self.start.tokenizer
         if isinstance(self.start, Corpus):
             config = replace(config, vocab_size=tokenizer.size)
-        tensors = new_network(config, (), trial.seed).to_tensors()
+        tensors = new_network(config, (), trial.seed, trial.arm.init).to_tensors()
         write_folder(
             folder, config, {"architectures": ["BertModel"], "bertie": {}}, tokenizer, tensors
         )

@@ -8,13 +8,13 @@ from typing import Any
 
 from bertie.corpus.shards import Corpus
 from bertie.errors import InputError, counted, listed
-from bertie.files import read_json_object, whole_file
+from bertie.files import read_json_object, write_json
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
 from bertie.notes import note
 from bertie.settings import PathLike, PretrainSettings, RunSettings
 from bertie.studies.arms import Arm, arms_of, check_spelling
-from bertie.studies.comparison import compare
+from bertie.studies.comparison import compare, is_inconclusive
 from bertie.studies.data import Downstream, StudyCorpus, model_identity, read_downstream
 from bertie.studies.definition import Definition, StudyFile, Table, read_study, within
 from bertie.studies.outputs import PAGE, RESULTS, TABLE, plot_path, write_outputs
@@ -49,7 +49,7 @@ def study(
     with within(file.path.name):
         for each in (definition, *file.other_scales.values()):
             check_spelling(each)
-        arms = arms_of(definition)
+        arms = arms_of(definition, "paper" if _began_with_the_papers_init(out) else None)
     data = read_downstream(_downstream_entries(file, downstream), arms)
     text = _corpus(file, corpus, out, dry_run)
     if not data and definition.model and not dry_run:
@@ -88,6 +88,9 @@ def study(
             "runs": rows,
             "summary": {metric: compare(rows, arms, metric) for metric in metrics},
         }
+        results["inconclusive"] = [
+            m for m, lines in results["summary"].items() if is_inconclusive(lines)
+        ]
         group.on_main(lambda: write_outputs(out, results, definition, arms))
         group.on_main(lambda: shutil.rmtree(out / "finetuning", ignore_errors=True))
     note(f"\nThe table is {out / TABLE}, and the page {out / PAGE}.")
@@ -134,8 +137,14 @@ def _claim(out: Path) -> None:
     ours = [name for name in (RESULTS, TABLE, PAGE, "plots", "finetuning") if (out / name).exists()]
     if ours and not (out / "runs" / ".study").exists():
         raise InputError(f"{out} holds {listed(ours)}, but no study. Choose another --out.")
-    with whole_file(out / "runs" / ".study") as mark:
-        mark.touch()
+    if not (out / "runs" / ".study").exists():
+        write_json(out / "runs" / ".study", {"format": FORMAT_VERSION})
+
+
+def _began_with_the_papers_init(out: Path) -> bool:
+    """Release 0.1.0 knew no other, and left its mark empty. Its results must not be mixed."""
+    mark = out / "runs" / ".study"
+    return mark.exists() and not mark.stat().st_size
 
 
 def _drop_table(out: Path) -> None:

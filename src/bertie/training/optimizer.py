@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from bertie.nn.kernels.selfcheck import passes, require_close
-from bertie.training.muon import muon_update
 from bertie.training.plan import Plan
 
 
@@ -36,11 +35,6 @@ class Adam:
         # Biases and LayerNorm, which do not decay, are exactly the vectors.
         matrices = {name: g for name, g in gradients.items() if g.ndim > 1}
         vectors = {name: g for name, g in gradients.items() if g.ndim <= 1}
-        if plan.optimizer == "muon":
-            inner = {name: matrices.pop(name) for name in list(matrices) if ".layers." in name}
-            if norm.isfinite():
-                clipped = {name: g.div_(excess * loss_scale) for name, g in inner.items()}
-                muon_update(self.parameters, clipped, self.means, rate, plan.weight_decay)
         for part, decay in ((matrices, plan.weight_decay), (vectors, 0.0)):
             self._apply(part, step, rate, decay, excess * loss_scale, ~norm.isfinite())
         self.clear()

@@ -20,7 +20,6 @@ class Plan:
     token_budget: int
     precision: str = "fp32"
     compile: bool = False
-    optimizer: str = "adam"  # or muon, for the layers' matrices
     beta1: float = 0.9
     beta2: float = 0.999
     epsilon: float = 1e-6

@@ -103,7 +103,6 @@ def plan_pretraining(
         seed=settings.seed,
         token_budget=settings.token_budget or token_budget,
         validations=min(max(int(affordable), 1), 100 if affordable > 1000 else 10),
-        optimizer=settings.optimizer or "adam",
         **given_directly(settings),
     )
     return stream, plan
