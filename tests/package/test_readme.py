@@ -44,7 +44,8 @@ def clone(pretrained, embedder, tmp_path, monkeypatch):
 def run_page(page, cli, monkeypatch, on_serving):
     monkeypatch.setattr("uvicorn.Server.run", lambda server, *_: on_serving(server.config.app))
     for words in commands("bertie", page):
-        code, _, said = cli(*words, *["--port", "0"] * (words[0] == "serve"))
+        more = {"serve": ["--port", "0"], "distill": ["--max-steps", "5"]}.get(words[0], [])
+        code, _, said = cli(*words, *more)
         assert code == 0, said
 
 

@@ -11,7 +11,8 @@ from tokenizers.trainers import WordPieceTrainer
 
 from bertie.batch import within_budget
 from bertie.errors import InputError
-from bertie.folders.tokenizer import SPECIAL_TOKENS, Tokenizer, encodable, wordpiece
+from bertie.folders.tokenizer import Tokenizer, encodable
+from bertie.folders.tokenizer_files import SPECIAL_TOKENS, wordpiece
 
 _COVERAGE = 0.9995  # of the text's characters
 _ENTRIES_A_CHARACTER = 30

@@ -12,7 +12,8 @@ from bertie.corpus.writing import staged_corpus, tokenise
 from bertie.errors import InputError, listed
 from bertie.files import locked
 from bertie.folders.folder import ModelFolder, claim_folder, load_tokenizer
-from bertie.folders.tokenizer import SPECIAL_TOKENS, Tokenizer, wordpiece
+from bertie.folders.tokenizer import Tokenizer
+from bertie.folders.tokenizer_files import SPECIAL_TOKENS, wordpiece
 from bertie.notes import note
 from bertie.settings import CorpusSettings, PathLike, PrepareSettings, VocabSettings
 from bertie.workflows.extend import DEFAULT_WORDS, extend_vocabulary
