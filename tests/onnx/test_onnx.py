@@ -107,10 +107,15 @@ def test_int8_is_close_to_fp32_and_not_equal(pretrained):
     assert 1e-4 < np.linalg.norm(rough - exact) / np.linalg.norm(exact) < 0.03
 
 
+SITE = "encoder.layers.0.input"
+
+
 def int8_product(x, weight):
     graph = Graph()
-    kernels = Int8(graph, bertie.EncoderConfig(**SHAPE), {"site": np.abs(x).max(0)})
-    (product,) = kernels.project("site", graph.input("x", np.float32, "rows", x.shape[1]), [weight])
+    kernels = Int8(graph, bertie.EncoderConfig(**SHAPE), {SITE: np.abs(x).max(0)})
+    (product,) = kernels.project(
+        SITE, graph.input("x", np.float32, "rows", x.shape[1]), [(weight, None)]
+    )
     graph.output("y", product, "rows", len(weight))
     return Session(graph, 1).run(["y"], {"x": x})[0]
 

@@ -23,6 +23,7 @@ from bertie.outputs import Output
 
 # Hidden values in a batch. Beyond this the products gain nothing, and the rest leaves the cache.
 _BATCH_VALUES = 2**19
+_MOST_ALWAYS_PACKED = 2**24  # weights; a copy of so few is not worth saving
 _MOST_STREAMS = 16  # with more cores, a chunk of texts has too few batches to keep all busy
 
 
@@ -113,6 +114,7 @@ class OnnxRunner(_RuntimeRunner):
     ) -> None:
         writer = network_writer(folder, tensors, outputs, int8)
         write_packed(writer, outputs)
+        prepack = prepack or folder.config.dense_weights < _MOST_ALWAYS_PACKED
         super().__init__(
             _Sessions(writer.graph, threads, prepack, is_intact), folder.config, outputs, threads
         )

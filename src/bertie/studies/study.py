@@ -82,7 +82,7 @@ def study(
         rows.sort(key=lambda row: (order.index(row["arm"]), row["checkpoint"], row["seed"]))
         metrics = [f"{own.name} {own.task.metric}" for own in data]
         metrics += [name for name in _HELD_OUT_METRICS if any(name in row for row in rows)]
-        results = facts | {
+        results: Table = facts | {
             "corpus": _described(start),
             "definition": asdict(definition),
             "runs": rows,

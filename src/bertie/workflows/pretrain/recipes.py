@@ -6,7 +6,7 @@ from importlib.resources import files
 from typing import Any
 
 from bertie.errors import InputError
-from bertie.folders.config import VARIATIONS, EncoderConfig
+from bertie.folders.config import POSITION_DIMENSIONS, VARIATIONS, EncoderConfig
 from bertie.folders.families import BERT
 from bertie.notes import note
 from bertie.settings import MASKING, PAIRED_FORMATS, SHAPE, PretrainSettings, flag
@@ -63,7 +63,9 @@ def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSetti
         recipe["lr"] /= _CONTINUING_SLOWDOWN
     if given.model is None and given.recipe == "default":
         recipe["dropout"] = 0.0  # a new model that sees its corpus only a few times underfits
-        recipe["init"] = "neighbours" if config.can_start_on_neighbours else "paper"
+        # In a narrower model, the position would take too much of the words' room.
+        suits = config.can_start_on_neighbours and config.hidden_size >= 4 * POSITION_DIMENSIONS
+        recipe["init"] = "neighbours" if suits else "paper"
     if given.init == "neighbours" and not config.can_start_on_neighbours:
         raise InputError(
             "--init neighbours needs learned positions as wide as the layers, a width of 32 and "
