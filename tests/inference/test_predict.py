@@ -150,3 +150,12 @@ def test_a_large_input_runs_side_by_side_on_the_weights_that_were_loaded(classif
     assert close(model.predict(texts), expected)
     with pytest.raises(bertie.ModelError, match="Load it again"):
         model.predict(texts, int8=True)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_weights_that_are_not_copied_give_the_same_answers(int8, classifier, monkeypatch):
+    monkeypatch.setattr("bertie.onnx.runner._MOST_ALWAYS_PACKED", 0)
+    assert close(
+        bertie.predict(classifier.path, "my van", int8=int8),
+        classifier.predict("my van", int8=int8),
+    )

@@ -106,6 +106,8 @@ def _write_delimited(path: Path, names: list[str], rows: Cells, delimiter: str) 
 
     def cell(value: Any) -> str:
         nonlocal guarded
+        if type(value) in (bool, float):  # most of a prediction's cells, and never a formula
+            return repr(value).lower()
         text = _as_text(value)
         if _FORMULA.match(text) and not looks_numeric(text):
             guarded += 1

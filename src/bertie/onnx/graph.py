@@ -68,15 +68,18 @@ class Graph:
         self._nodes = outer
         return self("If", condition, **branches)
 
-    def model(self, whole: bool) -> tuple[onnx.ModelProto, dict[str, Array]]:
-        """Unless `whole`, large constants are returned beside it, which saves copying them."""
-        inside, outside = [], {}
+    def model(self, whole: bool, fed: bool = False) -> tuple[onnx.ModelProto, dict[str, Array]]:
+        """Unless `whole`, large constants are returned beside it. If `fed`, they are inputs."""
+        inside, outside, inputs = [], {}, list(self._inputs)
         for name, array in self._constants.values():
             if whole or array.nbytes < _LARGE_BYTES:
                 inside.append(numpy_helper.from_array(array, name))
                 continue
             outside[name] = np.ascontiguousarray(array)
             kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+            if fed:
+                inputs.append(helper.make_tensor_value_info(name, kind, array.shape))
+                continue
             stub = onnx.TensorProto(
                 name=name, data_type=kind, dims=array.shape, data_location=onnx.TensorProto.EXTERNAL
             )
@@ -85,7 +88,7 @@ class Graph:
         versions = [helper.make_opsetid("", _OPSET)]
         if self._uses_runtime:
             versions.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
-        graph = helper.make_graph(self._nodes, "bert", self._inputs, self._outputs, inside)
+        graph = helper.make_graph(self._nodes, "bert", inputs, self._outputs, inside)
         model = helper.make_model(
             graph, opset_imports=versions, ir_version=_IR_VERSION, producer_name="bertie"
         )

@@ -15,7 +15,8 @@ onnxruntime.disable_telemetry_events()
 
 class Session:
     def __init__(self, source: Graph | Path, threads: int | None, prepack: bool = True) -> None:
-        """With `prepack`, weights are copied into the layout that multiplies most quickly."""
+        """With `prepack`, weights are copied into a quicker layout. Without, none is copied."""
+        self._fed: dict[str, Array] = {}
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = thread_count(threads) or 0
         options.log_severity_level = 4  # failures are raised, and need no second copy
@@ -23,20 +24,14 @@ class Session:
         options.enable_mem_pattern = False
         # Between batches the cores are needed for tokenising and for HTTP.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.add_session_config_entry("session.disable_prepacking", "0" if prepack else "1")
         if isinstance(source, Graph):
-            model, arrays = source.model(whole=False)
-            self._weights = {
-                n: onnxruntime.OrtValue.ortvalue_from_numpy(a) for n, a in arrays.items()
-            }
-            if not prepack:  # the session then reads them where they lie, for as long as it lives
-                for name, weight in self._weights.items():
-                    options.add_initializer(name, weight)
-            if arrays:
-                options.add_external_initializers(list(arrays), list(self._weights.values()))
+            model, arrays = source.model(whole=False, fed=not prepack)
+            if not prepack:
+                self._fed = arrays
+            elif arrays:
+                weights = [onnxruntime.OrtValue.ortvalue_from_numpy(a) for a in arrays.values()]
+                options.add_external_initializers(list(arrays), weights)
             self._session = _start(model.SerializeToString(), options)
-            if prepack:
-                self._weights.clear()
             return
         try:
             self._session = _start(str(source), options)
@@ -46,7 +41,7 @@ class Session:
             ) from error
 
     def run(self, names: list[str], feeds: dict[str, Array]) -> list[Array]:
-        return self._session.run(names, feeds)
+        return self._session.run(names, feeds | self._fed)
 
 
 def _start(model: str | bytes, options: Any) -> Any:

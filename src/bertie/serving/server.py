@@ -3,7 +3,9 @@
 import ipaddress
 import logging
 import socket
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from importlib.util import find_spec
@@ -43,19 +45,20 @@ def serve(model: Model | PathLike, *, config: PathLike | None = None, **settings
         raise InputError(f"--reload watches a folder, and {folder.name} is none. Leave it out.")
 
     def announce() -> None:
-        host, port = listener.getsockname()[:2]
         if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
             warn("Anyone who can reach this address can use the model. Consider --api-key.")
         note(f"Serving {folder.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
 
     with _bound(options.host, options.port) as listener:
+        host, port = listener.getsockname()[:2]
         if options.workers == 1:
             _run(name, options, listener, announce)
         else:
             own = replace(
                 options, threads=options.threads or max(core_count() // options.workers, 1)
             )
-            run_workers(options.workers, partial(_run, name, own, listener), announce)
+            with _shared(listener, options.workers) as listeners:
+                run_workers([partial(_run, name, own, each) for each in listeners], announce)
 
 
 def _run(
@@ -121,3 +124,21 @@ def _bound(host: str, port: int) -> socket.socket:
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+@contextmanager
+def _shared(listener: socket.socket, count: int) -> Iterator[list[socket.socket]]:
+    """A socket for each worker. With only one, whichever wakes first takes a whole burst."""
+    if sys.platform != "linux":  # where alone the system deals connections out evenly
+        yield [listener] * count
+        return
+    address, family = listener.getsockname(), listener.family
+    listener.close()
+    with ExitStack() as stack:
+        own = [
+            stack.enter_context(socket.create_server(address, family=family, reuse_port=True))
+            for _ in range(count)
+        ]
+        for each in own:
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        yield own

@@ -1,11 +1,11 @@
-"""Several processes that answer on one socket, and the signals that stop a server."""
+"""Several processes that answer on one port, and the signals that stop a server."""
 
 import multiprocessing
 import os
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 from typing import Any
@@ -30,13 +30,13 @@ def on_stop_signal(stop: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def run_workers(count: int, work: Work, on_ready: Callable[[], None]) -> None:
+def run_workers(works: Sequence[Work], on_ready: Callable[[], None]) -> None:
     """Returns when told to stop. If one worker dies, all stop, for a supervisor to start again."""
     context, stopping = multiprocessing.get_context("spawn"), threading.Event()
     workers, pipes = [], []
     with tempfile.TemporaryDirectory(prefix="bertie-") as counts, on_stop_signal(stopping.set):
         try:
-            for _ in range(count):
+            for work in works:
                 pipe, far_end = context.Pipe()
                 workers.append(context.Process(target=_work, args=(work, far_end, counts)))
                 workers[-1].start()

@@ -158,6 +158,8 @@ def _with_held_out(data: Pairs, options: FinetuneSettings) -> tuple[Pairs, Pairs
     share = (
         min(0.1, _MOST_HELD_OUT / len(data)) if options.valid_share is None else options.valid_share
     )
+    if options.valid_share is None:  # a small file gives up more, to be checked at all
+        share = min(max(share, (_FEWEST_HELD_OUT + 1) / len(data)), 0.25)
     rest, held = data.split(share, options.seed)
     if len(held) < _FEWEST_HELD_OUT:
         note(
