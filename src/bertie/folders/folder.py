@@ -178,7 +178,11 @@ class ModelFolder:
         }
         if not kinds <= {"Transformer", "Pooling", "Normalize"}:
             return {}  # the others have weights of their own, which training would leave behind
-        paths = [p for name in (*SENTENCE_FILES, POOLING_FILES) for p in self.path.glob(name)]
+        return self.files(*SENTENCE_FILES, POOLING_FILES)
+
+    def files(self, *patterns: str) -> dict[str, bytes]:
+        """The contents of those that match, by their paths within the folder."""
+        paths = [path for pattern in patterns for path in self.path.glob(pattern)]
         return {path.relative_to(self.path).as_posix(): path.read_bytes() for path in paths}
 
     def tensors(self, mapped: bool = False) -> Tensors:

@@ -31,13 +31,6 @@ class Nearest:
         self._seen += len(block)
 
 
-def nearest(queries: Array, documents: Array, count: int) -> Nearest:
-    found = Nearest(queries, count)
-    for start in range(0, len(documents), BLOCK_ROWS):
-        found.add(documents[start : start + BLOCK_ROWS])
-    return found
-
-
 def _best(scores: Array, count: int) -> tuple[Array, Array]:
     """Each row's highest values, in order, and their columns."""
     columns = np.broadcast_to(np.arange(scores.shape[1]), scores.shape)

@@ -14,8 +14,7 @@ from prometheus_client import (
 )
 
 from bertie.inference.bulk import FLAGS
-
-SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # where several workers keep their counts
+from bertie.serving.workers import SHARED_METRICS
 
 
 class Metrics:
@@ -56,7 +55,7 @@ class Metrics:
                 self._flags.labels(flag).inc()
 
     def text(self) -> bytes:
-        if SHARED_FOLDER not in os.environ:
+        if SHARED_METRICS not in os.environ:
             return generate_latest(self._registry)
         every_worker = CollectorRegistry()
         multiprocess.MultiProcessCollector(every_worker)

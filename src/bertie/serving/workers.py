@@ -12,7 +12,7 @@ from typing import Any
 
 from bertie.errors import BertieError
 
-_SHARED_METRICS = "PROMETHEUS_MULTIPROC_DIR"
+SHARED_METRICS = "PROMETHEUS_MULTIPROC_DIR"  # names the folder in which workers keep their counts
 
 Work = Callable[[Callable[[], None]], None]  # which calls what it is given once it is ready
 
@@ -64,7 +64,7 @@ def _work(work: Work, pipe: Any, counts: str) -> None:
         wait([pipe])  # which closes, even if the parent is killed
         signal.raise_signal(signal.SIGTERM)
 
-    os.environ[_SHARED_METRICS] = counts  # read when the library is imported
+    os.environ[SHARED_METRICS] = counts  # read when the library is imported
     threading.Thread(target=stop_with_the_parent, daemon=True).start()
     try:
         work(lambda: pipe.send(None))

@@ -49,10 +49,7 @@ def extend_vocabulary(
     }
     if folder.stored.get("model_type") == OWN_MODEL_TYPE:
         stored["model_type"] = OWN_MODEL_TYPE
-    paths = [
-        p for name in (*SENTENCE_FILES, POOLING_FILES, DENSE_FILES) for p in folder.path.glob(name)
-    ]
-    files = {path.relative_to(folder.path).as_posix(): path.read_bytes() for path in paths}
+    files = folder.files(*SENTENCE_FILES, POOLING_FILES, DENSE_FILES)
     write_folder(out, config, stored, new, tensors, files)
     note(
         f"Added {counted(len(words), 'word')}, such as {listed(words, 5)}. They save {saved:,} of "

@@ -29,7 +29,8 @@ from bertie.workflows.finetune.candidate import Candidate, Weights, save_model
 from bertie.workflows.finetune.embedder.fitting import save_embedder
 from bertie.workflows.finetune.job import Job
 
-_SHORTEST_TIMING = 0.2  # seconds
+# In seconds. A first pass also starts the runtime, which matters unless the pass is long.
+_SHORTEST_TIMING, _LONG_PASS = 0.2, 10.0
 
 
 class Judge:
@@ -63,14 +64,11 @@ class Judge:
         for prefix in ("", "int8_") if getattr(task, "head", None) != "bilstm" else ("",):
             predictor = runners.predictor(task, InferenceSettings(device="cpu", int8=bool(prefix)))
             with quiet(logging.ERROR):
-                list(predictor.predict(self._held[:8]))
-                started, rounds = time.perf_counter(), 0
-                while (seconds := time.perf_counter() - started) < _SHORTEST_TIMING or not rounds:
-                    answers, rounds = list(predictor.predict(self._held)), rounds + 1
+                answers, speed = _timed(predictor, self._held)
                 scores = self._scores(predictor, self._held, self._material.held_pairs, answers)
             scores["agreement"] = agreement(self._answers, answers)
             found[f"{prefix}score"] = scores[self.metric]
-            found[f"{prefix}rows_per_second"] = rounds * len(self._held) / seconds
+            found[f"{prefix}rows_per_second"] = speed
             found.setdefault("valid", scores)
         return found
 
@@ -138,3 +136,16 @@ class Judge:
         )
         note(f"Saved the model to {run.out}.")
         return summary, held.scored
+
+
+def _timed(predictor: Predictor, records: Sequence[Record]) -> tuple[list[Prediction], float]:
+    """The predictions, and how many are made in a second."""
+    list(predictor.predict(records[:8]))
+    started = time.perf_counter()
+    answers = list(predictor.predict(records))
+    if (seconds := time.perf_counter() - started) >= _LONG_PASS:
+        return answers, len(records) / seconds
+    started, rows = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - started) < _SHORTEST_TIMING:
+        rows += len(list(predictor.predict(records)))
+    return answers, rows / seconds
