@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,11 @@ from task_data import tag_rows
 
 import bertie
 from bertie.datasets.reading import read_labelled
+from bertie.folders.folder import ModelFolder
+from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import Predictor
+from bertie.nn.network import Network
+from bertie.nn.runner import TorchRunner
 from bertie.sequences.words import split_words
 from bertie.settings import ReadSettings
 from bertie.tables.records import Record
@@ -209,6 +214,50 @@ def test_document_context_comes_from_the_same_document_only(tokenizer):
     seen = ["".join(VOCABULARY[i] for i in s.ids[1:-1]) for s in sequences]
     assert seen == ["abcdefgh", "cdefghij", "efghijkl", "mn"]
     assert sequences[1].rows["logits"].tolist() == [4, 5]
+
+
+def in_documents(documents):
+    records = []
+    for number, lengths in enumerate(documents):
+        letters = itertools.cycle("abcdefghijk")
+        for length in lengths:
+            records.append(words_record(list(itertools.islice(letters, length))))
+            records[-1].document = str(number)
+    return records
+
+
+DOCUMENTS = st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=12), min_size=1, max_size=3)
+
+
+@given(DOCUMENTS, st.booleans())
+def test_a_shared_window_gives_each_sentence_what_it_would_alone(trained, documents, shared):
+    folder = ModelFolder(trained("tag").path)
+    task = replace(
+        trained_task(folder), document_context=True, shared_windows=shared, max_length=18
+    )
+    network = Network.from_tensors(folder.config, task.outputs(folder.config), folder.tensors(), "")
+    predictor = Predictor(task, folder.tokenizer, TorchRunner(network))
+    items = task.encode(in_documents(documents), folder.tokenizer)
+    for item, together in zip(items, predictor.run(items), strict=True):
+        read = np.concatenate([own.ids[own.rows["logits"]] for own in item.sequences])
+        assert [VOCABULARY[piece] for piece in read] == item.record.text.split()
+        assert max(map(len, item.sequences)) <= 18
+        for ours, alone in zip(together, predictor.run([item])[0], strict=True):
+            np.testing.assert_allclose(ours["logits"], alone["logits"], atol=1e-4)
+
+
+def test_training_reads_a_document_once_for_all_of_its_sentences(pretrained, tmp_path):
+    rows = []
+    for number, row in enumerate(tag_rows(64)):
+        words = row["text"].lower().split()
+        tags = ["B-LOC" if word == "oslo" else "O" for word in words]
+        rows.append({"words": words, "tags": tags, "document": number // 8})
+    settings = {"model": pretrained, "valid_share": 0, "batch_size": 16, "epochs": 40, "lr": 5e-3}
+    alone = bertie.finetune(rows, tmp_path / "alone", **settings).summary
+    model = bertie.finetune(rows, tmp_path / "shared", document_context=True, **settings)
+    assert model.summary["steps"] == alone["steps"]
+    assert 0.7 * alone["tokens"] < model.summary["tokens"] < alone["tokens"]
+    assert model.evaluate(rows)["f1"] > 0.9
 
 
 def test_words_given_by_a_file_are_not_split_further(tokenizer):

@@ -11,8 +11,9 @@ from bertie.inference.batching import Runner, Streams, start_sequences
 from bertie.notes import warn
 from bertie.progress import Bar
 from bertie.scoring.metrics import Metrics
+from bertie.sequences.sharing import SharedWindows
 from bertie.tables.records import Record
-from bertie.tasks.base import Arrays, Encoded, Prediction, Results, Task, TrainableTask
+from bertie.tasks.base import LOGITS, Arrays, Encoded, Prediction, Results, Task, TrainableTask
 
 # Texts are encoded and sorted this many characters at a time, which bounds the memory used.
 _CHUNK_CHARACTERS = 200_000
@@ -44,12 +45,16 @@ class Predictor:
         self, items: Sequence[Encoded], streams: Streams | None = None
     ) -> Callable[[], list[list[Arrays]]]:
         sequences = [sequence for item in items for sequence in item.sequences]
+        shared = SharedWindows(sequences, LOGITS) if self.task.reads_documents else None
         finish = start_sequences(
-            self.runner, sequences, lambda _, out: self.task.reduce(out), streams
+            self.runner,
+            shared.windows if shared else sequences,
+            lambda _, out: self.task.reduce(out),
+            streams,
         )
 
         def regrouped() -> list[list[Arrays]]:
-            results = iter(finish())
+            results = iter(shared.parted(finish()) if shared else finish())
             return [[next(results) for _ in item.sequences] for item in items]
 
         return regrouped

@@ -55,6 +55,7 @@ class Tag(TrainableTask):
     strict: bool = False
     compounds: bool = True  # raw text keeps `a-b` as one word, as the training corpus did
     document_context: bool = False
+    shared_windows: bool = False  # in release 0.1.0, each sentence had a window centred on it
     characters: bool = False  # in scripts that join words up, each character is a word
     # For tokenisers other than WordPiece, whose pieces depend on the spaces around them.
     one_by_one: bool = False  # each word is encoded alone, with a space before it
@@ -90,6 +91,7 @@ class Tag(TrainableTask):
             # Without spaces, a piece would often reach across the edge of an entity.
             one_by_one=any(r.words is not None or is_unspaced(r.text) for r in records),
             document_context=bool(settings.document_context),
+            shared_windows=bool(settings.document_context),
             max_length=512 if settings.document_context else _SENTENCE_WINDOW,
         )
 
@@ -127,28 +129,44 @@ class Tag(TrainableTask):
         one_by_one = self.one_by_one and not tokenizer.is_wordpiece
         rules = (self.compounds, self.characters, one_by_one, self.tokenizer_words)
         split = split_words(records, tokenizer, *rules)
-        contexts = self._contexts(records, split)
-        return [
-            Encoded(
-                record, self._windows(words, *around, tokenizer), empty=not words.ids, layout=words
-            )
-            for record, words, around in zip(records, split, contexts, strict=True)
-        ]
-
-    def _contexts(
-        self, records: Sequence[Record], split: Sequence[Words]
-    ) -> Iterator[tuple[list[int], list[int]]]:
-        """For each sentence, as much of its document as fits, evenly before and after."""
+        items = []
         for document, members in groupby(zip(records, split, strict=True), lambda m: m[0].document):
-            sentences = [words.ids for _, words in members]
-            in_context = self.document_context and document is not None
-            whole, start = [piece for ids in sentences for piece in ids], 0
-            for ids in sentences:
-                end = start + len(ids)
-                spare = max(self.max_length - 2 - len(ids), 0) if in_context else 0
-                before = min(start, max(spare // 2, spare - (len(whole) - end)))
-                yield whole[start - before : start], whole[end : end + spare - before]
-                start = end
+            own, sentences = zip(*members, strict=True)
+            if self.document_context and document is not None:
+                windows = list(self._in_context(sentences, tokenizer))
+            else:
+                windows = [self._windows(words, [], [], tokenizer) for words in sentences]
+            for record, words, sequences in zip(own, sentences, windows, strict=True):
+                items.append(Encoded(record, sequences, empty=not words.ids, layout=words))
+        return items
+
+    def _in_context(
+        self, sentences: Sequence[Words], tokenizer: Tokenizer
+    ) -> Iterator[list[TokenSequence]]:
+        """Each sentence amid as much of its document as fits, about evenly before and after."""
+        whole, start = [piece for words in sentences for piece in words.ids], 0
+        arrays: dict[int, Array] = {}  # by a window's start: those that hold one array run as one
+        for words in sentences:
+            end = start + len(words.ids)
+            spare = max(self.max_length - 2 - len(words.ids), 0)
+            first = start - min(start, max(spare // 2, spare - (len(whole) - end)))
+            if self.shared_windows:
+                first = self._shared_start(first, start - spare, start, len(whole))
+            after = whole[end : end + spare - (start - first)]
+            sequences = self._windows(words, whole[first:start], after, tokenizer)
+            if len(sequences) == 1 and spare:
+                sequences[0].ids = arrays.setdefault(first, sequences[0].ids)
+            yield sequences
+            start = end
+
+    def _shared_start(self, centred: int, earliest: int, latest: int, length: int) -> int:
+        """The nearest start that holds the sentence, of a few that lie half a window apart."""
+        room = self.max_length - 2
+        step = max(room // 2, 1)
+        below = centred - centred % step
+        above = min(below + step, max(length - room, 0))
+        fitting = [start for start in (below, above) if earliest <= start <= latest]
+        return min(fitting, key=lambda start: abs(start - centred), default=centred)
 
     def _windows(
         self, words: Words, before: list[int], after: list[int], tokenizer: Tokenizer

@@ -25,13 +25,14 @@ class Stream(Protocol):
 class ShuffledEpochs:
     """A new order in each epoch. Batches are always full, and cross the epochs' edges."""
 
-    def __init__(self, examples: Sequence[Example], batch_size: int, seed: int) -> None:
+    def __init__(self, examples: Sequence[Example], batch_size: float, seed: int) -> None:
+        """A `batch_size` that is not whole is the mean over the steps."""
         self._examples, self._batch_size, self._seed = examples, batch_size, seed
         self._mean_tokens = sum(example.tokens for example in examples) / len(examples)
         self._order = lru_cache(maxsize=2)(self._shuffle)
 
     def examples(self, step: int, progress: float = 0, share: slice = slice(None)) -> list[Example]:
-        draws = range(step * self._batch_size, (step + 1) * self._batch_size)
+        draws = range(int(step * self._batch_size), int((step + 1) * self._batch_size))
         places = (divmod(draw, len(self._examples)) for draw in draws[share])
         return [self._examples[self._order(epoch)[index]] for epoch, index in places]
 

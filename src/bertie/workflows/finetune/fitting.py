@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bertie.batch import Array
+from bertie.batch import Array, Example
 from bertie.errors import counted
 from bertie.folders.mean_layer import with_mean_layer
 from bertie.folders.names import POOLER
@@ -20,12 +20,15 @@ from bertie.notes import note
 from bertie.outputs import Output
 from bertie.probes.linear import LinearHead
 from bertie.scoring.wording import title
-from bertie.tasks.base import LOGITS, Arrays, Encoded, Results
+from bertie.sequences.sharing import SharedWindows
+from bertie.tasks.base import LOGITS, Arrays, Encoded, Results, TrainableTask
 from bertie.tasks.classify import Classify
 from bertie.tasks.pooled import mean_logits
+from bertie.tasks.tag import Tag
 from bertie.training.frozen import reused_states
 from bertie.training.loop import Validation, train
 from bertie.training.monitor import Monitor
+from bertie.training.plan import Plan
 from bertie.training.run import Run
 from bertie.training.state import Checkpoints
 from bertie.training.stream import ShuffledEpochs
@@ -106,6 +109,15 @@ def _is_not_gaining(job: Job, lead: Lead) -> bool:
     return lead.in_score <= 0 and lead.in_loss <= 0
 
 
+def _stream(task: TrainableTask, examples: list[Example], plan: Plan) -> ShuffledEpochs:
+    """Sentences that share a window are learnt together, and the batch still counts sentences."""
+    if not (isinstance(task, Tag) and task.shared_windows):
+        return ShuffledEpochs(examples, plan.batch_size, plan.seed)
+    windows = SharedWindows([example.sequences[0] for example in examples], LOGITS).joined(examples)
+    batch_size = max(plan.batch_size * len(windows) / len(examples), 1)
+    return ShuffledEpochs(windows, batch_size, plan.seed)
+
+
 class _Fitting:
     """One network that learns some of a job's rows, from the starting model or from a probe."""
 
@@ -146,7 +158,7 @@ class _Fitting:
                 f"{counted(plan.steps, 'step')} of {plan.batch_size} ({epochs:.3g} epochs), peak "
                 f"rate {plan.lr:.2g}."
             )
-        stream = ShuffledEpochs(examples, plan.batch_size, plan.seed)
+        stream = _stream(job.task, examples, plan)
         advice = quicker_choices(job.folder.config) if network.device.type == "cpu" else ""
         monitor = Monitor(run.log() if is_final else None, job.task.metric, advice)
         validate = partial(self._validate, held, rival) if held else None

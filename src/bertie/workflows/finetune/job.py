@@ -27,6 +27,7 @@ from bertie.tasks.base import Encoded, TrainableTask
 from bertie.tasks.classify import Classify
 from bertie.tasks.multilabel import Multilabel
 from bertie.tasks.pooled import PooledTask
+from bertie.tasks.tag import Tag
 from bertie.workflows.finetune.recipes import held_out_share
 from bertie.workflows.finetune.task import build_task, with_freezing
 
@@ -177,6 +178,8 @@ def _start(
     """All of a job that depends on its model."""
     folder = ModelFolder(options.models[0], options.subfolder, options.revision)
     task = build_task(kind, data, options, folder)
+    if isinstance(task, Tag) and resumed and "shared_windows" not in resumed["task"]["bertie"]:
+        task = replace(task, shared_windows=False)
     if not task.continuing(trained_task(folder), folder.config):
         folder = folder.without_mean_layer()
     return (
