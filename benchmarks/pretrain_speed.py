@@ -4,11 +4,13 @@
 
 bertie's time includes drawing and masking its examples. The peer gets the same ones ready-made.
 As it comes, it projects every token onto the vocabulary. The fair one projects only the masked.
+The sampled words are those of a small model's default recipe, and no peer has them.
 """
 
 import argparse
 import time
 import types
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -103,10 +105,14 @@ def main():
     batches = [stream.examples(step, 0) for step in range(steps + 1)]
     rivals = {
         "bertie": (bertie_steps, (folder, config, settings)),
-        "transformers": (transformers_steps, (config, batches, plan.lr, False)),
         "transformers, masked tokens only, with bertie's malloc setting": (
             transformers_steps,
             (config, batches, plan.lr, True),
+        ),
+        "transformers": (transformers_steps, (config, batches, plan.lr, False)),
+        "bertie, with sampled words": (
+            bertie_steps,
+            (folder, config, replace(settings, sampled_words=2047)),
         ),
     }
     results, ceiling = compete(rivals, steps, turn=arguments.turn)

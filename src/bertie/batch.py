@@ -26,6 +26,20 @@ class TokenSequence:
         return len(self.ids)
 
 
+@dataclass(frozen=True)
+class Rivals:
+    """A sample of an output's classes, which stands for all of them in one step's softmax."""
+
+    classes: Array  # ascending
+    log_chances: Array  # of each to be in the sample
+
+    def columns(self, targets: Array) -> Array:
+        """Where each target's score goes: its own place in the sample, or else one past the end."""
+        places = np.searchsorted(self.classes, targets)
+        is_drawn = self.classes[places.clip(max=len(self.classes) - 1)] == targets
+        return np.where(is_drawn, places, len(self.classes))
+
+
 @dataclass(slots=True)
 class Example:
     """Sequences that share targets, and so are never split across micro-batches."""
@@ -33,6 +47,7 @@ class Example:
     sequences: Sequence[TokenSequence]
     targets: Mapping[str, Array]
     weights: Mapping[str, Array]  # one a target
+    rivals: Mapping[str, Rivals] | None = None  # the same for all examples of a step
 
     @property
     def tokens(self) -> int:
@@ -52,6 +67,7 @@ class Batch:
     targets: dict[str, Array] = field(default_factory=dict)
     weights: dict[str, Array] = field(default_factory=dict)
     groups: dict[str, Array] = field(default_factory=dict)  # where each example's rows start
+    rivals: Mapping[str, Rivals] = field(default_factory=dict)
 
     @classmethod
     def of_sequences(cls, sequences: Sequence[TokenSequence]) -> Self:
@@ -82,6 +98,7 @@ class Batch:
             batch.targets[name] = np.concatenate([example.targets[name] for example in examples])
             batch.weights[name] = np.concatenate([example.weights[name] for example in examples])
             batch.groups[name] = batch.row_offsets[name][first_sequences]
+        batch.rivals = examples[0].rivals or {}
         return batch
 
 

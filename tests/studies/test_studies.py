@@ -242,7 +242,8 @@ def test_a_files_own_values_beat_a_scales_usual_ones(write):
     )
     definition = read_study(write("own.toml", text), "laptop", {}).definition
     tiny, mini, *_ = arms_of(definition)
-    assert (definition.seeds, definition.tokens) == (5, 2_500_000)
+    assert (definition.seeds, definition.tokens) == (5, 1_000_000)
+    assert read_study(write("own.toml", text), "laptop", {}, edition=1).definition.tokens == 2.5e6
     assert (tiny.config.hidden_size, mini.config.hidden_size) == (128, 256)
     assert (tiny.finetune["epochs"], tiny.finetune.get("max_steps")) == (3, None)
     assert read_study(write("own.toml", text), "smoke", {}).definition.seeds == 2

@@ -12,6 +12,7 @@ from support import topic_rows
 import bertie
 from bertie.folders.folder import ModelFolder
 
+NEW = {"model": None, "size": "tiny", "sampled_words": 30, "batch_size": 5, "max_length": 32}
 WORKER = """
 import json, sys, bertie, torch.distributed
 torch.distributed.init_process_group("gloo")
@@ -53,6 +54,7 @@ def jobs(pretrained, embedder, classifier, corpus_file, tmp_path_factory):
         "pairs": ("finetune", topic_rows(12), shared | {"task": "embed", "batch_size": 7}),
         "student": ("distill", rows, shared | {"model": None, "layers": 1, "variations": 5}),
         "corpus": ("pretrain", str(corpus_file), shared | {"batch_size": 5, "max_length": 32}),
+        "new model": ("pretrain", str(corpus_file), shared | NEW | {"vocab": str(pretrained)}),
     }
     table = {
         name: (verb, [str(classifier.path), data] if verb == "distill" else [data], settings)
@@ -67,7 +69,9 @@ def jobs(pretrained, embedder, classifier, corpus_file, tmp_path_factory):
     return folder, table
 
 
-@pytest.mark.parametrize("name", ["seven rows", "one row", "probe", "pairs", "student", "corpus"])
+@pytest.mark.parametrize(
+    "name", ["seven rows", "one row", "probe", "pairs", "student", "corpus", "new model"]
+)
 def test_two_processes_match_one(jobs, name, tmp_path):
     folder, table = jobs
     verb, data, settings = table[name]

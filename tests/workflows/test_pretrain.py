@@ -20,7 +20,9 @@ QUICK = {"max_length": 32, "batch_size": 8, "max_examples": 24}
 @pytest.fixture(scope="module")
 def from_scratch(corpus, tmp_path_factory):
     out = tmp_path_factory.mktemp("scratch")
-    return bertie.pretrain(corpus.folder, out, size="tiny", max_steps=120, lr=2e-3, **QUICK)
+    return bertie.pretrain(
+        corpus.folder, out, size="tiny", max_steps=120, sampled_words=60, **QUICK
+    )
 
 
 def as_padded(examples):

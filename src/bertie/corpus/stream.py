@@ -13,8 +13,9 @@ import numpy as np
 from bertie.batch import Array, Example, TokenSequence
 from bertie.corpus.excerpts import Excerpt, ExcerptMaker, InputShape
 from bertie.corpus.masking import Masker, NextTokens
+from bertie.corpus.sampling import RivalSampler
 from bertie.corpus.shards import Corpus
-from bertie.tasks.objective import pretraining_example
+from bertie.tasks.objective import WORDS, pretraining_example
 
 # Excerpts are planned and shuffled a block at a time. A block has about this many.
 _BLOCK_EXCERPTS = 30_000
@@ -121,9 +122,11 @@ class Phase:
 class PhasedStream:
     """Phases in turn, such as the paper's length 128 and then 512."""
 
-    def __init__(self, phases: Sequence[Phase], ramp: float = 0.0) -> None:
+    def __init__(
+        self, phases: Sequence[Phase], ramp: float = 0.0, sampler: RivalSampler | None = None
+    ) -> None:
         """Over the first share `ramp` of the budget, the batch grows to its full size."""
-        self.phases, self._ramp = phases, ramp
+        self.phases, self._ramp, self._sampler = phases, ramp, sampler
         self._begins = np.cumsum([0, *(phase.share for phase in phases[:-1])]) - 1e-9
         self._first_steps: dict[int, int] = {}  # under a time budget, known only once reached
         self._last = (-1, 0, 0)  # on a ramp: the last step drawn, and its first and end numbers
@@ -138,7 +141,12 @@ class PhasedStream:
             first = 0 if not done else last_first if step == last_step else last_end
             size = math.ceil(size * grown)
             self._last = (step, first, first + size)
-        return [phase.source.example(number) for number in range(first, first + size)[share]]
+        examples = [phase.source.example(number) for number in range(first, first + size)[share]]
+        if self._sampler:
+            rivals = {WORDS: self._sampler.draw(step)}
+            for example in examples:
+                example.rivals = rivals
+        return examples
 
     def sample(self, count: int) -> list[Example]:
         """The first examples of each phase, in about the shares in which a run sees them."""

@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils import rnn
 
-from bertie.batch import Array
+from bertie.batch import Array, Batch, Rivals
 from bertie.folders.config import EncoderConfig
 from bertie.nn.encoder import Encoder, take_rows
 from bertie.nn.kernels.dropout import dropout
@@ -13,6 +14,8 @@ from bertie.nn.kernels.linear import Dense, linear
 from bertie.nn.packed import to_device
 from bertie.nn.parts import activation, initialise, layer_norm
 from bertie.outputs import Output
+
+_LSTM_OUTPUT = 0.25  # about its root mean square, where the encoder's is 1
 
 
 class Head(nn.Module):
@@ -46,9 +49,14 @@ class Head(nn.Module):
         elif output.loss != "group" and output.dropout:
             self.rate_before = config.dropout_at("before_pooler")
         initialise(self, config.initializer_range)
+        if output.has_bilstm and isinstance(self.projection, Dense):
+            # Under small weights, the LSTM would have to saturate to give even the commonest label.
+            nn.init.normal_(self.projection.weight, std=width**-0.5 / _LSTM_OUTPUT)
 
-    def forward(self, layers: list[Tensor], row_offsets: Array, encoder: Encoder) -> Tensor:
-        """Each layer's [R, H] to [R, size]."""
+    def forward(
+        self, layers: list[Tensor], row_offsets: Array, encoder: Encoder, batch: Batch | None = None
+    ) -> Tensor:
+        """Each layer's [R, H] to [R, size], or to a column for each of the batch's rivals."""
         output, x = self.output, layers[0]
         if self.blend is not None:
             x = self.blend(torch.stack(layers))
@@ -72,7 +80,10 @@ class Head(nn.Module):
 
         x = dropout(x, self.rate * self.training)
         if isinstance(self.projection, TiedProjection):
-            x = self.projection(x, encoder.embeddings.words.weight)
+            table = encoder.embeddings.words.weight
+            if batch and (rivals := batch.rivals.get(output.name)):
+                return self.projection.among(x, table, batch.targets[output.name], rivals)
+            x = self.projection(x, table)
         elif self.projection is not None:
             x = self.projection(x)
         if (output.scale, output.shift) == (1, 0):
@@ -121,12 +132,33 @@ class TiedProjection(nn.Module):
     def forward(self, x: Tensor, table: Tensor) -> Tensor:
         return linear(x, table, self.bias)
 
+    def among(self, x: Tensor, table: Tensor, targets: Array, rivals: Rivals) -> Tensor:
+        """The rivals' scores, with each row's own target in its place among `rivals.columns`."""
+        device, count = x.device, len(rivals.classes) + 1
+        # The spare column is no rival: it is any word, with a score that cannot win.
+        ids = to_device(np.concatenate([rivals.classes, [0], targets]), device)
+        boosts = to_device(np.append(-rivals.log_chances, np.float32(-np.inf)), device)
+        # A sparse gradient saves filling a second table with zeros. MPS has none.
+        vectors = functional.embedding(ids, table, sparse=x.is_cpu)
+        (vectors, own_vectors), (biases, own_biases) = (
+            part.split([count, len(targets)]) for part in (vectors, self.bias.index_select(0, ids))
+        )
+        scores = linear(x, vectors, biases + boosts)
+        own = (x * own_vectors).sum(1) + own_biases
+        columns = to_device(rivals.columns(targets), device)
+        return scores.scatter_(1, columns[:, None], own[:, None].to(scores.dtype))
+
 
 class BiLstm(nn.LSTM):
     """Two bidirectional layers, together as wide as the encoder: 768 for base, as in the paper."""
 
     def __init__(self, input_size: int, config: EncoderConfig) -> None:
         super().__init__(input_size, config.hidden_size // 2, num_layers=2, bidirectional=True)
+        # From torch's own start, little of the input gets through both layers, and learning stalls.
+        for name, weight in self.named_parameters():
+            if name.startswith("weight_ih"):
+                strength = 1.0 if name.startswith("weight_ih_l0") else _LSTM_OUTPUT
+                nn.init.normal_(weight, std=weight.shape[1] ** -0.5 / strength)
 
     def over_sequences(self, x: Tensor, row_offsets: Array) -> Tensor:
         counts = [count for count in np.diff(row_offsets).tolist() if count]

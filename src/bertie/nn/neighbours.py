@@ -13,8 +13,8 @@ from torch import Tensor
 from bertie.folders.config import POSITION_DIMENSIONS
 from bertie.nn.encoder import Encoder
 
-_AMPLITUDE = 0.04
-_SHARPNESS = 5.0  # about the score at the offset, where others have about 0
+_AMPLITUDE = 0.06  # weaker waves are drowned by the first steps, and stronger ones drown the words
+_SHARPNESS = 5.0  # the score at the offset, for waves as strong as the other dimensions
 
 
 @torch.no_grad()
@@ -26,6 +26,7 @@ def start_on_neighbours(encoder: Encoder) -> None:
     for table in ("words", "segments"):
         encoder.embeddings.get_parameter(f"{table}.weight")[:, :kept] = 0
     waves = torch.cat([angles.cos(), angles.sin()], 1)
+    waves[0] = 0  # [CLS] stands for the whole text, and without a wave it looks at all of it
     encoder.embeddings.get_parameter("positions.weight")[:, :kept] = _AMPLITUDE * waves
 
     size = config.hidden_size // config.num_attention_heads

@@ -89,7 +89,7 @@ class Network(nn.Module):
         for output, (own, offsets) in zip(self.outputs, reads, strict=True):
             among = None if len(own) == len(rows) else np.searchsorted(rows, own)
             read = [take_rows(states[layer], among) for layer in output.layers]
-            results[output.name] = self.heads[output.name](read, offsets, self.encoder)
+            results[output.name] = self.heads[output.name](read, offsets, self.encoder, batch)
         return results
 
     def freeze_unused(self) -> None:

@@ -47,10 +47,14 @@ class PrepareSettings(OutputSettings, CorpusSettings):
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(TrainSettings, PrepareSettings):
     heading = "Pre-training"
-    size: str | None = option("tiny, mini, small, medium, base (the default) or large.")
+    size: str | None = option(
+        "tiny, mini, small, medium, base or large. By default, what suits the budget."
+    )
     recipe: Recipe = option("An architecture and a way to train.", "default")
     architecture: Recipe | None = option("Take the architecture from another recipe.")
     init: Literal["neighbours", "paper"] | None = option("A new model's first weights.")
+    edition: Literal[1, 2] | None = setting("Of the default recipe: 1 is that of release 0.1.0.")
+    sampled_words: int | None = setting("How many rivals a word has in training; 0 for all.", ge=0)
 
     num_hidden_layers: int | None = setting("Changes the size's depth.", ge=1)
     hidden_size: int | None = setting("Changes the size's width.", ge=1)

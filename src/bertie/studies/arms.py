@@ -28,13 +28,14 @@ class Arm:
     is_control: bool = False
     compared_with: str | None = None
     init: str | None = None  # its first weights, which its control has too
+    edition: int | None = None  # of the default recipe, where it has that
 
     def finetuning(self, task_settings: Table) -> Table:
         return overridden(self.finetune, task_settings)
 
 
-def arms_of(study: Definition, usual_init: str | None = None) -> list[Arm]:
-    """`usual_init` stands in for the recipe's, in a study that began with another."""
+def arms_of(study: Definition, edition: int | None = None) -> list[Arm]:
+    """`edition` is that of the default recipe, for a study that began with an earlier one."""
     axes = {axis: _levels(axis, values) for axis, values in study.grid.items() if values != []}
     given = ModelFolder(study.model).config if study.model else None
     arms = []
@@ -42,9 +43,8 @@ def arms_of(study: Definition, usual_init: str | None = None) -> list[Arm]:
         name = ", ".join(labels) or "baseline"
         with within(f"the arm {name!r}"):
             settings = [axes[axis][label] for axis, label in zip(axes, labels, strict=True)]
-            arms.append(_arm(study, name, dict(zip(axes, labels, strict=True)), settings, given))
-    if usual_init:
-        arms = [replace(arm, init=(arm.pretrain or {}).get("init", usual_init)) for arm in arms]
+            levels = dict(zip(axes, labels, strict=True))
+            arms.append(_arm(study, name, levels, settings, given, edition))
     arms = [replace(arm, compared_with=_reference(arm, arms)) for arm in arms]
     return [*arms, *(_controls(arms) if study.control else ())]
 
@@ -95,6 +95,7 @@ def _arm(
     levels: Mapping[str, str],
     settings: Sequence[Table],
     given: EncoderConfig | None,
+    edition: int | None,
 ) -> Arm:
     budget = {"max_tokens": study.tokens and int(study.tokens), "max_minutes": study.minutes}
     pretrain = overridden(study.pretrain, {k: v for k, v in budget.items() if v})
@@ -107,13 +108,15 @@ def _arm(
         pretrain, finetune = overridden(pretrain, own_pretrain), overridden(finetune, own_finetune)
     config, init = given, None
     if config is None:
-        options, config = resolve_recipe(PretrainSettings.of(pretrain))
-        init = options.init
+        options, config = resolve_recipe(PretrainSettings.of({"edition": edition} | pretrain))
+        init, edition = options.init, options.edition
         has_batch = options.batch_size or options.batch_tokens
         if not (options.max_tokens or options.max_minutes or (options.max_steps and has_batch)):
             raise InputError("It has no budget. Give the study tokens or minutes.")
     with_freezing(FinetuneSettings.of(finetune), config)
-    return Arm(name, levels, config, None if given else pretrain, finetune, init=init)
+    return Arm(
+        name, levels, config, None if given else pretrain, finetune, init=init, edition=edition
+    )
 
 
 def _reference(arm: Arm, arms: Sequence[Arm]) -> str | None:

@@ -79,7 +79,9 @@ def shipped_studies() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
 
 
-def read_study(study: PathLike, scale: str | None, changes: Mapping[str, Any]) -> StudyFile:
+def read_study(
+    study: PathLike, scale: str | None, changes: Mapping[str, Any], edition: int | None = None
+) -> StudyFile:
     """The scale's usual values, then the file's, then the file's for that scale, then `changes`.
 
     The smoke scale is there to shrink any study, so its usual values go over the file's.
@@ -91,7 +93,9 @@ def read_study(study: PathLike, scale: str | None, changes: Mapping[str, Any]) -
         hint = suggestion(str(study), shipped_studies())
         raise InputError(f"{study} is neither a file nor a shipped study. {hint}")
     stored, usual = read_toml(path), read_toml(_SCALES)
-    scales = stored.pop("scale", {})
+    earlier, scales = usual.pop("first-edition"), stored.pop("scale", {})
+    if edition == 1:
+        usual |= earlier
     if not isinstance(scales, dict) or not all(isinstance(s, dict) for s in scales.values()):
         raise InputError(f"{path}: a scale is a table, such as [scale.laptop].")
     scale = scale or ("laptop" if "laptop" in scales else None)

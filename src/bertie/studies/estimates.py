@@ -17,7 +17,8 @@ from bertie.studies.definition import Table
 from bertie.studies.runs import Trial, read_result
 from bertie.workflows.finetune.recipes import plan_finetuning
 from bertie.workflows.finetune.task import with_freezing
-from bertie.workflows.pretrain.plan import operations_a_token, phase_shares
+from bertie.workflows.pretrain.budget import operations_a_token
+from bertie.workflows.pretrain.plan import phase_shares
 from bertie.workflows.pretrain.workflow import resolve_recipe
 
 _OVERHEAD_SECONDS = 3  # reading, scoring and saving, for each run

@@ -11,12 +11,15 @@ from bertie.files import read_json_object, write_json
 from bertie.folders.folder import ModelFolder, write_folder
 from bertie.inference.model import Model
 from bertie.notes import note, warn
+from bertie.settings import PretrainSettings
 from bertie.studies.arms import Arm
 from bertie.studies.data import Downstream, fingerprint
 from bertie.studies.definition import Definition, Table
 from bertie.training.group import Group
 from bertie.training.run import snapshot_folder
 from bertie.workflows.finetune.workflow import finetune
+from bertie.workflows.pretrain.budget import leaves_size_open
+from bertie.workflows.pretrain.recipes import DEFAULT_SIZE
 from bertie.workflows.pretrain.workflow import pretrain
 
 FORMAT_VERSION = 1
@@ -45,8 +48,11 @@ def trials_of(study: Definition, arms: Sequence[Arm], source: str) -> Iterator[T
         for arm in arms:
             own = shares if arm.pretrain is not None else [0.0 if arm.is_control else 1.0]
             shape = arm.config.to_json() | arm.config.variations
-            if arm.init == "neighbours":  # the paper's start has the keys that it always had
+            # What release 0.1.0 could run has the keys that it had there.
+            if arm.init == "neighbours":
                 shape["init"] = arm.init
+            if arm.edition == 2:
+                shape["edition"] = arm.edition
             key = fingerprint(source, seed, shape, arm.pretrain, list(map(float, own)))
             yield Trial(arm, seed, key, list(map(float, own)))
 
@@ -106,7 +112,9 @@ class Runs:
         assert isinstance(self.start, Corpus)
         assert trial.arm.pretrain is not None
         settings: Table = {"device": self.device, "report": False} | trial.arm.pretrain
-        settings["init"] = trial.arm.init
+        settings["edition"] = trial.arm.edition
+        if leaves_size_open(PretrainSettings.of(settings)):
+            settings["size"] = DEFAULT_SIZE  # an arm's size must not vary with its budget
         settings |= {"seed": trial.seed, "snapshots": trial.checkpoints[:-1] or None}
         resume = self.group.on_main(folder.exists)
         return pretrain(self.start.folder, folder, resume=resume, **settings).summary or {}

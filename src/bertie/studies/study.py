@@ -42,14 +42,16 @@ def study(
     `corpus` and `downstream`, pairs of a training and a test file, replace the study's own.
     Runs that `out` already holds are not repeated. With `dry_run`, it only lists their costs.
     """
+    out = Path(out).expanduser()
+    edition = 1 if _began_with_the_first_edition(out) else None
     changes = {"seeds": seeds, "tokens": max_tokens}
-    file = read_study(study, scale, {k: v for k, v in changes.items() if v is not None})
-    definition, out = file.definition, Path(out).expanduser()
+    file = read_study(study, scale, {k: v for k, v in changes.items() if v is not None}, edition)
+    definition = file.definition
     device = RunSettings(device=device).device
     with within(file.path.name):
         for each in (definition, *file.other_scales.values()):
             check_spelling(each)
-        arms = arms_of(definition, "paper" if _began_with_the_papers_init(out) else None)
+        arms = arms_of(definition, edition)
     data = read_downstream(_downstream_entries(file, downstream), arms)
     text = _corpus(file, corpus, out, dry_run)
     if not data and definition.model and not dry_run:
@@ -141,8 +143,8 @@ def _claim(out: Path) -> None:
         write_json(out / "runs" / ".study", {"format": FORMAT_VERSION})
 
 
-def _began_with_the_papers_init(out: Path) -> bool:
-    """Release 0.1.0 knew no other, and left its mark empty. Its results must not be mixed."""
+def _began_with_the_first_edition(out: Path) -> bool:
+    """Release 0.1.0 left its mark empty. Its results must not be mixed with a later recipe's."""
     mark = out / "runs" / ".study"
     return mark.exists() and not mark.stat().st_size
 

@@ -13,7 +13,8 @@ from bertie.outputs import Output
 
 
 def summed_loss(output: Output, values: Tensor, batch: Batch) -> Tensor:
-    targets = to_device(batch.targets[output.name], values.device)
+    wanted, rivals = batch.targets[output.name], batch.rivals.get(output.name)
+    targets = to_device(rivals.columns(wanted) if rivals else wanted, values.device)
     weights = to_device(batch.weights[output.name], values.device)
     values = values.float() if output.temperature == 1 else values.float() / output.temperature
     match output.loss:

@@ -33,11 +33,11 @@ from bertie.training.run import Run, digest, snapshot_folder
 from bertie.training.state import Checkpoints
 from bertie.workflows.describing import describe_pretraining
 from bertie.workflows.finetune.recipes import quicker_choices, with_dropout
+from bertie.workflows.pretrain.budget import selected_share
 from bertie.workflows.pretrain.plan import (
     phase_shares,
     plan_pretraining,
     scoring_length,
-    selected_share,
 )
 
 _STREAM_SETTINGS = ("sentence_loss", "input_format", "short_share", "dupe_factor", "batch_ramp")
@@ -134,7 +134,7 @@ class Pretraining:
         return {
             **{name: getattr(self._options, name) for name in (*_STREAM_SETTINGS, *MASKING)},
             **asdict(config),
-            "init": self._options.init,
+            **{name: getattr(self._options, name) for name in ("init", "edition", "sampled_words")},
             "snapshots": self._options.snapshots,
             "data": self._corpus.manifest["digest"],
             "model": digest(tensors[name] for name in sorted(tensors)),

@@ -8,6 +8,7 @@ import math
 
 from bertie.corpus.excerpts import InputShape
 from bertie.corpus.masking import Masker, NextTokens
+from bertie.corpus.sampling import RivalSampler
 from bertie.corpus.shards import Corpus
 from bertie.corpus.stream import ExampleSource, Phase, PhasedStream
 from bertie.errors import InputError
@@ -16,16 +17,14 @@ from bertie.inference.corpus_scoring import SCORING_EXAMPLES, SCORING_LENGTH
 from bertie.notes import warn
 from bertie.settings import PretrainSettings
 from bertie.training.plan import Plan
-from bertie.workflows.finetune.recipes import given_directly, size_ratio
-from bertie.workflows.pretrain.recipes import fitted_lengths
+from bertie.workflows.finetune.recipes import given_directly
+from bertie.workflows.pretrain.budget import PAPERS_PHASES, expected_tokens
+from bertie.workflows.pretrain.recipes import fitted_lengths, usual_rate
 
-_CONTINUING_PHASES = {128: 0.9, 512: 0.1}
 # A new model finds its neighbours sooner among a few tokens than among many.
 _SCRATCH_PHASES = {32: 0.4, 128: 0.55, 512: 0.05}
 _DEFAULT_PASSES, _FEWEST_STEPS = 3, 200
 _TOO_FEW_STEPS = 50
-# Only to size batches under a time budget. Fixed figures, so that a resumed run plans the same.
-_OPERATIONS_A_SECOND = {"cpu": 1e11, "mps": 1e12, "cuda": 2e13}
 
 
 def phase_shares(settings: PretrainSettings, positions: int) -> dict[int, float]:
@@ -38,21 +37,11 @@ def phase_shares(settings: PretrainSettings, positions: int) -> dict[int, float]
     if wanted:
         shares = settings.length_shares or [1 / len(wanted)] * len(wanted)
         return dict(zip(wanted, shares, strict=True))
-    return fitted_lengths(_CONTINUING_PHASES if settings.model else _SCRATCH_PHASES, positions)
+    return fitted_lengths(PAPERS_PHASES if settings.model else _SCRATCH_PHASES, positions)
 
 
 def scoring_length(shares: dict[int, float]) -> int:
     return min(SCORING_LENGTH, max(shares))
-
-
-def selected_share(settings: PretrainSettings) -> float:
-    """The share of tokens that are predicted. From left to right, it is all of them."""
-    return settings.mask_rate or 1.0
-
-
-def operations_a_token(settings: PretrainSettings, config: EncoderConfig) -> float:
-    vocabulary = selected_share(settings) * config.vocab_size * config.embedding_width
-    return 6 * (config.dense_weights + vocabulary)
 
 
 def plan_pretraining(
@@ -74,14 +63,14 @@ def plan_pretraining(
         return settings.batch_size or same_tokens
 
     phases = [Phase(sources[n], batch_for(sources[n]), shares[n]) for n in shares]
-    stream = PhasedStream(phases, settings.batch_ramp or 0.0)
+    stream = PhasedStream(phases, settings.batch_ramp or 0.0, _sampler(settings, config, corpus))
     limits = [settings.max_steps, settings.epochs and max(settings.epochs / stream.passes(1), 1)]
     steps = min((int(limit) for limit in limits if limit), default=None)
     by_steps = not (settings.max_tokens or settings.max_minutes)
     if by_steps and not steps:
         steps = max(int(_DEFAULT_PASSES / stream.passes(1)), _FEWEST_STEPS)
 
-    expected = _expected_tokens(settings, config, device, stream.tokens(steps) if steps else None)
+    expected = expected_tokens(settings, config, device, stream.tokens(steps) if steps else None)
     if not settings.max_steps and expected < _TOO_FEW_STEPS * stream.tokens(1):
         warn(
             f"At batches of {batch_size:,}, the budget is only about "
@@ -98,7 +87,7 @@ def plan_pretraining(
         max_seconds=settings.max_minutes and 60 * settings.max_minutes,
         warmup_steps=int(warmup * steps) if steps and by_steps else 0,
         warmup_share=0.0 if by_steps else warmup,
-        lr=settings.lr or (4e-5 if settings.model else 2e-4) * size_ratio(config) ** 0.45,
+        lr=settings.lr or usual_rate(config, is_new=not settings.model),
         batch_size=batch_size,
         seed=settings.seed,
         token_budget=settings.token_budget or token_budget,
@@ -106,6 +95,16 @@ def plan_pretraining(
         **given_directly(settings),
     )
     return stream, plan
+
+
+def _sampler(
+    settings: PretrainSettings, config: EncoderConfig, corpus: Corpus
+) -> RivalSampler | None:
+    if not settings.sampled_words or settings.sampled_words >= corpus.tokenizer.size:
+        return None
+    if not config.tie_word_embeddings:
+        raise InputError("sampled_words needs a model with tied word embeddings. Leave it out.")
+    return RivalSampler(corpus.unigram, settings.sampled_words, settings.seed)
 
 
 def _source(settings: PretrainSettings, corpus: Corpus, length: int) -> ExampleSource:
@@ -123,14 +122,6 @@ def _source(settings: PretrainSettings, corpus: Corpus, length: int) -> ExampleS
     return ExampleSource(corpus, corpus.training, shape, selector, settings.seed, copies)
 
 
-def _expected_tokens(
-    settings: PretrainSettings, config: EncoderConfig, device: str, by_steps: float | None
-) -> float:
-    speed = _OPERATIONS_A_SECOND[device] / operations_a_token(settings, config)
-    by_time = settings.max_minutes and 60 * settings.max_minutes * speed
-    return min(budget for budget in (by_steps, settings.max_tokens, by_time) if budget)
-
-
 def _default_step(
     settings: PretrainSettings, config: EncoderConfig, device: str, source: ExampleSource
 ) -> float:
@@ -141,5 +132,7 @@ def _default_step(
         timed = settings.max_tokens or settings.max_minutes
         passes = settings.epochs or (None if timed else _DEFAULT_PASSES)
         by_passes = passes and passes * source.examples_a_pass * source.mean_tokens
-        tokens = math.sqrt(0.4 * _expected_tokens(settings, config, device, by_passes))
-    return min(max(tokens, 1024), 2**18)
+        tokens = math.sqrt(0.4 * expected_tokens(settings, config, device, by_passes))
+    # With a sample of the words, the pass over all their weights is much of a small step.
+    least = 2048 if settings.sampled_words else 1024
+    return min(max(tokens, least), 2**18)

@@ -10,8 +10,11 @@ from bertie.folders.config import POSITION_DIMENSIONS, VARIATIONS, EncoderConfig
 from bertie.folders.families import BERT
 from bertie.notes import note
 from bertie.settings import MASKING, PAIRED_FORMATS, SHAPE, PretrainSettings, flag
+from bertie.workflows.finetune.recipes import size_ratio
 
-_DEFAULT_SIZE = "base"
+DEFAULT_SIZE = "base"
+_LARGEST_SMALL_MODEL = EncoderConfig.of_size("mini")
+_SMALL_MODELS_FACTOR = 1.75  # of the rate, which their slow climb allows
 # What a recipe's file need not repeat.
 _BERT = {"mask_rate": 0.15, "mask_mix": [0.8, 0.1, 0.1], "whole_word_masking": False}
 # To give one of a group is to replace all that the recipe says of it.
@@ -37,7 +40,7 @@ def architecture_of(given: PretrainSettings, existing: EncoderConfig | None) -> 
         sized = {name: value for name, value in named.items() if not (given.size and name in SHAPE)}
         changes = sized | own | {"causal": given.objective == "left-to-right"}
         changes["embedding_size"] = changes.get("embedding_size") or None
-        return EncoderConfig.of_size(given.size or _DEFAULT_SIZE, **changes)
+        return EncoderConfig.of_size(given.size or DEFAULT_SIZE, **changes)
     if own or given.architecture:
         raise InputError(
             f"--model has its own architecture. Leave out {flag(min(own, default='architecture'))}."
@@ -53,7 +56,7 @@ def architecture_of(given: PretrainSettings, existing: EncoderConfig | None) -> 
 def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSettings:
     """The settings, with the recipe's wherever the user gave none."""
     own = {name: value for name, value in asdict(given).items() if value is not None}
-    recipe = _unless_given(_BERT | read_recipe(given.recipe)["training"], own)
+    recipe = _unless_given(_BERT | _training(given, config), own)
     if config.causal:
         recipe = {name: value for name, value in recipe.items() if name not in MASKING}
         recipe |= {"objective": "left-to-right", "sentence_loss": "none"}
@@ -61,11 +64,6 @@ def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSetti
         recipe["sentence_loss"] = config.family.pair_loss or "none"
     if given.model is not None and "lr" in recipe:
         recipe["lr"] /= _CONTINUING_SLOWDOWN
-    if given.model is None and given.recipe == "default":
-        recipe["dropout"] = 0.0  # a new model that sees its corpus only a few times underfits
-        # In a narrower model, the position would take too much of the words' room.
-        suits = config.can_start_on_neighbours and config.hidden_size >= 4 * POSITION_DIMENSIONS
-        recipe["init"] = "neighbours" if suits else "paper"
     if given.init == "neighbours" and not config.can_start_on_neighbours:
         raise InputError(
             "--init neighbours needs learned positions as wide as the layers, a width of 32 and "
@@ -90,6 +88,27 @@ def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSetti
         length = given.max_length or (given.lengths or recipe["lengths"])[0]
         recipe["batch_tokens"] = recipe.pop("batch_size") * length
     return replace(given, **{k: v for k, v in recipe.items() if getattr(given, k) is None})
+
+
+def _training(given: PretrainSettings, config: EncoderConfig) -> dict[str, Any]:
+    """The recipe's settings. The default one has more to say of a new model."""
+    tables = read_recipe(given.recipe)
+    if given.model is not None or given.recipe != "default":
+        return tables["training"]
+    training = tables["training"] | tables["new"]
+    if given.edition == 1:
+        return training | {"init": "paper"}
+    # In a narrower model, the position would take too much of the words' room.
+    suits = config.can_start_on_neighbours and config.hidden_size >= 4 * POSITION_DIMENSIONS
+    if suits and config.dense_weights <= _LARGEST_SMALL_MODEL.dense_weights:
+        training |= tables["small"] | {"lr": _SMALL_MODELS_FACTOR * usual_rate(config, True)}
+        if given.schedule not in (None, training["schedule"]):
+            training["warmup"] = tables["training"]["warmup"]
+    return training | {"init": "neighbours" if suits else "paper", "edition": 2}
+
+
+def usual_rate(config: EncoderConfig, is_new: bool) -> float:
+    return (2e-4 if is_new else 4e-5) * size_ratio(config) ** 0.45
 
 
 def overridden(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:

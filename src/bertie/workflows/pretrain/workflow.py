@@ -1,5 +1,6 @@
 """Pre-training, from raw text or a prepared corpus to a model folder."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from bertie.settings import PAIRED_FORMATS, PathLike, PretrainSettings
 from bertie.tasks.base import require_segments
 from bertie.training.run import Run, started_run
 from bertie.workflows.prepare import DEFAULT_VOCABULARY
+from bertie.workflows.pretrain.budget import leaves_size_open, sized_to_budget
 from bertie.workflows.pretrain.plan import phase_shares
 from bertie.workflows.pretrain.recipes import architecture_of, with_recipe
 
@@ -38,6 +40,11 @@ def pretrain(
             if given.model is None
             else ModelFolder(given.model, given.subfolder, given.revision)
         )
+        given = _as_it_began(given, run.earlier_identity())
+        if leaves_size_open(given):
+            from bertie.nn.device import pick_device
+
+            given = sized_to_budget(given, pick_device(run.group.device_name(given.device)).type)
         options, shape = resolve_recipe(given, folder.config if folder else None)
         prepared = _corpus(as_sources(corpus), folder, options, run)
         require_suitable(prepared, options)
@@ -49,6 +56,13 @@ def pretrain(
 
         summary = Pretraining(shape, folder, prepared, options, run).train()
     return trained_model(run.out, options.device, summary)
+
+
+def _as_it_began(given: PretrainSettings, resumed: Mapping[str, Any]) -> PretrainSettings:
+    """A run from before the default recipe had editions goes on with the first."""
+    if not resumed or "edition" in resumed:
+        return given
+    return replace(given, edition=1, init=given.init or resumed.get("init"))
 
 
 def resolve_recipe(

@@ -1,0 +1,64 @@
+"""What a budget in tokens or minutes comes to, and the size of a new model that suits it."""
+
+from dataclasses import replace
+
+from bertie.folders.config import SIZES, EncoderConfig
+from bertie.notes import note
+from bertie.settings import SHAPE, PretrainSettings
+from bertie.workflows.pretrain.recipes import with_recipe
+
+# Fixed figures rather than timings, so that a resumed run plans the same.
+_OPERATIONS_A_SECOND = {"cpu": 1e11, "mps": 1e12, "cuda": 2e13}
+# With fewer, a smaller model that reads more does better (Hoffmann et al. 2022).
+_TOKENS_A_WEIGHT = 20
+PAPERS_PHASES = {128: 0.9, 512: 0.1}
+_LONG_RUN_TOKENS = 10**8  # short sequences help only at the start, which is little of such a run
+
+
+def selected_share(settings: PretrainSettings) -> float:
+    """The share of tokens that are predicted. From left to right, it is all of them."""
+    return settings.mask_rate or 1.0
+
+
+def operations_a_token(settings: PretrainSettings, config: EncoderConfig) -> float:
+    scored = min(settings.sampled_words or config.vocab_size, config.vocab_size)
+    return 6 * (config.dense_weights + selected_share(settings) * scored * config.embedding_width)
+
+
+def expected_tokens(
+    settings: PretrainSettings, config: EncoderConfig, device: str, by_steps: float | None = None
+) -> float:
+    speed = _OPERATIONS_A_SECOND[device] / operations_a_token(settings, config)
+    by_time = settings.max_minutes and 60 * settings.max_minutes * speed
+    return min(budget for budget in (by_steps, settings.max_tokens, by_time) if budget)
+
+
+def leaves_size_open(given: PretrainSettings) -> bool:
+    """Whether the settings ask for a new model by its budget alone."""
+    names = ("model", "size", "architecture", "embedding_size", *SHAPE)
+    is_described = any(getattr(given, name) is not None for name in names)
+    is_todays = given.recipe == "default" and given.edition != 1
+    return is_todays and not is_described and bool(given.max_tokens or given.max_minutes)
+
+
+def sized_to_budget(given: PretrainSettings, device: str) -> PretrainSettings:
+    """The settings with the largest size that the budget can teach, and lengths to suit."""
+
+    def tokens_for(size: str) -> float:
+        config = EncoderConfig.of_size(size, causal=given.objective == "left-to-right")
+        return expected_tokens(with_recipe(given, config), config, device)
+
+    def is_taught(size: str) -> bool:
+        return tokens_for(size) >= _TOKENS_A_WEIGHT * EncoderConfig.of_size(size).dense_weights
+
+    smallest, *others = SIZES
+    size = [smallest, *filter(is_taught, others)][-1]
+    tokens = tokens_for(size)
+    rough = int(float(f"{tokens:.2g}"))
+    note(
+        f"Chose the size {size}, with its lengths and rate, for this budget of about {rough:,} "
+        "tokens. For another, give --size."
+    )
+    if tokens >= _LONG_RUN_TOKENS and not (given.lengths or given.max_length):
+        given = replace(given, lengths=[*PAPERS_PHASES], length_shares=[*PAPERS_PHASES.values()])
+    return replace(given, size=size)
