@@ -1,5 +1,7 @@
 """The layers that turn hidden states into one `Output`."""
 
+from typing import cast
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -80,7 +82,7 @@ class Head(nn.Module):
 
         x = dropout(x, self.rate * self.training)
         if isinstance(self.projection, TiedProjection):
-            table = encoder.embeddings.words.weight
+            table = cast(Tensor, encoder.embeddings.words.weight)
             if batch and (rivals := batch.rivals.get(output.name)):
                 return self.projection.among(x, table, batch.targets[output.name], rivals)
             x = self.projection(x, table)

@@ -150,8 +150,10 @@ class Pretraining:
                 network = Network.from_tensors(
                     config, outputs, self._tensors, self._folder.name, ("heads.", POOLER)
                 )
-        if options.recipe == "default" and _WORDS_BIAS not in self._tensors:
-            # Starting from the words' frequencies leaves the whole budget for learning context.
+        knows_frequencies = options.recipe == "default" or options.init == "neighbours"
+        if knows_frequencies and _WORDS_BIAS not in self._tensors:
+            # Otherwise the encoder learns them, by giving every token the same state. That costs
+            # much of a small budget, and wipes out a start on the neighbours.
             bias, unigram = (
                 network.get_parameter(_WORDS_BIAS).detach().numpy(),
                 self._corpus.unigram,
