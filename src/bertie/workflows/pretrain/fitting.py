@@ -152,8 +152,7 @@ class Pretraining:
                 )
         knows_frequencies = options.recipe == "default" or options.init == "neighbours"
         if knows_frequencies and _WORDS_BIAS not in self._tensors:
-            # Otherwise the encoder learns them, by giving every token the same state. That costs
-            # much of a small budget, and wipes out a start on the neighbours.
+            # Learning them costs much of a small budget, and wipes out a start on the neighbours.
             bias, unigram = (
                 network.get_parameter(_WORDS_BIAS).detach().numpy(),
                 self._corpus.unigram,
