@@ -16,7 +16,7 @@ from bertie.errors import (
     TrainingError,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from bertie.folders.config import EncoderConfig

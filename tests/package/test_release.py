@@ -19,7 +19,8 @@ def test_nothing_of_a_released_interface_is_gone(release):
     assert missing(release) == []
 
 
-def test_the_guard_notices_a_removed_flag(monkeypatch):
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.parent.name)
+def test_the_guard_notices_a_removed_flag(release, monkeypatch):
     build = typer.main.get_command
 
     def without_lr(app):
@@ -29,4 +30,4 @@ def test_the_guard_notices_a_removed_flag(monkeypatch):
         return group
 
     monkeypatch.setattr(typer.main, "get_command", without_lr)
-    assert missing(RELEASES[0]) == ["command finetune: --lr takes a value"]
+    assert missing(release) == ["command finetune: --lr takes a value"]

@@ -1,27 +1,52 @@
 """What any earlier version stored still opens. `stored/write.py` made the samples."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import pytest
-from stored.write import FINETUNE, PRETRAIN, ROWS, TEXTS
+from stored.write import (
+    DISTILL,
+    FINETUNE,
+    KINDS,
+    LONG_TEXT,
+    PAIRS,
+    PRETRAIN,
+    PROBED,
+    ROWS,
+    TEXTS,
+    VECTOR_FILES,
+)
 from support import close
 
 import bertie
+from bertie.folders.folder import load_tokenizer
 
 VERSIONS = sorted(path.parent for path in Path(__file__).parents[1].glob("stored/*/expected.json"))
 
 
-@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
-def stored(request, tmp_path):
-    folder = shutil.copytree(request.param, tmp_path / "stored")
+def copied(version, tmp_path, monkeypatch):
+    """Under the path at which it was written, which a stopped distillation remembers."""
+    monkeypatch.chdir(tmp_path)
+    folder = shutil.copytree(version, Path("tests/stored", version.name))
     return folder, json.loads((folder / "expected.json").read_text())
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    return copied(request.param, tmp_path, monkeypatch)
+
+
+@pytest.fixture(params=VERSIONS[1:], ids=lambda path: path.name)
+def since_the_second(request, tmp_path, monkeypatch):
+    return copied(request.param, tmp_path, monkeypatch)
 
 
 def same_as_stored(predictions, stored):
     """A later release may add keys."""
-    return close([{key: row[key] for key in stored[0]} for row in predictions], stored)
+    pairs = zip(predictions, stored, strict=True)
+    return close([{key: row[key] for key in old} for row, old in pairs], stored)
 
 
 @pytest.mark.parametrize("name", ["model", "export"])
@@ -56,3 +81,65 @@ def test_a_study_keeps_its_results_and_its_variant_scores_as_it_did(stored, caps
     settings = {"input_format": "document-sentences", "max_examples": 2}
     scores = bertie.evaluate(folder / "study" / earlier[0]["model"], folder / "corpus", **settings)
     assert scores["mlm_loss"] == pytest.approx(earlier[0]["mlm_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", [*KINDS, "probe", "student"])
+def test_every_kind_of_model_answers_as_it_did(since_the_second, name):
+    folder, expected = since_the_second
+    inputs = KINDS[name][1] if name in KINDS else [*TEXTS, LONG_TEXT][: 2 + (name == "probe")]
+    assert same_as_stored(bertie.predict(folder / name, inputs), expected["answers"][name])
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_an_ended_run_of_every_task_is_recognised(since_the_second, name, capsys):
+    folder, _ = since_the_second
+    bertie.finetune(KINDS[name][0], folder / name, model=folder / "start", resume=True, **FINETUNE)
+    assert "already ended" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", VECTOR_FILES)
+def test_stored_vectors_give_the_same_hits(since_the_second, name):
+    folder, expected = since_the_second
+    hits = bertie.search(folder / "embedder", TEXTS, corpus=folder / name, top_k=2)
+    assert close(hits, expected["hits"][name])
+
+
+def test_an_embedding_run_resumes(since_the_second, capsys):
+    folder, expected = since_the_second
+    settings = FINETUNE | {"model": folder / "start", "resume": True}
+    model = bertie.finetune(PAIRS, folder / "embedding", **settings)
+    assert "after step 3" in capsys.readouterr().err
+    assert close(model.embed(TEXTS), expected["answers"]["embedder"])
+
+
+def test_a_distillation_resumes_without_asking_its_teacher(since_the_second, capsys):
+    folder, expected = since_the_second
+    settings = DISTILL | {"student": folder / "start", "resume": True}
+    model = bertie.distill(folder / "probe", PROBED, folder / "distilling", **settings)
+    said = capsys.readouterr().err
+    assert "after step 3" in said
+    assert "taken from the run that was stopped" in said
+    assert same_as_stored(model.predict(TEXTS), expected["answers"]["student"])
+
+
+def test_glue_keeps_its_results(since_the_second):
+    folder, _ = since_the_second
+    earlier = json.loads((folder / "glue/results.json").read_text())
+    settings = FINETUNE | {"model": folder / "start", "resume": True}
+    assert close(bertie.glue(folder / "glue-data", folder / "glue", **settings), earlier)
+
+
+def test_a_pickle_a_vocabulary_a_sheet_and_predictions_open(since_the_second):
+    folder, expected = since_the_second
+    classifier = pickle.loads((folder / "classifier.pickle").read_bytes())
+    assert close(classifier.predict_proba(TEXTS), expected["answers"]["classifier"])
+    assert load_tokenizer(folder / "vocabulary").has_piece("van")
+    assert bertie.check(folder / "sheet.csv", model=folder / "start")["labels"] == {
+        "x": 12,
+        "y": 12,
+    }
+    gold = [
+        {"text": t, "label": p["label"]}
+        for t, p in zip(TEXTS, expected["predictions"], strict=True)
+    ]
+    assert bertie.score(gold, folder / "predictions.csv")["accuracy"] == 1

@@ -12,6 +12,7 @@ import typer.main
 
 import bertie
 import bertie.nn
+import bertie.sklearn
 from bertie import settings
 from bertie.cli.commands import app
 from bertie.folders.folder import ModelFolder
@@ -22,8 +23,9 @@ from bertie.serving.service import Service
 SETTINGS = {
     "check": ["CheckSettings"],
     "convert": ["ConvertSettings"],
+    "distill": ["DistillSettings"],
     "embed": ["EmbedSettings"],
-    "evaluate": ["EvaluateSettings", "CorpusEvaluateSettings"],
+    "evaluate": ["EvaluateSettings", "CorpusEvaluateSettings", "EmbeddingEvaluateSettings"],
     "export": ["ExportSettings"],
     "finetune": ["FinetuneSettings"],
     "inspect": ["InspectSettings"],
@@ -31,7 +33,9 @@ SETTINGS = {
     "predict": ["PredictSettings"],
     "prepare": ["PrepareSettings"],
     "pretrain": ["PretrainSettings"],
+    "review": ["ReviewSettings"],
     "score": ["ReadSettings"],
+    "search": ["SearchSettings"],
     "serve": ["ServeSettings"],
     "vocab": ["VocabSettings"],
 }
@@ -39,7 +43,8 @@ SETTINGS = {
 
 def interface():
     """One line for each thing that a program may rely on."""
-    return sorted({*commands(), *exports(bertie), *exports(bertie.nn), *fields(), *routes()})
+    exported = [line for module in (bertie, bertie.nn, bertie.sklearn) for line in exports(module)]
+    return sorted({*commands(), *exported, *fields(), *routes()})
 
 
 def commands():

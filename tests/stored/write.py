@@ -2,10 +2,12 @@
 
     python tests/stored/write.py tests/stored/VERSION
 
+Run it from the project's root, so that no sample holds a path of your machine.
 Run it once for a new version, and never over an old one: those stand for what users have.
 """
 
 import json
+import pickle
 import signal
 import sys
 import tempfile
@@ -14,11 +16,36 @@ from pathlib import Path
 from unittest import mock
 
 import bertie
+import bertie.sklearn
 
 ROWS = [{"text": text, "label": label} for text, label in [("a van", "x"), ("a bug", "y")] * 4]
 TEXTS = ["a van", "the bug"]
 FINETUNE = {"max_steps": 6}
 PRETRAIN = {"max_steps": 6, "max_length": 16, "batch_size": 2, "max_examples": 2}
+WORDS = ["a van", "a bug", "the van", "the bug", "van .", "bug .", "a van .", "a bug ."]
+PROBED = [{"text": text, "label": "x" if "van" in text else "y"} for text in WORDS] * 3
+LONG_TEXT = "a van . " * 8 + "the bug"
+SPAN = {"start": 2, "end": 5, "label": "THING"}
+# For each other kind of model: the rows that it learns, and what it is asked.
+KINDS = {
+    "multilabel": (
+        [{"text": "a van", "labels": ["x"]}, {"text": "van bug", "labels": ["x", "y"]}] * 4,
+        TEXTS,
+    ),
+    "regress": ([{"text": "a van", "label": 0.5}, {"text": "a bug", "label": 2.5}] * 4, TEXTS),
+    "tag": ([{"text": row["text"], "entities": [SPAN]} for row in ROWS], TEXTS),
+    "qa": (
+        [{"question": "a", "context": "the van .", "answer": "van"}] * 8,
+        [{"question": "a", "context": "the bug ."}],
+    ),
+    "choice": (
+        [{"text": "a", "choices": ["van", "bug"], "label": "van"}] * 8,
+        [{"text": "the", "choices": ["bug", "van"]}],
+    ),
+}
+PAIRS = [{"anchor": text, "positive": f"the {text}"} for text in WORDS]
+DISTILL = {"max_steps": 6, "variations": 0, "max_loss": 1, "valid": ROWS[:2]}
+VECTOR_FILES = ("vectors.parquet", "vectors.npy", "vectors.jsonl")
 STUDY = """seeds = 1
 tokens = 100
 corpus = "corpus"
@@ -34,7 +61,7 @@ max_steps = 2
 valid_share = 0
 [[downstream]]
 train = "rows.csv"
-test = "rows.csv"
+test = "other-rows.csv"
 """
 
 
@@ -42,6 +69,7 @@ def write_study(out):
     """Its one pre-trained model is also the sample of a variant."""
     (out / "study.toml").write_text(STUDY)
     (out / "rows.csv").write_text("text,label\n" + "a van,x\na bug,y\n" * 4)
+    (out / "other-rows.csv").write_text("text,label\nthe van,x\nthe bug,y\n")
     bertie.study(out / "study.toml", out / "study")
 
 
@@ -60,6 +88,50 @@ def write_start(folder):
     transformers.set_seed(0)
     transformers.BertForPreTraining(config).save_pretrained(folder)
     (folder / "vocab.txt").write_text("\n".join(words) + "\n")
+
+
+def write_models(out, start):
+    """One of each kind. Returns what each answers."""
+    settings = {"model": start, "report": False}
+    answers = {
+        name: bertie.finetune(rows, out / name, **settings, **FINETUNE).predict(inputs)
+        for name, (rows, inputs) in KINDS.items()
+    }
+    probe = bertie.finetune(PROBED, out / "probe", method="probe", **settings)
+    student = bertie.distill(probe, PROBED, out / "student", student=start, report=False, **DISTILL)
+    embedder = bertie.finetune(PAIRS, out / "embedder", **settings, **FINETUNE)
+    stopped_after_three_steps(
+        lambda: bertie.distill(probe, PROBED, out / "distilling", student=start, **DISTILL)
+    )
+    stopped_after_three_steps(
+        lambda: bertie.finetune(PAIRS, out / "embedding", model=start, **FINETUNE)
+    )
+    classifier = bertie.sklearn.Classifier(start, method="probe")
+    classifier.fit([row["text"] for row in PROBED], [row["label"] for row in PROBED])
+    (out / "classifier.pickle").write_bytes(pickle.dumps(classifier.set_params(model="start")))
+    return answers | {
+        "probe": probe.predict([*TEXTS, LONG_TEXT]),
+        "student": student.predict(TEXTS),
+        "embedder": embedder.embed(TEXTS).tolist(),
+        "classifier": classifier.predict_proba(TEXTS).tolist(),
+    }
+
+
+def write_vectors(out):
+    """Returns the hits that each file gives."""
+    embedder = bertie.load(out / "embedder")
+    for name in VECTOR_FILES:
+        embedder.embed(WORDS, out=out / name)
+    return {name: embedder.search(TEXTS, corpus=out / name, top_k=2) for name in VECTOR_FILES}
+
+
+def write_glue(out, start):
+    (out / "glue-data/SST-2").mkdir(parents=True)
+    for split in ("train", "dev"):
+        (out / f"glue-data/SST-2/{split}.tsv").write_text(
+            "sentence\tlabel\n" + "a van\t0\na bug\t1\n" * 4
+        )
+    bertie.glue(out / "glue-data", out / "glue", model=start, report=False, **FINETUNE)
 
 
 def stopped_after_three_steps(work):
@@ -95,6 +167,12 @@ def main(out):
         ]
     write_study(out)
     expected = {"predictions": model.predict(TEXTS), "mlm_loss": loss}
+    expected["answers"] = write_models(out, start)
+    expected["hits"] = write_vectors(out)
+    write_glue(out, start)
+    bertie.vocab([{"text": text} for text in WORDS], out / "vocabulary")
+    bertie.review(PROBED, model=start, out=out / "sheet.csv")
+    model.predict(TEXTS, out=out / "predictions.csv")
     (out / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
