@@ -8,7 +8,8 @@ import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,7 +37,9 @@ _RARE_ENCODINGS = (
     "iso8859-15",
     "cp737",
 )
-_BLOCK, _SCANNED_BLOCKS = 2**20, 256
+# Such a line is the same in every encoding, and would drown a few accents in a long file.
+_PLAIN = re.compile(rb"[\x01-\x1a\x1c-\x7f]*")
+_SAMPLE_LINES = 2000
 _HEAD_CHARACTERS = 2**18
 UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -127,29 +130,14 @@ class InputFile:
     def encoding(self) -> str:
         if self._stated_encoding:
             return self._stated_encoding
-        sample = self._telling_lines()
-        found = chardet.detect(sample, prefer_superset=True, exclude_encodings=_RARE_ENCODINGS)[
-            "encoding"
-        ]
-        if str(found).lower().startswith(("utf-16", "utf-32")):
-            return str(found)
-        if found is None or _is_mostly_utf8(sample):
-            return "utf-8"
-        note(f"{self.name} is not UTF-8: read as {found}. If that is wrong, use --encoding.")
-        return found
-
-    def _telling_lines(self) -> bytes:
-        """The start, and later lines beyond ASCII: a first accent may come late in a large file."""
         with self.open_bytes() as file:
-            sample = file.read(4096) + file.readline(_BLOCK)
-            for _ in range(_SCANNED_BLOCKS):
-                block = file.read(_BLOCK) + file.readline(_BLOCK)
-                if not block or len(sample) > _BLOCK // 8 or sample.count(0) > len(sample) // 4:
-                    break
-                if not block.isascii():
-                    sample += _beyond_ascii(block)
-        # Plain lines would drown the evidence, unless their NULs show UTF-16.
-        return sample if sample.count(0) > len(sample) // 8 else _beyond_ascii(sample) or sample
+            lines = filterfalse(_PLAIN.fullmatch, iter(partial(file.readline, 4096), b""))
+            sample = b"".join(islice(lines, _SAMPLE_LINES))
+        found = chardet.detect(sample, prefer_superset=True, exclude_encodings=_RARE_ENCODINGS)
+        name = found["encoding"] or "utf-8"
+        if not name.lower().startswith("utf"):
+            note(f"{self.name} is not UTF-8: read as {name}. If that is wrong, use --encoding.")
+        return name
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -189,13 +177,3 @@ class _Cursor(io.RawIOBase):
         buffer[: len(content)] = content
         self._place += len(content)
         return len(content)
-
-
-def _is_mostly_utf8(sample: bytes) -> bool:
-    """Damaged UTF-8 must be refused at its line. Any other reading would garble all its accents."""
-    text = sample.decode("utf-8", "surrogateescape")
-    return 2 * len(UNDECODED.findall(text)) <= len(text) - len(text.encode("ascii", "ignore"))
-
-
-def _beyond_ascii(content: bytes) -> bytes:
-    return b"".join(line for line in content.splitlines(keepends=True) if not line.isascii())

@@ -95,7 +95,7 @@ def study(
         ]
         group.on_main(lambda: write_outputs(out, results, definition, arms))
         group.on_main(lambda: shutil.rmtree(out / "finetuning", ignore_errors=True))
-    note(f"\nThe table is {out / TABLE}, and the page {out / PAGE}.")
+        note(f"\nThe table is {out / TABLE}, and the page {out / PAGE}.")
     return results
 
 

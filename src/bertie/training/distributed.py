@@ -1,5 +1,6 @@
 """A group of processes under `torchrun`, over gloo or NCCL."""
 
+import gc
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +9,10 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+
+# Its functions hold the default group as a default argument. Imported once there is a group, as
+# DistributedDataParallel would, it keeps gloo's threads alive until they abort Python's exit.
+import torch.distributed.nn.functional
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
@@ -68,6 +73,7 @@ class TorchGroup(Group):
     def close(self) -> None:
         if self._host is not None:
             distributed.destroy_process_group(self._host)
+            self._host = None
 
 
 @contextmanager
@@ -93,4 +99,5 @@ def torch_group(device_name: str) -> Iterator[TorchGroup]:
     finally:
         logger.setLevel(level)
     if is_ours:
+        gc.collect()  # a wrapped network holds the group too, and lies in a cycle
         distributed.destroy_process_group()
