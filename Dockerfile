@@ -1,6 +1,6 @@
 # A server for one model folder, without torch:
 #     docker build -t bertie .
-#     docker run -p 8080:8080 -v "$PWD/model:/model:ro" bertie
+#     docker run -p 8080:8080 -e BERTIE_API_KEY -v "$PWD/model:/model:ro" bertie
 FROM python:3.12-slim
 WORKDIR /app
 COPY requirements-slim.txt .

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
 
-.PHONY: demo test test-all lint gpu
+.PHONY: demo test test-all test-lowest lint gpu
 
 demo: .venv/.installed
 	$(BIN)/bertie finetune examples/support-train.csv --test examples/support-test.csv \
@@ -18,6 +18,13 @@ test: lint
 test-all: lint
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,convert]"
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# The tests' own tools, such as transformers, take whichever versions suit the lowest of ours.
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/lowest.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable ".[dev]"
+	.venv-lowest/bin/pytest -n 2 --dist loadfile -m "not large"
 
 gpu: .venv/.installed-dev
 	$(BIN)/python benchmarks/gpu.py

@@ -120,7 +120,9 @@ def trained(pretrained, tmp_path_factory):
     def model(task):
         rows, out = ROWS[task](64), tmp_path_factory.mktemp(task)
         settings = {"lr": 5e-3, "max_steps": 150, "batch_size": 16, "patience": 0}
-        return bertie.finetune(rows, out, model=pretrained, valid=rows, **settings)
+        return bertie.finetune(
+            rows, out, model=pretrained, valid=rows, keep_overlap=True, **settings
+        )
 
     return model
 

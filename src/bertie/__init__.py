@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from bertie.errors import (
     BadRowsError,
     BertieError,
+    DistillError,
     DivergedError,
     ExportError,
     InputError,
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BadRowsError",
     "BertieError",
+    "DistillError",
     "DivergedError",
     "EncoderConfig",
     "ExportError",

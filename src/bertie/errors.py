@@ -1,12 +1,17 @@
 """The errors that bertie raises for faults outside its own code."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+
+from bertie.spelling import spelt
 
 
 class BertieError(Exception):
     """Base of every error whose message is meant for the user."""
+
+    def __str__(self) -> str:
+        return spelt(super().__str__())
 
 
 class InputError(BertieError, ValueError):
@@ -23,6 +28,10 @@ class NoRowsError(InputError):
 
 class NoLabelsError(InputError):
     """A table has no column that could hold labels."""
+
+
+class NoTextError(InputError):
+    """A table has no column that could hold texts."""
 
 
 class TrainingError(BertieError, RuntimeError):
@@ -49,12 +58,21 @@ class ExportError(BertieError, RuntimeError):
         self.report = report
 
 
+class DistillError(TrainingError):
+    """No student came near enough to its teacher. `report` holds the run's summary."""
+
+    def __init__(self, message: str, report: dict[str, object]) -> None:
+        super().__init__(message)
+        self.report = report
+
+
 @dataclass(frozen=True, order=True)
 class Problem:
     """What is wrong with one row."""
 
     line: int
     message: str
+    content: str = field(default="", compare=False)  # of a row that could not be split into cells
 
 
 SKIP_REMEDY = "Correct them, or leave them out with --skip-bad-rows."

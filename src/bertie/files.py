@@ -1,22 +1,17 @@
-"""Reading JSON with clear errors, and writes that take effect only when whole."""
+"""Reading JSON with clear errors, and writing a file so that it appears only when whole."""
 
 import hashlib
 import json
 import os
 import secrets
 import shutil
-import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from bertie.errors import InputError, ModelError
-
-_LOCK_NAME = ".bertie.lock"
 
 
 def read_json(path: Path) -> Any:
@@ -60,7 +55,7 @@ def whole_file(path: Path) -> Iterator[Path]:
         partial.touch(0o600 if path.exists() else 0o666)
         yield partial
         flush_to_disk(partial)
-        _keep_permissions(path, partial)
+        keep_permissions(path, partial)
         partial.replace(path)
     except OSError as error:
         raise unwritable(path, error) from error
@@ -69,69 +64,9 @@ def whole_file(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-@contextmanager
-def locked(out: Path) -> Iterator[None]:
-    """Keeps other runs out of a folder. The system frees the lock of a process that dies."""
-    from filelock import FileLock, Timeout
-
-    made = [folder for folder in (out, *out.absolute().parents) if not folder.exists()]
-    lock = FileLock(out / _LOCK_NAME, blocking=False)
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. Give --out the name of a folder.")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(
-            f"Another run is writing to {out}. Wait, or choose another --out."
-        ) from None
-    except OSError as error:
-        raise unwritable(out, error) from error
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # Windows keeps an open file, and its lock removes it
-            (out / _LOCK_NAME).unlink()
-        lock.release()
-        with suppress(OSError):
-            for folder in made:
-                folder.rmdir()  # only if nothing was written
-
-
-def _keep_permissions(old: Path, new: Path) -> None:
+def keep_permissions(old: Path, new: Path) -> None:
     if old.is_file():
         shutil.copymode(old, new)
-
-
-@contextmanager
-def staged_folder(out: Path, replaces: Sequence[str] = ()) -> Iterator[Path]:
-    """Gives a scratch folder, whose files move into `out` only if the block finishes.
-
-    The files that `replaces` names are removed first. The first of them says that the folder is
-    whole, so it also arrives last, and a mix of old and new files never loads.
-    """
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        clear_leftovers(out)
-        with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as scratch:
-            yield Path(scratch)
-            files = [p.relative_to(scratch) for p in Path(scratch).rglob("*") if p.is_file()]
-            for path in files:
-                flush_to_disk(scratch / path)
-                _keep_permissions(out / path, scratch / path)
-            for name in replaces:
-                (out / name).unlink(missing_ok=True)
-            for path in sorted(files, key=lambda path: str(path) in replaces[:1]):
-                (out / path).parent.mkdir(exist_ok=True)
-                (scratch / path).replace(out / path)
-    except (OSError, SafetensorError) as error:
-        raise unwritable(out, error) from error
-
-
-def clear_leftovers(folder: Path) -> None:
-    """Removes the scratch folders of writes that were killed."""
-    for leftover in folder.glob(".partial-" + "?" * 8):
-        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def flush_to_disk(path: Path) -> None:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from bertie.spelling import spelt
+
 
 class _StandardError(logging.Handler):
     # Looks up sys.stderr at each message, because a live progress bar replaces it.
@@ -13,7 +15,13 @@ class _StandardError(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
+def _respell(record: logging.LogRecord) -> bool:
+    record.msg = spelt(str(record.msg))
+    return True
+
+
 logger = logging.getLogger("bertie")
+logger.addFilter(_respell)
 logger.addHandler(_StandardError())
 logger.propagate = False
 if logger.level == logging.NOTSET:

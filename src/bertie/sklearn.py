@@ -48,8 +48,8 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         inputs, y = _inputs(X), column_or_1d(y, warn=True)
         check_consistent_length(inputs, y)
         check_classification_targets(y)
-        self.classes_, numbers = np.unique(y, return_inverse=True)
-        names = [" ".join(str(label).split()) for label in self.classes_]
+        classes, numbers = np.unique(y, return_inverse=True)
+        names = [" ".join(str(label).split()) for label in classes]
         # bertie would merge labels that differ only in case, which scikit-learn keeps apart.
         if len(set(map(label_key, names)) - {""}) < len(names):
             names = [str(number) for number in range(len(names))]
@@ -59,11 +59,14 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             else {"text": text[0], "text_pair": text[1], "label": names[number]}
             for text, number in zip(inputs, numbers, strict=True)
         ]
-        settings = {"report": False, "baseline": False} | self.get_params() | (self.settings or {})
+        settings: dict[str, Any] = {"report": False, "baseline": False, "missing_label": "none"}
+        settings |= self.get_params() | (self.settings or {})
         del settings["settings"]
-        self._folder = tempfile.TemporaryDirectory(prefix="bertie-", ignore_cleanup_errors=True)
+        folder = tempfile.TemporaryDirectory(prefix="bertie-", ignore_cleanup_errors=True)
         with quiet():
-            self.model_ = finetune(rows, self._folder.name, task="classify", **settings)
+            model = finetune(rows, folder.name, task="classify", **settings)
+        # Only now, so that a fit which is refused leaves the last one as it was.
+        self.model_, self.classes_, self._folder = model, classes, folder
         self._names = [spelt_as_in(self.model_.labels, name) for name in names]
         return self
 
@@ -124,6 +127,12 @@ class Embedder(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any = None) -> Self:
         self.model_ = load(self.model)
         return self
+
+    def set_params(self, **params: Any) -> Self:
+        """It needs no `fit`, so another `model` takes effect at once."""
+        if "model" in params and hasattr(self, "model_"):
+            del self.model_
+        return super().set_params(**params)
 
     def transform(self, X: Any) -> Array:
         if self.pooling in ("none", "words"):

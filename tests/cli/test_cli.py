@@ -24,7 +24,7 @@ def test_from_a_file_to_predictions(cli, data, pretrained, tmp_path):
         "--model",
         pretrained,
         "--test",
-        data,
+        write_csv(tmp_path / "test.csv", topic_rows(30, seed=1)),
         "--max-steps",
         3,
         "--json",
@@ -34,7 +34,9 @@ def test_from_a_file_to_predictions(cli, data, pretrained, tmp_path):
     assert {"seconds", "tokens_per_second", "valid", "test"} <= summary.keys()
     assert "task classify, text 'text', label 'label'" in notes
     tested = {key: value for key, value in summary["test"].items() if "tfidf" not in key}
-    assert json.loads(cli("evaluate", out, data, "--json")[1]) == pytest.approx(tested, abs=1e-5)
+    assert json.loads(cli("evaluate", out, tmp_path / "test.csv", "--json")[1]) == pytest.approx(
+        tested, abs=1e-5
+    )
     assert f"{summary['test']['accuracy']:.4f}" in cli("evaluate", out, data)[1]
     assert len(json_lines(cli("predict", out, "--input", data)[1])) == 60
     assert json_lines(cli("predict", out, "a van", "a crash")[1])[1].keys() == {

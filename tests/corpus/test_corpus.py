@@ -13,7 +13,6 @@ import bertie
 from bertie.corpus import writing
 from bertie.corpus.shards import Corpus
 from bertie.folders.folder import load_tokenizer
-from bertie.formats import decoding
 
 DOCUMENTS = [
     ["We saw the van.", "The courier was from Oslo.", "My parcel is in Leeds."],
@@ -105,7 +104,6 @@ def test_holds_out_whole_documents_and_counts_words_without_them(pretrained, tmp
 
 def test_one_enormous_line_loses_nothing_in_flat_memory(write, pretrained, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_BATCH_CHARACTERS", 2**14)
-    monkeypatch.setattr(decoding, "_BLOCK", 2**14)
     peaks = []
     for words in (60_000, 240_000):
         source = write("line.txt", "parcel " * words)
@@ -133,8 +131,8 @@ def test_missing_empty_and_undecodable_text(write, prepare, tmp_path):
         prepare(f"{tmp_path}/*.nothing")
     with pytest.raises(bertie.InputError, match="no text"):
         prepare(write("empty.txt", "\n\n"))
-    with pytest.raises(bertie.InputError, match="line 2: this is not utf-8"):
-        prepare(write("bad.txt", "Café é é.\n".encode() + b"Oslo \xff.\n"))
+    with pytest.raises(bertie.InputError, match="line 301: this is not utf-8"):
+        prepare(write("bad.txt", "Café é é.\n".encode() * 300 + b"Oslo \xff.\n"))
 
 
 @pytest.mark.parametrize("cased", [False, True])
@@ -148,7 +146,7 @@ def test_vocab_covers_its_corpus_and_loads_in_transformers(cased, write, tmp_pat
     assert ours.unknown_id not in ids
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "v")
     assert theirs(PARAGRAPHS[0], add_special_tokens=False).input_ids == ids
-    with pytest.raises(bertie.InputError, match="--overwrite"):
+    with pytest.raises(bertie.InputError, match="overwrite"):
         bertie.vocab(tmp_path / "a.txt", tmp_path / "v")
 
 
@@ -161,8 +159,6 @@ def test_the_text_is_neither_written_over_nor_mixed_with_our_output(pretrained, 
     assert prepare(texts) == alone
     with pytest.raises(bertie.InputError, match="holds the text itself"):
         bertie.prepare(texts, texts, vocab=pretrained)
-    with pytest.raises(bertie.InputError, match="which it did not make"):
-        bertie.pretrain(texts, texts.parent, model=pretrained)
     (texts / "b.txt.gz").write_bytes(gzip.compress(BY_SENTENCE.encode() * 999)[:-20])
     with pytest.raises(bertie.InputError, match=r"b\.txt\.gz cannot be read"):
         prepare(texts)

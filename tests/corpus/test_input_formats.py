@@ -151,7 +151,7 @@ def test_a_recipes_batch_of_sentence_pairs_grows_to_the_same_tokens(corpus):
     [
         ({"sentence_loss": "nsp", "input_format": "full-sentences"}, "needs two segments"),
         ({"sentence_loss": "sop", "input_format": "document-sentences"}, "needs two segments"),
-        ({"objective": "left-to-right", "mask_rate": 0.4}, "masks nothing.*--mask-rate"),
+        ({"objective": "left-to-right", "mask_rate": 0.4}, "masks nothing.*mask_rate"),
         ({"recipe": "wettig", "short_share": 0.1}, "does not apply to packed"),
         ({"recipe": "cramming", "embedding_size": 16}, "need the masked-LM transform"),
         ({"recipe": "robert"}, "roberta"),

@@ -32,9 +32,8 @@ def test_multi_hot_rows_are_sets_of_labels_named_by_position(style):
 @pytest.mark.parametrize(
     ("labels", "kept", "said"),
     [
-        (["yes", "no", "maybe", "-", "-"], 3, "2 rows marked '-'"),
-        ([0, 1, 2, -1, -1], 3, "2 rows marked '-1'"),
-        ([-1, 0, 1, 1], 4, "-1 is read as a class"),
+        (["entailment", "neutral", "contradiction", "-", "-"], 3, "2 rows marked '-'"),
+        ([-1, 0, 1, 1], 4, "4 rows"),
         (["+", "-", "+"], 3, "3 rows"),
         ([-2, -1, 0, 1, 2], 5, "5 rows"),
     ],
@@ -45,8 +44,40 @@ def test_a_mark_for_no_label_is_no_class(labels, kept, said, capsys):
     assert len(read(labelled(*labels), missing_label="none")[1]) == len(labels)
 
 
+@pytest.mark.parametrize(
+    ("labels", "mark"), [([0, 1, 2, -1, -1], "-1"), (["a", "b", "c", "-", "-"], "-")]
+)
+def test_a_mark_that_may_be_a_class_is_asked_about(labels, mark):
+    with pytest.raises(bertie.InputError, match=f"missing_label='none'.*missing_label='{mark}'"):
+        read(labelled(*labels))
+    assert len(read(labelled(*labels), missing_label=mark)[1]) == 3
+    assert len(read(labelled(*labels), missing_label="none")[1]) == 5
+
+
+def test_the_layout_of_snli_needs_no_flag():
+    rows = [{"premise": "a van", "hypothesis": "a car", "label": n} for n in (0, 1, 2, -1)]
+    assert read(rows) == ("classify", ["0", "1", "2"])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        labelled("a,b", "a", "b", ""),
+        [{"text": "my van", "a": a, "b": b} for a, b in [(1, 1), (1, 0), (0, 1), ("", "")]],
+    ],
+)
+def test_an_empty_cell_among_sets_of_labels_is_asked_about(rows):
+    with pytest.raises(bertie.InputError, match=r"line 4.*'none-apply'.*'unlabelled'"):
+        read(rows)
+    sets = [("a", "b"), ("a",), ("b",)]
+    assert read(rows, empty_labels="none-apply") == ("multilabel", [*sets, ()])
+    assert read(rows, empty_labels="unlabelled") == ("multilabel", sets)
+
+
 def test_a_model_remembers_how_its_file_marked_no_label(pretrained, tmp_path):
-    model = bertie.finetune(labelled(0, 1, 2, -1), tmp_path, model=pretrained, max_steps=1)
+    model = bertie.finetune(
+        labelled(0, 1, 2, -1), tmp_path, model=pretrained, max_steps=1, missing_label="-1"
+    )
     assert model.evaluate(labelled(0, 1, -1))["examples"] == 2
 
 
@@ -74,7 +105,7 @@ def test_anchors_and_positives_are_never_classes(options):
     ],
 )
 def test_an_absurd_reading_stops_until_the_task_is_named(rows, task, message):
-    with pytest.raises(bertie.InputError, match=f"{message}.*add --task {task}"):
+    with pytest.raises(bertie.InputError, match=f"{message}.*add task='{task}'"):
         read(rows)
     assert read(rows, task=task)[0] == task
 
@@ -99,13 +130,25 @@ def test_an_accent_late_in_a_large_file_is_found(write):
     assert read_labelled(path, ReadSettings())[1].records[-1].text == "the café is shut"
 
 
-def test_a_point_groups_thousands_where_the_file_has_decimal_commas(write, capsys):
+def test_a_point_groups_thousands_where_the_file_has_decimal_commas(write):
     rows = "text;weight;label\na van;1,85;12.500\na car;1,4;3.200\na moped;0,09;950\n"
     assert read(write("a.csv", rows)) == ("regress", [12_500, 3200, 950])
     with pytest.raises(bertie.InputError, match=r"'12\.500' could have"):
         read(write("a.tsv", rows.replace(";", "\t")))
-    assert read(write("a.csv", "text;label\na van;12.500\na car;3.200\n"))[1] == [12.5, 3.2]
-    assert "read as a decimal mark" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "text;label\na van;1.200\na car;3.200\n",
+        "text,label\na van,1.200\na car,3.200\na bike,950\n",
+    ],
+)
+def test_a_point_that_may_group_thousands_is_asked_about(rows, write):
+    with pytest.raises(bertie.InputError, match="decimal_mark='point' or decimal_mark='comma'"):
+        read(write("a.csv", rows))
+    assert read(write("a.csv", rows), decimal_mark="point")[1][:2] == [1.2, 3.2]
+    assert read(write("a.csv", rows), decimal_mark="comma", task="regress")[1][:2] == [1200, 3200]
 
 
 def test_a_first_row_with_a_rare_label_is_no_header(write):

@@ -34,7 +34,7 @@ def test_scores_are_told_from_other_columns(source, kind):
 
 
 def test_numbers_that_may_be_scores_are_asked_about():
-    with pytest.raises(bertie.InputError, match=r"'overlap'.*--label"):
+    with pytest.raises(bertie.InputError, match=r"'overlap'.*label"):
         read_pairs(table("sentence1", "sentence2", "overlap"), SETTINGS, "train")
 
 
@@ -46,7 +46,7 @@ def test_positives_name_documents_by_any_kind_of_id(name):
     found = read_pairs(rows, SETTINGS, "test", corpus=documents)
     assert [list(query.relevant) for query in found.queries] == [[1], [0, 2]]
     assert found.documents[1] == "vans the van 1 is late"
-    with pytest.raises(bertie.InputError, match="with --corpus"):
+    with pytest.raises(bertie.InputError, match="with corpus"):
         read_pairs(rows, SETTINGS, "test")
     with pytest.raises(bertie.InputError, match="no document '901'"):
         read_pairs([rows[0] | {"negative": "901"}], SETTINGS, "test", corpus=documents)

@@ -44,7 +44,7 @@ def test_fine_tuning_keeps_a_sentence_models_pooling_and_length(
     folder, long = as_sentence_model(copy_of_pretrained), "my van was " * 20
     model = bertie.finetune(topic_rows(9), tmp_path / "out", model=folder, **settings)
     assert close(model.embed(long), bertie.embed(folder, long))
-    assert model.predict(long)["truncated"]
+    assert model.predict(long, long_text="cut")["truncated"]
 
 
 def test_tensors_that_are_not_used_are_named_once(copy_of_pretrained, capsys):
@@ -91,7 +91,7 @@ def test_a_loaded_model_has_its_summary_and_pickles(classifier):
 @pytest.mark.parametrize("dtype", [object, "string"])
 def test_a_missing_value_in_a_series_is_an_empty_row(dtype, classifier):
     found = classifier.predict(pd.Series(["my van", None, np.nan], dtype=dtype))
-    assert [row.get("empty") for row in found] == [None, True, True]
+    assert [row.get("empty") for row in found] == [False, True, True]
 
 
 def test_whole_number_labels_come_back_as_text(pretrained, tmp_path):

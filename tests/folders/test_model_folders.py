@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from support import VOCABULARY, edit_json, topic_rows
 
 import bertie
-from bertie.folders import folder as folder_module
+from bertie.folders import saving
 from bertie.folders.folder import ModelFolder
 
 TEXT = "my parcel was refused"
@@ -128,7 +128,7 @@ def test_a_pickle_of_anything_but_tensors_is_refused(copy_of_pretrained):
 @pytest.mark.parametrize("claimed", ["BertModel", "BertForSequenceClassification"])
 def test_no_class_is_predicted_without_a_trained_head(claimed, copy_of_pretrained):
     edit_json(copy_of_pretrained / "config.json", architectures=[claimed])
-    with pytest.raises(bertie.ModelError, match="bertie finetune YOUR_FILE --model"):
+    with pytest.raises(bertie.ModelError, match="bertie finetune YOUR_FILE model"):
         bertie.predict(copy_of_pretrained, TEXT)
 
 
@@ -184,7 +184,7 @@ def test_a_full_disk_leaves_the_old_model_whole(classifier, tmp_path, monkeypatc
         (path / "model.safetensors").write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(folder_module, "write_weights", full_disk)
+    monkeypatch.setattr(saving, "write_weights", full_disk)
     with pytest.raises(bertie.BertieError, match="No space left"):
         bertie.finetune(topic_rows(9), out, model=out, max_steps=1, overwrite=True)
     assert bertie.predict(out, TEXT) == classifier.predict(TEXT)

@@ -99,7 +99,7 @@ def test_what_labels_mean(labels, task, expected, capsys):
 
 @pytest.mark.parametrize("labels", [["4,27", "3"], [str(n * n) for n in range(50)]])
 def test_labels_with_two_readings_ask_for_the_task(labels):
-    with pytest.raises(bertie.InputError, match="--task regress or --task"):
+    with pytest.raises(bertie.InputError, match="task='regress' or task"):
         read(labelled(*labels))
 
 
@@ -123,7 +123,7 @@ def test_an_unclosed_quote_in_a_tsv_loses_no_row(closes_later, write):
 
 def test_bad_rows_are_reported_together_and_skipping_is_counted(write, capsys):
     path = write("a.csv", "text,label\none,a\nshort\nlong,b,c\n,a\ntwo,b\nthree,a\nfour,\n")
-    with pytest.raises(bertie.BadRowsError, match="--skip-bad-rows") as caught:
+    with pytest.raises(bertie.BadRowsError, match="skip_bad_rows") as caught:
         read(path)
     assert [problem.line for problem in caught.value.problems] == [3, 4, 5, 8]
     assert read(path, skip_bad_rows=True)[1] == [("one", "a"), ("two", "b"), ("three", "a")]
@@ -139,7 +139,7 @@ def test_bad_json_lines_are_reported_by_line(write):
 
 def test_columns_in_doubt_are_asked_for_and_can_be_named_numbered_or_joined(write):
     path = write("a.csv", "subject,details,label\nno parcel,it is late,a\nbad bill,too much,b\n")
-    with pytest.raises(bertie.InputError, match=r"'subject', 'details'.*--text"):
+    with pytest.raises(bertie.InputError, match=r"'subject', 'details'.*text"):
         read(path)
     assert read(path, text="details") == read(path, text=2) == read(path, text="2")
     assert read(path, text=["subject", "details"])[1][0] == ("no parcel\nit is late", "a")
@@ -148,8 +148,8 @@ def test_columns_in_doubt_are_asked_for_and_can_be_named_numbered_or_joined(writ
 
 
 def test_damaged_utf8_names_its_line(write):
-    path = write("a.csv", "text,label\nthé et café,a\n".encode() + b"cut \xc3,b\n")
-    with pytest.raises(bertie.InputError, match=r"line 3.*--encoding"):
+    path = write("a.csv", ("text,label\n" + "thé et café,a\n" * 300).encode() + b"cut \xc3,b\n")
+    with pytest.raises(bertie.InputError, match=r"line 302.*encoding"):
         read(path)
 
 
@@ -218,7 +218,7 @@ def test_workbooks(tmp_path):
     assert read(path) == ("classify", [*ROWS, ("404", "7")])
     book.copy_worksheet(sheet).title = "April"
     book.save(path)
-    with pytest.raises(bertie.InputError, match=r"'March', 'April'. Choose one with --sheet"):
+    with pytest.raises(bertie.InputError, match=r"'March', 'April'. Choose one with sheet"):
         read(path)
     assert read(path, sheet="april") == read(path, sheet=2)
 

@@ -13,7 +13,6 @@ from support import json_lines, topic_rows, write_csv
 
 import bertie
 from bertie.datasets import reading
-from bertie.formats import decoding
 from bertie.inference import predictor
 from bertie.tables import cells
 
@@ -84,7 +83,6 @@ def test_memory_does_not_grow_with_the_file(classifier, tmp_path, monkeypatch):
         (reading, "_PART_ROWS", 50),
         (cells, "SAMPLE_ROWS", 50),
         (predictor, "_CHUNK_CHARACTERS", 20_000),
-        (decoding, "_BLOCK", 2**14),
     ):
         monkeypatch.setattr(module, name, value)
     classifier.predict("loads the model")
@@ -115,7 +113,7 @@ def test_an_interrupted_job_leaves_the_earlier_file(
     monkeypatch.setattr(predictor, "_CHUNK_CHARACTERS", 100)
     monkeypatch.setattr(predictor, "decode_all", interrupting)
     with pytest.raises(KeyboardInterrupt):
-        classifier.predict(topic_rows(30), out=out)
+        classifier.predict(topic_rows(30), out=out, overwrite=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 

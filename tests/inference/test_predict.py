@@ -48,7 +48,7 @@ def test_eight_threads_get_the_serial_results(classifier):
 
 
 def test_cut_and_empty_texts_are_flagged(classifier, capsys):
-    results = classifier.predict(["van " * 600, " ", "van \ud83d"])
+    results = classifier.predict(["van " * 600, " ", "van \ud83d"], long_text="cut")
     assert [(r.get("truncated"), r.get("empty")) for r in results] == [
         (True, None),
         (None, True),
@@ -120,7 +120,7 @@ def test_a_sentence_model_with_other_modules(copy_of_pretrained):
     )
     modules.append({"path": "2_LSTM", "type": "sentence_transformers.models.LSTM"})
     (folder / "modules.json").write_text(json.dumps(modules))
-    with pytest.raises(bertie.ModelError, match=r"LSTM.*--pooling"):
+    with pytest.raises(bertie.ModelError, match=r"LSTM.*pooling"):
         bertie.embed(folder, "van")
 
 

@@ -130,7 +130,7 @@ def test_running_out_of_memory_halves_the_budget_and_changes_nothing(capsys):
 
 
 def test_one_example_that_does_not_fit_is_an_error_with_a_remedy():
-    with pytest.raises(bertie.TrainingError, match=r"one example.*--checkpoint-activations"):
+    with pytest.raises(bertie.TrainingError, match=r"one example.*checkpoint_activations"):
         trained(with_memory_for(small_network(), 10))
 
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import NO_DROPOUT, random_examples, small_network
+from families import FAMILIES, write_small_model
+from support import NO_DROPOUT, close, random_examples, small_network, topic_rows
 from task_data import ROWS
 
 import bertie
@@ -14,6 +15,7 @@ from bertie.nn.kernels.attention import flash_attention
 from bertie.nn.kernels.dispatch import trusted
 from bertie.nn.precision import checked_precision, pick_precision
 from bertie.tasks import TASKS
+from bertie.training.log import read_log
 from bertie.training.loop import Step, Stepper, accumulate
 from bertie.training.optimizer import Adam, check_fused
 from bertie.training.plan import Plan
@@ -120,7 +122,9 @@ def test_every_task_learns_on_the_device_and_scores_the_same_on_the_cpu(
 ):
     rows, metric = ROWS[task](64), TASKS[task]().metric
     settings = {"lr": 5e-3, "max_steps": 150, "batch_size": 16, "device": str(device)}
-    model = bertie.finetune(rows, tmp_path, model=pretrained, valid=rows, patience=0, **settings)
+    model = bertie.finetune(
+        rows, tmp_path, model=pretrained, valid=rows, keep_overlap=True, patience=0, **settings
+    )
     on_cpu = bertie.evaluate(tmp_path, rows, device="cpu")[metric]
     assert on_cpu == pytest.approx(model.summary["valid"][metric], abs=0.02)
     assert on_cpu > 0.85
@@ -136,3 +140,44 @@ def test_pre_training_learns_on_the_device(precision, device, corpus, tmp_path):
         corpus.folder, tmp_path, device=str(device), precision=precision, **settings
     )
     assert model.summary["valid"]["mlm_loss"] < 1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@on_each_device
+def test_every_family_learns_on_the_device(family, device, tmp_path, capsys):
+    write_small_model(family, "Model", tmp_path / "start")
+    settings = {"max_steps": 5, "lr": 1e-3, "device": str(device)}
+    model = bertie.finetune(topic_rows(12), tmp_path / "out", model=tmp_path / "start", **settings)
+    assert "failed its self-check" not in capsys.readouterr().err
+    on_cpu = bertie.predict(model.path, "my van", device="cpu")
+    assert close(model.predict("my van", runtime="torch")["scores"], on_cpu["scores"], 1e-2)
+
+
+@pytest.mark.parametrize(
+    "rows", [topic_rows(40), ROWS["regress"](40)], ids=["contrastive", "cosent"]
+)
+@on_each_device
+def test_embedding_models_learn_on_the_device(rows, device, embedder, tmp_path, capsys):
+    settings = {"max_steps": 20, "lr": 2e-3, "token_budget": 200, "device": str(device)}
+    bertie.finetune(rows, tmp_path, model=embedder, task="embed", **settings)
+    assert "failed its self-check" not in capsys.readouterr().err
+    losses = [line["loss"] for line in read_log(tmp_path) if "loss" in line]
+    assert losses[-1] < losses[0]
+
+
+@on_each_device
+def test_a_student_learns_on_the_device(device, classifier, tmp_path, capsys):
+    settings = {
+        "max_steps": 60,
+        "lr": 3e-3,
+        "variations": 0,
+        "max_loss": 0.2,
+        "device": str(device),
+    }
+    assert (
+        bertie.distill(classifier, topic_rows(150, 1), tmp_path, layers=1, **settings).summary[
+            "agreement"
+        ]
+        > 0.7
+    )
+    assert "failed its self-check" not in capsys.readouterr().err

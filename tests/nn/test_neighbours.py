@@ -22,7 +22,7 @@ def test_each_head_looks_at_its_own_neighbour(causal, offsets):
 
 
 def test_a_model_without_room_for_it_is_refused(corpus, tmp_path):
-    with pytest.raises(bertie.InputError, match="Use --init paper"):
+    with pytest.raises(bertie.InputError, match="Use init='paper'"):
         bertie.pretrain(corpus.folder, tmp_path, size="tiny", hidden_size=16, init="neighbours")
 
 

@@ -165,7 +165,13 @@ def test_a_variant_saves_reloads_fine_tunes_and_predicts(variant, corpus, tmp_pa
 
     rows = topic_rows(60)
     tuned = bertie.finetune(
-        rows, tmp_path / "fine", model=model.path, test=rows, lr=3e-3, max_steps=150
+        rows,
+        tmp_path / "fine",
+        model=model.path,
+        test=rows,
+        keep_overlap=True,
+        lr=3e-3,
+        max_steps=150,
     )
     assert (
         ModelFolder(tuned.path).config.variations == ModelFolder(model.path).config.variations != {}
@@ -194,7 +200,7 @@ def test_a_causal_model_learns_the_next_token_and_refuses_what_it_cannot_do(caus
     assert "mlm_loss" not in scores
     with pytest.raises(bertie.InputError, match="left-to-right"):
         causal.predict("the [MASK] was")
-    with pytest.raises(bertie.InputError, match="--pooling mean"):
+    with pytest.raises(bertie.InputError, match="pooling='mean'"):
         causal.embed("the van", pooling="cls")
     with pytest.raises(bertie.InputError, match="stays one"):
         bertie.pretrain("x.txt", tmp_path, model=causal.path, objective="masked")
@@ -210,7 +216,13 @@ def test_a_bilstm_goes_on_top_of_a_causal_model_for_any_task(corpus, task, tmp_p
     if task == "tag":  # so narrow an LSTM is slow to leave the commonest tag
         settings |= {"freeze": 2, "lr": 3e-2, "batch_size": 32}
     model = bertie.finetune(
-        rows, tmp_path / "fine", model=causal.path, valid=rows, patience=0, **settings
+        rows,
+        tmp_path / "fine",
+        model=causal.path,
+        valid=rows,
+        keep_overlap=True,
+        patience=0,
+        **settings,
     )
     metric = {"regress": "pearson", "tag": "f1", "qa": "f1"}.get(task, "accuracy")
     assert model.evaluate(rows)[metric] == pytest.approx(model.summary["valid"][metric], abs=1e-4)
@@ -229,5 +241,5 @@ def test_shared_layers_cannot_be_frozen_in_part(corpus, tmp_path):
     model = bertie.pretrain(
         corpus.folder, tmp_path / "pre", max_steps=1, shared_layers=True, **SMALL
     )
-    with pytest.raises(bertie.InputError, match="--freeze 0 or 2"):
+    with pytest.raises(bertie.InputError, match="freeze=0 or 2"):
         bertie.finetune(topic_rows(30), tmp_path / "fine", model=model.path, freeze=1)

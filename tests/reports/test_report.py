@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from huggingface_hub import ModelCard
 from support import topic_rows
@@ -28,11 +30,15 @@ def opened(browser, folder):
 @pytest.mark.parametrize("task", ROWS)
 def test_each_tasks_report_opens_and_shows_its_mistakes(task, browser, pretrained, tmp_path):
     rows = ROWS[task](40)
-    model = bertie.finetune(rows, tmp_path, model=pretrained, valid=rows, max_steps=2, lr=1e-6)
+    model = bertie.finetune(
+        rows, tmp_path, model=pretrained, valid=rows, keep_overlap=True, max_steps=2, lr=1e-6
+    )
     page = opened(browser, tmp_path)
     assert float(page.inner_text("#headline")) in [
         pytest.approx(value, abs=1e-3) for value in model.summary["valid"].values()
     ]
+    assert "Largest errors" in page.content() or "Most confident mistakes" in page.content()
+    page.goto(Path(f"{tmp_path}-mistakes.html").as_uri())
     assert page.locator("article").count() > 0
     assert (page.locator("article mark").count() > 0) == (task in ("tag", "qa"))
     card = (tmp_path / "README.md").read_text()
@@ -53,8 +59,18 @@ def test_the_pretraining_report_opens(browser, pretrained, corpus, tmp_path):
 @pytest.mark.browser
 def test_users_text_stays_text(browser, pretrained, tmp_path):
     rows = [{"text": f"{HOSTILE} {index}", "label": f"<b>{index % 2}</b>"} for index in range(12)]
-    bertie.finetune(rows, tmp_path, model=pretrained, valid=rows, max_steps=1, task="classify")
+    bertie.finetune(
+        rows,
+        tmp_path,
+        model=pretrained,
+        valid=rows,
+        keep_overlap=True,
+        max_steps=1,
+        task="classify",
+    )
     page = opened(browser, tmp_path)
+    assert page.title() != "ran"
+    page.goto(Path(f"{tmp_path}-mistakes.html").as_uri())
     assert page.title() != "ran"
     assert HOSTILE in page.inner_text("article")
     assert "<b>" not in (tmp_path / "README.md").read_text()

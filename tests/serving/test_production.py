@@ -12,10 +12,13 @@ from contextlib import contextmanager
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support import topic_rows
+from support import edit_json, topic_rows
 
 import bertie
 from bertie.folders.folder import ModelFolder
+from bertie.serving.service import Service
+from bertie.serving.watcher import Watcher
+from bertie.settings import ServeSettings
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 SHA = "x-bertie-model-sha"
@@ -114,3 +117,53 @@ def test_a_full_queue_is_alive_but_not_ready(classifier, monkeypatch):
         assert SHA not in client.get("/info").headers
         monkeypatch.setattr("bertie.serving.batcher.Batcher.is_full", True)
         assert [client.get(path).status_code for path in ("/live", "/ready")] == [200, 503]
+
+
+@pytest.mark.parametrize(
+    "fault", ["old scope", "no scope", "old tokeniser", "another task", "release 0.2.0, no scope"]
+)
+def test_a_half_copied_folder_is_not_served(fault, probe, trained, tmp_path):
+    folder, outcomes = shutil.copytree(probe.path, tmp_path / "model"), []
+    old = Service(ModelFolder(folder), ServeSettings(reload=True))
+    watcher = Watcher(old, outcomes.append)
+    new = bertie.finetune(
+        topic_rows(30, 1), tmp_path / "new", model=probe.path, method="probe"
+    ).path
+    half = shutil.copytree(new, tmp_path / "half")
+    if fault == "old scope":
+        shutil.copy(probe.path / "scope.safetensors", half)
+    elif fault == "old tokeniser":
+        (half / "tokenizer.json").write_text(
+            (new / "tokenizer.json").read_text().replace('"van"', '"car"')
+        )
+    elif fault == "another task":
+        half = trained("tag").path
+    else:
+        (half / "scope.safetensors").unlink()
+        (folder / "scope.safetensors").unlink()
+        if "release" in fault:
+            own = json.loads((half / "config.json").read_text())["bertie"]
+            edit_json(half / "config.json", bertie=own | {"files": {}})
+    try:
+        shutil.copytree(half, folder, dirs_exist_ok=True)
+        wait_until(lambda: outcomes)
+        assert (set(outcomes), watcher.service) == ({"failed"}, old)
+        shutil.copytree(new, folder, dirs_exist_ok=True)
+        wait_until(lambda: "loaded" in outcomes)
+    finally:
+        watcher.close()
+    assert watcher.service.digest == ModelFolder(new).digest
+
+
+def test_a_public_address_needs_a_key_or_a_flag(classifier, cli, monkeypatch):
+    def no_socket(address, **_):
+        raise OSError(f"it would listen on {address[0]}")
+
+    monkeypatch.setattr("socket.create_server", no_socket)
+    monkeypatch.delenv("BERTIE_API_KEY", raising=False)
+    words = ["serve", classifier.path, "--host", "0.0.0.0"]
+    code, _, said = cli(*words)
+    assert code == 2
+    assert "--api-key or BERTIE_API_KEY, or allow that with --no-api-key" in said
+    for flags in (["--no-api-key"], ["--api-key", "secret"]):
+        assert "would listen on 0.0.0.0" in cli(*words, *flags)[2]

@@ -90,10 +90,10 @@ def test_a_classifier_follows_the_shapes_of_text_embeddings_inference(classifier
         [entry["score"] for entry in post(client, "/predict", inputs="van", raw_scores=True)]
     )
     assert close(raw / raw.sum(), [entry["score"] for entry in expected[0]])
-    assert (
-        client.post("/predict", json={"inputs": [["van"], [LONG]]}).headers["x-bertie-truncated"]
-        == "1"
-    )
+    both = {"inputs": [["van"], [LONG]]}
+    assert "x-bertie-truncated" not in client.post("/predict", json=both).headers
+    cutting = serve(classifier.path, long_text="cut")
+    assert cutting.post("/predict", json=both).headers["x-bertie-truncated"] == "1"
     assert client.get("/info").json()["model_type"]["classifier"]["id2label"]["0"] == "billing"
     assert client.get("/health").status_code == 200
     assert 'bertie_requests_total{route="/predict",status="200"} 4.0' in client.get("/metrics").text
@@ -185,7 +185,7 @@ def test_a_faulty_request_gets_its_status_in_one_shape(route, content, status, l
 @pytest.fixture(scope="module")
 def limited(classifier):
     with running(
-        classifier.path, max_inputs=3, max_body_bytes=4000, max_request_tokens=900
+        classifier.path, max_inputs=3, max_body_bytes=4000, max_request_tokens=900, long_text="cut"
     ) as client:
         yield client
 
@@ -196,7 +196,7 @@ def test_the_key_guards_everything_but_the_page_and_the_probes(classifier, serve
         for route in ("/", "/predict", "/tokenize"):
             assert client.post(route, json={"inputs": "a"}, headers=headers).status_code == 401
     statuses = [client.get(route).status_code for route in ("/", "/health", "/metrics", "/info")]
-    assert statuses == [200, 200, 200, 401]
+    assert statuses == [200, 200, 401, 401]
 
 
 @pytest.fixture
@@ -253,7 +253,7 @@ def test_a_failure_spares_other_requests_and_keeps_the_text_out_of_the_log(
 def test_a_port_in_use_is_reported(classifier):
     with (
         socket.create_server(("127.0.0.1", 0)) as taken,
-        pytest.raises(bertie.InputError, match="--port"),
+        pytest.raises(bertie.InputError, match="port"),
     ):
         bertie.serve(classifier, port=taken.getsockname()[1])
 
@@ -306,7 +306,7 @@ def test_a_probe_is_served_with_its_scope_and_its_evidence(probe, serve):
 
 
 def test_a_short_request_takes_its_turn_within_a_large_one(classifier, serve, held):
-    client = serve(classifier.path, token_budget=1024)
+    client = serve(classifier.path, token_budget=1024, long_text="cut")
     with ThreadPoolExecutor(2) as pool:
         large = pool.submit(post, client, "/predict", inputs=[[LONG]] * 40)
         wait_until(lambda: held.rounds)
@@ -316,7 +316,7 @@ def test_a_short_request_takes_its_turn_within_a_large_one(classifier, serve, he
     assert held.rounds[:2] == [2, 2]  # the second holds the short text and one long one
     assert sum(held.rounds) == 41
     assert close(short.result(), as_list(classifier.predict("my van")))
-    assert close(large.result(), [as_list(classifier.predict(LONG))] * 40)
+    assert close(large.result(), [as_list(classifier.predict(LONG, long_text="cut"))] * 40)
 
 
 @pytest.mark.parametrize(

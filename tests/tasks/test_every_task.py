@@ -102,6 +102,12 @@ def test_scoring_written_predictions_equals_evaluating(name, suffix, trained, cl
 def test_training_further_keeps_the_head(name, trained, tmp_path):
     rows = ROWS[name](64)
     again = bertie.finetune(
-        rows, tmp_path, model=trained(name).path, max_steps=1, lr=1e-9, valid=rows
+        rows,
+        tmp_path,
+        model=trained(name).path,
+        max_steps=1,
+        lr=1e-9,
+        valid=rows,
+        keep_overlap=True,
     )
     assert again.summary["valid"] == pytest.approx(trained(name).summary["valid"], abs=1e-3)

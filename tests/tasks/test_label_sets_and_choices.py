@@ -15,7 +15,7 @@ from bertie.tasks.multilabel import Multilabel
 
 
 def read(source, expected):
-    kind, dataset = read_labelled(source, ReadSettings())
+    kind, dataset = read_labelled(source, ReadSettings(empty_labels="none-apply"))
     assert kind is expected
     return dataset.records
 

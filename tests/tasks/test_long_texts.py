@@ -67,7 +67,7 @@ def test_windows_fit_and_flag_exactly_when_they_lose_a_token(
     [
         ({"max_length": 1024}, "512 positions"),
         ({"long_text": "windows", "max_length": 64, "stride": 63}, "would skip tokens"),
-        ({"stride": 8}, "Add --long-text windows"),
+        ({"stride": 8, "long_text": "cut"}, "Add long_text='windows'"),
     ],
 )
 def test_impossible_lengths_are_refused(settings, message, classifier):

@@ -186,5 +186,5 @@ def test_ways_to_ask(trained, cli):
     assert model.predict(("where", context)) == model.predict("where", context=context) == expected
     (printed,) = json_lines(cli("predict", model.path, "where", "--context", context)[1])
     assert printed == expected
-    with pytest.raises(bertie.InputError, match="--context"):
+    with pytest.raises(bertie.InputError, match="context"):
         model.predict("where")

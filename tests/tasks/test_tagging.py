@@ -90,7 +90,7 @@ def test_plain_tags_label_each_word(write):
     ("row", "message"),
     [
         ({"text": "to Oslo", "entities": [[3, 9, "LOC"]]}, "runs beyond"),
-        ({"text": "to Oslo", "entities": [[0, 7, "A"], [3, 7, "B"]]}, "overlap"),
+        ({"text": "to Oslo", "entities": [[0, 5, "A"], [3, 7, "B"]]}, "overlap"),
         (
             {"text": "to Oslo", "entities": [{"start": 2, "end": 6, "label": "A", "text": "Oslo"}]},
             "not 'Oslo'",
@@ -285,7 +285,9 @@ def test_a_bilstm_learns_on_frozen_layers(layers, combine, pretrained, tmp_path)
         "lr": 3e-2,
         "max_steps": 120,
     }
-    model = bertie.finetune(rows, tmp_path, model=pretrained, valid=rows, **settings)
+    model = bertie.finetune(
+        rows, tmp_path, model=pretrained, valid=rows, keep_overlap=True, **settings
+    )
     assert model.evaluate(rows)["f1"] == model.summary["valid"]["f1"] > 0.9
     assert model.predict([row["text"] for row in rows[:2]])[1]["entities"][0] == pytest.approx(
         model.predict(rows[1]["text"])["entities"][0], abs=1e-5

@@ -100,3 +100,19 @@ def test_the_command_reports_once(pretrained, corpus, tmp_path):
     done = torchrun("--standalone", "-m", "bertie", "pretrain", corpus.folder, *flags)
     assert json.loads(done.stdout)["steps"] == 2
     assert done.stderr.count("Saved the model") == 1
+
+
+ENDING = """
+import glob, sys, bertie
+bertie.pretrain(sys.argv[1], sys.argv[2], model=sys.argv[3], max_steps=1, batch_size=2, report=False)
+threads = [open(path).read() for path in glob.glob("/proc/self/task/*/comm")]
+assert threads and not any("gloo" in name for name in threads), threads
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="lists its threads in /proc")
+def test_no_thread_outlives_the_group(corpus, pretrained, tmp_path):
+    """One that does aborts the process now and then, as Python shuts down."""
+    (script := tmp_path / "ending.py").write_text(ENDING)
+    said = torchrun("--standalone", script, corpus.folder, tmp_path / "out", pretrained).stderr
+    assert said.count("Saved the model") == 1

@@ -79,7 +79,7 @@ def test_a_stopped_run_is_neither_lost_nor_resumed_as_another(run, interrupt_aft
     interrupt_after(4)
     with pytest.raises(KeyboardInterrupt):
         run("out")
-    with pytest.raises(bertie.InputError, match="--resume"):
+    with pytest.raises(bertie.InputError, match="resume"):
         run("out")
     with pytest.raises(bertie.InputError, match="changed since: 'lr'"):
         run("out", resume=True, lr=2e-3)
@@ -163,8 +163,8 @@ def test_an_ended_run_never_answers_for_another_test_file_or_model(
     pretrained, classifier, tmp_path
 ):
     settings = {"model": pretrained, "max_steps": 1, "resume": True}
-    bertie.finetune(topic_rows(9), tmp_path, test=topic_rows(3), **settings)
+    bertie.finetune(topic_rows(9), tmp_path, test=topic_rows(3, 1), **settings)
     with pytest.raises(bertie.InputError, match="changed since: 'test'"):
-        bertie.finetune(topic_rows(9), tmp_path, test=topic_rows(6), **settings)
+        bertie.finetune(topic_rows(9), tmp_path, test=topic_rows(6, 1), **settings)
     bertie.export(classifier, tmp_path, overwrite=True)
     assert not {"run.json", "report.html", "README.md"} & {path.name for path in tmp_path.iterdir()}

@@ -156,7 +156,7 @@ def test_keeps_the_best_weights_and_stops_when_validation_stalls():
 def test_a_loss_that_is_not_finite_stops_with_its_cause():
     network = small_network()
     network.encoder.pooler.bias.data[0] = torch.nan
-    with pytest.raises(bertie.TrainingError, match=r"diverged at step 1.*--lr"):
+    with pytest.raises(bertie.TrainingError, match=r"diverged at step 1.*lr"):
         run(network)
 
 

@@ -78,8 +78,8 @@ def test_unsure_rows_are_flagged_and_the_rest_are_precise(finetune, capsys):
     assert 0.3 < scores["coverage"] < 0.8
     assert f"{model.summary['valid']['coverage']:.0%} of the validation" in capsys.readouterr().err
     flags = [p.get("review") for p in model.predict(["the my we to", "my parcel was today", ""])]
-    assert flags == [True, None, True]
-    assert "review" not in model.predict("the my we to", review_below=0)
+    assert flags == [True, False, True]
+    assert not model.predict("the my we to", review_below=0)["review"]
 
 
 def test_a_precision_out_of_reach_or_without_validation_is_reported(finetune):
@@ -143,7 +143,7 @@ def test_check_finds_each_kind_of_fault(cli, write, pretrained):
     assert found["labels"] == {"billing": 9, "delivery": 2, "bug": 2, "biling": 1}
     assert [problem["line"] for problem in found["problems"]] == [14, 17]
     assert (found["duplicates"], found["conflicts"], found["tokens"]["max"]) == (1, 1, 602)
-    assert found["truncated_share"] == pytest.approx(1 / 14)
+    assert found["truncated_share"] == 0  # a long text is read in windows
     assert "'biling' (1 time, first on line 15) looks like 'billing'" in err
     code, out, _ = cli("check", data, "--model", pretrained, "--skip-bad-rows")
     assert (code, "cut at 512 tokens" in out) == (0, True)
@@ -154,9 +154,9 @@ def test_a_vocabulary_that_does_not_fit_points_to_the_multilingual_model(
 ):
     rows = [{"text": f"где моя посылка {index}", "label": "ab"[index % 2]} for index in range(9)]
     assert bertie.check(rows, model=pretrained)["unknown_rate"] == 0.75
-    assert "--model multilingual" in capsys.readouterr().err
+    assert "model='multilingual" in capsys.readouterr().err
     finetune(rows, max_steps=1)
-    assert "--model multilingual" in capsys.readouterr().err
+    assert "model='multilingual" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("task", ROWS)

@@ -19,7 +19,7 @@ from bertie.training.state import Checkpoints
 from bertie.workflows.distill import workflow
 from bertie.workflows.distill.teacher import Teacher
 
-QUICKLY = {"max_steps": 150, "lr": 5e-3, "batch_size": 16, "variations": 0}
+QUICKLY = {"max_loss": 1, "max_steps": 150, "lr": 5e-3, "batch_size": 16, "variations": 0}
 
 
 @pytest.fixture(scope="module")
@@ -92,13 +92,27 @@ def test_the_ladder_stops_at_the_first_student_that_is_good_enough(
     (useless / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n")
     rungs = [useless, pretrained, roberta]
     monkeypatch.setattr(workflow, "ladder", lambda *_: list(map(ModelFolder, rungs)))
-    student = bertie.distill(trained("classify"), topic_rows(150), tmp_path / "out", **QUICKLY)
+    settings = QUICKLY | {"max_loss": 0.01}
+    student = bertie.distill(trained("classify"), topic_rows(150), tmp_path / "out", **settings)
     assert [own["model"] for own in student.summary["students"]] == [
         "the teacher",
         "useless",
         pretrained.name,
     ]
     assert student.summary["warnings"] == []
+
+
+def test_a_student_that_loses_too_much_replaces_nothing(classifier, cli, tmp_path):
+    out, data = shutil.copytree(classifier.path, tmp_path / "out"), tmp_path / "rows.csv"
+    write_csv(data, topic_rows(90, seed=3))
+    words = ["distill", classifier.path, data, "--out", out, "--layers", 1, "--overwrite", "--json"]
+    code, printed, said = cli(*words, "--max-steps", 20, "--lr", 1)
+    assert code == 1
+    assert "--max-loss is 0.01" in said
+    assert json.loads(printed)["students"][1]["score"] < 0.9
+    assert bertie.predict(out, "my van") == classifier.predict("my van")
+    assert f"lies in {out / 'checkpoint/model'}" in said
+    assert bertie.load(out / "checkpoint/model").labels == classifier.labels
 
 
 def test_without_a_named_student_one_is_made(trained, tmp_path):
@@ -159,11 +173,11 @@ def test_rows_that_judge_a_student_are_not_learnt(classifier, capsys, write, tmp
     texts = pandas.Series([row["text"] for row in rows] + ["amazon.com", None])
     bertie.distill(classifier, texts, tmp_path / "a", valid=rows[:20], test=rows[20:25], **settings)
     said = capsys.readouterr().err
-    assert "20 rows that --valid has too" in said
-    assert "5 rows that --test has too" in said
+    assert "20 rows that valid= has too" in said
+    assert "5 rows that test= has too" in said
     partly = [*rows, {"text": "my van", "label": None}]
     assert bertie.distill(classifier, partly, tmp_path / "b", **settings).summary["valid"]
-    with pytest.raises(bertie.InputError, match="--valid file has no text"):
+    with pytest.raises(bertie.InputError, match="valid file has no text"):
         bertie.distill(
             classifier, rows, tmp_path / "c", valid=write("blank.txt", "\n \n"), **settings
         )

@@ -100,7 +100,9 @@ def test_training_that_does_not_help_leaves_the_model_as_it_was(embedder, tmp_pa
     wrong = [
         row | {"positive": other["positive"]} for row, other in zip(rows, rows[::-1], strict=True)
     ]
-    kept = bertie.finetune(wrong, tmp_path / "b", model=good.path, valid=rows, **QUICKLY)
+    kept = bertie.finetune(
+        wrong, tmp_path / "b", model=good.path, valid=rows, keep_overlap=True, **QUICKLY
+    )
     assert kept.summary["method"] == "none"
     assert close(kept.embed(TEXTS), good.embed(TEXTS), 1e-6)
 
@@ -121,7 +123,7 @@ def test_prompts_dense_modules_and_short_vectors_survive_training(dense, tmp_pat
         theirs = SentenceTransformer(str(folder))
         assert close(bertie.embed(ours, texts), theirs.encode(texts))
         scores = theirs.encode_query(["oslo"]) @ theirs.encode_document(texts).T
-        hits = bertie.search(ours, "oslo", corpus=texts, top_k=3)["hits"]
+        hits = bertie.search(ours, "oslo", corpus=texts, top_k=3, long_text="cut")["hits"]
         assert close([hit["score"] for hit in hits], np.sort(scores[0])[::-1][:3])
 
 
@@ -236,11 +238,11 @@ def test_the_metrics_are_trec_evals(ranking, grades):
 @pytest.mark.parametrize(
     ("rows", "settings", "message"),
     [
-        (pair_rows(20), {"freeze": 1}, "--freeze does not apply to embed"),
+        (pair_rows(20), {"freeze": 1}, "freeze= does not apply to embed"),
         (pair_rows(20), {"matryoshka": [64]}, "widths from 1 to"),
         (topic_rows(20), {"matryoshka": [8]}, "is for embed"),
         (
-            [{"premise": "a", "hypothesis": "b", "label": "yes"}] * 9,
+            [{"premise": "a", "hypothesis": "b", "label": "neutral"}] * 9,
             {"task": "embed"},
             "with words",
         ),

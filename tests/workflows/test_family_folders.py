@@ -64,7 +64,9 @@ def test_a_classifier_round_trips_and_exports(family, method, start, tmp_path):
 def test_a_probe_is_saved_as_it_was_fitted_and_trains_on(family, tmp_path):
     folder = as_sentence_model(write_small_model(family, "Model", tmp_path / "start"))
     rows = topic_rows(60)
-    probe = bertie.finetune(rows, tmp_path / "a", model=folder, method="probe", test=rows)
+    probe = bertie.finetune(
+        rows, tmp_path / "a", model=folder, method="probe", test=rows, keep_overlap=True
+    )
     fitted, saved = probe.summary["test"], probe.evaluate(rows)
     assert saved["calibration_error"] == pytest.approx(fitted["calibration_error"], abs=1e-4)
     assert close(probe.embed(TEXTS), bertie.embed(folder, TEXTS))
@@ -125,7 +127,9 @@ def test_continued_pretraining_fills_masks_as_transformers_does(
 def test_spans_have_no_stray_space(family, task, key, start, tmp_path):
     rows = ROWS[task](64)
     settings = {"lr": 5e-3, "max_steps": 120, "batch_size": 16, "patience": 0, "dropout": 0}
-    model = bertie.finetune(rows, tmp_path, model=start[family], valid=rows, **settings)
+    model = bertie.finetune(
+        rows, tmp_path, model=start[family], valid=rows, keep_overlap=True, **settings
+    )
     assert model.summary["valid"]["f1"] > 0.9
     text = "we saw  oslo today"
     found = model.predict(text)[key][0] if task == "tag" else model.predict("where", context=text)
@@ -212,5 +216,5 @@ def test_of_several_models_the_best_goes_on(start, embedder, cli, tmp_path):
     summary = json.loads(out)
     assert (code, summary["model"], len(summary["models"])) == (0, str(embedder), 3)
     assert summary["valid"]["accuracy"] == max(model["score"] for model in summary["models"])
-    with pytest.raises(bertie.InputError, match="Give one --model"):
+    with pytest.raises(bertie.InputError, match="Give one model"):
         bertie.finetune(ROWS["tag"](60), tmp_path / "tag", model=[embedder, start["roberta"]])

@@ -64,7 +64,10 @@ def test_a_model_that_has_not_learnt_says_so(finetune, capsys):
 
 
 def test_the_test_file_steers_nothing(finetune):
-    plain, tested = finetune(topic_rows(60), "a"), finetune(topic_rows(60), "b", test=topic_rows(9))
+    plain, tested = (
+        finetune(topic_rows(60), "a"),
+        finetune(topic_rows(60), "b", test=topic_rows(9, 1)),
+    )
     assert (plain.path / "model.safetensors").read_bytes() == (
         tested.path / "model.safetensors"
     ).read_bytes()
@@ -82,7 +85,7 @@ def test_paper_recipe_trains_on_all_rows_and_keeps_the_last_step(finetune):
 
 def test_a_model_is_never_overwritten_unasked(finetune, tmp_path):
     before = finetune(topic_rows(9)).predict("van")
-    with pytest.raises(bertie.InputError, match="--overwrite"):
+    with pytest.raises(bertie.InputError, match="overwrite"):
         finetune(topic_rows(9), seed=1)
     assert bertie.predict(tmp_path / "out", "van") == before
     (tmp_path / "out" / "notes.txt").write_text("mine")
@@ -129,11 +132,11 @@ def test_freezing_leaves_the_lower_layers_unchanged(finetune, pretrained):
 def test_rare_classes_are_named_and_stay_in_training(finetune, capsys):
     labels = ["normal"] * 97 + ["fraud"] * 2 + ["legal"]
     rows = [{"text": f"claim {n}", "label": label} for n, label in enumerate(labels)]
-    scores = finetune(rows, test=rows).summary["test"]
+    scores = finetune(rows, test=rows, keep_overlap=True).summary["test"]
     assert {"macro_f1", "recall/fraud", "recall/legal"} <= scores.keys()
     errors = capsys.readouterr().err
     assert "'legal (1)', 'fraud (2)'" in errors
-    assert "100 rows also in the training data" in errors
+    assert "also served in training" in errors
 
 
 def test_a_text_with_two_labels_is_reported(finetune, capsys):

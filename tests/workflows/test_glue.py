@@ -75,7 +75,7 @@ def test_the_rate_with_the_best_mean_over_seeds_is_kept(data, pretrained, tmp_pa
     assert [path.parent for path in tmp_path.glob("out/*/*/model.safetensors")] == [
         tmp_path / "out" / summary["model"]
     ]
-    with pytest.raises(bertie.InputError, match="--overwrite"):
+    with pytest.raises(bertie.InputError, match="overwrite"):
         bertie.glue(data, tmp_path / "out", **settings)
 
 

@@ -125,7 +125,7 @@ def test_without_a_sentence_loss_the_pooler_is_unchanged(pretrained, corpus, tmp
 @pytest.mark.parametrize("documents", [prose_documents(1, 50), prose_documents(50, 1)])
 def test_a_corpus_without_next_sentences_is_refused(documents, pretrained, tmp_path):
     source = write_corpus_file(tmp_path / "a.txt", documents)
-    with pytest.raises(bertie.InputError, match="--sentence-loss none"):
+    with pytest.raises(bertie.InputError, match="sentence_loss='none'"):
         bertie.pretrain(source, tmp_path / "o", model=pretrained)
     bertie.pretrain(
         source, tmp_path / "o", model=pretrained, sentence_loss="none", max_steps=1, **QUICK

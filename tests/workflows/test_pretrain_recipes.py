@@ -92,7 +92,7 @@ def test_a_recipes_loss_and_format_yield_to_the_users(settings, expected):
 
 def test_a_published_batch_on_a_small_budget_is_warned_of(corpus, capsys):
     planned(corpus, recipe="wettig", max_tokens=10**6)
-    assert "only about 2 steps. Give a lower --batch-size" in capsys.readouterr().err
+    assert "only about 2 steps. Give a lower batch_size=" in capsys.readouterr().err
 
 
 def test_a_trained_model_keeps_its_architecture(pretrained):

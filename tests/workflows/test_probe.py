@@ -62,9 +62,9 @@ def test_a_probe_is_judged_on_every_row_and_takes_no_step(probe):
 @pytest.mark.parametrize("task", ["classify", "multilabel", "regress"])
 def test_a_probes_folder_is_plain_bert(task, finetune, tmp_path):
     rows = ROWS[task](60)
-    model = finetune(rows, method="probe", test=rows)
+    model = finetune(rows, method="probe", test=rows, keep_overlap=True)
     tested = {key: value for key, value in model.summary["test"].items() if "tfidf" not in key}
-    assert model.evaluate(rows) == pytest.approx(tested, abs=1e-4)
+    assert model.evaluate(rows) | {"optimistic": True} == pytest.approx(tested, abs=1e-4)
     inputs = [("help", text) for text in TEXTS] if task == "regress" else TEXTS
     ours = model.predict(inputs)
     assert close(model.predict(inputs, runtime="torch"), ours)
@@ -239,7 +239,7 @@ def test_which_label_names_are_words(label, words):
 def test_none_of_these(probe, finetune, cli, write, tmp_path):
     rows = topic_rows(200, seed=1)
     inside, outside = probe.predict(rows), probe.predict(STRANGERS)
-    assert 0.85 < np.mean(["out_of_scope" not in row for row in inside]) < 1
+    assert 0.85 < np.mean([not row["out_of_scope"] for row in inside]) < 1
     scores = [row["in_scope"] for row in (*inside, *outside)]
     assert 0 <= min(scores) < max(scores) <= 1
     files = write_csv(tmp_path / "a.csv", rows), write("other.txt", "\n".join(STRANGERS))
@@ -249,10 +249,10 @@ def test_none_of_these(probe, finetune, cli, write, tmp_path):
     expected = roc_auc_score([1] * len(inside) + [0] * len(outside), scores)
     assert metrics["out_of_scope_auroc"] == pytest.approx(expected, abs=1e-3)
     assert expected > 0.95
-    assert metrics["out_of_scope_recall"] == np.mean(["out_of_scope" in row for row in outside]) > 0
+    assert metrics["out_of_scope_recall"] == np.mean([row["out_of_scope"] for row in outside]) > 0
 
     tuned = finetune(topic_rows(90), method="probe", out_of_scope=STRANGERS)
-    assert all("out_of_scope" in row for row in tuned.predict(STRANGERS))
+    assert all(row["out_of_scope"] for row in tuned.predict(STRANGERS))
     assert tuned.summary["valid"]["in_scope_recall"] > 0.8
 
 
@@ -282,5 +282,5 @@ def test_the_evidence_is_the_word_that_tells_the_label(probe, trained):
         True,
         pytest.approx(drop, abs=1e-4),
     )
-    with pytest.raises(bertie.InputError, match="--explain does not apply to tag"):
+    with pytest.raises(bertie.InputError, match="explain= does not apply to tag"):
         trained("tag").predict("oslo", explain=True)

@@ -72,7 +72,7 @@ def test_with_no_label_at_all_the_rows_are_varied(embedder):
 def test_a_sheet_that_may_hold_corrections_is_not_replaced(embedder, tmp_path):
     sheet = tmp_path / "sheet.csv"
     sheet.write_text("my corrections")
-    with pytest.raises(bertie.InputError, match="--overwrite"):
+    with pytest.raises(bertie.InputError, match="overwrite"):
         bertie.review(topic_rows(30), model=embedder, out=sheet)
     assert sheet.read_text() == "my corrections"
     bertie.review(topic_rows(30), model=embedder, out=sheet, overwrite=True)

@@ -15,7 +15,8 @@ from bertie.settings import ReadSettings
 
 PROGRAM = """
 import os, pathlib, sys
-from bertie.files import locked, whole_file
+from bertie.files import whole_file
+from bertie.staging import locked
 path = pathlib.Path(sys.argv[1])
 """
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX files")
@@ -32,7 +33,7 @@ def finetune(pretrained, tmp_path):
 def test_a_users_file_with_one_of_our_names_is_kept(name, finetune, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / name).write_text("mine")
-    with pytest.raises(bertie.InputError, match=f"{name}.*--overwrite"):
+    with pytest.raises(bertie.InputError, match=f"{name}.*overwrite"):
         finetune()
     assert [(path.name, path.read_text()) for path in (tmp_path / "out").iterdir()] == [
         (name, "mine")
@@ -61,7 +62,7 @@ def test_a_replaced_file_keeps_its_permissions(classifier, finetune, write):
     out, weights = write("out.csv", "old"), finetune().path / "model.safetensors"
     for path in (out, weights):
         path.chmod(0o600)
-    classifier.predict(["my van"], out=out)
+    classifier.predict(["my van"], out=out, overwrite=True)
     finetune(overwrite=True)
     assert [stat.S_IMODE(path.stat().st_mode) for path in (out, weights)] == [0o600, 0o600]
 
@@ -119,7 +120,7 @@ def test_a_label_stays_text_in_the_model_card(finetune):
     page = (
         MarkdownIt("commonmark")
         .enable("table")
-        .render((finetune(rows, test=rows).path / "README.md").read_text())
+        .render((finetune(rows, test=rows, keep_overlap=True).path / "README.md").read_text())
     )
     assert not any(tag in page for tag in ("<a ", "<img", "<em>", "<code>e"))
     assert "[a](http://example.org) ![b](c) *d* `e` &lt;img src=x&gt;" in page

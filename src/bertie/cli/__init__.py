@@ -4,13 +4,20 @@ import errno
 import os
 import sys
 
-from bertie.cli.commands import app
+from bertie.cli.commands import WORDS_OF_COMMANDS, app
 from bertie.cli.process import prepare_process
 from bertie.errors import BertieError, InputError
+from bertie.spelling import for_command
 
 
 def main(arguments: list[str] | None = None) -> None:
     prepare_process()
+    verb = next(iter(sys.argv[1:] if arguments is None else arguments), "")
+    with for_command(*WORDS_OF_COMMANDS.get(verb, ((), ()))):
+        _run(arguments)
+
+
+def _run(arguments: list[str] | None) -> None:
     try:
         try:
             app(arguments, prog_name="bertie")

@@ -12,8 +12,8 @@ from typer.core import TyperCommand, TyperGroup
 
 import bertie
 from bertie.cli import printing
-from bertie.cli.flags import NO_VALUE, add_flags
-from bertie.errors import SKIP_REMEDY, BadRowsError, ExportError, InputError, Problem
+from bertie.cli.flags import NO_VALUE, add_flags, flags_of
+from bertie.errors import SKIP_REMEDY, BadRowsError, DistillError, ExportError, InputError, Problem
 from bertie.settings import (
     MODEL_HELP,
     CheckSettings,
@@ -40,7 +40,7 @@ from bertie.settings import (
 
 _LABELLED, _RAW, _USING = "From a labelled file", "From raw text", "Using a model"
 _MOVING, _WHY = "Moving a model", "Asking why"
-_LABEL_FLAGS = ("label", "missing_label", "answers")
+_LABEL_FLAGS = ("label", "missing_label", "empty_labels", "decimal_mark", "offsets", "answers")
 _UNLABELLED = ("task", *_LABEL_FLAGS)
 _NO_COLUMNS = (*_UNLABELLED, "text_pair", "long_text", "stride")
 
@@ -96,6 +96,10 @@ app = typer.Typer(
 )
 
 
+# Each command's flags, and the settings that its --config takes.
+WORDS_OF_COMMANDS: dict[str, tuple[set[str], set[str]]] = {}
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"bertie {bertie.__version__}")
@@ -117,6 +121,9 @@ def _command(
 
     def register(function: Callable[..., None]) -> object:
         add_flags(function, group, skip)
+        flags = flags_of(function)
+        settings = {field.name for field in fields(group) if "--config" in flags} - set(skip)
+        WORDS_OF_COMMANDS[function.__name__] = flags, settings
         return app.command(cls=cls, rich_help_panel=panel)(function)
 
     return register
@@ -165,7 +172,13 @@ def distill(
     **settings: Any,
 ) -> None:
     """Teach a smaller, quicker model to give a trained one's answers."""
-    model = bertie.distill(teacher, data, out, valid=valid, test=test, config=config, **settings)
+    try:
+        model = bertie.distill(
+            teacher, data, out, valid=valid, test=test, config=config, **settings
+        )
+    except DistillError as failure:
+        printing.show(failure.report, json, printing.print_run)
+        raise
     printing.show(model.summary, json, printing.print_run)
 
 
@@ -287,7 +300,7 @@ def embed(
         printing.print_json(results)
 
 
-@_command(_USING, SearchSettings, _NO_COLUMNS)
+@_command(_USING, SearchSettings, (*_UNLABELLED, "text_pair"))
 def search(
     model: ModelName,
     corpus: Annotated[Path, _option("Texts, a folder of documents, or what embed wrote.", "FILE")],

@@ -8,6 +8,7 @@ from types import NoneType
 from typing import Annotated, Any, get_args
 
 import typer
+from typer.models import OptionInfo
 
 from bertie.settings import Column, Settings, flag
 
@@ -23,6 +24,18 @@ def add_flags(function: Callable[..., None], group: type[Settings], skip: Collec
             owner = next(c for c in group.__mro__ if declared.name in inspect.get_annotations(c))
             parameters.append(_parameter(declared, getattr(owner, "heading")))  # noqa: B009
     vars(function)["__signature__"] = inspect.Signature(parameters)
+
+
+def flags_of(function: Callable[..., None]) -> set[str]:
+    """The flags of a command that `add_flags` has completed."""
+    flags = set()
+    for name, parameter in inspect.signature(function).parameters.items():
+        if isinstance(option := get_args(parameter.annotation)[-1], OptionInfo):
+            # Within Annotated, an option's first argument is its names.
+            flags |= set(
+                option.default.split("/") if isinstance(option.default, str) else [flag(name)]
+            )
+    return flags
 
 
 def _parameter(declared: Field[Any], heading: str) -> inspect.Parameter:

@@ -69,7 +69,7 @@ def print_run(summary: Mapping[str, Any]) -> None:
         print("\nTest")
         _print_change(before, summary["test"], "teacher" in summary)
     elif test := summary.get("test"):
-        print("\nTest")
+        print("\nTest (optimistic)" if test.get("optimistic") else "\nTest")
         print_metrics(test)
 
 
@@ -99,6 +99,9 @@ def print_metrics(metrics: Mapping[str, Any], per_label: bool = True) -> None:
 
 
 def print_check(found: Mapping[str, Any]) -> None:
+    if found["task"] == "embed":
+        _print_checked_pairs(found)
+        return
     tokens = found["tokens"]
     columns = [
         [role.replace("_", " "), names if isinstance(names, str) else ", ".join(names)]
@@ -130,6 +133,19 @@ def print_check(found: Mapping[str, Any]) -> None:
         label = ", ".join(label) or "none" if isinstance(label, list) else label
         print(f"  line {example['line']}: {textwrap.shorten(' '.join(example['tokens']), 300)}")
         print(f"    learns: {label}")
+
+
+def _print_checked_pairs(found: Mapping[str, Any]) -> None:
+    keys = (
+        ("task", "queries", "documents", "negatives")
+        if "queries" in found
+        else ("task", "examples")
+    )
+    print_table([*([key, found[key]] for key in keys), ["bad rows", len(found["problems"])]])
+    print("\nThe first pairs")
+    for pair in found["first_examples"]:
+        print(f"  {textwrap.shorten(pair['text'], 300)}")
+        print(f"    {pair['label']}: {textwrap.shorten(pair['text_pair'], 300)}")
 
 
 def print_glue(results: Mapping[str, Any]) -> None:

@@ -1,10 +1,14 @@
 """Settings of the whole process, which a command may change and a library must not."""
 
+import atexit
 import ctypes
 import io
 import os
 import platform
+import shutil
 import sys
+import tempfile
+from contextlib import suppress
 
 from bertie.cpu import cpu_quota
 
@@ -13,12 +17,22 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 def prepare_process() -> None:
     keep_freed_memory()
+    _keep_plots_out_of_home()
     if quota := cpu_quota():
         # torch would start a thread for each of the host's cores.
         os.environ.setdefault("OMP_NUM_THREADS", str(quota))
     # Results are JSON, which is UTF-8 whatever the console's own encoding.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def _keep_plots_out_of_home() -> None:
+    """matplotlib would list the system's fonts in the home folder. Our plots use only its own."""
+    if "MPLCONFIGDIR" not in os.environ:
+        with suppress(OSError):  # a server may have no folder to write to, and draws nothing
+            scratch = tempfile.mkdtemp(prefix="bertie-")
+            atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+            os.environ.update(MPLCONFIGDIR=scratch, MPL_IGNORE_SYSTEM_FONTS="1")
 
 
 def keep_freed_memory() -> None:

@@ -19,6 +19,7 @@ from bertie.corpus.layouts import (
 from bertie.errors import InputError, counted, listed
 from bertie.formats.decoding import UNDECODED, InputFile, NotTextError
 from bertie.formats.hub_dataset import HUB_PREFIX
+from bertie.formats.pages import PAGE_SUFFIXES, visible_text
 from bertie.formats.sources import Source, holds_json, open_table
 from bertie.notes import note, warn
 from bertie.progress import Bar
@@ -93,6 +94,8 @@ class RawCorpus:
         )
         if head.strip() and is_table:
             return self._from_table(file)
+        if file.suffix in PAGE_SUFFIXES:
+            return iter(_prose(visible_text(file), settings))
         only_file = len(self.sources) == 1
         layout = guess_layout(
             head, settings.language, only_file, settings.lines, settings.documents

@@ -19,9 +19,18 @@ from bertie.batch import Array
 from bertie.errors import InputError
 from bertie.files import read_json_object
 from bertie.folders.tokenizer import Tokenizer
+from bertie.staging import mend
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+CORPUS_FILES = (
+    MANIFEST,
+    "tokens-0.bin",
+    "sentences.bin",
+    "documents.bin",
+    "held-out.bin",
+    "counts.bin",
+)
 INDEX_TYPE = np.dtype("<i8")
 
 
@@ -32,6 +41,8 @@ def is_prepared(source: Any) -> bool:
 class Corpus:
     def __init__(self, folder: Path, manifest: dict[str, Any] | None = None) -> None:
         self.folder = folder
+        if not (folder / MANIFEST).exists():
+            mend(folder)
         self.manifest = manifest or read_json_object(folder / MANIFEST)
         if "format" not in self.manifest:
             raise InputError(f"{folder} was not prepared to the end. Run bertie prepare again.")

@@ -13,12 +13,14 @@ import numpy as np
 
 from bertie.batch import Array, within_budget
 from bertie.corpus.reading import RawCorpus
-from bertie.corpus.shards import FORMAT_VERSION, INDEX_TYPE, MANIFEST, Corpus
+from bertie.corpus.shards import CORPUS_FILES, FORMAT_VERSION, INDEX_TYPE, MANIFEST, Corpus
 from bertie.datasets.checks import POOR_UNKNOWN_RATE
 from bertie.errors import InputError, counted
-from bertie.files import staged_folder, write_json
+from bertie.files import write_json
+from bertie.folders.hub import TOKENIZER_FILES
 from bertie.folders.tokenizer import Tokenizer
 from bertie.notes import note, warn
+from bertie.staging import staged_folder
 
 SHARD_TOKENS = 2**28
 # Text without full stops would otherwise be one sentence, of which a pair keeps a fraction.
@@ -50,10 +52,10 @@ def tokenise(
     return manifest
 
 
-def staged_corpus(out: Path) -> AbstractContextManager[Path]:
+def staged_corpus(out: Path, marker: str = MANIFEST) -> AbstractContextManager[Path]:
     """A scratch folder, whose files replace the corpus in `out` only if the block finishes."""
     shards = [p.name for p in out.glob("tokens-*.bin") if re.fullmatch(r"tokens-\d+\.bin", p.name)]
-    return staged_folder(out, [MANIFEST, *shards])
+    return staged_folder(out, marker, [*CORPUS_FILES, *TOKENIZER_FILES, *shards])
 
 
 def _write_corpus(raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float) -> dict[str, Any]:

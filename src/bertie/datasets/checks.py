@@ -1,13 +1,15 @@
 """What is odd in rows that read well: the checks that `check` and `finetune` share."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from difflib import get_close_matches
+from itertools import compress
 from typing import NamedTuple
 
-from bertie.errors import Problem, counted
+from bertie.errors import InputError, Problem, counted
 from bertie.folders.tokenizer import Tokenizer
-from bertie.notes import warn
+from bertie.notes import note, warn
 from bertie.tables.labels import label_key
 from bertie.tables.records import Dataset, Record, Span
 
@@ -93,13 +95,23 @@ def check_rows(dataset: Dataset) -> list[Problem]:
     return findings
 
 
-def overlap(training: Dataset, other: Dataset) -> list[Problem]:
-    seen = {record.content for record in training.records}
-    shared = [record.line for record in other.records if record.content in seen]
-    if not shared:
-        return []
-    rows = f"{counted(len(shared), 'row')} also in the training data, as on line {shared[0]}"
-    return [Problem(shared[0], f"{rows}. Such rows flatter the score.")]
+def apart_from(records: Sequence[Record], scored: Sequence[Record], flag: str) -> list[Record]:
+    """The training records without those that are scored, and would flatter the score."""
+    known = {record.content for record in scored}
+    kept = [record.content not in known for record in records]
+    lines = [record.line for record, is_kept in zip(records, kept, strict=True) if not is_kept]
+    report_overlap(len(lines), len(records), flag, f", as on line {lines[0]}" if any(lines) else "")
+    return list(compress(records, kept))
+
+
+def report_overlap(shared: int, total: int, flag: str, where: str = "") -> None:
+    if shared == total > 0:
+        raise InputError(
+            f"Every training row is also in {flag}, whose score would say nothing of new text. "
+            f"Give {flag} other rows, or leave it out."
+        )
+    if shared:
+        note(f"Left out of training {counted(shared, 'row')} that {flag} has too{where}.")
 
 
 def vocabulary_fit(records: Sequence[Record], tokenizer: Tokenizer) -> VocabularyFit:
@@ -126,7 +138,15 @@ def _similar_labels(records: Sequence[Record]) -> list[Problem]:
         if len(key) < 3 or key.isdecimal():
             continue
         far_commoner = [k for k, other in commoner.items() if counts[other] >= 5 * count]
-        near = [key] if key in commoner else get_close_matches(key, far_commoner, 1, 0.85)
+        near = (
+            [key]
+            if key in commoner
+            else [
+                k
+                for k in get_close_matches(key, far_commoner, 3, 0.85)
+                if _is_slip(name, commoner[k])
+            ]
+        )
         if near and _digits(near[0]) == _digits(key):
             other = commoner[near[0]]
             message = (
@@ -136,6 +156,21 @@ def _similar_labels(records: Sequence[Record]) -> list[Problem]:
             findings.append(Problem(lines[name], message))
         commoner.setdefault(key, name)
     return findings
+
+
+def _is_slip(name: str, other: str) -> bool:
+    """Whether the words in which two names differ are themselves nearly the same."""
+    ours, theirs = (re.findall(r"[^\W_]+", label_key(each)) for each in (name, other))
+    if len(ours) != len(theirs):
+        return abs(len("".join(ours)) - len("".join(theirs))) < 2
+    negated = any(
+        a != b and a.removeprefix(p) == b.removeprefix(p)
+        for a, b in zip(ours, theirs, strict=True)
+        for p in ("un", "in", "non", "dis", "de")
+    )
+    return not negated and all(
+        get_close_matches(a, [b], 1, 0.7) for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def _digits(key: str) -> str:

@@ -2,16 +2,16 @@
 
 import os
 import re
-import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bertie.batch import within_budget
+from bertie.datasets.passages import PassageLimit, split_passages
 from bertie.datasets.reading import Unlabelled
-from bertie.errors import InputError, counted, listed
+from bertie.errors import InputError, NoRowsError, NoTextError, counted, listed
 from bertie.formats.decoding import InputFile, NotTextError
+from bertie.formats.pages import ASSET_SUFFIXES, PAGE_SUFFIXES, visible_text
 from bertie.formats.sources import Source, open_table
 from bertie.notes import note, warn
 from bertie.settings import ReadSettings
@@ -19,10 +19,8 @@ from bertie.tables.columns import ID_NAMES
 from bertie.tables.records import cell_text, column_key, is_empty
 from bertie.tasks.embed import Embed
 
-_PASSAGE_CHARACTERS = 1000  # about what a small embedding model reads
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
 _ID_NAME = re.compile(r"(?i:.*[ _-]id|(doc|p|q)id|docno)|.*[a-z]I[dD]")
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n")
 
 
 class Document(NamedTuple):
@@ -71,12 +69,14 @@ def id_text(cell: Any) -> str:
     return re.sub(r"^(\d+)\.0$", r"\1", str(cell).strip())
 
 
-def read_documents(source: Source, settings: ReadSettings) -> Iterator[Document]:
+def read_documents(
+    source: Source, settings: ReadSettings, limit: PassageLimit | None = None
+) -> Iterator[Document]:
     """A row without an id has its number, from 0. Empty texts are left out."""
     source = beir_file(source, "corpus") or as_rows(source)
     is_folder = isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir()
     documents = (
-        _of_folder(Path(source).expanduser(), settings)
+        _of_folder(Path(source).expanduser(), settings, limit)
         if is_folder
         else _of_table(source, settings)
     )
@@ -104,22 +104,28 @@ def _of_table(source: Source, settings: ReadSettings) -> Iterator[Document]:
         yield Document(name, body, "" if heading == body else heading)
 
 
-def _of_folder(root: Path, settings: ReadSettings) -> Iterator[Document]:
+def _of_folder(
+    root: Path, settings: ReadSettings, limit: PassageLimit | None
+) -> Iterator[Document]:
     files = [p.relative_to(root) for p in sorted(root.rglob("*")) if p.is_file()]
     files = [path for path in files if not any(part.startswith(".") for part in path.parts)]
     if not files:
         raise InputError(f"{root} holds no file. Check the folder's path.")
     skipped = []
+    has_pages = any(path.suffix.lower() in PAGE_SUFFIXES for path in files)
     for path in files:
         name = path.as_posix()
+        if has_pages and path.suffix.lower() in ASSET_SUFFIXES:
+            skipped.append(name)
+            continue
         try:
             file = InputFile(root / path, settings.encoding)
             is_table = file.suffix in _TABLE_SUFFIXES
             rows = list(_of_table(file, settings)) if is_table else []
-            passages = split_passages(file.text()) if not is_table and file.head else []
-        except InputError as error:
-            if not (isinstance(error, NotTextError) or path.suffix.lower() in _TABLE_SUFFIXES):
-                raise
+            passages = (
+                split_passages(visible_text(file), limit) if not is_table and file.head else []
+            )
+        except (NotTextError, NoTextError, NoRowsError):
             skipped.append(name)
             continue
         yield from (row._replace(id=f"{name}#{row.id}") for row in rows)
@@ -127,17 +133,3 @@ def _of_folder(root: Path, settings: ReadSettings) -> Iterator[Document]:
             yield Document(name if len(passages) == 1 else f"{name}#{number}", passage)
     if skipped:
         warn(f"{root}: skipped {counted(len(skipped), 'file')} with no text: {listed(skipped, 3)}.")
-
-
-def split_sentences(text: str) -> list[str]:
-    return [" ".join(part.split()) for part in _SENTENCE_END.split(text) if part.strip()]
-
-
-def split_passages(text: str) -> list[str]:
-    """Runs of whole sentences, each short enough to be read without being cut."""
-    parts = [
-        part
-        for sentence in split_sentences(text)
-        for part in textwrap.wrap(sentence, _PASSAGE_CHARACTERS)
-    ]
-    return [" ".join(run) for run in within_budget(parts, len, _PASSAGE_CHARACTERS)]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bertie.datasets.documents import Document, as_rows, beir_file, id_text, read_documents
+from bertie.datasets.pair_columns import PairColumns, pair_columns
 from bertie.datasets.pairs import (
     Pairs,
     Query,
@@ -17,15 +18,17 @@ from bertie.datasets.pairs import (
     of_classes,
     of_documents,
     of_triplets,
+    report_unanswered,
     text_key,
 )
+from bertie.datasets.passages import PassageLimit
 from bertie.errors import InputError, counted
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, read_table
 from bertie.notes import note, quiet, warn
 from bertie.settings import ReadSettings
-from bertie.tables.columns import ID_NAMES, LABEL_NAMES, PAIR_NAMES, choose_columns, is_prose
-from bertie.tables.numbers import looks_numeric
+from bertie.tables.columns import LABEL_NAMES
+from bertie.tables.labels import polarity
 from bertie.tables.records import (
     BadRowError,
     Record,
@@ -40,24 +43,8 @@ from bertie.tasks.classify import Classify
 from bertie.tasks.regress import Regress
 
 MOST_MADE_UP = 4000
-_SIDES = (
-    *(
-        (first, second)
-        for first in ("anchor", "query", "question")
-        for second in ("positive", "pos")
-    ),
-    *PAIR_NAMES,
-    *(("question", second) for second in ("answer", "passage", "context", "document")),
-    *(("query", second) for second in ("answer", "text", "context", "doc_id")),
-)
-_SCORE_NAMES = (
-    *(*LABEL_NAMES[0], "score", "rating", "is_duplicate", "quality", "similarity"),
-    *("similarity_score", "relevance", "relevant", "relatedness", "relatedness_score"),
-)
-_MATCHING_NAMES = ("positive", "pos", "answer")
 _LIKE_AN_ID = re.compile(r"[\w-]*\d[\w-]*|[^.]+\.(md|txt|rst|html?|pdf|docx?)(#\d+)?", re.ASCII)
 _QRELS_COLUMNS = ("queryid", "corpusid", "score")
-_NEGATIVE = re.compile(r"(hard)?neg(atives?)?\d*")
 
 
 def is_beir(source: Source) -> bool:
@@ -71,9 +58,10 @@ def read_pairs(
     most_made_up: int = 0,
     seed: int = 0,
     corpus: Sequence[Document] = (),
+    limit: PassageLimit | None = None,
 ) -> Pairs:
     """`split` names a BEIR folder's qrels. With `most_made_up`, plain texts are made into pairs."""
-    found = read_pairs_or_documents(source, settings, split, corpus)
+    found = read_pairs_or_documents(source, settings, split, corpus, limit)
     if corpus and not (isinstance(found, Retrieval) and found.has_corpus):
         raise InputError("--corpus goes with a table of queries and positives. Leave it out.")
     if isinstance(found, list):
@@ -94,20 +82,28 @@ def read_pairs(
 
 
 def read_pairs_or_documents(
-    source: Source, settings: ReadSettings, split: str, corpus: Sequence[Document] = ()
+    source: Source,
+    settings: ReadSettings,
+    split: str,
+    corpus: Sequence[Document] = (),
+    limit: PassageLimit | None = None,
 ) -> Pairs | list[Document]:
     settings = replace(settings, task="embed")
-    return _as_beir(source, settings, split) or _as_table(source, settings, corpus)
+    return _as_beir(source, settings, split) or _as_table(source, settings, split, corpus, limit)
 
 
 def _as_table(
-    source: Source, settings: ReadSettings, corpus: Sequence[Document]
+    source: Source,
+    settings: ReadSettings,
+    split: str,
+    corpus: Sequence[Document],
+    limit: PassageLimit | None,
 ) -> Pairs | list[Document]:
     if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
-        return list(read_documents(source, settings))
-    table = read_table(as_rows(source), settings, labelled=False)
-    sides = _sides(table, settings)
-    if sides is None:
+        return list(read_documents(source, settings, limit))
+    table = read_table(as_rows(source), settings, labelled=False, split=split)
+    columns = pair_columns(table, settings)
+    if columns is None:
         if not settings.label and table.find(*(n for names in LABEL_NAMES for n in names)) is None:
             return list(read_documents(table, settings))
         dataset = Classify.read(table, settings, labelled=True)
@@ -115,10 +111,11 @@ def _as_table(
         dataset.require_usable_rows(settings.skip_bad_rows)
         return of_classes(table.source, dataset.records)
 
-    score = settings.label or _score_column(table, sides)
-    if score is None:
-        return _triplets(table, *sides, settings, corpus)
-    settings = replace(settings, text=sides[0] + 1, text_pair=sides[1] + 1, label=score)
+    if columns.score is None:
+        return _triplets(table, columns, settings, corpus)
+    settings = replace(
+        settings, text=columns.first + 1, text_pair=columns.second + 1, label=columns.score + 1
+    )
     dataset = Regress.read(table, settings, labelled=True)
     if not dataset.records and dataset.problems:
         raise InputError(
@@ -132,60 +129,25 @@ def _as_table(
     return ScoredPairs(table.source, dataset.records)
 
 
-def _score_column(table: Table, sides: tuple[int, int]) -> int | None:
-    """The number, from 1, of the column that says how alike a pair is. None if all pairs match."""
-    keys = [column_key(name) for name in table.columns]
-    if any(map(_NEGATIVE.fullmatch, keys)):
-        return None
-    if (named := table.find(*_SCORE_NAMES)) is not None:
-        return named + 1
-    numeric = [
-        column
-        for column, key in enumerate(keys)
-        if column not in sides and key and not key.endswith((*ID_NAMES, "unnamed:0"))
-        if (cells := table.values(column)) and all(looks_numeric(str(cell)) for cell in cells)
-    ]
-    if numeric and keys[sides[1]] not in _MATCHING_NAMES:
-        raise InputError(
-            f"{table.source} has numbers in {table.names(numeric)}. If they say how alike a pair "
-            "is, name the column with --label. If all pairs match, call the second text 'positive'."
-        )
-    return None
-
-
-def _sides(table: Table, settings: ReadSettings) -> tuple[int, int] | None:
-    """The columns of a pair's two texts, if the table has pairs."""
-    if settings.text or settings.text_pair:
-        columns = choose_columns(table, settings, labelled=False)
-        return None if columns.pair is None else (columns.text[0], columns.pair)
-    for names in _SIDES:
-        first, second = map(table.find, names)
-        if first is not None and second is not None:
-            return first, second
-    prose = [index for index in range(len(table.columns)) if is_prose(table, index)]
-    if len(prose) > 1 and table.find("title") is None:
-        raise InputError(
-            f"{table.source} has texts in the columns {table.names(prose)}. Name the query's with "
-            "--text, and its document's with --text-pair."
-        )
-    return None
-
-
 def _triplets(
-    table: Table, anchor: int, positive: int, settings: ReadSettings, corpus: Sequence[Document]
+    table: Table, columns: PairColumns, settings: ReadSettings, corpus: Sequence[Document]
 ) -> Retrieval:
-    negative = [n for n, name in enumerate(table.columns) if _NEGATIVE.fullmatch(column_key(name))]
-
     def read_row(cells: list[Any]) -> Record:
-        if not (positives := _texts(cells[positive])):
+        if not (positives := _texts(cells[columns.second])):
             raise BadRowError("the positive text is empty")
-        negatives = [text for column in negative for text in _texts(cells[column])]
-        return Record(required_text(cells[anchor], "anchor"), label=(positives, negatives))
+        negatives = [text for column in columns.negatives for text in _texts(cells[column])]
+        if columns.verdict is not None and not polarity(
+            required_text(cells[columns.verdict], "label")
+        ):
+            positives, negatives = [], [*positives, *negatives]
+        return Record(required_text(cells[columns.first], "anchor"), label=(positives, negatives))
 
     dataset = table.records(read_row)
     dataset.require_usable_rows(settings.skip_bad_rows)
     rows = [(record.text, record.label[0], record.label[1]) for record in dataset.records]
     _check_ids(table.source, dataset.records, corpus)
+    if not any(positives for _, positives, _ in rows):
+        raise InputError(f"No pair of {table.source} is marked as a match. Check --label.")
     return of_triplets(table.source, rows, corpus)
 
 
@@ -265,6 +227,7 @@ def _as_beir(source: Source, settings: ReadSettings, split: str) -> Retrieval | 
             )
             wrong = tuple(number for number in judged if number not in relevant and number >= 0)
             found.append(Query(queries[name], relevant, wrong, twin if is_twin else None))
+    report_unanswered(str(qrels), len(grades) - len(found))
     if not any(max(query.relevant) >= 0 for query in found):
         raise InputError(f"{qrels} matches no query to a document of {folder}. Check their ids.")
     return Retrieval(str(qrels), found, [document.text for document in documents])

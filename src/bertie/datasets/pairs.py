@@ -10,9 +10,11 @@ from typing import Self
 import numpy as np
 
 from bertie.batch import Array
-from bertie.datasets.documents import Document, split_sentences
+from bertie.datasets.documents import Document
+from bertie.datasets.passages import split_sentences
 from bertie.datasets.splitting import hold_out
 from bertie.errors import InputError
+from bertie.notes import note
 from bertie.tables.records import Record
 
 _FEWEST_WORDS = 4  # in a made-up query
@@ -41,6 +43,11 @@ class Retrieval:
         return len(self.queries)
 
     @property
+    def keys(self) -> list[tuple[str, ...]]:
+        """Equal for copies of a query."""
+        return [Record(query.text).content for query in self.queries]
+
+    @property
     def texts(self) -> list[str]:
         return list(dict.fromkeys([*(query.text for query in self.queries), *self.documents]))
 
@@ -51,9 +58,9 @@ class Retrieval:
         if self.classes is not None:
             strata = [str(self.classes[query.itself]) for query in self.queries]
         train, held = hold_out(records, strata, share, seed)
-        return self._take(train), self._take(held)
+        return self.take(train), self.take(held)
 
-    def _take(self, numbers: Array) -> Self:
+    def take(self, numbers: Array) -> Self:
         return replace(self, queries=[self.queries[number] for number in numbers])
 
     def among(self, kept: Iterable[int]) -> Self:
@@ -89,14 +96,19 @@ class ScoredPairs:
         return len(self.records)
 
     @property
+    def keys(self) -> list[tuple[str, ...]]:
+        """Equal for copies of a pair, in either order."""
+        return [tuple(sorted(record.content)) for record in self.records]
+
+    @property
     def texts(self) -> list[str]:
         return list(dict.fromkeys(text for r in self.records for text in (r.text, r.pair or "")))
 
     def split(self, share: float, seed: int) -> tuple[Self, Self]:
         train, held = hold_out(self.records, [""] * len(self), share, seed)
-        return self._take(train), self._take(held)
+        return self.take(train), self.take(held)
 
-    def _take(self, numbers: Array) -> Self:
+    def take(self, numbers: Array) -> Self:
         return replace(self, records=[self.records[number] for number in numbers])
 
 
@@ -148,8 +160,16 @@ def of_triplets(
             None if numbers.get(key) in relevant else numbers.get(key),
         )
         for key, (anchor, relevant, wrong) in merged.items()
+        if relevant
     ]
+    report_unanswered(source, len(merged) - len(queries))
     return Retrieval(source, queries, documents, has_corpus=bool(named))
+
+
+def report_unanswered(source: str, queries: int) -> None:
+    if queries:
+        count = f"{queries:,} {'query' if queries == 1 else 'queries'}"
+        note(f"{source}: left out {count} with no right document, which no ranking can score.")
 
 
 def of_classes(source: str, records: Sequence[Record]) -> Retrieval:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from bertie.batch import spread
 from bertie.datasets.checks import label_names
+from bertie.datasets.pair_columns import matching_sides
 from bertie.errors import InputError
 from bertie.notes import warn
 from bertie.sequences.words import splits_a_word
@@ -21,7 +22,6 @@ from bertie.tables.tags import OUTSIDE, are_entity_tags
 
 MOST_LABELS = 8192
 _SAMPLE_ROWS = 2000
-_PAIR_COLUMNS = (("anchor", "positive"), ("query", "positive"), ("query", "pos"))
 _MARKUP = re.compile(r"""^[\[{]\s*["'{\[]|^\(["'][^)]*$|^[^\[{]*["'][\]}]+$|^\{.*:|\s__label__""")
 
 
@@ -34,23 +34,21 @@ class EmbeddingPairsError(InputError):
 
 
 def refuse_embedding_pairs(table: Table, settings: ReadSettings) -> None:
-    alone = [("query", "passage"), ("query", "document")] if len(table.columns) == 2 else []
-    for first, second in (*_PAIR_COLUMNS, *alone):
-        column = table.find(second)
-        has_pairs = (
-            table.find(first) is not None
-            and column is not None
-            and len(set(map(str, table.values(column)))) > 3  # not yes and no
+    sides = matching_sides(table)
+    if table.keys in (["query", "passage"], ["query", "document"]):
+        sides = 0, 1
+    if sides is None or len(set(map(str, table.values(sides[1])))) <= 3:  # which may be yes and no
+        return
+    has_label = table.find(*(name for names in LABEL_NAMES for name in names)) is not None
+    names_label = any(column_key(str(c)) != table.keys[sides[1]] for c in as_list(settings.label))
+    is_said_to_be_classes = settings.task is not None and table.keys[sides[1]].startswith("answer")
+    if not (has_label or names_label or is_said_to_be_classes):
+        raise EmbeddingPairsError(
+            f"{table.source} has the columns {table.names(sides)}: pairs for training an "
+            "embedding model, with bertie finetune --task embed. They are not classes. If "
+            "another column holds labels, name it with --label.",
+            table,
         )
-        has_label = table.find(*(name for names in LABEL_NAMES for name in names)) is not None
-        names_another = any(column_key(str(c)) != second for c in as_list(settings.label))
-        if has_pairs and not (has_label or names_another):
-            raise EmbeddingPairsError(
-                f"{table.source} has the columns {first!r} and {second!r}: pairs for training an "
-                "embedding model, with bertie finetune --task embed. They are not classes. If "
-                "another column holds labels, name it with --label.",
-                table,
-            )
 
 
 def check_plausible(task: str, dataset: Dataset, is_named: bool) -> None:

@@ -81,11 +81,12 @@ def read_for(
     remembered: Mapping[str, Any],
     conventions: Mapping[str, Any] | None = None,
     partly: bool = False,
+    split: str = "test,valid",
 ) -> Dataset:
     """Reads a labelled file for a model, by the columns and conventions of its training file."""
     recalled = {k: v for k, v in (conventions or {}).items() if getattr(settings, k, v) is None}
     settings = replace(settings, task=kind.name, **recalled)
-    table = read_table(source, settings, True, _names(remembered))
+    table = read_table(source, settings, True, _names(remembered), split)
     dataset = kind.read(table, _with_columns(settings, remembered, table), labelled=True)
     if not partly:
         dataset.require_labels()

@@ -3,9 +3,7 @@
 import copy
 import hashlib
 import os
-import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -14,17 +12,16 @@ from typing import Any, Self
 import numpy as np
 
 from bertie.errors import InputError, ModelError, counted, listed
-from bertie.files import file_sha, read_json, read_json_object, staged_folder, write_json
-from bertie.folders.config import OWN_MODEL_TYPE, EncoderConfig
+from bertie.files import file_sha, read_json, read_json_object
+from bertie.folders.config import EncoderConfig
 from bertie.folders.config_checks import checked_config
-from bertie.folders.families import BERT, FAMILIES
+from bertie.folders.families import FAMILIES
 from bertie.folders.hub import (
     ONNX_FILE,
     POOLING_FILES,
     SCOPE_FILE,
     SENTENCE_FILES,
     SMALL_FILES,
-    TOKENIZER_FILES,
     WEIGHT_FILES,
     Location,
     full_name,
@@ -32,22 +29,14 @@ from bertie.folders.hub import (
 from bertie.folders.mean_layer import is_lifted, lifted, without_mean_layer
 from bertie.folders.names import POOLER, Names, Tensors
 from bertie.folders.tokenizer import Tokenizer
-from bertie.folders.weights import read_weights, weight_files, write_weights
+from bertie.folders.weights import read_weights, weight_files
 from bertie.notes import note
+from bertie.staging import mend
 
 FORMAT_VERSION = 1
-WEIGHTS_SHA = "weights_sha"  # under our key in config.json
+FILE_SHAS, EXACT_BIAS = "files", "bias_above_offset"  # under our key in config.json
+LOGITS_BIAS = "heads.logits.projection.bias"
 RUN_NAME, RUN_FORMAT_VERSION = "run.json", 1
-REPORT_NAME, CARD_NAMES = "report.html", ("README.md", "MODEL_CARD.md")
-CARD_MARK = "<!-- written by bertie -->"
-_MODEL_FILES = (
-    "config.json",
-    ONNX_FILE,
-    SCOPE_FILE,
-    *WEIGHT_FILES,
-    *TOKENIZER_FILES,
-    *SENTENCE_FILES,
-)
 
 
 class ModelFolder:
@@ -62,6 +51,8 @@ class ModelFolder:
         self._location = Location(full_name(model, subfolder, revision))
         self.name = self._location.name
         self.path = self._location.path
+        if not (self.path / "config.json").exists():
+            mend(self.path)
         if not (self.path / "config.json").exists():
             raise ModelError(f"{self.name} has no config.json. Name the folder that holds it.")
         self._stamp = _stamp(self.path)
@@ -122,16 +113,24 @@ class ModelFolder:
         folder, total = self._location.fetch_weights(), hashlib.sha256()
         weights = [folder / ONNX_FILE] if self.exported else weight_files(folder)
         for path in sorted({*weights, *(p for name in SMALL_FILES for p in folder.glob(name))}):
-            total.update(bytes.fromhex(file_sha(path)))
+            total.update(bytes.fromhex(file_sha(path)) if path.exists() else b"")
         self._require_unchanged()
         return total.hexdigest()
 
-    def require_matching_weights(self) -> None:
-        """Refuses a folder that has one model's config and another's weights, as during a copy."""
-        stated, name = self.own.get(WEIGHTS_SHA), ONNX_FILE if self.exported else WEIGHT_FILES[0]
-        is_resaved = "transformers_version" in self.stored  # which keeps our key, and not its truth
-        if stated and not is_resaved and file_sha(self.path / name) != stated:
-            raise ModelError(f"{self.name} has a config.json that was written for another {name}.")
+    def require_whole(self) -> None:
+        """Refuses a folder whose files are not those that its config was written with."""
+        if "transformers_version" in self.stored:  # which keeps our key, and not its truth
+            return
+        shas = dict(self.own.get(FILE_SHAS, {}))
+        if stated := self.own.get("weights_sha"):  # all that release 0.2.0 recorded
+            shas[ONNX_FILE if self.exported else WEIGHT_FILES[0]] = stated
+        for name, sha in shas.items():
+            if not (self.path / name).is_file() or file_sha(self.path / name) != sha:
+                raise ModelError(
+                    f"{self.name} has a config.json that was written for another {name}."
+                )
+        if self.own.get("centroids") and not (self.path / SCOPE_FILE).exists():
+            raise ModelError(f"{self.name} lacks its {SCOPE_FILE}.")
 
     def weights_watch(self) -> Callable[[], bool]:
         """A function that says whether views of the weights' files still show today's weights."""
@@ -182,7 +181,7 @@ class ModelFolder:
 
     def files(self, *patterns: str) -> dict[str, bytes]:
         """The contents of those that match, by their paths within the folder."""
-        paths = [path for pattern in patterns for path in self.path.glob(pattern)]
+        paths = [path for pattern in patterns for path in self.path.glob(pattern) if path.is_file()]
         return {path.relative_to(self.path).as_posix(): path.read_bytes() for path in paths}
 
     def tensors(self, mapped: bool = False) -> Tensors:
@@ -197,6 +196,12 @@ class ModelFolder:
             tensors = lifted(self.config, tensors, -1)
         if self.architecture == "BertForMaskedLM" and self.stored.get("decoder_bias") is False:
             tensors["heads.words.projection.bias"] = np.zeros(self.config.vocab_size, np.float32)
+        if (offset := self.own.get("target_offset")) and LOGITS_BIAS in tensors:
+            whole, exact = tensors[LOGITS_BIAS][0], self.own[EXACT_BIAS]
+            is_as_saved = whole == np.float32(offset + exact)
+            tensors[LOGITS_BIAS] = np.array(
+                [exact if is_as_saved else float(whole) - offset], np.float32
+            )
         if unused and not self._reported_unused:
             self._reported_unused = True
             note(
@@ -269,17 +274,8 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
     if path.name == "vocab.txt" and path.is_file():
         source = path.parent
     location = Location(source)
+    mend(location.path)
     return Tokenizer.from_folder(location.path, location.name)
-
-
-def claim_folder(out: Path, overwrite: bool, also: Sequence[str] = ()) -> None:
-    """Fails, before any work is done, if a model in `out` would replace anything unasked."""
-    present = [name for name in (*also, *_MODEL_FILES) if (out / name).exists()]
-    if present and not overwrite:
-        raise InputError(
-            f"{out} already holds {listed(present, 3)}. Choose another --out, or "
-            "replace it with --overwrite."
-        )
 
 
 def read_run(folder: Path) -> dict[str, Any]:
@@ -291,56 +287,3 @@ def read_run(folder: Path) -> dict[str, Any]:
             f"{RUN_FORMAT_VERSION}. Upgrade bertie."
         )
     return record
-
-
-def write_folder(
-    out: Path,
-    config: EncoderConfig,
-    task_config: Mapping[str, Any],
-    tokenizer: Tokenizer,
-    tensors: Tensors,
-    more_files: Mapping[str, bytes] | None = None,
-) -> None:
-    """Writes a model. One already there is untouched until the new one is whole on disk."""
-    family = config.family
-    if task_config["bertie"].get("mean_layer") and is_lifted(config):
-        tensors = lifted(config, tensors, 1)
-        config = replace(config, pooler_act=family.fixed["pooler_act"])
-    stored = {"model_type": config.model_type, **config.to_json(), "dtype": "float32"}
-    stored |= task_config
-    architecture = task_config["architectures"][0]
-    stored["architectures"] = [architecture.replace("Bert", family.classes, 1)]
-    stored["bertie"] = {"format": FORMAT_VERSION, **task_config["bertie"]}
-    if config.variations:
-        stored |= {"model_type": OWN_MODEL_TYPE}
-        stored["bertie"]["variations"] = config.variations
-    if stored["model_type"] == OWN_MODEL_TYPE and family is not BERT:
-        stored["bertie"]["family"] = config.model_type
-    with staged_model(out) as staging:
-        write_weights(staging, Names(config, architecture), tensors)
-        stored["bertie"][WEIGHTS_SHA] = file_sha(staging / WEIGHT_FILES[0])
-        write_json(staging / "config.json", stored)
-        for name, content in (more_files or {}).items():
-            (staging / name).parent.mkdir(exist_ok=True)
-            (staging / name).write_bytes(content)
-        for path in staging.glob("*.safetensors"):
-            shutil.copymode(staging / "config.json", path)  # safetensors makes its files private
-        # transformers cuts texts at the tokeniser's limit, so it gets ours only if we cut too.
-        own = stored["bertie"]
-        cuts = own.get("long_text") == "cut"
-        limit = own["max_length"] if cuts else config.max_position_embeddings
-        tokenizer = tokenizer.with_prefix_space() if own.get("one_by_one") else tokenizer
-        tokenizer.save(staging, limit, config)
-
-
-def staged_model(out: Path) -> AbstractContextManager[Path]:
-    """A scratch folder, whose files replace the model in `out` only if the block finishes."""
-    replaced = list(_MODEL_FILES)
-    if (out / "config.json").exists():
-        # These describe the model that is there, and would mislead beside another.
-        replaced += [RUN_NAME, REPORT_NAME, *(n for n in CARD_NAMES if is_our_card(out / n))]
-    return staged_folder(out, replaced)
-
-
-def is_our_card(path: Path) -> bool:
-    return path.is_file() and CARD_MARK.encode() in path.read_bytes()

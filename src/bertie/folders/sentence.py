@@ -42,7 +42,9 @@ def read_reading(folder: Path) -> dict[str, Any]:
     stored = read_json_object(folder / "sentence_bert_config.json")
     usage = read_json_object(folder / "config_sentence_transformers.json")
     prompts = usage.get("prompts") or {}
+    lengths = {side: stored.get(f"{side}_length") for side in ("query", "document")}
     return {
+        "side_lengths": {side: length for side, length in lengths.items() if length},
         "lowercase": stored.get("do_lower_case", False),
         "prompts": prompts,
         "prompt": prompts.get(usage.get("default_prompt_name"), ""),
@@ -122,6 +124,7 @@ def sentence_files(fields: Mapping[str, Any], hidden_size: int) -> dict[str, byt
         "sentence_bert_config.json": {
             "max_seq_length": fields["max_length"],
             "do_lower_case": fields["lowercase"],
+            **{f"{side}_length": length for side, length in (fields["side_lengths"] or {}).items()},
         },
         "config_sentence_transformers.json": {
             "prompts": prompts,

@@ -125,6 +125,12 @@ class Tokenizer:
             lines = "".join(self.token(index) + "\n" for index in range(size))
             (folder / "vocab.txt").write_text(lines, encoding="utf-8", newline="\n")
 
+    def cutting_at(self, max_length: int) -> str:
+        """The text of a tokenizer.json with which the library itself cuts longer inputs."""
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.enable_truncation(max_length)
+        return backend.to_str()
+
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's pieces, without markers."""
         encodings = self._backend.encode_batch_fast(

@@ -39,7 +39,7 @@ _RARE_ENCODINGS = (
 )
 # Such a line is the same in every encoding, and would drown a few accents in a long file.
 _PLAIN = re.compile(rb"[\x01-\x1a\x1c-\x7f]*")
-_SAMPLE_LINES = 2000
+_SAMPLE_LINES = 200
 _HEAD_CHARACTERS = 2**18
 UNDECODED = re.compile("[\udc80-\udcff]")
 

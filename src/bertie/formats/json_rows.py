@@ -28,7 +28,7 @@ def table_of_objects(source: str, read: Callable[[], Numbered]) -> OpenTable:
                 yield value
             elif not isinstance(value, Mapping):
                 yield Problem(line, f"is a {type(value).__name__}, not an object with named fields")
-            elif _is_too_deep(value):
+            elif is_too_deep(value):
                 yield Problem(line, _TOO_DEEP)
             else:
                 yield Row(line, [_plain(value.get(key)) for key in keys])
@@ -36,15 +36,12 @@ def table_of_objects(source: str, read: Callable[[], Numbered]) -> OpenTable:
     return OpenTable(source, [str(key) for key in keys], rows)
 
 
-def table_of_list(source: str, values: Iterable[Any]) -> OpenTable:
-    kept = list(values)
-    return table_of_objects(source, lambda: enumerate(kept, 1))
-
-
 def is_json_lines(head: str, suffix: str) -> bool:
     """Whether a JSON file has an object on each line, whatever its name says."""
     first, _, rest = head.strip().partition("\n")
-    if first.strip() == "{" or (first.startswith("[") and not re.match(r'\[\s*"', first)):
+    if first.strip() == "{" or (
+        first.startswith("[") and not (rest and re.match(r'\[\s*".*\]\s*$', first))
+    ):
         return False
     return suffix in (".jsonl", ".ndjson") or bool(re.search(r"^\{.*\}\s*$", rest, re.MULTILINE))
 
@@ -60,6 +57,8 @@ def parse_json(file: InputFile) -> Any:
         raise InputError(f"{file.name} {_TOO_DEEP}. Check that it is the right file.") from None
     except ValueError as error:
         raise InputError(f"{file.name} is not valid JSON ({error}). Correct that place.") from None
+    if any(isinstance(value, dict | list) and is_too_deep(value) for value in values):
+        raise InputError(f"{file.name} {_TOO_DEEP}. Check that it is the right file.")
     return values[0] if len(values) == 1 else values
 
 
@@ -71,7 +70,10 @@ def json_lines(file: InputFile) -> Numbered:
             except RecursionError:
                 yield line, Problem(line, _TOO_DEEP)
             except ValueError as error:
-                yield line, Problem(line, f"is not valid JSON ({getattr(error, 'msg', error)})")
+                yield (
+                    line,
+                    Problem(line, f"is not valid JSON ({getattr(error, 'msg', error)})", content),
+                )
 
 
 def rows_of_frame(frame: Any) -> Iterable[Any]:
@@ -92,7 +94,7 @@ def rows_of_frame(frame: Any) -> Iterable[Any]:
     return frame
 
 
-def _is_too_deep(value: Any) -> bool:
+def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(DEEPEST_NESTING):
         inner = (

@@ -1,9 +1,12 @@
 """The one way in: any file, list or frame becomes a table."""
 
+import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,32 +14,35 @@ from bertie.errors import InputError
 from bertie.formats import conll
 from bertie.formats.decoding import InputFile
 from bertie.formats.delimited import open_delimited
+from bertie.formats.flattening import flat_table
 from bertie.formats.hub_dataset import HUB_PREFIX, open_hub_dataset
+from bertie.formats.json_documents import JsonDocument, as_object
 from bertie.formats.json_rows import (
     Numbered,
     is_json_lines,
     json_lines,
     parse_json,
     rows_of_frame,
-    table_of_list,
     table_of_objects,
 )
 from bertie.formats.parquet import open_parquet
-from bertie.formats.squad import flatten_squad, is_squad
 from bertie.formats.tools import rasa
 from bertie.formats.tools.brat import read_brat
 from bertie.formats.tools.class_folders import read_class_folders
 from bertie.formats.tools.doccano import read_doccano
 from bertie.formats.tools.fasttext import looks_like_fasttext, read_fasttext
-from bertie.formats.tools.label_studio import read_label_studio
+from bertie.formats.tools.label_first import looks_like_label_first, read_label_first
+from bertie.formats.tools.label_studio import is_label_studio_task, read_label_studio
 from bertie.formats.tools.prodigy import read_prodigy
-from bertie.formats.tools.spacy import read_spacy, spacy_objects
+from bertie.formats.tools.pubtator import looks_like_pubtator, read_pubtator
+from bertie.formats.tools.spacy import read_spacy
+from bertie.formats.tools.surveys import without_survey_headers
+from bertie.formats.tools.webanno import looks_like_webanno, read_webanno
 from bertie.formats.workbook import open_workbook
-from bertie.notes import note
+from bertie.notes import note, quiet
 from bertie.settings import ReadSettings
-from bertie.tables.columns import KNOWN_NAMES, as_list, without_review_columns
+from bertie.tables.columns import KNOWN_NAMES, as_list, with_labels_gathered, without_review_columns
 from bertie.tables.records import OpenTable, Row, Table, column_key
-from bertie.tables.tagged import SPAN_NAMES
 from bertie.tables.word_lists import as_word_lists
 
 # A path, `hf:NAME`, a list of dicts, or a data frame.
@@ -45,17 +51,20 @@ Source = Any
 IN_MEMORY = "the data"  # what messages call a list or a frame
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TOOL_READERS = (read_label_studio, read_prodigy, read_spacy, read_doccano)
-_LISTS_WITHIN_A_ROW = {*SPAN_NAMES, "answers", "choices", "options"}
 
 
 def read_table(
-    source: Source, settings: ReadSettings, labelled: bool, known_names: Collection[str] = ()
+    source: Source,
+    settings: ReadSettings,
+    labelled: bool,
+    known_names: Collection[str] = (),
+    split: str = "train",
 ) -> Table:
     """The whole of any source, in memory. A labelling tool's export comes in our own columns."""
-    table = next(open_table(source, settings, labelled, known_names).parts())
+    table = next(open_table(source, settings, labelled, known_names, split).parts())
     if not labelled:
         return table
-    table = without_review_columns(table)
+    table = with_labels_gathered(without_review_columns(table), settings)
     for reader in _TOOL_READERS:
         if (converted := reader(table, settings)) is not table:
             return converted
@@ -63,9 +72,16 @@ def read_table(
 
 
 def open_table(
-    source: Source, settings: ReadSettings, labelled: bool, known_names: Collection[str] = ()
+    source: Source,
+    settings: ReadSettings,
+    labelled: bool,
+    known_names: Collection[str] = (),
+    split: str = "train",
 ) -> OpenTable:
-    """`known_names` are columns that a model remembers: they help to recognise a header."""
+    """`known_names` are columns that a model remembers: they help to recognise a header.
+
+    Of a file with splits, `split` is the one to read unless the settings name another.
+    """
     if isinstance(source, OpenTable):
         return source
     if isinstance(source, Table):
@@ -78,13 +94,17 @@ def open_table(
             return _read_folder(path, settings).reopened()
         source = InputFile(path, settings.encoding)
     if not isinstance(source, InputFile):
-        return table_of_list(IN_MEMORY, spacy_objects(list(rows_of_frame(source))))
+        rows = partial(enumerate, [as_object(row) for row in rows_of_frame(source)], 1)
+        return _of_objects(IN_MEMORY, rows, settings, labelled, known_names)
+    if not (source.kind == "text" and holds_json(source.head, source.suffix)):
+        _refuse_split(source.name, settings)
 
     given = [*as_list(settings.text), *as_list(settings.text_pair), *as_list(settings.label)]
     names = (*map(str, given), *known_names)
     expected = {column_key(name) for name in names if not name.isdecimal()}
     if source.kind == "workbook":
-        return replace(open_workbook(source, settings, KNOWN_NAMES | expected), format="a workbook")
+        table = open_workbook(source, settings, KNOWN_NAMES | expected)
+        return without_survey_headers(replace(table, format="a workbook"), labelled)
     if settings.sheet is not None:
         raise InputError(f"{source.name} is not a workbook. Leave out --sheet.")
     if source.kind == "Parquet file":
@@ -92,11 +112,17 @@ def open_table(
 
     head, suffix = source.head, source.suffix
     if holds_json(head, suffix):
-        return _open_json(source, head, labelled)
+        return _open_json(source, settings, labelled, known_names, split)
     if suffix in rasa.SUFFIXES:
         return rasa.read_rasa(source, settings).reopened()
     if looks_like_fasttext(head) and not settings.delimiter:
         return read_fasttext(source, settings).reopened()
+    if looks_like_webanno(head):
+        return read_webanno(source, settings).reopened()
+    if looks_like_pubtator(head):
+        return read_pubtator(source).reopened()
+    if looks_like_label_first(head, suffix) and not (given or settings.delimiter):
+        return read_label_first(source).reopened()
     may_be_tagged = settings.task in (None, "tag", "features") and suffix != ".csv"
     is_said_to_be = labelled and settings.task == "tag" and not conll.starts_with_header(head)
     if may_be_tagged and (
@@ -109,7 +135,9 @@ def open_table(
         return OpenTable(
             source.name, ["text"], lambda: (Row(n, [x]) for n, x in enumerate(source.lines(), 1))
         )
-    return open_delimited(source, settings, KNOWN_NAMES | expected)
+    return without_survey_headers(
+        open_delimited(source, settings, KNOWN_NAMES | expected), labelled
+    )
 
 
 def _read_folder(path: Path, settings: ReadSettings) -> Table:
@@ -137,37 +165,54 @@ def _starts_with_header(head: str, expected: Collection[str]) -> bool:
     return all(known) or (any(known) and not re.search("[,;] ", first))
 
 
-def _open_json(file: InputFile, head: str, labelled: bool) -> OpenTable:
-    if is_json_lines(head, file.suffix):
+def _open_json(
+    file: InputFile,
+    settings: ReadSettings,
+    labelled: bool,
+    known_names: Collection[str],
+    split: str,
+) -> OpenTable:
+    if is_json_lines(file.head, file.suffix):
+        _refuse_split(file.name, settings)
 
         def objects() -> Numbered:
-            return ((line, spacy_objects([value])[0]) for line, value in json_lines(file))
+            return ((line, as_object(value)) for line, value in json_lines(file))
 
-        return replace(table_of_objects(file.name, objects), format="JSON Lines")
-    value = parse_json(file)
-    if isinstance(value, dict):
-        value = _unwrapped(value)
-    if is_squad(value):
-        return replace(flatten_squad(value, file.name), format="SQuAD's JSON")
-    values = spacy_objects(value if isinstance(value, list) else [value])
-    if not labelled and all(
-        isinstance(v, dict) and isinstance(v.get("data"), dict) for v in values
-    ):
-        values = [task["data"] | task for task in values]  # Label Studio keeps the text in there
-    return replace(table_of_list(file.name, values), format="JSON")
+        return replace(
+            _of_objects(file.name, objects, settings, labelled, known_names), format="JSON Lines"
+        )
+    text = "".join(map(str, as_list(settings.text)[:1]))
+    document = JsonDocument(parse_json(file), file.name, settings.split, split, text)
+    if not document.has_splits:
+        _refuse_split(file.name, settings)
+    rows = partial(enumerate, document.rows, 1)
+    return replace(
+        _of_objects(file.name, rows, settings, labelled, known_names, document.path), format="JSON"
+    )
 
 
-def _unwrapped(value: dict[str, Any]) -> list[Any]:
-    """An export often wraps its rows in one key, beside a count or a description."""
+def _of_objects(
+    source: str,
+    read: Callable[[], Numbered],
+    settings: ReadSettings,
+    labelled: bool,
+    known_names: Collection[str],
+    outer: Sequence[str] = (),
+) -> OpenTable:
+    if labelled and any(is_label_studio_task(value) for _, value in islice(read(), 20)):
+        return table_of_objects(source, read)  # whose reader knows which annotations count
+    return flat_table(source, read, settings, labelled, known_names, outer)
 
-    def has_known_field(row: dict[str, Any]) -> bool:
-        return any(column_key(key) in KNOWN_NAMES - {"id"} for key in row)
 
-    lists = [
-        rows
-        for key, rows in value.items()
-        if isinstance(rows, list) and rows and isinstance(rows[0], dict)
-        if column_key(key) not in _LISTS_WITHIN_A_ROW
-    ]
-    wraps = len(lists) == 1 and (has_known_field(lists[0][0]) or not has_known_field(value))
-    return lists[0] if wraps else [value]
+def _refuse_split(source: str, settings: ReadSettings) -> None:
+    if settings.split is not None:
+        raise InputError(f"{source} has no splits. Leave out --split.")
+
+
+def columns_of(path: Path) -> list[str]:
+    """The columns of a file. Empty where it cannot be read as a table."""
+    try:
+        with quiet(logging.ERROR):
+            return open_table(path, ReadSettings(), labelled=False).columns
+    except InputError:
+        return []

@@ -1,17 +1,15 @@
-"""Questions with passages: SQuAD's nested JSON, flat rows, and the original's prediction files."""
+"""Questions with passages: their rows, and the original's prediction files."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bertie.errors import InputError, counted, listed
-from bertie.formats.json_rows import table_of_list
 from bertie.notes import note, warn
 from bertie.settings import ReadSettings
 from bertie.tables.columns import as_list
 from bertie.tables.records import (
     BadRowError,
     Dataset,
-    OpenTable,
     Record,
     Table,
     as_structure,
@@ -30,29 +28,6 @@ _ROLES = {
 class Answer(NamedTuple):
     text: str
     start: int | None  # None where the passage does not hold the text
-
-
-def is_squad(value: Any) -> bool:
-    return isinstance(value, list) and any(isinstance(a, dict) and "paragraphs" in a for a in value)
-
-
-def flatten_squad(articles: list[Any], source: str) -> OpenTable:
-    """A row for each question, numbered from 1."""
-
-    def questions() -> Iterator[dict[str, Any]]:
-        for number, article in enumerate(articles):
-            title = article.get("title", str(number))
-            for paragraph in article["paragraphs"]:
-                for entry in paragraph["qas"]:
-                    yield {"title": title, "context": paragraph["context"], **entry}
-
-    try:
-        return table_of_list(source, questions())
-    except (KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{source} is not in SQuAD's layout ({error!r}). Each article needs 'paragraphs', and "
-            "each paragraph a 'context' and 'qas'."
-        ) from None
 
 
 def holds_questions(table: Table) -> bool:

@@ -1,7 +1,7 @@
 """Results to a file: JSON Lines, or one matrix."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,19 @@ def check_destination(out: Path, suffixes: Sequence[str], source: Any) -> None:
         raise InputError(f"--out must be a file that ends in {kinds}, not {out}.")
     if isinstance(source, str | Path) and Path(source).expanduser().resolve() == out.resolve():
         raise InputError(f"--out would replace the input, {out}. Choose another name.")
+
+
+def require_replaceable(
+    out: Path, overwrite: bool, is_earlier_result: Callable[[Path], bool]
+) -> None:
+    """A command may replace its own earlier result, but any other file only with `overwrite`."""
+    if overwrite or not out.exists() or (out.is_file() and not out.stat().st_size):
+        return
+    if not is_earlier_result(out):
+        raise InputError(
+            f"{out} exists, and is not an earlier result of this command. Choose another --out, or "
+            "replace it with --overwrite."
+        )
 
 
 def to_json(value: Any) -> str:

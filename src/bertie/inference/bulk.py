@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from bertie.datasets.reading import Unlabelled
-from bertie.errors import counted
-from bertie.files import write_json
+from bertie.errors import InputError, counted
+from bertie.files import read_json_object, write_json
 from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, write_rows
-from bertie.formats.sources import JSON_SUFFIXES
+from bertie.formats.sources import JSON_SUFFIXES, columns_of
 from bertie.formats.squad import prediction_files
+from bertie.formats.writing import require_replaceable
 from bertie.inference.inputs import Listed
 from bertie.inference.predictor import Predictor
 from bertie.notes import note
+from bertie.staging import locked, staged_folder
 from bertie.tasks.base import Prediction, Task
 from bertie.tasks.classify import Classify
 from bertie.tasks.qa import N_BEST, QuestionAnswering
@@ -28,6 +30,12 @@ def prediction_suffixes(task: Task) -> tuple[str, ...]:
     """No suffix is a folder, for SQuAD's three files."""
     folder = ("",) if isinstance(task, QuestionAnswering) else ()
     return (*TABLE_SUFFIXES, *JSON_SUFFIXES, *folder)
+
+
+def holds_predictions(path: Path) -> bool:
+    """Whether `predict` wrote the file, and nobody has added a column since."""
+    names = [name.rpartition("predicted_")[2] for name in columns_of(path)]
+    return names[-2:] == ["truncated", "empty"]
 
 
 class PredictionJob:
@@ -45,11 +53,13 @@ class PredictionJob:
     def predictions(self) -> Iterator[Prediction]:
         return (prediction for _, prediction in self._rows())
 
-    def write(self, out: Path) -> None:
+    def write(self, out: Path, overwrite: bool) -> None:
         suffix = out.suffix.lower()
         if isinstance(self._task, QuestionAnswering) and suffix in ("", ".json"):
+            require_replaceable(out, overwrite, self._holds_answers)
             self._write_squad(out)
         else:
+            require_replaceable(out, overwrite, holds_predictions)
             self._survey.check_fits(out)
             self._write_beside_input(out)
         flagged = [
@@ -66,8 +76,17 @@ class PredictionJob:
         records = (record for record, _ in for_records)
         predictions = self._predictor_for(self._task).predict(records, self._survey.rows)
         for prediction, (_, cells) in zip(predictions, for_cells, strict=True):
-            self._flagged.update(flag for flag in FLAGS if flag in prediction)
+            self._flagged.update(flag for flag in FLAGS if prediction.get(flag))
             yield cells, prediction
+
+    def _holds_answers(self, out: Path) -> bool:
+        """Whether it is an earlier run's file or folder for the same questions."""
+        ids = {record.id or str(n) for n, (record, _) in enumerate(self._source.rows(), 1)}
+        paths = [out / name for name in prediction_files([])] if out.is_dir() else [out]
+        try:
+            return all(read_json_object(path).keys() <= ids for path in paths)
+        except InputError:
+            return False
 
     def _write_squad(self, out: Path) -> None:
         self._task = replace(self._task, top_k=self._task.top_k or N_BEST)
@@ -75,8 +94,9 @@ class PredictionJob:
         if out.suffix:
             write_json(out, files["predictions.json"])
             return
-        for name, content in files.items():
-            write_json(out / name, content)
+        with locked(out), staged_folder(out, "predictions.json") as staging:
+            for name, content in files.items():
+                write_json(staging / name, content)
 
     def _write_beside_input(self, out: Path) -> None:
         """Every input column under its own name, then the prediction's."""
@@ -98,7 +118,11 @@ class PredictionJob:
         names = distinct_names(table.columns, [*keys, *flags])
 
         def values(cells: list[Any], prediction: Prediction) -> list[Any]:
-            return [*cells, *map(prediction.get, keys), *(flag in prediction for flag in flags)]
+            return [
+                *cells,
+                *map(prediction.get, keys),
+                *(bool(prediction.get(flag)) for flag in flags),
+            ]
 
         lines = (values(*row) for row in chain(head, rows))
         kinds = [int if key in _WHOLE_NUMBERS else type(first[key]) for key in keys]

@@ -46,6 +46,11 @@ class Inputs:
         return isinstance(self.given, str | tuple | Mapping)
 
     @property
+    def is_tabular(self) -> bool:
+        """Whether the inputs are a data frame or one of its columns."""
+        return hasattr(self.given, "shape")
+
+    @property
     def source(self) -> Source:
         """The file or data frame, where the input is one."""
         is_frame = any(hasattr(type(self.given), name) for name in ("columns", "column_names"))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,9 +15,9 @@ from bertie.folders.folder import ModelFolder, read_run
 from bertie.folders.names import POOLER
 from bertie.formats.sheets import TABLE_SUFFIXES
 from bertie.formats.sources import JSON_SUFFIXES, Source
-from bertie.formats.writing import check_destination
+from bertie.formats.writing import check_destination, require_replaceable
 from bertie.inference import vectors
-from bertie.inference.bulk import PredictionJob, prediction_suffixes
+from bertie.inference.bulk import FLAGS, PredictionJob, prediction_suffixes
 from bertie.inference.inputs import Inputs
 from bertie.inference.model_tasks import (
     apply_settings,
@@ -25,11 +26,12 @@ from bertie.inference.model_tasks import (
     pretrained_task,
     reading_conventions,
     trained_task,
+    with_given_prompt,
 )
 from bertie.inference.predictor import Predictor, score_all
-from bertie.inference.retrieval import Embedder, Reranker, bm25_scores, score_pairs
+from bertie.inference.retrieval import Embedder, Reranker, bm25_scores, passage_limit, score_pairs
 from bertie.inference.runners import Runners
-from bertie.inference.search import search, write_hits
+from bertie.inference.search import holds_hits, search, write_hits
 from bertie.inference.stored_vectors import origin_of, write_origin
 from bertie.notes import note, warn
 from bertie.scoring.metrics import Metrics
@@ -151,8 +153,12 @@ class Model:
         given = Inputs(inputs, input, pair if context is None else context, choice)
         job = self._job(given, settings, context is not None, out)
         if out is not None:
-            return job.write(Path(out).expanduser())
+            return job.write(Path(out).expanduser(), bool(settings.get("overwrite")))
         predictions = list(job.predictions())
+        if given.is_tabular:  # in a frame's column, an absent flag would be NaN, which is true
+            used = [flag for flag in FLAGS if any(flag in row for row in predictions)]
+            for row, flag in product(predictions, used):
+                row.setdefault(flag, False)
         return predictions[0] if given.is_single else predictions
 
     def stream(
@@ -198,9 +204,14 @@ class Model:
         self, data: Source, corpus: Source, options: EmbeddingEvaluateSettings
     ) -> Metrics:
         own = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
-        documents = [] if corpus is None else list(read_documents(corpus, own))
+        limit = passage_limit(self._folder, options)
+        documents = [] if corpus is None else list(read_documents(corpus, own, limit))
         pairs = read_pairs(data, options, options.split or "test,dev", corpus=documents)
-        reranker = None if options.rerank is None else Reranker(options.rerank, options)
+        reranker = (
+            None
+            if options.rerank is None
+            else Reranker(options.rerank, options, options.relevant_label)
+        )
         embedder = Embedder.of(self._folder, self._runners, options)
         scores = score_pairs(embedder, pairs, reranker, options.rerank_depth)
         return scores | (bm25_scores(pairs) if options.baseline else {})
@@ -242,11 +253,15 @@ class Model:
         """
         self._stay_whole()
         options = EmbedSettings.of(self._merged(settings))
-        given, task = Inputs(inputs, input, pair), embedding_task(self._folder, options)
+        given, task = (
+            Inputs(inputs, input, pair),
+            with_given_prompt(embedding_task(self._folder, options), options),
+        )
         original, width = options.format == "original", task.width(self._folder.config)
         if out is not None:
             suffixes = JSON_SUFFIXES if original else vectors.EMBEDDING_SUFFIXES
             check_destination(Path(out).expanduser(), suffixes, given.source)
+            require_replaceable(Path(out).expanduser(), options.overwrite, vectors.holds_vectors)
         source = given.open(type(task), options, self._columns)
         if out is not None and Path(out).suffix.lower() == ".parquet":
             if isinstance(task, Features):
@@ -270,7 +285,12 @@ class Model:
                 vectors.write_embeddings(path, answers, width)
             else:
                 vectors.write_embeddings(path, vectors.beside(source, rows, answers), width)
-                write_origin(path, origin_of(self._folder, task) | {"text": source.text_columns})
+                empty = [number for number, answer in enumerate(answers) if "empty" in answer]
+                origin = origin_of(self._folder, task) | {
+                    "text": source.text_columns,
+                    "empty": empty,
+                }
+                write_origin(path, origin)
         if not (details or original):
             pooled = not isinstance(task, Features)
             answers = (
@@ -303,6 +323,7 @@ class Model:
         if out is not None:
             for source in (corpus, input):
                 check_destination(Path(out).expanduser(), (*JSON_SUFFIXES, *TABLE_SUFFIXES), source)
+            require_replaceable(Path(out).expanduser(), options.overwrite, holds_hits)
         given = None if options.duplicates else Inputs(queries, input)
         results = search(self._folder, self._runners, given, corpus, options)
         if out is not None:

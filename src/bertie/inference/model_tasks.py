@@ -8,6 +8,7 @@ from bertie.errors import InputError, ModelError
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
 from bertie.folders.hub import SCOPE_FILE
+from bertie.folders.prompts import known_prompts
 from bertie.notes import warn
 from bertie.settings import EmbedSettings, Settings, flag
 from bertie.tables.records import Record
@@ -120,10 +121,32 @@ def embedding_task(folder: ModelFolder, options: EmbedSettings) -> Embed:
         task = task.as_sentence_model(folder.path, folder.name, original or bool(options.pooling))
     if options.dimensions and options.dimensions > (width := task.width(folder.config)):
         raise InputError(f"The model's vectors have {width} dimensions. Lower --dimensions.")
+    if not any((task.prompts or {}).values()):
+        task = replace(task, prompts={**(task.prompts or {}), **known_prompts(folder)})
+    # The user's own limit holds for both sides of a search.
+    lengths = {} if options.max_length else task.side_lengths or {}
+    most = folder.config.max_position_embeddings
+    task = replace(task, side_lengths={side: min(own, most) for side, own in lengths.items()})
     task = task.with_side_prompts(options.query_prompt, options.document_prompt)
     if options.prompt_name is not None:
         task = task.with_prompt(options.prompt_name)
+        if options.prompt_name in ("query", "document"):
+            task = task.for_side(options.prompt_name)
     return apply_settings(task, options, folder)
+
+
+def with_given_prompt(task: Embed, options: EmbedSettings) -> Embed:
+    """For `embed`, a prompt that is given for one side says which side the texts are."""
+    prompts = {"query": options.query_prompt, "document": options.document_prompt}
+    sides = [side for side, prompt in prompts.items() if prompt is not None]
+    if options.prompt_name is not None or not sides:
+        return task
+    if len(set(prompts.values()) - {None}) > 1:
+        raise InputError(
+            "Both prompts are given, and a text takes one. Say which with --prompt-name query or "
+            "--prompt-name document."
+        )
+    return task.for_side(sides[-1])
 
 
 def no_head(folder: ModelFolder, hint: str = "") -> ModelError:

@@ -16,19 +16,26 @@ class Nearest:
         self.scores = np.zeros((len(queries), 0), np.float32)
         self.rows = np.zeros((len(queries), 0), np.int64)
 
-    def add(self, block: Array) -> None:
-        """The block's rows are numbered on from those before it."""
+    def add(self, block: Array, firsts: Array | None = None) -> None:
+        """The block's documents are numbered on from those before it.
+
+        With `firsts`, each document is the rows from its own on, and scores as its best one.
+        """
+        documents = len(block if firsts is None else firsts)
         scores, rows = [], []
         for start in range(0, len(self._queries), _QUERIES_AT_ONCE):
             own = slice(start, start + _QUERIES_AT_ONCE)
-            new_scores, columns = _best(self._queries[own] @ block.T, self._count)
+            products = self._queries[own] @ block.T
+            if firsts is not None and documents < len(block):
+                products = np.maximum.reduceat(products, firsts, axis=1)
+            new_scores, columns = _best(products, self._count)
             joined, places = _best(np.hstack([self.scores[own], new_scores]), self._count)
             scores.append(joined)
             rows.append(
                 np.take_along_axis(np.hstack([self.rows[own], self._seen + columns]), places, 1)
             )
         self.scores, self.rows = np.vstack(scores), np.vstack(rows)
-        self._seen += len(block)
+        self._seen += documents
 
 
 def _best(scores: Array, count: int) -> tuple[Array, Array]:

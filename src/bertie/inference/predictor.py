@@ -117,9 +117,8 @@ class Scored:
 
 def report_truncation(truncated: int, total: int, task: Task) -> None:
     if truncated:
-        remedy = (
-            " To read them whole, use --long-text windows." if task.long_text != "windows" else ""
-        )
+        can_slide = task.long_text != "windows" and "windows" in task.long_text_options
+        remedy = " To read them whole, use --long-text windows." if can_slide else ""
         warn(
             f"Cut {truncated:,} of {counted(total, 'row')} to fit {task.max_length} tokens.{remedy}"
         )

@@ -1,26 +1,29 @@
 """Ranking documents for queries with an embedding model, and scoring how well that goes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
-from bertie.batch import Array
+from bertie.batch import Array, offsets_of, within_budget
 from bertie.datasets.pairs import Pairs, Query, Retrieval, ScoredPairs
-from bertie.errors import InputError, ModelError
+from bertie.datasets.passages import PassageLimit
+from bertie.errors import InputError, ModelError, listed, suggestion
 from bertie.folders.folder import ModelFolder
 from bertie.folders.tokenizer import Tokenizer
 from bertie.inference.batching import Runner
 from bertie.inference.model_tasks import embedding_task, trained_task
 from bertie.inference.nearest import BLOCK_ROWS, Nearest
-from bertie.inference.predictor import Predictor
+from bertie.inference.predictor import Predictor, encode_all
 from bertie.inference.runners import Runners
 from bertie.scoring.metrics import Metrics
 from bertie.scoring.retrieval import DEPTH, METRIC, correlations, query_scores, ranking_scores
 from bertie.settings import EmbedSettings, InferenceSettings, PathLike, Settings
+from bertie.tables.labels import affirmative, spelt_as_in
 from bertie.tables.records import Record
+from bertie.tasks.base import Prediction
 from bertie.tasks.classify import Classify
 from bertie.tasks.embed import Embed, unit_length
 from bertie.tasks.regress import Regress
@@ -47,26 +50,28 @@ class Embedder:
 
     @classmethod
     def of(cls, folder: ModelFolder, runners: Runners, options: Settings) -> Self:
-        settings = EmbedSettings.shared_with(options, "layers", "combine")
+        settings = _searching(options)
         task = embedding_task(folder, settings)
         return cls(task, folder.tokenizer, runners.get(task.outputs(folder.config), settings))
 
     def comparable(self, vectors: Array) -> Array:
         return unit_length(vectors) if self.task.similarity == "cosine" else vectors
 
-    def blocks(self, texts: Iterable[str], side: str | None) -> Iterator[Array]:
-        """`side` is query or document, for their prompts, and None for texts that are equals."""
-        task = self.task.for_side(side) if side else self.task
+    def blocks(self, texts: Iterable[str], side: str | None) -> Iterator[list[Array]]:
+        """Each text's vectors as rows: one, or for a long document one for each window.
+
+        `side` is query or document, for their prompts, and None for texts that are equals.
+        """
+        task = replace(
+            self.task.for_side(side) if side else self.task, each_window=side == "document"
+        )
         total = len(texts) if isinstance(texts, Sequence) else None
         rows = Predictor(task, self.tokenizer, self.runner).predict(map(Record, texts), total)
-        while block := [row["embedding"] for row in islice(rows, BLOCK_ROWS)]:
-            yield self.comparable(np.stack(block))
+        matrices = (self.comparable(np.atleast_2d(row["embedding"])) for row in rows)
+        return within_budget(matrices, len, BLOCK_ROWS)
 
     def vectors(self, texts: Sequence[str], side: str | None) -> Array:
-        def own_share(own: Sequence[str]) -> list[Array]:
-            return [vector for block in self.blocks(own, side) for vector in block]
-
-        return np.stack(self.group.map(own_share, texts))
+        return np.concatenate(self._matrices(texts, side))
 
     def search(self, data: Retrieval, count: int) -> Nearest:
         sides = (None, None) if data.classes is not None else ("query", "document")
@@ -75,16 +80,38 @@ class Embedder:
             blocks = self.blocks(data.documents, sides[1])
         else:
             starts = range(0, len(data.documents), BLOCK_ROWS)
-            blocks = (self.vectors(data.documents[n : n + BLOCK_ROWS], sides[1]) for n in starts)
+            blocks = (self._matrices(data.documents[n : n + BLOCK_ROWS], sides[1]) for n in starts)
         for block in blocks:
-            found.add(block)
+            found.add(*joined(block))
         return found
+
+    def _matrices(self, texts: Sequence[str], side: str | None) -> list[Array]:
+        return self.group.map(lambda own: list(chain.from_iterable(self.blocks(own, side))), texts)
+
+
+def joined(matrices: Sequence[Array]) -> tuple[Array, Array]:
+    """The rows of all, and where each one's begin."""
+    return np.concatenate(matrices), offsets_of(list(map(len, matrices)))[:-1]
+
+
+def _searching(options: Settings) -> EmbedSettings:
+    """A search reads long texts whole, unless it is told to cut them."""
+    settings = EmbedSettings.shared_with(options, "layers", "combine")
+    return replace(settings, long_text=settings.long_text or "windows")
+
+
+def passage_limit(folder: ModelFolder, options: Settings) -> PassageLimit:
+    """How much of a document the model reads at once."""
+    task = embedding_task(folder, _searching(options)).for_side("document")
+    room = task.window_room(folder.tokenizer) - task.prompt_length(folder.tokenizer)
+    return PassageLimit(folder.tokenizer, max(room, 1))
 
 
 class Reranker:
     """A cross-encoder, which reads a query and a document together."""
 
-    def __init__(self, model: PathLike, options: InferenceSettings) -> None:
+    def __init__(self, model: PathLike, options: InferenceSettings, label: str | None) -> None:
+        """`label` is the class that means a match, for a model with two."""
         folder = ModelFolder(model)
         task = trained_task(folder)
         if not isinstance(task, Regress | Classify) or len(task.labels) > 2 or task.paired is False:
@@ -92,16 +119,39 @@ class Reranker:
                 f"{folder.name} does not give one score for a pair of texts. Give --rerank a "
                 "cross-encoder, such as cross-encoder/ms-marco-MiniLM-L6-v2."
             )
-        self._predictor, self._best = Runners(folder).predictor(task, options), task.labels[-1]
+        self._task = replace(task, long_text=options.long_text or task.long_text)
+        self._label = _matching_label(task.labels, label, folder.name)
+        self._predictor = Runners(folder).predictor(self._task, options)
 
     def scores(self, queries: Sequence[str], documents: Sequence[Sequence[str]]) -> list[Array]:
-        """For each query, the score of each of its documents."""
-        pairs = [Record(q, text) for q, own in zip(queries, documents, strict=True) for text in own]
-        answers = self._predictor.predict(pairs)
-        scores = [row["value"] if "value" in row else row["scores"][self._best] for row in answers]
-        return np.split(
-            np.array(scores), np.cumsum([len(own) for own in documents[:-1]], dtype=int)
+        """For each query, the score of each of its documents: that of its best window."""
+        task, scores = self._task, []
+        for query, own in zip(queries, documents, strict=True):
+            items = encode_all(
+                task, [Record(query, text) for text in own], self._predictor.tokenizer
+            )
+            best = [
+                max(self._score(task.answer(item, [window])) for window in results)
+                for item, results in zip(items, self._predictor.run(items), strict=True)
+            ]
+            scores.append(np.array(best))
+        return scores
+
+    def _score(self, answer: Prediction) -> float:
+        return float(answer["value"] if "value" in answer else answer["scores"][self._label])
+
+
+def _matching_label(labels: Sequence[str], given: str | None, model: str) -> str:
+    if given is not None:
+        if spelt_as_in(labels, given) not in labels:
+            raise InputError(f"{model} has no label {given!r}. {suggestion(given, labels)}")
+        return spelt_as_in(labels, given)
+    if (label := labels[0] if len(labels) == 1 else affirmative(labels)) is None:
+        raise InputError(
+            f"{model} has the labels {listed(labels)}. Name the one that means a match with "
+            "--relevant-label."
         )
+    return label
 
 
 def metric_of(data: Pairs) -> str:
@@ -115,9 +165,7 @@ def score_pairs(
     if isinstance(data, ScoredPairs):
         if reranker:
             raise InputError("--rerank orders the hits of a search, and scored pairs have none.")
-        vectors = dict(zip(data.texts, embedder.vectors(data.texts, None), strict=True))
-        guessed = np.array([vectors[r.text] @ vectors[r.pair or ""] for r in data.records])
-        gold = np.array([record.label for record in data.records])
+        gold, guessed = _gold_and_cosines(embedder, data)
         return {"examples": len(data)} | correlations(gold, guessed)
     rankings = embedder.search(data, max(DEPTH, depth) + 1).rows
     scores = score_rankings(data.queries, rankings)
@@ -130,14 +178,34 @@ def score_pairs(
     return score_rankings(data.queries, rankings) | {f"first_stage_{METRIC}": scores[METRIC]}
 
 
+def row_scores(embedder: Embedder, data: Pairs) -> Array:
+    """Each query's or pair's part in the metric, to tell a real difference from noise."""
+    from scipy import stats
+
+    if isinstance(data, ScoredPairs):
+        gold, guessed = (stats.zscore(stats.rankdata(x)) for x in _gold_and_cosines(embedder, data))
+        return np.nan_to_num(1 - (gold - guessed) ** 2 / 2)
+    return _query_scores(data.queries, embedder.search(data, DEPTH + 1).rows)[:, 0]
+
+
+def _gold_and_cosines(embedder: Embedder, data: ScoredPairs) -> tuple[Array, Array]:
+    vectors = dict(zip(data.texts, embedder.vectors(data.texts, None), strict=True))
+    cosines = np.array([vectors[r.text] @ vectors[r.pair or ""] for r in data.records])
+    return np.array([record.label for record in data.records]), cosines
+
+
 def score_rankings(queries: Sequence[Query], rankings: Array) -> Metrics:
+    return ranking_scores(_query_scores(queries, rankings))
+
+
+def _query_scores(queries: Sequence[Query], rankings: Array) -> Array:
     each = []
     for query, ranking in zip(queries, rankings.tolist(), strict=True):
         grades = {
             number: grade for number, grade in query.relevant.items() if number != query.itself
         }
         each.append(query_scores([number for number in ranking if number != query.itself], grades))
-    return ranking_scores(np.array(each))
+    return np.array(each)
 
 
 def bm25_rankings(data: Retrieval, count: int) -> Array:

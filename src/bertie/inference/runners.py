@@ -1,7 +1,6 @@
 """Choosing the engine for a model, and building each of its runners once."""
 
 import copy
-import platform
 import shutil
 import threading
 from collections.abc import Callable, Hashable
@@ -89,7 +88,7 @@ class Runners:
         from bertie.nn.precision import checked_precision
         from bertie.nn.runner import TorchRunner
 
-        device = pick_device(options.device)
+        device = pick_device("cpu" if _is_cpu(options.device) else options.device)
         if device.type != "cpu":
             checked_precision("fp32", device)
         network = Network.from_tensors(folder.config, outputs, self.copied_weights(), folder.name)
@@ -123,12 +122,14 @@ def _takes_onnx(outputs: Outputs, options: InferenceSettings) -> bool:
 
 
 def _is_cpu(device: str) -> bool:
-    """Asks torch only where there may be a GPU, since importing it takes seconds."""
-    is_apple = platform.system() == "Darwin" and platform.machine() == "arm64"
+    """Whether prediction runs on the CPU, as it does on a Mac unless the user asks for MPS.
+
+    torch is asked only where there may be a CUDA card, since importing it takes seconds.
+    """
     has_driver = any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
     if device != "auto":
         return device == "cpu"
-    if not (is_apple or has_driver or shutil.which("nvidia-smi")) or find_spec("torch") is None:
+    if not (has_driver or shutil.which("nvidia-smi")) or find_spec("torch") is None:
         return True
     from bertie.nn.device import pick_device
 

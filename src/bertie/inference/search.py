@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import Array
-from bertie.datasets.documents import read_documents
+from bertie.datasets.documents import Document, read_documents
 from bertie.errors import InputError, counted
 from bertie.folders.folder import ModelFolder
 from bertie.formats.sheets import write_rows
-from bertie.formats.sources import JSON_SUFFIXES, Source
+from bertie.formats.sources import JSON_SUFFIXES, Source, columns_of
 from bertie.formats.writing import to_json, write_objects
 from bertie.inference.inputs import Inputs
 from bertie.inference.nearest import Nearest
-from bertie.inference.retrieval import Embedder, Reranker
+from bertie.inference.retrieval import Embedder, Reranker, joined, passage_limit
 from bertie.inference.runners import Runners
 from bertie.inference.stored_vectors import Block, StoredVectors, open_vectors, origin_of
 from bertie.notes import note, warn
@@ -28,6 +28,7 @@ from bertie.tasks.embed import Embed
 
 Hit = dict[str, Any]
 _DUPLICATE_SCORE = 0.9
+_ROUNDING = 1e-5  # by which float32 may put an exact copy's cosine under 1
 _HIT_COLUMNS = {"query_id": str, "query": str, "rank": int, "id": str, "text": str, "score": float}
 
 
@@ -47,22 +48,28 @@ def search(
         records = [record for record, _ in given.open(Embed, own, {}).checked_rows()]
         if not records:
             return []
-    reranker = None if options.rerank is None else Reranker(options.rerank, options)
+    reranker = (
+        None
+        if options.rerank is None
+        else Reranker(options.rerank, options, options.relevant_label)
+    )
     embedder, side = Embedder.of(folder, runners, options), "document" if given else None
     if stored := open_vectors(corpus):
         blocks = _checked(stored, folder, embedder, side)
     else:
-        blocks = _embedded(corpus, embedder, options, side)
+        blocks = _embedded(
+            read_documents(corpus, options, passage_limit(folder, options)), embedder, side
+        )
     if given is None:
         least = _DUPLICATE_SCORE if options.min_score is None else options.min_score
-        return _duplicates(blocks, options.top_k, least)
+        return _duplicates(blocks, options.top_k, least - _ROUNDING)
 
     queries = [record.text for record in records]
     depth = max(options.top_k, options.rerank_depth if reranker else 0)
     hits = _nearest_hits(embedder.vectors(queries, "query"), blocks, depth)
     if reranker:
         hits = _reranked(reranker, queries, hits)
-    least = -np.inf if options.min_score is None else options.min_score
+    least = -np.inf if options.min_score is None else options.min_score - _ROUNDING
     return [
         ({} if record.id is None else {"id": record.id})
         | {"query": record.text, "hits": [h for h in own[: options.top_k] if h["score"] >= least]}
@@ -72,12 +79,27 @@ def search(
 
 
 def _embedded(
-    corpus: Source, embedder: Embedder, options: ReadSettings, side: str | None
+    documents: Iterable[Document], embedder: Embedder, side: str | None
 ) -> Iterator[Block]:
-    for_texts, for_hits = tee(read_documents(corpus, options))
-    for vectors in embedder.blocks((document.text for document in for_texts), side):
-        hits = [{"id": d.id, "text": d.text} for d in islice(for_hits, len(vectors))]
-        yield Block(vectors, hits.__getitem__)
+    for_texts, for_hits = tee(documents)
+    for matrices in embedder.blocks((document.text for document in for_texts), side):
+        hits = [{"id": d.id, "text": d.text} for d in islice(for_hits, len(matrices))]
+        vectors, firsts = joined(matrices)
+        yield Block(vectors, hits.__getitem__, firsts)
+
+
+def _stored_texts(stored: StoredVectors, prompt: str) -> Iterator[Document]:
+    """The texts of vectors that lack the documents' `prompt`, to be embedded again."""
+    theirs = stored.origin["prompt"]
+    fault = f"{stored.name} was embedded with the prompt {theirs!r}, and documents take {prompt!r}."
+    remedy = f"Embed it again with --document-prompt {prompt!r}."
+    for number, block in enumerate(stored.blocks()):
+        rows = list(map(block.describe, range(block.size)))
+        if any(row["text"] is None for row in rows):
+            raise InputError(f"{fault} {remedy} Or search with --document-prompt {theirs!r}.")
+        if not number:
+            note(f"{fault} So its texts are searched, which is slower. {remedy}")
+        yield from (Document(row["id"], row["text"]) for row in rows)
 
 
 def _checked(
@@ -98,11 +120,9 @@ def _checked(
             f"{stored.name} was written with its own {flag(changed[0])}. Embed it without."
         )
     elif side and theirs["prompt"] != ours["prompt"]:
-        warn(
-            f"{stored.name} was embedded with the prompt {theirs['prompt']!r}, and this model's "
-            f"documents take {ours['prompt']!r}. Embed it with --prompt-name for better hits."
-        )
-    for vectors, describe in stored.blocks():
+        yield from _embedded(_stored_texts(stored, task.prompt), embedder, side)
+        return
+    for vectors, describe, _ in stored.blocks():
         if vectors.shape[1] != width and not (theirs and vectors.shape[1] > width):
             cut = f"Add --dimensions {vectors.shape[1]}." if theirs else remedy
             raise InputError(
@@ -121,11 +141,11 @@ def _nearest_hits(queries: Array, blocks: Iterator[Block], count: int) -> list[l
     """Only the ids and texts of the best rows so far are kept."""
     found, first = Nearest(queries, count), 0
     known: dict[int, Hit] = {}
-    for vectors, describe in blocks:
-        found.add(vectors)
+    for block in blocks:
+        found.add(block.vectors, block.firsts)
         best = np.unique(found.rows).tolist()
-        known = {row: known[row] if row < first else describe(row - first) for row in best}
-        first += len(vectors)
+        known = {row: known[row] if row < first else block.describe(row - first) for row in best}
+        first += block.size
     if not first:
         raise InputError("The corpus has no text. Check the file, and for a table --text.")
     return [
@@ -149,7 +169,7 @@ def _duplicates(blocks: Iterator[Block], count: int, least: float) -> list[dict[
     results = []
     with tempfile.TemporaryFile() as spool:
         starts = []
-        for vectors, describe in blocks:
+        for vectors, describe, _ in blocks:
             starts.append(spool.tell())
             np.save(spool, vectors)
             spool.write(to_json([describe(row) for row in range(len(vectors))]).encode() + b"\n")
@@ -175,6 +195,12 @@ def _duplicates(blocks: Iterator[Block], count: int, least: float) -> list[dict[
                 for r in sorted(hits)
             ]
     return results
+
+
+def holds_hits(path: Path) -> bool:
+    """Whether `search` wrote the file."""
+    columns = columns_of(path)
+    return columns == list(_HIT_COLUMNS) or {"query", "hits"} <= set(columns)
 
 
 def write_hits(out: Path, results: Sequence[dict[str, Any]]) -> None:

@@ -28,8 +28,15 @@ _KEY = b"bertie"
 
 
 class Block(NamedTuple):
+    """The vectors of some documents."""
+
     vectors: Array
-    describe: Callable[[int], dict[str, Any]]  # a row's id and text
+    describe: Callable[[int], dict[str, Any]]  # a document's id and text
+    firsts: Array | None = None  # each document's first vector, where some have several
+
+    @property
+    def size(self) -> int:
+        return len(self.vectors if self.firsts is None else self.firsts)
 
     def only(self, kept: Array) -> "Block":
         rows = np.flatnonzero(kept)
@@ -58,10 +65,10 @@ def origin_of(folder: ModelFolder, task: Embed) -> dict[str, Any]:
 
 def write_origin(out: Path, origin: Mapping[str, Any]) -> None:
     """Only Parquet has room for it within the file."""
-    write_json(_beside(out), origin)
+    write_json(origin_path(out), origin)
 
 
-def _beside(path: Path) -> Path:
+def origin_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.bertie.json")
 
 
@@ -75,14 +82,15 @@ def open_vectors(source: Any) -> StoredVectors | None:
         if path.suffix.lower() == ".parquet":
             found = _open_parquet(path)
         elif path.suffix.lower() == ".npy":
+            origin = read_json_object(origin_path(path))
             found = StoredVectors(
-                str(path), read_json_object(_beside(path)), lambda: _matrix_blocks(path)
+                str(path), origin, lambda: _matrix_blocks(path, origin.get("empty", []))
             )
         elif (
             path.suffix.lower() in JSON_SUFFIXES
             and COLUMN in (table := open_table(path, ReadSettings(), False)).columns
         ):
-            origin = read_json_object(_beside(path))
+            origin = read_json_object(origin_path(path))
             found = StoredVectors(str(path), origin, lambda: _table_blocks(table, path, origin))
     if found and found.origin.get("format", 0) > FORMAT_VERSION:
         raise InputError(f"{path} is from a newer bertie. Upgrade to search it.")
@@ -147,13 +155,14 @@ def _open_parquet(path: Path) -> StoredVectors | None:
     return StoredVectors(str(path), origin, blocks)
 
 
-def _matrix_blocks(path: Path) -> Iterator[Block]:
+def _matrix_blocks(path: Path, empty: Sequence[int]) -> Iterator[Block]:
     with _explained(path):
         rows, _ = np.load(path, mmap_mode="r").shape
         for first in range(0, rows, BLOCK_ROWS):
             # Mapped anew for each block, or every page that was read would stay in memory.
             vectors = np.array(np.load(path, mmap_mode="r")[first : first + BLOCK_ROWS], np.float32)
-            yield Block(vectors, partial(_numbered, first))
+            has_text = ~np.isin(first + np.arange(len(vectors)), empty)
+            yield Block(vectors, partial(_numbered, first)).only(has_text)
 
 
 def _numbered(first: int, row: int) -> dict[str, Any]:

@@ -13,15 +13,27 @@ from bertie.datasets.reading import Unlabelled
 from bertie.errors import counted
 from bertie.formats import writing
 from bertie.formats.sheets import Survey, distinct_names, finite, write_rows
-from bertie.formats.sources import JSON_SUFFIXES
+from bertie.formats.sources import JSON_SUFFIXES, columns_of
 from bertie.inference.inputs import Listed
 from bertie.inference.predictor import Predictor
-from bertie.inference.stored_vectors import COLUMN
+from bertie.inference.stored_vectors import COLUMN, origin_path
 from bertie.notes import note
 from bertie.tables.records import Record
 from bertie.tasks.base import Prediction
 
 EMBEDDING_SUFFIXES = (*JSON_SUFFIXES, ".npy", ".parquet")
+_FEATURE_FIELDS = ({"tokens", COLUMN}, {"words", COLUMN}, {"linex_index", "features"})
+
+
+def holds_vectors(path: Path) -> bool:
+    """Whether `embed` wrote the file."""
+    if path.suffix.lower() == ".npy":
+        return origin_path(path).exists() or path.with_suffix(".rows.jsonl").exists()
+    names = {name.rpartition("predicted_")[2] for name in columns_of(path)}
+    if path.suffix.lower() == ".parquet":
+        return names >= {COLUMN, "truncated"}
+    has_origin = COLUMN in names and origin_path(path).exists()
+    return has_origin or any(names >= own for own in _FEATURE_FIELDS)
 
 
 def stacked(results: Sequence[Prediction], width: int) -> Any:

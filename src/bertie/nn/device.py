@@ -48,6 +48,11 @@ def _works(kind: str) -> bool:
     return True
 
 
+def needs_trial(device: torch.device) -> bool:
+    """Whether a job must prove itself on the device, which may lack one of its operations."""
+    return device.type != "cpu"
+
+
 def is_out_of_memory(error: RuntimeError) -> bool:
     """MPS has no error of its own for it."""
     return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)

@@ -40,9 +40,10 @@ class Graph:
         self._inputs.append(helper.make_tensor_value_info(name, kind, shape))
         return name
 
-    def output(self, name: str, value: str, *shape: str | int) -> None:
+    def output(self, name: str, value: str, *shape: str | int, dtype: Any = np.float32) -> None:
         self._nodes.append(helper.make_node("Identity", [value], [name]))
-        self._outputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        self._outputs.append(helper.make_tensor_value_info(name, kind, shape))
 
     def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> str:
         result = f"{operator}_{next(self._numbers)}"

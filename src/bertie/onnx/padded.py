@@ -39,8 +39,12 @@ def write_padded(
     normalize: bool = False,
     dimensions: int | None = None,
     dense: Sequence[DenseModule] = (),
+    offset: float = 0,
 ) -> None:
-    """Only pooled outputs come several at once. With `pooling`, there is a `sentence_embedding`."""
+    """Only pooled outputs come several at once. With `pooling`, there is a `sentence_embedding`.
+
+    An `offset` is added to a pooled output in float64, as float32 would lose its smaller digits.
+    """
     output, config = outputs[0], writer.config
     op, size = writer.graph, output.size or config.hidden_size
     inputs = {name: op.input(name, np.int64, "batch", "length") for name in input_names(config)}
@@ -71,6 +75,10 @@ def write_padded(
         )
     states = writer.hidden_states(layout, output.layers)
     layers, names = [states[layer] for layer in output.layers], output_names(output)
+    if offset:
+        values = op("Cast", writer.head(output, layers, layout), to=np.float64)
+        op.output(names[0], op("Add", values, np.float64(offset)), "batch", size, dtype=np.float64)
+        return
     if output.mixer == "pooler":
         for each in outputs:
             op.output(output_names(each)[0], writer.head(each, layers, layout), "batch", size)

@@ -1,14 +1,17 @@
 """Starting ONNX Runtime on a graph."""
 
+import os
 from pathlib import Path
 from typing import Any
-
-import onnxruntime
 
 from bertie.batch import Array
 from bertie.cpu import thread_count
 from bertie.errors import ModelError
 from bertie.onnx.graph import Graph
+
+# Without this, the import itself stores a device id and queues an event in the home folder.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
 
 onnxruntime.disable_telemetry_events()
 

@@ -61,7 +61,7 @@ def _fit(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
     x = np.column_stack([(rows.vectors - centre) / length, np.ones(len(rows.vectors))])
     shift, scale = 0.0, 1.0
     if loss == "squared":
-        shift, scale = float(rows.targets.mean()), float(rows.targets.std()) or 1.0
+        shift, scale = float(rows.targets.mean()), float(rows.targets.std(dtype=np.float64)) or 1.0
     x, targets = x.astype(np.float32), ((rows.targets - shift) / scale).astype(np.float32)
     weights = rows.weights.astype(np.float32)
     penalties = np.append(np.full(len(centre), penalty), _BIAS_PENALTY)

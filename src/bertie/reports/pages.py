@@ -9,8 +9,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from bertie.errors import InputError
 from bertie.files import whole_file
-from bertie.folders.folder import CARD_MARK, CARD_NAMES, REPORT_NAME, is_our_card
+from bertie.folders.saving import CARD_MARK, CARD_NAMES, REPORT_NAME, is_our_card
 from bertie.notes import note
 from bertie.progress import duration
 from bertie.reports import tables
@@ -52,18 +53,39 @@ def write_report(folder: Path, facts: RunFacts) -> None:
     elif facts.task == "regress":
         values = [prediction["value"] for prediction in facts.predictions]
         figures["Predictions against labels"] = plots.scatter(facts.gold, values)
-    mistakes = [tables.mistake(line, wrong) for line, wrong in facts.mistakes]
+    mistakes = tables.mistakes_by_line(facts)
     _render(
         "report.html", folder / REPORT_NAME, facts, figures=figures, mistakes=mistakes, **extras
     )
 
 
-def write_card(folder: Path, facts: RunFacts) -> None:
-    """It quotes no training text. Someone else's README is never replaced."""
-    path = folder / CARD_NAMES[0]
+def write_mistakes(folder: Path, facts: RunFacts) -> None:
+    """Quotes the worst mistakes in a page beside the model's folder, which is often shared."""
+    path = folder.resolve().with_name(f"{folder.resolve().name}-mistakes.html")
+    mistakes = [tables.mistake(line, wrong) for line, wrong in facts.mistakes]
     if path.exists() and not is_our_card(path):
-        path = folder / CARD_NAMES[1]
-        note(f"{folder} has a README of its own, so the model card is {path.name}.")
+        note(f"{path} is not ours to replace, so the mistakes are given only by line.")
+    elif not mistakes:
+        path.unlink(missing_ok=True)  # an earlier model's
+    else:
+        try:
+            _render("mistakes.html", path, facts, mistakes=mistakes, mark=CARD_MARK)
+        except InputError:
+            note(f"{path} cannot be written, so the mistakes are given only by line.")
+        else:
+            note(f"The worst mistakes are quoted in {path.name}, beside the model's folder.")
+
+
+def card_name(folder: Path) -> str | None:
+    """The name for a model card that replaces nobody else's file, if there is one."""
+    for name in CARD_NAMES:
+        if not (folder / name).exists() or is_our_card(folder / name):
+            return name
+        note(f"{folder} has a {name} of its own, which the model card does not replace.")
+    return None
+
+
+def write_card(path: Path, facts: RunFacts) -> None:
     _render("card.md", path, facts, mark=CARD_MARK)
 
 

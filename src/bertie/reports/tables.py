@@ -51,6 +51,8 @@ def confusions(gold: Sequence[str], guessed: Sequence[str]) -> dict[str, Any]:
 def lookalikes(gold: Sequence[str], guessed: Sequence[str]) -> list[list[Any]]:
     """Pairs of labels that are often taken for each other, with their mix-ups and that share."""
     totals = Counter(gold)
+    if len(totals) < 3:  # of two labels, a merge would leave nothing to learn
+        return []
     pairs = Counter(tuple(sorted(pair)) for pair in zip(gold, guessed, strict=True))
     rows: list[list[Any]] = [
         [a, b, n, n / (totals[a] + totals[b])] for (a, b), n in pairs.items() if a != b and n > 2
@@ -66,6 +68,15 @@ def review_choices(claimed: Any, right: Any) -> list[list[float]]:
         [t, float(np.mean(sure)), float(np.mean(right[sure]))]
         for t, sure in above.items()
         if sure.any()
+    ]
+
+
+def mistakes_by_line(facts: RunFacts) -> list[list[Any]]:
+    """The worst mistakes without their texts. Answers, choices and entities are texts too."""
+    has_labels = facts.task in ("classify", "multilabel", "regress")
+    return [
+        [line, wrong.confidence, *([wrong.expected, wrong.found] if has_labels else [])]
+        for line, wrong in facts.mistakes
     ]
 
 

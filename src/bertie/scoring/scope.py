@@ -32,6 +32,6 @@ def scope_scores(
     scores = [prediction["in_scope"] for prediction in (*inside, *outside)]
     return {
         "out_of_scope_auroc": float(roc_auc_score([1] * len(inside) + [0] * len(outside), scores)),
-        "out_of_scope_recall": float(np.mean(["out_of_scope" in row for row in outside])),
-        "in_scope_recall": float(np.mean(["out_of_scope" not in row for row in inside])),
+        "out_of_scope_recall": float(np.mean([bool(row.get("out_of_scope")) for row in outside])),
+        "in_scope_recall": float(np.mean([not row.get("out_of_scope") for row in inside])),
     }

@@ -29,7 +29,7 @@ from bertie.serving.service import EMBED, Service, as_batch
 from bertie.serving.watcher import Watcher
 from bertie.tables.records import Record
 from bertie.tasks.base import Prediction
-from bertie.tasks.pooled import PooledTask, mean_logits
+from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import ANY_MASK
 
 _QUICK_CHARACTERS = 5000  # more are encoded in a thread, so that other requests go on
@@ -78,7 +78,10 @@ class Routes:
             raise RefusalError(424, "Reranking needs a model that gives one number for a pair.")
         predictor, records = self._service.prediction([(body.query, text) for text in body.texts])
         computed = await self._compute(predictor, records, body.truncate)
-        values = [float(mean_logits(results)[0]) for results in computed.results]
+        task = predictor.task
+        assert isinstance(task, PooledTask)
+        # A long text is as relevant as its best window.
+        values = [max(float(task.logits([one])[0]) for one in own) for own in computed.results]
         # Ours predict a number, which no sigmoid fits. A sigmoid also ties large values.
         is_raw = body.raw_scores or not self._service.gives_label_list
         scores = values if is_raw else sigmoid(np.array(values)).tolist()
@@ -292,6 +295,6 @@ def _headers(computed: Computed, predictions: list[Prediction]) -> dict[str, str
     if "in_scope" in predictions[0]:
         headers["x-bertie-in-scope"] = ",".join(f"{row['in_scope']:.4f}" for row in predictions)
     for flag in FLAGS:
-        if flagged := [str(index) for index, row in enumerate(predictions) if flag in row]:
+        if flagged := [str(index) for index, row in enumerate(predictions) if row.get(flag)]:
             headers[f"x-bertie-{flag.replace('_', '-')}"] = ",".join(flagged)
     return headers

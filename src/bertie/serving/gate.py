@@ -13,8 +13,8 @@ from bertie.serving.metrics import Metrics
 from bertie.serving.refusals import RefusalError
 from bertie.serving.watcher import Watcher
 
-# The page holds nothing of the model, and probes and scrapers seldom carry a key.
-_OPEN = ("/", "/health", "/live", "/ready", "/metrics")
+# The page holds nothing of the model, and checks of health seldom carry a key.
+_OPEN = ("/", "/health", "/live", "/ready")
 SERVICE = "bertie.service"  # in a request's scope: the model that answers all of it
 
 

@@ -14,7 +14,7 @@ from bertie.serving import shapes
 from bertie.serving.refusals import RefusalError, refusing_faults
 from bertie.tables.tags import OUTSIDE
 from bertie.tasks.base import Arrays, Encoded, Prediction, Task
-from bertie.tasks.pooled import PooledTask, mean_logits
+from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import ANY_MASK, FillMask
 from bertie.tasks.qa import QuestionAnswering
 from bertie.tasks.tag import Tag
@@ -120,7 +120,7 @@ def answer(
             "squared": "sigmoid" if is_scored else "none",
         }
         function = asked.function_to_apply or usual[task.loss]
-        return shapes.label_list(task.labels, mean_logits(results), function)[: asked.top_k]
+        return shapes.label_list(task.labels, task.logits(results), function)[: asked.top_k]
     if isinstance(task, Tag):
         return _entities(task, item, results, prediction, asked)
     if isinstance(task, QuestionAnswering):

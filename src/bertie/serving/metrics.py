@@ -51,7 +51,7 @@ class Metrics:
                     self._labels.labels(found["label"]).inc()
             for label in prediction.get("labels", ()):
                 self._labels.labels(label).inc()
-            for flag in prediction.keys() & FLAGS:
+            for flag in filter(prediction.get, FLAGS):
                 self._flags.labels(flag).inc()
 
     def text(self) -> bytes:

@@ -16,7 +16,7 @@ from bertie.cpu import core_count
 from bertie.errors import InputError
 from bertie.folders.folder import ModelFolder
 from bertie.inference.model import Model
-from bertie.notes import note, quiet, warn
+from bertie.notes import note, quiet
 from bertie.serving.workers import on_stop_signal, run_workers
 from bertie.settings import PathLike, ServeSettings
 
@@ -39,17 +39,17 @@ def serve(model: Model | PathLike, *, config: PathLike | None = None, **settings
         raise InputError(f"Serving needs more packages: pip install {' '.join(missing)}")
     if options.api_key is not None and not options.api_key.strip():
         raise InputError("--api-key is empty. Give a key, or leave it out.")
+    if options.api_key and options.no_api_key:
+        raise InputError("A key is set, so --no-api-key cannot hold. Leave one out.")
     name = model.name if isinstance(model, Model) else model
     folder = ModelFolder(name, options.subfolder, options.revision)
     if options.reload and not Path(folder.name).expanduser().is_dir():
         raise InputError(f"--reload watches a folder, and {folder.name} is none. Leave it out.")
 
     def announce() -> None:
-        if options.api_key is None and not ipaddress.ip_address(host).is_loopback:
-            warn("Anyone who can reach this address can use the model. Consider --api-key.")
         note(f"Serving {folder.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
 
-    with _bound(options.host, options.port) as listener:
+    with _bound(options) as listener:
         host, port = listener.getsockname()[:2]
         if options.workers == 1:
             _run(name, options, listener, announce)
@@ -113,11 +113,18 @@ def impatient_protocol(seconds: float) -> Any:
     return Impatient
 
 
-def _bound(host: str, port: int) -> socket.socket:
+def _bound(options: ServeSettings) -> socket.socket:
     """Before the model loads, so that a port in use is reported at once."""
+    host, port = options.host, options.port
     try:
-        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        listener = socket.create_server((host, port), family=family)
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        is_private = ipaddress.ip_address(address[0]).is_loopback
+        if not (is_private or options.api_key or options.no_api_key):
+            raise InputError(
+                f"Anyone who can reach {host} could use the model. Set a key with --api-key or "
+                "BERTIE_API_KEY, or allow that with --no-api-key."
+            )
+        listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"Cannot listen on {host}:{port} ({error}). Choose another --port or --host."

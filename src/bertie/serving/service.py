@@ -16,7 +16,7 @@ from bertie.inference.model_tasks import (
 from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Runners
 from bertie.onnx.runner import OnnxRunner
-from bertie.sequences.occlusion import MOST_SPANS
+from bertie.sequences.occlusion import MOST_SPANS, MOST_WINDOWS
 from bertie.serving.batcher import count_tokens
 from bertie.serving.refusals import RefusalError, refusing_faults
 from bertie.settings import EmbedSettings, InferenceSettings, ReadSettings, ServeSettings
@@ -72,6 +72,13 @@ class Service:
             predictor.run(predictor.task.encode([record], predictor.tokenizer))
 
     @property
+    def purpose(self) -> str:
+        """What its clients rely on: the task, and the shape of an input or a vector."""
+        if isinstance(self.task, Embed):
+            return f"vectors of {self.task.width(self.folder.config)} dimensions"
+        return self.task.name + (" on pairs" if getattr(self.task, "paired", None) else "")
+
+    @property
     def is_reranker(self) -> bool:
         return self.task.name == "regress" and getattr(self.task, "paired", None) is not False
 
@@ -103,7 +110,8 @@ class Service:
             lengths = map(
                 len, predictor.tokenizer.ids([f"{r.text} {r.pair or ''}" for r in records])
             )
-            self.check_tokens(sum(length * min(length, MOST_SPANS) for length in lengths))
+            most = task.max_length * (MOST_WINDOWS + 1) // 2  # beyond which no copy is made
+            self.check_tokens(sum(n * min(n, MOST_SPANS) if n <= most else n for n in lengths))
         items = task.encode(records, predictor.tokenizer)
         if not may_truncate and any(item.truncated for item in items):
             raise RefusalError(

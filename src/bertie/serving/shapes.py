@@ -14,7 +14,6 @@ from bertie.serving.batcher import Computed
 from bertie.serving.refusals import RefusalError
 from bertie.tasks.base import Prediction
 from bertie.tasks.embed import unit_length
-from bertie.tasks.pooled import mean_logits
 
 
 class Request(BaseModel):
@@ -68,7 +67,7 @@ def label_lists(
     """A single output is put through a sigmoid."""
     if raw or len(task.labels) == 1:
         function = "none" if raw else "sigmoid"
-        return [label_list(task.labels, mean_logits(own), function) for own in computed.results]
+        return [label_list(task.labels, task.logits(own), function) for own in computed.results]
     return [[{"label": k, "score": v} for k, v in row["scores"].items()] for row in predictions]
 
 

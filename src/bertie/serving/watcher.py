@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from bertie.errors import ModelError
 from bertie.folders.folder import ModelFolder
 from bertie.folders.hub import ONNX_FILE, SMALL_FILES, WEIGHT_FILES
 from bertie.notes import logger
@@ -42,8 +43,13 @@ class Watcher:
     def _load(self) -> None:
         try:
             folder = ModelFolder(self._path)
-            folder.require_matching_weights()
+            folder.require_whole()
             service = Service(folder, self.service.options)
+            if service.purpose != self.service.purpose:
+                raise ModelError(
+                    f"It is now for {service.purpose}, not {self.service.purpose}. To serve that, "
+                    "start the server again."
+                )
             service.warm_up()
         except Exception as error:  # whatever is wrong with it, the old model goes on
             logger.error(f"{self._path} has changed, and the old model is still served: {error}")

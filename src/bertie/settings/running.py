@@ -38,6 +38,12 @@ class ReadSettings(Settings):
     delimiter: str | None = option("One character, or tab.", shown="CHAR")
     header: bool | None = option("Whether the first row names the columns.")
     sheet: Column | None = option("A workbook's sheet: a name or a number.")
+    split: str | None = option("The part to read, of a JSON file or of a BEIR folder's qrels.")
+    decimal_mark: Literal["point", "comma"] | None = option("The decimal mark of numeric labels.")
+    offsets: Literal["characters", "utf-16"] | None = option("What the offsets of spans count.")
+    empty_labels: Literal["none-apply", "unlabelled"] | None = option(
+        "What an empty cell for a set of labels means."
+    )
     missing_label: str | None = option("The label that means there is none, such as -1; or none.")
     answers: Literal["from-0", "from-1", "text"] | None = option("How the right choice is named.")
     skip_bad_rows: bool = option("Leave out bad rows, and count them.", False)
@@ -122,7 +128,7 @@ class EvaluateSettings(DecodingSettings, FlaggingSettings, ReadSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictSettings(EvaluateSettings):
+class PredictSettings(OutputSettings, EvaluateSettings):
     heading = "Options"
     top_k: int | None = option("How many of the best to list.", ge=1)
     explain: bool | None = option("List the words that moved each prediction.")
@@ -150,11 +156,12 @@ class VectorSettings(PromptSettings):
 @dataclass(frozen=True, kw_only=True)
 class RankingSettings(VectorSettings):
     rerank: str | Path | None = option("A cross-encoder that orders the best hits.", shown="MODEL")
+    relevant_label: str | None = option("The cross-encoder's label for a match.", shown="LABEL")
     rerank_depth: int = setting("How many hits the cross-encoder reads.", 100, ge=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SearchSettings(RankingSettings, InferenceSettings, ReadSettings):
+class SearchSettings(OutputSettings, RankingSettings, InferenceSettings, ReadSettings):
     heading = "Options"
     top_k: int = option("How many hits to list.", 10, ge=1)
     query_text: Column | None = option("The queries' column in --input. --text is the corpus's.")
@@ -164,12 +171,11 @@ class SearchSettings(RankingSettings, InferenceSettings, ReadSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingEvaluateSettings(RankingSettings, InferenceSettings, ReadSettings):
-    split: str | None = option("Which of a BEIR folder's qrels to score. By default, test.")
     baseline: bool = setting("Whether to score BM25 too.", True)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmbedSettings(VectorSettings, InferenceSettings, ReadSettings):
+class EmbedSettings(OutputSettings, VectorSettings, InferenceSettings, ReadSettings):
     heading = "The vectors"
     pooling: Pooling | None = option("One vector a text, a token (none) or a word.")
     layers: list[int] | None = option(LAYERS_HELP)
@@ -221,6 +227,7 @@ class ServeSettings(FlaggingSettings):
     workers: int = option("Processes, which share the cores.", 1, ge=1, le=256)
     reload: bool = option("Switch to a new model when the folder changes.", False)
     api_key: str | None = option("Require this bearer token.", shown="KEY", env="BERTIE_API_KEY")
+    no_api_key: bool = option("Let anyone who can reach --host use the model.", False)
     max_body_bytes: int = option("The largest request.", 2_000_000, ge=1)
     max_inputs: int = option("The most inputs in one request.", 256, ge=1)
     max_request_tokens: int = setting("The most tokens in one request.", 131_072, ge=1)

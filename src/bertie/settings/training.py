@@ -70,6 +70,8 @@ class FinetuneSettings(PairSettings, DecodingSettings, TrainSettings, ReadSettin
     in_scope_share: float | None = setting("The share of known texts not to flag.", gt=0, le=1)
     valid_share: float | None = setting("The share of rows to hold out.", ge=0, le=0.5)
     patience: int | None = setting("Validations without a gain before stopping.", ge=0)
+    keep_overlap: bool = setting("Whether to train on rows that are also scored.", False)
+    forget_labels: bool = option("Let --model lose the labels that the file lacks.", False)
     freeze: int | None = option("Freeze the embeddings and the lowest N layers.", ge=0)
     class_weights: bool = option("Make every class count the same.", False)
     min_precision: float | None = option(

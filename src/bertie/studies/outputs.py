@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from bertie.files import whole_file, write_json
+from bertie.files import read_json_object, write_json
 from bertie.reports import plots
 from bertie.reports.pages import write_page
+from bertie.staging import staged_folder
 from bertie.studies.arms import Arm
 from bertie.studies.comparison import interval
 from bertie.studies.definition import Definition, Published, Table
@@ -19,19 +20,23 @@ _LAST_COLUMNS = ("model", "warnings")
 
 
 def write_outputs(out: Path, results: Table, study: Definition, arms: Sequence[Arm]) -> None:
+    """Replaces any earlier table, page and plots, all at once."""
+    earlier = read_json_object(out / RESULTS).get("summary", ())
+    with staged_folder(out, RESULTS, [plot_name(metric) for metric in earlier]) as staging:
+        _write_outputs(staging, results, study, arms)
+
+
+def _write_outputs(out: Path, results: Table, study: Definition, arms: Sequence[Arm]) -> None:
     rows = results["runs"]
     columns = dict.fromkeys(name for row in rows for name in row if name not in _LAST_COLUMNS)
-    with (
-        whole_file(out / TABLE) as partial,
-        partial.open("w", newline="", encoding="utf-8") as file,
-    ):
+    with (out / TABLE).open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, [*columns, *_LAST_COLUMNS])
         writer.writeheader()
         writer.writerows(rows)
 
     figures = {metric: _plot(metric, lines) for metric, lines in results["summary"].items()}
     for metric, url in figures.items():
-        plots.save(url, plot_path(out, metric))
+        plots.save(url, out / plot_name(metric))
     write_page(
         "study.html",
         out / PAGE,
@@ -45,8 +50,8 @@ def write_outputs(out: Path, results: Table, study: Definition, arms: Sequence[A
     write_json(out / RESULTS, results)
 
 
-def plot_path(out: Path, metric: str) -> Path:
-    return out / "plots" / (re.sub(r"\W+", "-", metric) + ".svg")
+def plot_name(metric: str) -> str:
+    return "plots/" + (re.sub(r"\W+", "-", metric) + ".svg")
 
 
 def _plot(metric: str, lines: Sequence[Table]) -> str:

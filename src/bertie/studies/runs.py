@@ -8,7 +8,8 @@ from pathlib import Path
 from bertie.corpus.shards import Corpus
 from bertie.errors import DivergedError, InputError, NotFiniteError
 from bertie.files import read_json_object, write_json
-from bertie.folders.folder import ModelFolder, write_folder
+from bertie.folders.folder import ModelFolder
+from bertie.folders.saving import write_folder
 from bertie.inference.model import Model
 from bertie.notes import note, warn
 from bertie.settings import PretrainSettings
@@ -155,6 +156,7 @@ class Runs:
         def work() -> Table:
             settings: Table = {"device": self.device, "report": False, "baseline": False}
             settings["method"] = "full"  # so that every arm is measured in the same way
+            settings["keep_overlap"] = True  # a study reruns published splits as they are
             settings |= trial.arm.finetuning(data.settings) | {"seed": trial.seed}
             settings["model"] = self._starting_model(trial, share, folder)
             resume = self.group.on_main(scratch.exists)

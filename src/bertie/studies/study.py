@@ -8,7 +8,7 @@ from typing import Any
 
 from bertie.corpus.shards import Corpus
 from bertie.errors import InputError, counted, listed
-from bertie.files import read_json_object, write_json
+from bertie.files import write_json
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
 from bertie.notes import note
@@ -17,7 +17,7 @@ from bertie.studies.arms import Arm, arms_of, check_spelling
 from bertie.studies.comparison import compare, is_inconclusive
 from bertie.studies.data import Downstream, StudyCorpus, model_identity, read_downstream
 from bertie.studies.definition import Definition, StudyFile, Table, read_study, within
-from bertie.studies.outputs import PAGE, RESULTS, TABLE, plot_path, write_outputs
+from bertie.studies.outputs import PAGE, RESULTS, TABLE, write_outputs
 from bertie.studies.runs import FORMAT_VERSION, Runs, trials_of
 from bertie.training.run import joined_group, locked_by_main
 from bertie.workflows.pretrain.workflow import require_suitable, resolve_recipe
@@ -75,7 +75,6 @@ def study(
                 with within(f"the arm {arm.name!r}"):
                     require_suitable(start, resolve_recipe(PretrainSettings.of(arm.pretrain))[0])
         trials = list(trials_of(definition, arms, _source(definition, text)))
-        group.on_main(lambda: _drop_table(out))
         runs, rows = Runs(out, start, data, device, group), []
         for number, trial in enumerate(trials, 1):
             note(f"\nRun {number} of {len(trials)}: {trial.arm.name}, seed {trial.seed}.")
@@ -147,15 +146,6 @@ def _began_with_the_first_edition(out: Path) -> bool:
     """Release 0.1.0 left its mark empty. Its results must not be mixed with a later recipe's."""
     mark = out / "runs" / ".study"
     return mark.exists() and not mark.stat().st_size
-
-
-def _drop_table(out: Path) -> None:
-    """It may be of other runs than those to come. The runs themselves are all kept."""
-    plots = [
-        plot_path(out, metric) for metric in read_json_object(out / RESULTS).get("summary", ())
-    ]
-    for path in (*plots, out / RESULTS, out / TABLE, out / PAGE):
-        path.unlink(missing_ok=True)
 
 
 def _described(start: Corpus | ModelFolder) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from typing import Any
 
-from bertie.errors import InputError, Problem, counted
+from bertie.errors import NoRowsError, Problem, counted
 from bertie.notes import note
 from bertie.tables.limits import check_width
 from bertie.tables.numbers import looks_numeric
@@ -25,7 +25,7 @@ def table_of_cells(
     """`names` are the keys of words that mark a row as the header."""
     sample = list(islice(filter(is_filled, read_rows()), SAMPLE_ROWS))
     if not sample:
-        raise InputError(f"{source} is empty. Check that it is the right file.")
+        raise NoRowsError(f"{source} is empty. Check that it is the right file.")
     check_width(source, max(len(row.cells) for row in sample))
     start = _first_table_row(sample, names)
     named = _is_header(sample[start], sample[start + 1 :], names) if header is None else header
@@ -89,7 +89,8 @@ def _fitted(row: Row, width: int, delimiter: str | None) -> Row | Problem:
     if len(row.cells) > width >= _last_filled(row):
         return Row(row.line, row.cells[:width])
     hint = f"; quote any text that holds {delimiter!r}" if len(row.cells) > width else ""
-    return Problem(row.line, f"has {counted(len(row.cells), 'cell')}, not {width}{hint}")
+    content = (delimiter or " ").join(map(str, row.cells))
+    return Problem(row.line, f"has {counted(len(row.cells), 'cell')}, not {width}{hint}", content)
 
 
 def _text(cell: Any) -> str:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
-from bertie.errors import InputError, NoLabelsError, listed
+from bertie.errors import InputError, NoLabelsError, NoTextError, listed
 from bertie.settings import Column, ReadSettings
 from bertie.tables.labels import is_flag_column
-from bertie.tables.records import BadRowError, Record, Row, Table, cell_text, column_key
+from bertie.tables.records import BadRowError, Record, Row, Table, cell_text, column_key, is_empty
 
 PAIR_NAMES = (
     ("text", "text_pair"),
@@ -38,7 +38,7 @@ LABEL_NAMES = (
 ID_NAMES = ("id", "idx", "index", "guid", "uid")
 _TAGGED_NAMES = ("word", "words", "token", "tokens", "tag", "ner_tags", "sentence_id", "Sentence #")
 REVIEW_COLUMNS = ("line", "suggested", "score", "reason")  # which `review` adds to a sheet
-LIKELY_WRONG, LABEL_NEXT = REVIEW_REASONS = ("likely-wrong", "label-next")
+LIKELY_WRONG, LABEL_NEXT, BAD_ROW = REVIEW_REASONS = ("likely-wrong", "label-next", "bad-row")
 KNOWN_NAMES = {
     column_key(name)
     for group in (
@@ -68,6 +68,9 @@ class TextColumns:
         if not allow_empty and not (text + (pair or "")).strip():
             raise BadRowError("the text is empty")
         return Record(text, pair)
+
+    def lacks_label(self, cells: list[Any]) -> bool:
+        return all(is_empty(cells[index]) for index in self.label)
 
     def by_setting(self) -> dict[str, Any]:
         names = self.table.columns
@@ -101,6 +104,26 @@ def _are_ours(table: Table, names: Sequence[str], end: int) -> bool:
     return "suggested" in names or all(c in REVIEW_REASONS for c in table.values(end - 1))
 
 
+def with_labels_gathered(table: Table, settings: ReadSettings) -> Table:
+    """Columns of one name as one column of lists. Jira gives each of a row's labels its own."""
+    given = [column_key(str(name)) for name in as_list(settings.label)]
+    for key in given or [column_key(name) for names in LABEL_NAMES for name in names]:
+        own = [index for index, known in enumerate(table.keys) if known == key]
+        if len(own) < 2:
+            continue
+        lists = [[cells[i] for i in own if not is_empty(cells[i])] for _, cells in table.rows]
+        # Columns that are always full are more likely two people's labels.
+        if all(len(names) == len(own) for names in lists):
+            continue
+        kept = [index for index in range(len(table.columns)) if index not in own[1:]]
+        rows = [
+            Row(line, [names if index == own[0] else cells[index] for index in kept])
+            for (line, cells), names in zip(table.rows, lists, strict=True)
+        ]
+        return replace(table, columns=[table.columns[index] for index in kept], rows=rows)
+    return table
+
+
 def choose_columns(table: Table, settings: ReadSettings, labelled: bool) -> TextColumns:
     """What the settings name, then what the header names, then what the cells leave no doubt of."""
     text = [table.index(column, "--text") for column in as_list(settings.text)]
@@ -131,7 +154,7 @@ def _by_name(
 ) -> list[int]:
     for names in groups:
         keys = {column_key(name) for name in names}
-        found = [index for index in free if column_key(table.columns[index]) in keys]
+        found = [index for index in free if table.keys[index] in keys]
         if found:
             return [_only(table, found, flag)]
     return []
@@ -139,19 +162,43 @@ def _by_name(
 
 def is_prose(table: Table, column: int) -> bool:
     cells = [str(cell) for cell in table.values(column)[:_SAMPLE_ROWS]]
-    # Scripts without spaces have no words to count.
-    wordy = sum(" " in cell.strip() or not cell.isascii() for cell in cells)
-    return wordy > len(cells) / 2 and len(set(cells)) > len(cells) / 2
+    # Scripts without spaces have no words to count, and a date and time has no letters.
+    wordy = sum(
+        (" " in cell.strip() or not cell.isascii()) and any(map(str.isalpha, cell))
+        for cell in cells
+    )
+    return (
+        wordy > len(cells) / 2
+        and len(set(cells)) > len(cells) / 2
+        and not _holds_objects(table, column)
+    )
+
+
+def _holds_objects(table: Table, column: int) -> bool:
+    return any(isinstance(cell, dict) for cell in table.values(column)[:1])
+
+
+def _holds_sentences(table: Table, column: int) -> bool:
+    cells = table.values(column)[:_SAMPLE_ROWS]
+    return 2 * sum(isinstance(cell, str) and len(cell.split()) > 4 for cell in cells) > len(cells)
 
 
 def _text_by_cells(table: Table, free: list[int]) -> int:
     if len(free) > 1 or any(column_key(table.columns[index]) in ID_NAMES for index in free):
-        free = [index for index in free if is_prose(table, index)]
+        prose = [index for index in free if is_prose(table, index)]
+        # Canned texts repeat, and must not give way to a column of people's names.
+        if not any(_holds_sentences(table, index) for index in prose):
+            prose += [index for index in free if _holds_sentences(table, index)]
+        endings = tuple(name for names in TEXT_NAMES for name in names)
+        named = [i for i in prose if table.keys[i].endswith(endings) and _holds_sentences(table, i)]
+        is_sure = len(named) == 1 == sum(_holds_sentences(table, index) for index in prose)
+        free = named if is_sure else sorted(prose)
     return _only(table, free, "--text")
 
 
 def _label_by_cells(table: Table, free: list[int]) -> list[int]:
     filled = [i for i in free if table.values(i) and column_key(table.columns[i]) not in ID_NAMES]
+    filled = [index for index in filled if not _holds_objects(table, index)]
     if len(filled) == 1:
         return filled
     repeating = [
@@ -174,5 +221,5 @@ def _only(table: Table, candidates: list[int], flag: str) -> int:
         fault = f"found no {role} among the columns {listed(table.columns)}"
     pair = " (and --text-pair, for pairs)" if role == "text" and len(candidates) > 1 else ""
     layout = ", or check --delimiter" if len(table.columns) == 1 else ""
-    error = NoLabelsError if role == "label" and not candidates else InputError
+    error = InputError if candidates else NoLabelsError if role == "label" else NoTextError
     raise error(f"{table.source}: {fault}. Name it with {flag}{pair}{layout}.")

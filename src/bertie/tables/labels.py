@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from bertie.errors import InputError, counted, listed
@@ -13,6 +13,18 @@ from bertie.tables.records import BadRowError, Table, as_structure, cell_text, i
 
 _WHOLE = re.compile(r"([+-]?\d+)(?:[.,]0+)?", re.ASCII)
 _SEPARATORS = re.compile(r"[,;|]")
+_INFERENCE_LABELS = {"entailment", "neutral", "contradiction"}
+_POLAR_WORDS = {
+    **dict.fromkeys(
+        ("1", "label 1", "true", "t", "yes", "y", "positive", "pos", "same", "good"), True
+    ),
+    **dict.fromkeys(("0", "-1", "label 0", "false", "f", "no", "n", "negative", "neg"), False),
+    **dict.fromkeys(("different", "bad", "wrong"), False),
+}
+_MATCHING = re.compile(
+    r"(?:is )?(no ?|not ?|non ?|un|ir|in|mis|dis)?(?:a )?"
+    r"(?:match(?:es|ed|ing)?|relevant|related|similar|duplicate|paraphrase|correct|equivalent|entailment)"
+)
 _MOST_RATINGS = 30
 _MERGES_SHOWN = 8
 
@@ -75,21 +87,56 @@ def multi_hot_width(cells: Sequence[Any]) -> int | None:
     return width if width >= (2 if is_list else 3) and count >= 0.9 * widths.total() else None
 
 
-def missing_label(names: Collection[str], source: str) -> str:
-    """The value that stands for "no label" among these names, as in SNLI. Empty if none does."""
-    others = set(names) - {"-", "-1"}
+def missing_label(table: Table, column: int) -> str:
+    """The value that stands for "no label", as in SNLI. Empty if none does."""
+    names = {label_key(str(cell)) for cell in table.values(column)}
+    others = names - {"-", "-1"}
     if "-" in names and len(others) > 1 and all(any(map(str.isalnum, name)) for name in others):
-        return "-"
-    if "-1" not in names or not others or not all(name.isdecimal() for name in others):
+        mark = "-"
+    elif "-1" in names and others >= {"0", "1", "2"} and all(map(str.isdecimal, others)):
+        mark = "-1"
+    else:
         return ""
-    if others == {"0", "1"}:
-        note(f"{source}: -1 is read as a class. If it means no label, add --missing-label=-1.")
-    return "-1" if others >= {"0", "1", "2"} else ""
+    has_premises = None not in (table.find("premise"), table.find("hypothesis"))
+    if others <= _INFERENCE_LABELS or (has_premises and others == {"0", "1", "2"}):
+        return mark
+    raise InputError(
+        f"{table.source}: in column {table.names([column])}, {mark!r} could be a class, or mark "
+        "rows without a label. If it is a class, add --missing-label none. If not, add "
+        f"--missing-label={mark}."
+    )
+
+
+def polarity(name: str) -> bool | None:
+    """Whether a label says that a pair matches, or that it does not. None if it says neither."""
+    key = re.sub(r"[\W_]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)).strip().casefold()
+    if (value := _POLAR_WORDS.get(label_key(name), _POLAR_WORDS.get(key))) is not None:
+        return value
+    found = _MATCHING.fullmatch(key)
+    return None if found is None else not found[1]
+
+
+def affirmative(labels: Sequence[str]) -> str | None:
+    """Of two labels, the one that means a match, if their names leave no doubt."""
+    signs = list(map(polarity, labels))
+    return labels[signs.index(True)] if set(signs) == {True, False} else None
 
 
 def is_flag_column(table: Table, column: int) -> bool:
     values = table.values(column)
     return bool(values) and all(flag_value(value) is not None for value in values)
+
+
+def require_flag_columns(table: Table, columns: Sequence[int]) -> None:
+    """Refuses several label columns that hold classes, where each should be 0 or 1."""
+    for column in columns:
+        values = table.values(column)
+        if 2 * sum(flag_value(value) is None for value in values) > len(values):
+            raise InputError(
+                f"{table.source}: column {table.names([column])} holds values such as "
+                f"{values[0]!r}, and several label columns must each be 0 or 1. A model learns one "
+                "column of classes or numbers: name one with --label."
+            )
 
 
 def flag_value(cell: Any) -> bool | None:

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from bertie.errors import InputError
-from bertie.notes import warn
 from bertie.tables.records import BadRowError, Table, required_text
 
 _NUMERIC = re.compile(r"[+\-\u2212]?(\d[\d.,'\u00a0\u202f ]*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -38,36 +37,31 @@ def parse_number(cell: Any, decimal_mark: str = ".") -> float:
     return number
 
 
-def decimal_mark(table: Table, column: int) -> str:
-    """The mark that the column's own cells show. `1,234` alone shows nothing."""
+def decimal_mark(table: Table, column: int, given: str | None = None) -> str:
+    """The mark that is `given`, or that the cells show. `1,234` and `1.234` alone show nothing."""
+    if given:
+        return "." if given == "point" else ","
     cells = [c.strip() for c in table.values(column) if isinstance(c, str) and looks_numeric(c)]
-    shown = _shown_marks(cell for cell in cells if not _EITHER_MARK.fullmatch(cell))
-    if shown:
+    if shown := _shown_marks(cell for cell in cells if not _EITHER_MARK.fullmatch(cell)):
         return max(".,", key=shown.count)
-    doubtful = next((cell for cell in cells if "," in cell), None)
+    doubtful = [cell for mark in ",." for cell in cells if mark in cell]
+    if not doubtful:
+        return "."
+    others = (c.strip() for _, row in table.rows[:2000] for c in row if isinstance(c, str))
+    elsewhere = set(
+        _shown_marks(c for c in others if _DECIMAL.fullmatch(c) and not _EITHER_MARK.fullmatch(c))
+    )
     # Spreadsheets separate with semicolons exactly where the comma is the decimal mark.
-    if table.delimiter == ";" and doubtful is not None:
+    if table.delimiter == ";" and ("," in doubtful[0] or elsewhere == {","}):
         return ","
-    if doubtful is None:
-        doubtful = next((cell for cell in cells if "." in cell), None)
-        others = (c.strip() for _, row in table.rows[:2000] for c in row if isinstance(c, str))
-        clear = [c for c in others if _DECIMAL.fullmatch(c) and not _EITHER_MARK.fullmatch(c)]
-        if doubtful is None or table.delimiter in (None, ","):
-            return "."
-        elsewhere = set(_shown_marks(clear))
-        if elsewhere == {","} and table.delimiter == ";":
-            return ","
-        if "," not in elsewhere:
-            if not elsewhere and table.delimiter == ";":
-                warn(
-                    f"{table.source}: the point in {doubtful!r} is read as a decimal mark. If it "
-                    "groups thousands, write the numbers without it."
-                )
-            return "."
+    # A program that writes three decimals would not write 950 beside them.
+    has_hundreds = any(re.fullmatch(r"[+-]?\d{3}", cell) for cell in cells)
+    is_usual = table.delimiter in (None, ",") and not has_hundreds
+    if "," not in doubtful[0] and (is_usual or elsewhere == {"."}):
+        return "."
     raise InputError(
-        f"{table.source}: in column {table.names([column])}, {doubtful!r} could have a decimal "
-        "mark or a thousands separator. Write whole numbers with no separator, and give a "
-        "fraction more or fewer than three digits."
+        f"{table.source}: in column {table.names([column])}, {doubtful[0]!r} could have a decimal "
+        "mark or a thousands separator. Add --decimal-mark point or --decimal-mark comma."
     )
 
 

@@ -111,11 +111,18 @@ class Table:
     named: bool = True
     delimiter: str | None = None
     format: str = "a table"  # as `check` names it
+    aliases: Mapping[str, str] = field(default_factory=dict)  # the usual names of JSON's paths
+
+    @property
+    def keys(self) -> list[str]:
+        """What each column is known by, whatever its case and spacing."""
+        return [column_key(self.aliases.get(column, column)) for column in self.columns]
 
     def find(self, *names: str) -> int | None:
         """The first of `names` that is a column, whatever its case and spacing."""
-        keys = [column_key(column) for column in self.columns]
-        return next((keys.index(key) for key in map(column_key, names) if key in keys), None)
+        known = {column_key(column): n for n, column in reversed(list(enumerate(self.columns)))}
+        known |= {key: n for n, key in reversed(list(enumerate(self.keys)))}
+        return next((known[key] for key in map(column_key, names) if key in known), None)
 
     def index(self, column: Column, flag: str) -> int:
         """The column that a user named or numbered."""
@@ -126,6 +133,9 @@ class Table:
             found = self.columns.index(name) if name in self.columns else self.find(name)
             if found is not None:
                 return found
+            # A path into JSON may begin with that of the rows themselves.
+            if ends := [own for own in self.columns if name.endswith(f".{own}")]:
+                return self.columns.index(max(ends, key=len))
         if name.isdecimal() and 1 <= int(name) <= len(self.columns):
             return int(name) - 1
         hint = suggestion(name, self.columns)
@@ -134,7 +144,13 @@ class Table:
     def reopened(self) -> "OpenTable":
         rows: list[Row | Problem] = [*self.problems, *self.rows]
         return OpenTable(
-            self.source, self.columns, lambda: rows, self.named, self.delimiter, format=self.format
+            self.source,
+            self.columns,
+            lambda: rows,
+            self.named,
+            self.delimiter,
+            format=self.format,
+            aliases=self.aliases,
         )
 
     def objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -188,12 +204,22 @@ class OpenTable:
     delimiter: str | None = None
     schema: Any = None  # Arrow's, where the file has types
     format: str = "a table"
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     def parts(self, most_rows: int | None = None) -> Iterator[Table]:
         """The rows as one table, or as many that stay within `most_rows` and a few megabytes."""
 
         def empty() -> Table:
-            return Table(self.source, self.columns, [], [], self.named, self.delimiter, self.format)
+            return Table(
+                self.source,
+                self.columns,
+                [],
+                [],
+                self.named,
+                self.delimiter,
+                self.format,
+                self.aliases,
+            )
 
         part, size, found = empty(), 0, False
         for row in self.rows():

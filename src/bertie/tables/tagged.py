@@ -1,7 +1,8 @@
 """Tagged text in a table: lists of words and tags, or a text with character spans."""
 
 from collections import Counter
-from itertools import accumulate, pairwise
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from bertie.errors import InputError, listed
@@ -16,14 +17,13 @@ from bertie.tables.records import (
     Table,
     as_structure,
     cell_text,
-    is_empty,
 )
+from bertie.tables.spans import SpanReader, entity_parts, listed_entities
 from bertie.tables.tags import OUTSIDE, are_plain, chunks_of, has_prefix, standard_spellings
 
-_WORD_NAMES = ("words", "tokens")
+_WORD_NAMES = ("words", "tokens", "tokenized_text")
 _TAG_NAMES = ("tags", "ner_tags", "labels", "label", "ner", "tag", "pos_tags", "upos")
-SPAN_NAMES = ("entities", "spans", "ents", "annotations", "labels", "label")
-_TYPE_KEYS = ("label", "labels", "type", "entity", "entity_group", "tag")
+SPAN_NAMES = ("entities", "spans", "ents", "annotations", "labels", "label", "ner")
 
 
 def word_column(table: Table, settings: ReadSettings) -> int | None:
@@ -45,7 +45,12 @@ def holds_tagged_text(table: Table, settings: ReadSettings) -> bool:
 
 def _holds_spans(table: Table, column: int | None) -> bool:
     cells = [] if column is None else map(as_structure, table.values(column))
-    return any(isinstance(c, list) and c and isinstance(c[0], dict | list | tuple) for c in cells)
+    is_named = column is not None and table.keys[column] == "entities"
+    return any(
+        (isinstance(c, list) and c and isinstance(c[0], dict | list | tuple))
+        or (is_named and isinstance(c, dict))
+        for c in cells
+    )
 
 
 def read_tagged(table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
@@ -54,8 +59,8 @@ def read_tagged(table: Table, settings: ReadSettings, labelled: bool) -> Dataset
     names = SPAN_NAMES if words is None else _TAG_NAMES
     given = as_list(settings.label)
     label = table.index(given[0], "--label") if given and labelled else table.find(*names)
-    if words is None and labelled and not given:
-        label = next((c for c in map(table.find, names) if _holds_spans(table, c)), label)
+    if (words is None or label is None) and labelled and not given:
+        label = next((c for c in map(table.find, SPAN_NAMES) if _holds_spans(table, c)), label)
     if labelled and label is None:
         raise InputError(
             f"{table.source} has no tags or entities among the columns {listed(table.columns)}. "
@@ -63,6 +68,11 @@ def read_tagged(table: Table, settings: ReadSettings, labelled: bool) -> Dataset
         )
     label = label if labelled else None
     if words is None:
+        return _read_spans(table, settings, label)
+    if label is not None and _holds_spans(table, label):
+        text = table.find("text")
+        if text in (None, words) or settings.text:
+            return _read_word_spans(table, words, label)
         return _read_spans(table, settings, label)
     return _read_words(table, words, label)
 
@@ -114,71 +124,43 @@ def _read_words(table: Table, words: int, label: int | None) -> Dataset:
 
 def _read_spans(table: Table, settings: ReadSettings, label: int | None) -> Dataset:
     columns = choose_columns(table, settings, labelled=False)
+    reader = SpanReader(table.source)
+    if label is not None:
+        rows = table.records(lambda cells: replace(columns.record(cells, True), label=cells[label]))
+        reader.choose_offsets(rows.records, settings.offsets)
 
     def read_row(cells: list[Any]) -> Record:
         record = columns.record(cells, allow_empty=True)
         if label is not None:
-            record.label = read_spans(cells[label], record.text)
+            record.label = reader.spans(cells[label], record.text)
         return record
 
     label_name = [] if label is None else [table.columns[label]]
-    return table.records(read_row, **(columns.by_setting() | {"label": label_name}))
+    dataset = table.records(read_row, **(columns.by_setting() | {"label": label_name}))
+    reader.report_nested()
+    return dataset
 
 
-def read_spans(cell: Any, text: str) -> list[Span]:
-    cell = [] if is_empty(cell) else as_structure(cell)
-    if not isinstance(cell, list):
-        raise BadRowError("the entities should be a list")
-    spans = sorted({_span(value, text) for value in cell})
-    for before, after in pairwise(spans):
-        if after.start < before.end:
-            raise BadRowError(f"the spans at {before.start} and {after.start} overlap")
-    return spans
+def _read_word_spans(table: Table, words: int, label: int) -> Dataset:
+    """Spans that count words. GLiNER's end at their last word, and others' after it."""
+    reader = SpanReader(table.source)
+    edges = [entity_parts(e)[:2] for c in table.values(label) if isinstance(c, list) for e in c]
+    is_inclusive = any(start == end for start, end in edges) or table.keys[label] == "ner"
 
+    def read_row(cells: list[Any]) -> Record:
+        record, entities = words_record(cells[words]), []
+        places = record.words or []
+        for start, end, kind, _ in map(entity_parts, listed_entities(cells[label])):
+            if not (
+                isinstance(start, int)
+                and isinstance(end, int)
+                and 0 <= start < end + is_inclusive <= len(places)
+            ):
+                raise BadRowError(f"the span {start} to {end} lies outside its {len(places)} words")
+            entities.append([places[start][0], places[end + is_inclusive - 1][1], kind])
+        record.label = reader.spans(entities, record.text)
+        return record
 
-def _span(value: Any, text: str) -> Span:
-    quoted = None
-    if isinstance(value, dict):
-        kind = next((value[key] for key in _TYPE_KEYS if key in value), None)
-        kind = kind[0] if isinstance(kind, list) and len(kind) == 1 else kind
-        quoted = value.get("text")
-        start, end = (
-            _offset(value.get(key, value.get(f"{key}_offset"))) for key in ("start", "end")
-        )
-        if (
-            isinstance(quoted, str)
-            and isinstance(start, int)
-            and isinstance(end, int)
-            and text[start:end] != quoted
-        ):
-            start, end = _from_utf16(text, start, end, quoted)
-        value = (start, end, kind)
-    elif isinstance(value, list | tuple):
-        value = [*map(_offset, value[:2]), *value[2:]]
-    match value:
-        case (int(start), int(end), str() | int() as label) if str(label).strip():
-            covered = text[start:end]
-        case _:
-            raise BadRowError("each entity needs a start, an end and a label")
-    if not 0 <= start < end <= len(text) or not covered.strip():
-        raise BadRowError(f"the span {start} to {end} covers none of the text, or runs beyond it")
-    if isinstance(quoted, str) and quoted.strip() != covered.strip():
-        raise BadRowError(f"the span {start} to {end} is {covered!r}, not {quoted!r}")
-    start += len(covered) - len(covered.lstrip())
-    return Span(start, start + len(covered.strip()), str(label).strip())
-
-
-def _offset(value: Any) -> Any:
-    """A data frame or a form may have turned 12 into 12.0 or "12"."""
-    digits = str(value).removesuffix(".0")
-    return int(digits) if digits.isdecimal() and len(digits) < 10 else value
-
-
-def _from_utf16(text: str, start: int, end: int, quoted: str) -> tuple[int, int]:
-    """Tools in a browser may count an emoji twice. The quoted text shows if this one did."""
-    before = text.encode("utf-16-le", "surrogatepass")[: 2 * start].decode("utf-16-le", "replace")
-    return (
-        (len(before), len(before) + len(quoted))
-        if text.startswith(quoted, len(before))
-        else (start, end)
-    )
+    dataset = table.records(read_row, text=[table.columns[words]], label=[table.columns[label]])
+    reader.report_nested()
+    return dataset

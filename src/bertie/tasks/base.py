@@ -171,6 +171,11 @@ class TrainableTask(Task):
         }
 
     @property
+    def label_names(self) -> tuple[str, ...]:
+        """Its labels as a file names them."""
+        return self.labels
+
+    @property
     def has_plain_head(self) -> bool:
         """One linear layer on the last hidden states, as in transformers."""
         return (self.head, self.layers) == ("linear", (-1,)) and self.combine != "weighted"

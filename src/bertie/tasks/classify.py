@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -20,19 +21,21 @@ from bertie.scoring.calibration import (
     wilson_interval,
 )
 from bertie.scoring.metrics import Metrics, class_scores
-from bertie.settings import FinetuneSettings
+from bertie.settings import FinetuneSettings, ReadSettings
 from bertie.tables.columns import TextColumns
 from bertie.tables.labels import (
+    flag_value,
     label_key,
     match_names,
     one_spelling,
     report_rare,
+    require_flag_columns,
     sorted_names,
     spelt_as_in,
 )
-from bertie.tables.records import Dataset, Record, required_text
+from bertie.tables.records import BadRowError, Dataset, Record, is_empty, required_text
 from bertie.tasks.base import LOGITS, Arrays, Encoded, Mistake, Prediction, Results
-from bertie.tasks.pooled import PooledTask, all_mean_logits, mean_logits, single_label_column
+from bertie.tasks.pooled import PooledTask, all_mean_logits, mean_logits
 
 SCOPE = "scope"  # the output that gives a text's cosine with each label's mean vector
 _PROBABILITY_SHARE = 0.25  # of `in_scope`
@@ -57,8 +60,13 @@ class Classify(PooledTask):
         return "macro_f1" if self.class_weights else "accuracy"
 
     @classmethod
-    def label_reader(cls, columns: TextColumns) -> Callable[[list[Any]], str]:
-        table, column = columns.table, single_label_column(columns)
+    def label_reader(
+        cls, columns: TextColumns, settings: ReadSettings
+    ) -> Callable[[list[Any]], str]:
+        if len(columns.label) > 1:
+            require_flag_columns(columns.table, columns.label)
+            return partial(_flagged_class, columns)
+        table, column = columns.table, columns.label[0]
         plain = (cell for cell in table.values(column) if not isinstance(cell, list | tuple | dict))
         spelling = one_spelling((required_text(cell, "label") for cell in plain), table.source)
         return lambda cells: spelling[required_text(cells[column], "label")]
@@ -159,10 +167,10 @@ class Classify(PooledTask):
             names, scores = every_name[order].tolist(), own.tolist()
             prediction = {"label": names[0], "score": scores[0], "in_scope": in_scope}
             prediction["scores"] = dict(zip(names, scores, strict=True))
-            if self.review_below is not None and (item.empty or scores[0] <= self.review_below):
-                prediction["review"] = True
-            if self.out_of_scope_below is not None and in_scope < self.out_of_scope_below:
-                prediction["out_of_scope"] = True
+            if self.review_below is not None:
+                prediction["review"] = item.empty or scores[0] <= self.review_below
+            if self.out_of_scope_below is not None:
+                prediction["out_of_scope"] = in_scope < self.out_of_scope_below
             yield prediction
 
     def support(self, logits: Array, chosen: int) -> float:
@@ -231,3 +239,15 @@ class Classify(PooledTask):
                 "commonest class"
             )
         return None
+
+
+def _flagged_class(columns: TextColumns, cells: list[Any]) -> str:
+    """The name of the one column that holds a 1."""
+    flags = {
+        columns.table.columns[i]: not is_empty(cells[i]) and flag_value(cells[i])
+        for i in columns.label
+    }
+    names = [name for name, is_on in flags.items() if is_on]
+    if len(names) != 1 or None in flags.values():
+        raise BadRowError("needs a 1 in one of the label columns, and 0 in the others")
+    return names[0]

@@ -37,15 +37,28 @@ class Embed(Task):
     dense: tuple[DenseModule, ...] = ()
     include_prompt: bool = True  # in the pooling
     similarity: str = "cosine"
+    side_lengths: Mapping[str, int] | None = None  # the model's own limits for queries or documents
+    each_window: bool = False  # a vector for each window of a text, in place of their mean
 
     def for_side(self, side: str) -> Self:
-        """The task for a search's `query` or `document`, with any prompt that it has for them."""
-        names = [name for name in _PROMPT_NAMES[side] if (self.prompts or {}).get(name)]
-        return self.with_prompt(names[0]) if names else self
+        """The task for a search's `query` or `document`, with its own prompt and length."""
+        task = replace(self, max_length=(self.side_lengths or {}).get(side, self.max_length))
+        prompts = self.prompts or {}
+        if names := [name for name in _PROMPT_NAMES[side] if name in prompts]:
+            return task.with_prompt(next((name for name in names if prompts[name]), names[0]))
+        # A default prompt serves both sides, unless it is the other side's own.
+        others = [prompts.get(name) for names in _PROMPT_NAMES.values() for name in names]
+        return replace(task, prompt="") if self.prompt in others else task
 
     def with_side_prompts(self, query: str | None, document: str | None) -> Self:
         given = {name: p for name, p in (("query", query), ("document", document)) if p is not None}
-        return replace(self, prompts={**(self.prompts or {}), **given})
+        own = {
+            name: given[side]
+            for side in given
+            for name in _PROMPT_NAMES[side]
+            if name in (side, *(self.prompts or ()))
+        }
+        return replace(self, prompts={**(self.prompts or {}), **own})
 
     def with_prompt(self, name: str) -> Self:
         if name not in (self.prompts or {}):
@@ -74,17 +87,31 @@ class Embed(Task):
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         seen = [self.as_seen(record) for record in records]
-        items, skipped = [], 0
-        if self.prompt and not self.include_prompt:
-            skipped = 1 + len(tokenizer.ids([self.as_seen(Record("")).text])[0])
-        for record, whole in zip(records, tokenise_pairs(seen, tokenizer), strict=True):
-            parts, truncated = fit_to_length(whole, self, tokenizer)
+        items, prompt = [], self.prompt_length(tokenizer)
+        skipped = 1 + prompt if self.prompt and not self.include_prompt else 0
+        # Every window starts with the prompt.
+        repeated = min(prompt, self.max_length // 2) if self.long_text == "windows" else 0
+        limit = replace(self, max_length=self.max_length - repeated)
+        for record, (first, second) in zip(records, tokenise_pairs(seen, tokenizer), strict=True):
+            parts, truncated = fit_to_length((first[repeated:], second), limit, tokenizer)
+            parts = [(first[:repeated] + a, b) for a, b in parts]
             sequences = [tokenizer.sequence(*part, {}) for part in parts]
             for sequence in sequences:
                 rows = np.arange(min(skipped, len(sequence) - 1), len(sequence))
                 sequence.rows = {STATES: rows[:1] if self.pooling == "cls" else rows}
-            items.append(Encoded(record, sequences, truncated, empty=not any(whole)))
+            items.append(
+                Encoded(
+                    record,
+                    sequences,
+                    truncated,
+                    empty=not (second or (first and record.text.strip())),
+                )
+            )
         return items
+
+    def prompt_length(self, tokenizer: Tokenizer) -> int:
+        """In tokens."""
+        return len(tokenizer.ids([self.as_seen(Record("")).text])[0]) if self.prompt else 0
 
     def as_seen(self, record: Record) -> Record:
         text = self.prompt + record.text
@@ -95,9 +122,11 @@ class Embed(Task):
         return {STATES: states.max(0) if self.pooling == "max" else states.mean(0)}
 
     def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
-        if len(results) == 1:
+        if len(results) == 1 and not self.each_window:
             return {"embedding": self.finished(results[0][STATES])}
         vectors = np.stack([result[STATES] for result in results])
+        if self.each_window:
+            return {"embedding": self.finished(vectors)}
         lengths = [len(sequence) for sequence in item.sequences]
         vector = vectors.max(0) if self.pooling == "max" else np.average(vectors, 0, lengths)
         return {"embedding": self.finished(vector)}

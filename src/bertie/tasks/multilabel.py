@@ -13,7 +13,7 @@ from bertie.errors import InputError, counted
 from bertie.notes import note
 from bertie.scoring.calibration import sigmoid
 from bertie.scoring.metrics import Metrics, micro_scores
-from bertie.settings import FinetuneSettings
+from bertie.settings import FinetuneSettings, ReadSettings
 from bertie.tables.columns import TextColumns
 from bertie.tables.labels import (
     flag_value,
@@ -23,6 +23,7 @@ from bertie.tables.labels import (
     multi_hot_width,
     one_spelling,
     report_rare,
+    require_flag_columns,
     sorted_names,
     spelt_as_in,
 )
@@ -44,9 +45,12 @@ class Multilabel(PooledTask):
     thresholds: tuple[float, ...] = ()  # one a label; without them, 0.5
 
     @classmethod
-    def label_reader(cls, columns: TextColumns) -> Callable[[list[Any]], tuple[str, ...]]:
+    def label_reader(
+        cls, columns: TextColumns, settings: ReadSettings
+    ) -> Callable[[list[Any]], tuple[str, ...]]:
         table = columns.table
         if len(columns.label) > 1:
+            require_flag_columns(table, columns.label)
             names = {index: table.columns[index] for index in columns.label}
             return lambda cells: sorted_names(n for i, n in names.items() if _is_on(cells[i], n))
         if width := multi_hot_width(table.values(columns.label[0])):
@@ -60,14 +64,21 @@ class Multilabel(PooledTask):
         return lambda cells: sorted_names(spelling[n] for n in label_set(cells[columns.label[0]]))
 
     @classmethod
+    def learns_empty_cells(cls, columns: TextColumns, settings: ReadSettings) -> bool:
+        lines = [line for line, cells in columns.table.rows if columns.lacks_label(cells)]
+        if lines and settings.empty_labels is None:
+            raise InputError(
+                f"{columns.table.source} has {counted(len(lines), 'row')} with an empty label, as "
+                f"on line {lines[0]}. If none of the labels applies there, add --empty-labels "
+                "none-apply. If nobody has labelled them yet, add --empty-labels unlabelled."
+            )
+        return settings.empty_labels == "none-apply"
+
+    @classmethod
     def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
         names = [name for record in dataset.records for name in record.label]
         if not names:
             raise InputError(f"No row of {dataset.source} has a label. Check --label.")
-        if bare := sum(not record.label for record in dataset.records):
-            note(
-                f"{dataset.source}: {counted(bare, 'row')} without a label, learnt as having none."
-            )
         report_rare(names, dataset.source)
         return cls(labels=sorted_names(names), paired=dataset.records[0].pair is not None)
 

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,10 +15,10 @@ from bertie.notes import note
 from bertie.outputs import Loss, Output
 from bertie.sequences.occlusion import occlusions
 from bertie.sequences.windows import fit_to_length, tokenise_pairs
-from bertie.settings import ReadSettings
+from bertie.settings import LongText, ReadSettings
 from bertie.tables.columns import TextColumns, choose_columns
 from bertie.tables.labels import label_key, missing_label
-from bertie.tables.records import Dataset, Record, Table, is_empty
+from bertie.tables.records import Dataset, Record, Table
 from bertie.tasks.base import (
     LOGITS,
     Arrays,
@@ -37,13 +36,21 @@ _MOST_EVIDENCE = 10
 class PooledTask(TrainableTask):
     architecture = "BertForSequenceClassification"
     loss: ClassVar[Loss]
+    long_text: LongText = "windows"
     paired: bool | None = None  # unknown for others' models
     explain: bool = False
 
     @classmethod
     @abstractmethod
-    def label_reader(cls, columns: TextColumns) -> Callable[[list[Any]], Any]:
+    def label_reader(
+        cls, columns: TextColumns, settings: ReadSettings
+    ) -> Callable[[list[Any]], Any]:
         """A function from a row's cells to its label."""
+
+    @classmethod
+    def learns_empty_cells(cls, columns: TextColumns, settings: ReadSettings) -> bool:
+        """Whether a row with an empty label is an example, and not an unlabelled text."""
+        return False
 
     @abstractmethod
     def target(self, label: Any) -> Array:
@@ -57,6 +64,10 @@ class PooledTask(TrainableTask):
     def row_score(self, record: Record, prediction: Prediction) -> float:
         """One row's part in the metric, to tell whether two models differ by more than noise."""
 
+    def logits(self, results: Sequence[Arrays]) -> Array:
+        """One text's outputs, as transformers would give them."""
+        return mean_logits(results)
+
     def support(self, logits: Array, chosen: int) -> float:
         """How strongly some logits speak for the output that was `chosen`."""
         return float(logits[chosen])
@@ -66,23 +77,23 @@ class PooledTask(TrainableTask):
         if not labelled:
             return super().read(table, settings, labelled)
         columns = choose_columns(table, settings, labelled)
-        read_label, label = cls.label_reader(columns), columns.label[0]
+        read_label, label = cls.label_reader(columns, settings), columns.label[0]
         missing = settings.missing_label
         if missing is None and cls.loss == "softmax":
-            missing = missing_label({label_key(str(c)) for c in table.values(label)}, table.source)
+            missing = missing_label(table, label)
+        learns_empty = cls.learns_empty_cells(columns, settings)
 
         def read_row(cells: list[Any]) -> Record:
             record = columns.record(cells, allow_empty=False)
-            # For a set of labels, an empty cell is the empty set.
             is_missing = bool(missing) and label_key(str(cells[label])) == label_key(missing or "")
-            if not is_missing and (cls.loss == "sigmoid" or not is_empty(cells[label])):
+            if not is_missing and (learns_empty or not columns.lacks_label(cells)):
                 record.label = read_label(cells)
             return record
 
         dataset = table.records(read_row, **columns.by_setting())
         dataset.unlabelled = [record for record in dataset.records if record.label is None]
         dataset.records = [record for record in dataset.records if record.label is not None]
-        empty = {line for line, cells in table.rows if is_empty(cells[label])}
+        empty = {line for line, cells in table.rows if columns.lacks_label(cells)}
         dataset.empty_labels = [r.line for r in dataset.unlabelled if r.line in empty]
         if marked := len(dataset.unlabelled) - len(dataset.empty_labels):
             note(
@@ -91,6 +102,8 @@ class PooledTask(TrainableTask):
             )
         if missing is not None:
             dataset.conventions["missing_label"] = missing
+        if settings.empty_labels is not None:
+            dataset.conventions["empty_labels"] = settings.empty_labels
         return dataset
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
@@ -118,22 +131,14 @@ class PooledTask(TrainableTask):
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         """To explain, each item also holds the sequences of its text without each word."""
-        items = self._encoded(records, tokenizer)
-        if self.explain:
-            for item in items:
-                variants = occlusions(item.record, tokenizer)
-                rests = self._encoded([variant.rest for variant in variants], tokenizer)
-                edges = offsets_of([len(part.sequences) for part in (item, *rests)])
-                item.layout = [variant.place for variant in variants], edges.tolist()
-                item.sequences += [sequence for rest in rests for sequence in rest.sequences]
-        return items
-
-    def _encoded(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         items, rows = [], dict.fromkeys(self.output_names, FIRST_ROW)
         for record, whole in zip(records, tokenise_pairs(records, tokenizer), strict=True):
             parts, truncated = fit_to_length(whole, self, tokenizer)
+            variants = occlusions(record, self, tokenizer) if self.explain else []
+            layout = (len(parts), variants) if self.explain else None
+            parts += [part for variant in variants for part in variant.rest]
             sequences = [tokenizer.sequence(*part, rows) for part in parts]
-            items.append(Encoded(record, sequences, truncated, empty=not any(whole)))
+            items.append(Encoded(record, sequences, truncated, not any(whole), layout))
         return items
 
     @property
@@ -143,17 +148,21 @@ class PooledTask(TrainableTask):
     def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         if not self.explain:
             return self.answer(item, results)
-        places, edges = item.layout
-        whole, *rests = (mean_logits(results[start:end]) for start, end in pairwise(edges))
+        windows, variants = item.layout
+        whole, evidence = mean_logits(results[:windows]), []
         chosen = int(whole.argmax())
-        evidence = [
-            place | {"weight": self.support(whole, chosen) - self.support(rest, chosen)}
-            for place, rest in zip(places, rests, strict=True)
-        ]
+        for number, (place, _, window) in enumerate(variants, 1):
+            if window is None:
+                rest = mean_logits(results[number * windows : (number + 1) * windows])
+            else:
+                rest = (windows * whole - results[window][LOGITS][0]) / (windows - 1)
+            evidence.append(
+                place | {"weight": self.support(whole, chosen) - self.support(rest, chosen)}
+            )
         if self.loss != "squared":  # a number has no side to speak against
             evidence = [word for word in evidence if word["weight"] > 0]
         evidence.sort(key=lambda word: -abs(word["weight"]))
-        return self.answer(item, results[: edges[1]]) | {"evidence": evidence[:_MOST_EVIDENCE]}
+        return self.answer(item, results[:windows]) | {"evidence": evidence[:_MOST_EVIDENCE]}
 
     def target_matrix(self, records: Sequence[Record]) -> Array:
         """[rows, outputs], as a linear head learns them."""
@@ -192,6 +201,6 @@ def single_label_column(columns: TextColumns) -> int:
     if len(columns.label) > 1:
         raise InputError(
             f"{columns.table.source} has its labels in {columns.table.names(columns.label)}. "
-            "Name one with --label, or use --task multilabel."
+            "Name one with --label."
         )
     return columns.label[0]

@@ -1,6 +1,7 @@
 """One number for each text or pair."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,14 +13,16 @@ from bertie.folders.config import EncoderConfig
 from bertie.outputs import Output
 from bertie.scoring.metrics import Metrics
 from bertie.scoring.retrieval import correlations
-from bertie.settings import FinetuneSettings
+from bertie.settings import FinetuneSettings, ReadSettings
 from bertie.tables.columns import TextColumns
 from bertie.tables.numbers import decimal_mark, parse_number
-from bertie.tables.records import Dataset, Record
-from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction
+from bertie.tables.records import BadRowError, Dataset, Record
+from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, TrainableTask
 from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
 
 _STRATA = 5
+# float32 has seven digits, so it cannot hold differences that are much smaller than the numbers.
+_MOST_MEAN_TO_DEVIATION, _WIDEST_GAP, _LARGEST = 1e3, 1e4, 1e30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +36,29 @@ class Regress(PooledTask):
     # Training sees standardised targets, so that prices learn as well as ratings do.
     target_mean: float = 0.0
     target_deviation: float = 1.0
+    target_offset: float = 0.0  # taken off the targets, and added to the outputs in float64
 
     @classmethod
-    def label_reader(cls, columns: TextColumns) -> Callable[[list[Any]], float]:
+    def label_reader(
+        cls, columns: TextColumns, settings: ReadSettings
+    ) -> Callable[[list[Any]], float]:
         column = single_label_column(columns)
-        mark = decimal_mark(columns.table, column)
-        return lambda cells: parse_number(cells[column], mark)
+        mark, values = decimal_mark(columns.table, column, settings.decimal_mark), []
+        for cell in columns.table.values(column):
+            with suppress(BadRowError):  # reported when its row is read
+                values.append(parse_number(cell, mark))
+        middle, reach = _usual_range(np.array(values))
+
+        def read(cells: list[Any]) -> float:
+            value = parse_number(cells[column], mark)
+            if abs(value) > _LARGEST or abs(value - middle) > reach:
+                raise BadRowError(
+                    f"the label {value:g} is too far from the others, which lie around {middle:g}, "
+                    "to be learnt beside them"
+                )
+            return value
+
+        return read
 
     @classmethod
     def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
@@ -48,27 +68,38 @@ class Regress(PooledTask):
                 f"Every row of {dataset.source} has the value {values[0]:g}, so there is nothing "
                 "to learn. Check --label."
             )
-        task = cls(paired=dataset.records[0].pair is not None)
+        is_far = abs(values.mean()) > _MOST_MEAN_TO_DEVIATION * values.std()
+        offset = float(values.mean()) if is_far else 0.0
+        task = cls(paired=dataset.records[0].pair is not None, target_offset=offset)
         if settings.recipe == "paper":
             return task
-        return replace(task, target_mean=float(values.mean()), target_deviation=float(values.std()))
+        return replace(
+            task, target_mean=float(values.mean()) - offset, target_deviation=float(values.std())
+        )
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         (output,) = super().outputs(config)
         return (replace(output, scale=self.target_deviation, shift=self.target_mean),)
+
+    def continuing(self, earlier: TrainableTask | None, config: EncoderConfig) -> Self | None:
+        is_alike = isinstance(earlier, Regress) and earlier.target_offset == self.target_offset
+        return super().continuing(earlier, config) if is_alike else None
+
+    def logits(self, results: Sequence[Arrays]) -> Array:
+        return mean_logits(results) + self.target_offset
 
     def strata(self, records: Sequence[Record]) -> list[str]:
         ranks = np.argsort(np.argsort([record.label for record in records], kind="stable"))
         return [str(rank * _STRATA // len(records)) for rank in ranks]
 
     def target(self, label: float) -> Array:
-        return np.array([[label]], dtype=np.float32)
+        return np.array([[label - self.target_offset]], dtype=np.float32)
 
     def row_score(self, record: Record, prediction: Prediction) -> float:
         return float(-((record.label - prediction["value"]) ** 2))
 
     def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
-        return {"value": float(mean_logits(results)[0])}
+        return {"value": float(self.logits(results)[0])}
 
     def parse(self, answer: Any, record: Record) -> Any:
         return parse_number(answer)
@@ -85,7 +116,24 @@ class Regress(PooledTask):
 
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
         gold, value = record.label, prediction["value"]
-        return Mistake(abs(gold - value), record.text, f"{gold:g}", f"{value:.4g}", record.pair)
+        return Mistake(
+            abs(gold - value),
+            record.text,
+            f"{gold:.12g}",
+            f"{value:.{12 if self.target_offset else 4}g}",
+            record.pair,
+        )
 
     def why_not_learnt(self, metrics: Metrics) -> str | None:
         return "it is no closer than always giving the mean" if metrics["r2"] <= 0 else None
+
+
+def _usual_range(values: Array) -> tuple[float, float]:
+    """The median, and the distance from it past which only a few strays lie, beyond a huge gap."""
+    if not len(values):
+        return 0.0, np.inf
+    middle = float(np.sort(values)[(len(values) - 1) // 2])
+    distances = np.sort(np.abs(values - middle))[int(0.75 * (len(values) - 1)) :]
+    distances = distances[distances > 0]
+    gaps = np.flatnonzero(distances[1:] / _WIDEST_GAP > distances[:-1])
+    return middle, float(distances[gaps[0]]) if len(gaps) else np.inf

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, Self
@@ -14,15 +14,24 @@ from bertie.batch import Array, Example, TokenSequence
 from bertie.errors import InputError
 from bertie.folders.config import EncoderConfig
 from bertie.folders.tokenizer import Tokenizer
+from bertie.notes import warn
 from bertie.outputs import Output
 from bertie.scoring.calibration import softmax
 from bertie.scoring.metrics import Metrics, micro_scores
 from bertie.sequences.windows import best_windows, window_starts
-from bertie.sequences.words import Words, has_compounds, is_unspaced, needs_characters, split_words
+from bertie.sequences.words import (
+    Words,
+    has_compounds,
+    is_unspaced,
+    needs_characters,
+    split_words,
+    splits_a_word,
+)
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
 from bertie.tables.labels import match_names, report_rare, sorted_names
 from bertie.tables.records import Dataset, Record, Span, Table
-from bertie.tables.tagged import holds_tagged_text, read_spans, read_tagged
+from bertie.tables.spans import SpanReader
+from bertie.tables.tagged import holds_tagged_text, read_tagged
 from bertie.tables.tags import OUTSIDE, chunks_of, has_prefix, split_tag, tags_of
 from bertie.tasks.base import (
     LOGITS,
@@ -106,6 +115,28 @@ class Tag(TrainableTask):
             labels, {"plain": plain, "tokenizer_words": "task" in own, **own}
         )
 
+    def suited_to(self, dataset: Dataset, tokenizer: Tokenizer) -> Self:
+        """The task with each word encoded alone, if a piece would reach across a span's edge."""
+        if self.one_by_one or tokenizer.is_wordpiece:
+            return self
+        split = split_words(dataset.records, tokenizer, self.compounds, self.characters)
+        for record, words in zip(dataset.records, split, strict=True):
+            for span in record.label:
+                edges = [e for e in (span.start, span.end) if not splits_a_word(record.text, e)]
+                if any(start < edge < end for start, end in words.offsets for edge in edges):
+                    warn(
+                        f"{dataset.source}, line {record.line}: the span "
+                        f"{record.text[span.start : span.end]!r} starts or ends inside one of the "
+                        "model's pieces. So this tagger encodes each word alone."
+                    )
+                    return replace(self, one_by_one=True)
+        return self
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        types = self.labels if self.plain else [split_tag(label)[1] for label in self.labels]
+        return sorted_names(filter(None, types))
+
     @property
     def reads_documents(self) -> bool:
         return self.document_context
@@ -113,10 +144,9 @@ class Tag(TrainableTask):
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is not None for record in records):
             raise InputError(f"Tagging takes single texts, but {source} has pairs. Give one text.")
-        types = self.labels if self.plain else [split_tag(label)[1] for label in self.labels]
         labelled = [record for record in records if record.label]
         found = (span.label for record in labelled for span in record.label)
-        names = match_names(found, sorted_names(filter(None, types)), source)
+        names = match_names(found, self.label_names, source)
         for record in labelled:
             record.label = [span._replace(label=names[span.label]) for span in record.label]
 
@@ -226,7 +256,7 @@ class Tag(TrainableTask):
         return {"entities": entities, "tags": tags_of(chunks, len(tags), self.plain)}
 
     def parse(self, answer: Any, record: Record) -> Any:
-        return [span._asdict() for span in read_spans(answer, record.text)]
+        return [span._asdict() for span in SpanReader("the predictions").spans(answer, record.text)]
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
         gold = {(row, span) for row, record in enumerate(records) for span in record.label}

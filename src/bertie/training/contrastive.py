@@ -50,8 +50,12 @@ def accumulate_compared(
 
     # A step that fits in one pass keeps its activations, and is not run again.
     is_whole = len(batches) == 1
-    with torch.set_grad_enabled(is_whole):
-        parts = [run(model if is_whole else network, number) for number in range(len(batches))]
+    if is_whole:
+        parts = [run(model, 0)]
+    else:
+        # MPS has no attention with dropout that runs without gradients.
+        with torch.set_grad_enabled(device.type == "mps"):
+            parts = [run(network, number).detach() for number in range(len(batches))]
     own = torch.cat(parts).detach().requires_grad_()
 
     # A process without rows runs a weightless example, which must be nobody's negative.
@@ -100,7 +104,7 @@ def _in_batch_loss(units: Tensor, anchors: Array, described: Described) -> Tenso
 
 def _cosent_loss(units: Tensor, firsts: Array, described: Described) -> Tensor:
     """A pair with a lower score should have a lower cosine (Su 2022)."""
-    scores = to_device(np.concatenate([targets for _, targets in described]), units.device)
+    scores = np.concatenate([targets for _, targets in described])  # float64, which MPS lacks
     cosines = _SCALE * (units[0::2] * units[1::2]).sum(1)
-    excess = (cosines[:, None] - cosines)[scores[:, None] < scores]
+    excess = (cosines[:, None] - cosines)[to_device(scores[:, None] < scores, units.device)]
     return torch.cat([excess.new_zeros(1), excess]).logsumexp(0)

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bertie.files import unwritable, whole_file
-
-LOG_NAME = "metrics.jsonl"
+from bertie.folders.saving import LOG_NAME
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
@@ -25,7 +24,7 @@ def is_our_log(folder: Path) -> bool:
 
 
 class MetricsLog:
-    def __init__(self, folder: Path, tensorboard: bool = False) -> None:
+    def __init__(self, folder: Path, tensorboard: Path | None = None) -> None:
         self._folder, self._tensorboard = folder, tensorboard
         self._events: Any = None
 
@@ -37,9 +36,7 @@ class MetricsLog:
         if self._tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._events = SummaryWriter(
-                str(self._folder / "tensorboard"), purge_step=step + bool(step)
-            )
+            self._events = SummaryWriter(str(self._tensorboard), purge_step=step + bool(step))
 
     def write(self, line: Mapping[str, Any]) -> None:
         try:

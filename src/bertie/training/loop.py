@@ -13,7 +13,8 @@ from torch import Tensor
 from bertie.batch import Batch, Example, within_budget
 from bertie.errors import DivergedError, TrainingError
 from bertie.nn.compiled import compiled_layers
-from bertie.nn.device import free_cached_memory, is_out_of_memory, seeded
+from bertie.nn.device import free_cached_memory, is_out_of_memory, needs_trial, seeded, token_budget
+from bertie.nn.kernels.selfcheck import passes
 from bertie.nn.network import Network
 from bertie.nn.precision import autocast
 from bertie.notes import note
@@ -79,6 +80,8 @@ def train(
     `after_step` is given the share of the budget that was spent before the step, and after it.
     """
     network.freeze_unused()
+    if needs_trial(network.device) and group.size == 1:
+        plan = _after_a_trial_step(network, stream, plan)
     state = State(Adam(network, plan), stream)
     if checkpoints:
         checkpoints.restore(state)
@@ -156,6 +159,31 @@ def train(
     return Outcome(
         count.step, count.best_step or count.step, count.tokens, seconds, monitor.tokens_per_second
     )
+
+
+def _after_a_trial_step(network: Network, stream: Stream, plan: Plan) -> Plan:
+    """Runs the job's first step without keeping it. If that fails, the network moves to the CPU."""
+    position, device = stream.position(), network.device
+    step = Step(stream.examples(0, 0.0, slice(None)), plan.token_budget)
+    stream.seek(position)
+
+    def trial() -> None:
+        try:
+            loss = float(accumulate(network.train(), step, precision=plan.precision))
+        except RuntimeError as error:
+            if not is_out_of_memory(error):  # which the real step mends
+                raise
+        else:
+            if not math.isfinite(loss):
+                raise ArithmeticError("its loss is not finite")
+
+    works = passes("A first step of this job", "the CPU", trial, device)
+    network.zero_grad()
+    if works:
+        return plan
+    network.to("cpu")
+    budget = min(plan.token_budget, token_budget(network.encoder.config, network.device))
+    return replace(plan, precision="fp32", compile=False, token_budget=budget)
 
 
 class Stepper:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -13,24 +14,30 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from bertie.batch import Array
-from bertie.errors import InputError, listed
-from bertie.files import clear_leftovers, locked, unwritable, write_json
-from bertie.folders.folder import REPORT_NAME, RUN_FORMAT_VERSION, RUN_NAME, claim_folder, read_run
+from bertie.errors import InputError, NotFiniteError, listed
+from bertie.files import unwritable, write_json
+from bertie.folders.folder import RUN_FORMAT_VERSION, RUN_NAME, read_run
+from bertie.folders.saving import LOG_NAME, REPORT_NAME, claim_folder, model_files, snapshot_files
 from bertie.notes import note
 from bertie.settings import PathLike, TrainSettings
+from bertie.staging import locked, mend, publish
 from bertie.training.group import ALONE, Group, is_launched
-from bertie.training.log import LOG_NAME, MetricsLog, is_our_log
+from bertie.training.log import MetricsLog, is_our_log
 from bertie.training.plan import Plan
 
 
 class Run:
+    """A run writes its model to `draft`. A model in `out` stays there until the run ends well."""
+
     def __init__(self, out: Path, options: TrainSettings, group: Group) -> None:
         self.out, self.group, self.options = out, group, options
         self.checkpoint = out / "checkpoint" / "state.safetensors"
+        self.draft = self.checkpoint.with_name("model")
         self.resuming = options.resume or group.restarted
         if options.tensorboard and find_spec("tensorboard") is None:
             raise InputError("--tensorboard needs the tensorboard package: pip install tensorboard")
         self._ended = group.on_main(self._claim)
+        self.replaces_model = group.on_main(self._finds_model)
         if not all(group.gather(group.size == 1 or out.is_dir())):
             raise InputError(f"Not every host can see {out}. Put --out on a shared file system.")
 
@@ -55,6 +62,19 @@ class Run:
         if self.resuming and not stopped:
             note(f"{out} has no checkpoint, so the run starts from its first step.")
         return {}
+
+    def _finds_model(self) -> bool:
+        """Whether `out` holds a model or snapshots of another run than this."""
+        has_model = (self.out / "config.json").exists()
+        if not self.resuming:
+            return has_model or (self.options.overwrite and bool(snapshot_files(self.out)))
+        is_interim = read_run(self.out).get("finished") is False
+        return (self.draft / LOG_NAME).exists() or (has_model and not is_interim)
+
+    @property
+    def progress_folder(self) -> Path:
+        """Where the log and any snapshots go while the run lasts."""
+        return self.draft if self.replaces_model else self.out
 
     def begin(self, plan: Plan | None, **identity: Any) -> dict[str, Any] | None:
         """Records what defines the run. Returns its summary if it has already ended."""
@@ -84,30 +104,56 @@ class Run:
     def _clear(self) -> None:
         if not self.resuming:
             self.checkpoint.unlink(missing_ok=True)
-            (self.out / LOG_NAME).unlink(missing_ok=True)
+            shutil.rmtree(self.draft, ignore_errors=True)
+            (self.progress_folder / LOG_NAME).unlink(missing_ok=True)
         try:
             self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise unwritable(self.out, error) from error
 
     def log(self) -> MetricsLog | None:
-        return MetricsLog(self.out, self.options.tensorboard) if self.group.is_main else None
+        events = self.out / "tensorboard" if self.options.tensorboard else None
+        return MetricsLog(self.progress_folder, events) if self.group.is_main else None
 
-    def record(self, recipe: str, summary: Mapping[str, Any], finished: bool) -> None:
-        """Writes run.json, once a model is saved."""
-        record = {"format": RUN_FORMAT_VERSION, "finished": finished, "recipe": recipe}
-        record |= {"plan": self.plan, "identity": self.identity, "summary": summary}
-        self.group.on_main(lambda: write_json(self.out / RUN_NAME, record))
+    def keep_interim(self, recipe: str, summary: Mapping[str, Any]) -> Path:
+        """Makes the draft a model to fall back on. Returns the folder that holds it."""
+        self._record(recipe, summary, finished=False)
+        if self.replaces_model:
+            return self.draft
+        self.group.on_main(self._publish)
+        return self.out
 
     def end(self, recipe: str, summary: Mapping[str, Any]) -> None:
-        def drop_checkpoint() -> None:
-            self.checkpoint.unlink(missing_ok=True)
-            clear_leftovers(self.checkpoint.parent)
-            if not any(self.checkpoint.parent.iterdir()):
-                self.checkpoint.parent.rmdir()
+        """Puts the draft in place of any model in `out`, and removes the checkpoint."""
+        self._record(recipe, summary, finished=True)
+        self.group.on_main(self._publish)
+        self.group.on_main(self.drop_checkpoint)
+        note(f"Saved the model to {self.out}.")
+        if self.options.report:
+            note(f"The report is {self.out / REPORT_NAME}.")
 
-        self.record(recipe, summary, finished=True)
-        self.group.on_main(drop_checkpoint)
+    def drop_checkpoint(self) -> None:
+        self.checkpoint.unlink(missing_ok=True)
+        mend(self.checkpoint.parent)
+        if not any(self.checkpoint.parent.iterdir()):
+            self.checkpoint.parent.rmdir()
+
+    def _record(self, recipe: str, summary: Mapping[str, Any], finished: bool) -> None:
+        scores = [*(summary.get("valid") or {}).values(), *summary.get("test", {}).values()]
+        if not np.isfinite(scores).all():
+            raise NotFiniteError(
+                "The model's scores are not finite, so it is not saved. Check the labels for huge "
+                "numbers, or try a lower --lr."
+            )
+        record = {"format": RUN_FORMAT_VERSION, "finished": finished, "recipe": recipe}
+        record |= {"plan": self.plan, "identity": self.identity, "summary": summary}
+        self.group.on_main(lambda: write_json(self.draft / RUN_NAME, record))
+
+    def _publish(self) -> None:
+        old_files = {*model_files(self.out), LOG_NAME, *snapshot_files(self.out)}
+        if not self.replaces_model:  # the log and the snapshots there are this run's own
+            old_files -= {LOG_NAME, *snapshot_files(self.out)}
+        publish(self.draft, self.out, "config.json", old_files)
 
 
 @contextmanager

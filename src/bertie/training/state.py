@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from bertie.errors import InputError, TrainingError
-from bertie.files import staged_folder
+from bertie.staging import staged_folder
 from bertie.training.optimizer import Adam
 from bertie.training.run import Run, require_same_run
 from bertie.training.stream import Stream
@@ -95,7 +95,7 @@ class Checkpoints:
             "stream": state.stream.position(),
         }
         try:
-            with staged_folder(self.path.parent) as staging:
+            with staged_folder(self.path.parent, self.path.name) as staging:
                 save_file(tensors, staging / self.path.name, {"bertie": json.dumps(facts)})
         except InputError as error:
             raise TrainingError(

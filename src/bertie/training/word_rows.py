@@ -22,7 +22,8 @@ class _NarrowTable(nn.Module):
         # The last row, of ones, is never looked up: it records the decay of all the rest.
         self.weight = nn.Parameter(torch.cat([table[used], torch.ones_like(table[:1])]))
         # Any other id points outside the table, and so fails loudly.
-        self.slots = torch.full((len(table),), len(self.weight), device=table.device)
+        slots = torch.full((len(table),), len(self.weight), device=table.device)
+        self.slots = nn.Buffer(slots, persistent=False)
         self.slots[used] = torch.arange(len(used), device=table.device)
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -46,6 +47,7 @@ def narrowed_word_table(encoder: Encoder, sequences: Iterable[TokenSequence]) ->
         yield
     finally:
         with torch.no_grad():
-            table.mul_(narrow.weight[-1])
-            table[used] = narrow.weight[:-1]
-        encoder.embeddings.words = full
+            rows = narrow.weight.to(table.device)
+            table.mul_(rows[-1])
+            table[used] = rows[:-1]
+        encoder.embeddings.words = full.to(narrow.weight.device)  # the network may have moved

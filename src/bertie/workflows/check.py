@@ -1,14 +1,18 @@
 """What a labelled file holds and what is wrong with it, without loading a model's weights."""
 
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bertie.datasets.checks import check_rows, label_names, repeats, report_findings, vocabulary_fit
+from bertie.datasets.pair_files import MOST_MADE_UP, is_beir, read_pairs
+from bertie.datasets.pairs import ScoredPairs
+from bertie.datasets.plausibility import EmbeddingPairsError
 from bertie.datasets.reading import read_with_problems
-from bertie.errors import InputError
+from bertie.errors import BadRowsError, InputError, Problem
 from bertie.folders.folder import ModelFolder
 from bertie.folders.tokenizer import Tokenizer
 from bertie.formats.sources import Source
@@ -23,7 +27,14 @@ _MOST_MEASURED = 20_000
 def check(data: Source, **settings: Any) -> dict[str, Any]:
     """Reads `data` as `finetune` would. Bad rows are listed under `problems`, not raised."""
     options = CheckSettings.of(settings)
-    kind, dataset = read_with_problems(data, options)
+    if options.task == "embed" or (options.task is None and is_beir(data)):
+        return _check_pairs(data, options)
+    try:
+        kind, dataset = read_with_problems(data, options)
+    except EmbeddingPairsError as pairs:
+        if options.task is not None:
+            raise
+        return _check_pairs(pairs.table, options)
     problems, found = list(dataset.problems), dataset.records
     if not found:
         dataset.require_labels()
@@ -55,8 +66,8 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
         "first_examples": [
             _as_seen(item, tokenizer) for item in task.encode(records[:3], tokenizer)
         ],
-        "problems": [asdict(problem) for problem in problems],
-        "warnings": [asdict(finding) for finding in findings],
+        "problems": list(map(_listed, problems)),
+        "warnings": list(map(_listed, findings)),
         "duplicates": len(repeated.duplicates),
         "conflicts": len(repeated.conflicts),
         "model": folder.name,
@@ -69,6 +80,32 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
         "unknown_rate": fit.unknown_rate,
         "pieces_a_word": fit.pieces_a_word,
     }
+
+
+def _check_pairs(data: Source, options: CheckSettings) -> dict[str, Any]:
+    """What an embedding model would learn from."""
+    problems: list[Problem] = []
+    read = partial(read_pairs, split=options.split or "train,test,dev", most_made_up=MOST_MADE_UP)
+    try:
+        pairs = read(data, options)
+    except BadRowsError as error:
+        pairs, problems = read(data, replace(options, skip_bad_rows=True)), error.problems
+    found: dict[str, Any] = {"task": "embed", "examples": len(pairs)}
+    if isinstance(pairs, ScoredPairs):
+        first = [{"text": r.text, "text_pair": r.pair, "label": r.label} for r in pairs.records[:3]]
+    else:
+        found |= {"queries": len(pairs), "documents": len(pairs.documents)}
+        found["negatives"] = sum(len(query.negatives) for query in pairs.queries)
+        first = [
+            {"text": query.text, "text_pair": pairs.documents[number], "label": "match"}
+            for query in pairs.queries[:3]
+            for number in [n for n in query.relevant if n >= 0 and n != query.itself][:1]
+        ]
+    return found | {"first_examples": first, "problems": list(map(_listed, problems))}
+
+
+def _listed(problem: Problem) -> dict[str, Any]:
+    return {"line": problem.line, "message": problem.message}
 
 
 def _as_seen(item: Encoded, tokenizer: Tokenizer) -> dict[str, Any]:

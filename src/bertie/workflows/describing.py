@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from bertie.folders.config import EncoderConfig
-from bertie.folders.folder import REPORT_NAME, ModelFolder
+from bertie.folders.folder import ModelFolder
 from bertie.inference.predictor import Scored
-from bertie.notes import note
 from bertie.reports.facts import RunFacts
 from bertie.settings import FinetuneSettings, PretrainSettings, TrainSettings
 from bertie.tasks.base import TrainableTask
@@ -118,14 +117,15 @@ def _facts(
         base_is_on_hub=folder is not None and not is_local,
         summary=summary,
         settings={**settings, **plan},
-        log=read_log(run.out) if summary["steps"] else [],
+        log=read_log(run.progress_folder) if summary["steps"] else [],
     )
 
 
 def _write(run: Run, options: TrainSettings, facts: RunFacts) -> None:
-    from bertie.reports.pages import write_card, write_report
+    from bertie.reports.pages import card_name, write_card, write_mistakes, write_report
 
-    write_card(run.out, facts)
+    if name := card_name(run.out):
+        write_card(run.draft / name, facts)
     if options.report:
-        write_report(run.out, facts)
-        note(f"The report is {run.out / REPORT_NAME}.")
+        write_report(run.draft, facts)
+        write_mistakes(run.out, facts)

@@ -2,20 +2,16 @@
 
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bertie.datasets.reading import Unlabelled, read_for
 from bertie.errors import BadRowsError, ExportError, InputError, ModelError
-from bertie.files import file_sha, locked, write_json
-from bertie.folders.folder import (
-    FORMAT_VERSION,
-    WEIGHTS_SHA,
-    ModelFolder,
-    claim_folder,
-    staged_model,
-)
+from bertie.folders.folder import FORMAT_VERSION, ModelFolder
 from bertie.folders.hub import ONNX_FILE, SMALL_FILES
+from bertie.folders.prompts import known_prompts
+from bertie.folders.saving import claim_folder, staged_model, write_config
 from bertie.formats.sources import Source
 from bertie.inference.model import Model
 from bertie.inference.model_tasks import (
@@ -30,10 +26,12 @@ from bertie.inference.runners import Runners
 from bertie.notes import note
 from bertie.scoring.agreement import agreement
 from bertie.settings import EmbedSettings, ExportSettings, InferenceSettings, PathLike
+from bertie.staging import locked
 from bertie.tables.records import Record
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.pretrained import PRETRAINED_TASKS
+from bertie.tasks.regress import Regress
 
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit
 
@@ -72,30 +70,27 @@ def export(
         raise ModelError(f"{folder.name} does not fit in ONNX's 2 GB. Export it with --int8.")
 
     writer = network_writer(folder, tensors, outputs, options.int8, portable=True)
-    write_padded(
-        writer,
-        outputs,
-        *(
-            (task.pooling, task.normalize, task.dimensions, task.dense)
-            if isinstance(task, Embed)
-            else ()
-        ),
-    )
+    own = dict(folder.own)
+    if isinstance(task, Embed):
+        write_padded(writer, outputs, task.pooling, task.normalize, task.dimensions, task.dense)
+    else:
+        write_padded(writer, outputs, offset=own.pop("target_offset", 0))
     facts = {
         "task": task.name,
         "int8": options.int8,
         "output": output.name,
         "layers": output.layers,
         "source": folder.digest,
+        "prompts": known_prompts(folder),
     }
     with locked(out), staged_model(out) as staging:
         size = (staging / ONNX_FILE).write_bytes(
             writer.graph.model(whole=True)[0].SerializeToString()
         )
         _copy_small_files(folder.path, staging)
-        own = folder.own | {"format": FORMAT_VERSION, "export": facts}
-        own[WEIGHTS_SHA] = file_sha(staging / ONNX_FILE)
-        write_json(staging / "config.json", folder.stored | {"bertie": own})
+        _limit_tokenizer(staging, folder, task)
+        own |= {"format": FORMAT_VERSION, "export": facts}
+        write_config(staging, folder.stored | {"bertie": own})
         report: dict[str, Any] = {
             "task": task.name,
             "int8": options.int8,
@@ -134,6 +129,13 @@ def _copy_small_files(source: Path, staging: Path) -> None:
             shutil.copyfile(path, staging / path.relative_to(source))
 
 
+def _limit_tokenizer(staging: Path, folder: ModelFolder, task: Task) -> None:
+    """Other programs have no windows, and the graph has no place for a longer text."""
+    is_windowed = "cut" not in task.long_text_options
+    limit = folder.config.max_position_embeddings if is_windowed else task.max_length
+    (staging / "tokenizer.json").write_text(folder.tokenizer.cutting_at(limit), encoding="utf-8")
+
+
 def _records(
     source: Source, task: Task, folder: ModelFolder, options: ExportSettings
 ) -> list[Record]:
@@ -164,6 +166,8 @@ def _compared(
         task = task.for_scoring(records)
         metric = task.metric
     for prefix, folder in (("fp32_", original), ("", exported)):
+        if isinstance(task, Regress):  # the export's graph adds it
+            task = replace(task, target_offset=folder.own.get("target_offset", 0))
         predictor = Runners(folder).predictor(task, InferenceSettings(device="cpu"))
         started = time.perf_counter()
         answers.append(list(predictor.predict(records)))

@@ -10,8 +10,9 @@ import numpy as np
 from bertie.corpus.vocabulary import most_useful_words
 from bertie.errors import InputError, counted, listed
 from bertie.folders.config import OWN_MODEL_TYPE
-from bertie.folders.folder import ModelFolder, write_folder
+from bertie.folders.folder import ModelFolder
 from bertie.folders.hub import DENSE_FILES, POOLING_FILES, SENTENCE_FILES
+from bertie.folders.saving import write_folder
 from bertie.notes import note
 
 DEFAULT_WORDS = 1000

@@ -1,24 +1,31 @@
 """GLUE: train each task that is found, pick its rate on dev, and write the submission."""
 
 import os
+import shutil
 import statistics
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from bertie.errors import InputError, listed, suggestion
-from bertie.files import whole_file, write_json
+from bertie.files import write_json
+from bertie.folders.folder import RUN_NAME
 from bertie.folders.hub import TOKENIZER_FILES
+from bertie.folders.saving import CARD_NAMES, LOG_NAME, REPORT_NAME, model_files
 from bertie.formats.glue import GLUE_TASKS, GlueTask, find_tasks, read_glue, write_submission
 from bertie.inference.model import Model
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, PathLike
+from bertie.staging import publish, staged_folder
 from bertie.tables.records import Table, column_key
+from bertie.training.run import joined_group, locked_by_main
 from bertie.workflows.finetune.workflow import finetune
 
 RESULTS_FORMAT_VERSION = 1
+_RESULTS = "results.json"
 PAPER_RATES = (2e-5, 3e-5, 4e-5, 5e-5)
 
 
@@ -51,46 +58,86 @@ def glue(
         raise InputError(f"--seeds must be at least 1, not {seeds!r}.")
     roots = [data] if isinstance(data, str | os.PathLike) else list(data)
     found = [_read(*entry, options) for entry in _chosen([Path(root) for root in roots], tasks)]
-    ours = ["results.json", "submission", "submission.zip", *(entry.task.name for entry in found)]
-    if (present := [name for name in ours if (out / name).exists()]) and not (
-        options.overwrite or options.resume
-    ):
-        raise InputError(
-            f"{out} already holds {listed(present)}. Choose another --out, or add --overwrite."
-        )
-    for task in GLUE_TASKS:  # so that two runs' files never mix
-        for part in (*(task.parts or [task.name]), "AX"):
-            (out / "submission" / f"{part}.tsv").unlink(missing_ok=True)
-
-    results: dict[str, Any] = {"format": RESULTS_FORMAT_VERSION, "tasks": {}, "runs": []}
-    for entry in found:
-        runs: list[dict[str, Any]] = []
-        folders: dict[float | None, Path] = {}
-        for rate in rates:
-            for seed in range(options.seed, options.seed + seeds):
-                folder = out / entry.task.name / f"lr-{rate or 'default'}-seed-{seed}"
+    with joined_group(options.device) as group, locked_by_main(group, out):
+        draft = group.on_main(partial(_claim, out, found, options))
+        results: dict[str, Any] = {"format": RESULTS_FORMAT_VERSION, "tasks": {}, "runs": []}
+        submission: dict[str, Any] = {}
+        for entry in found:
+            runs: list[dict[str, Any]] = []
+            folders: dict[float | None, Path] = {}
+            for rate, seed in product(rates, range(options.seed, options.seed + seeds)):
+                folder = draft / entry.task.name / f"lr-{rate or 'default'}-seed-{seed}"
                 changes = {"lr": rate, "seed": seed, "task": entry.task.task}
                 changes["method"] = options.method or "full"  # GLUE measures fine-tuning
                 model = finetune(
-                    entry.train, folder, config=config, **({"baseline": False} | settings | changes)
+                    entry.train,
+                    folder,
+                    config=config,
+                    **({"baseline": False, "keep_overlap": True} | settings | changes),
                 )
                 runs += [_run(entry, part, model, options) | changes for part in entry.dev]
                 if folders.setdefault(rate, folder) != folder:
-                    _drop_weights(folder)
-        best = max(rates, key=lambda lr: statistics.mean(r["score"] for r in runs if r["lr"] == lr))
-        for rate in set(rates) - {best}:
-            _drop_weights(folders[rate])
-        kept = Model(folders[best], device=options.device)
-        for part, table in entry.test.items():
-            write_submission(out / "submission" / f"{part}.tsv", kept.predict(input=table))
-        results["runs"] += runs
-        for part in entry.dev:
-            chosen = [run for run in runs if (run["part"], run["lr"]) == (part, best)]
-            details = {"optimistic": len(rates) > 1, "model": str(folders[best].relative_to(out))}
-            results["tasks"][part] = _summary(chosen, entry.task) | details
-        write_json(out / "results.json", results)
-    _zip_submission(out)
+                    group.on_main(partial(_drop_weights, folder))
+            best = max(
+                rates, key=lambda lr: statistics.mean(r["score"] for r in runs if r["lr"] == lr)
+            )
+            for rate in set(rates) - {best}:
+                group.on_main(partial(_drop_weights, folders[rate]))
+            kept = Model(folders[best], device=options.device)
+            submission |= {part: kept.predict(input=table) for part, table in entry.test.items()}
+            results["runs"] += runs
+            for part in entry.dev:
+                chosen = [run for run in runs if (run["part"], run["lr"]) == (part, best)]
+                details = {
+                    "optimistic": len(rates) > 1,
+                    "model": str(folders[best].relative_to(draft)),
+                }
+                results["tasks"][part] = _summary(chosen, entry.task) | details
+            group.on_main(partial(_write_results, draft, results, submission))
+        if draft != out:
+            group.on_main(lambda: publish(draft, out, _RESULTS, _earlier_files(out, found)))
+        if submission:
+            note(f"Wrote {out / 'submission.zip'}, with {listed(submission)}.")
     return results
+
+
+def _claim(out: Path, found: Sequence[_Data], options: FinetuneSettings) -> Path:
+    """The folder to work in: one within `out`, where that holds results which must last."""
+    draft = out / "unfinished"
+    ours = [_RESULTS, "submission", "submission.zip", draft.name, *(d.task.name for d in found)]
+    present = [name for name in ours if (out / name).exists()]
+    if present and not (options.overwrite or options.resume):
+        raise InputError(
+            f"{out} already holds {listed(present)}. Choose another --out, or add --overwrite."
+        )
+    if options.resume:
+        return draft if draft.exists() else out
+    return draft if (out / _RESULTS).exists() or draft.exists() else out
+
+
+def _result_files() -> list[str]:
+    parts = [part for task in GLUE_TASKS for part in task.parts or [task.name]]
+    return [_RESULTS, "submission.zip", *(f"submission/{part}.tsv" for part in (*parts, "AX"))]
+
+
+def _earlier_files(out: Path, found: Sequence[_Data]) -> list[str]:
+    """The results in `out`, and the runs of the tasks that have been run again."""
+    runs = [run for entry in found for run in out.glob(f"{entry.task.name}/lr-*-seed-*")]
+    paths = [
+        run / name
+        for run in runs
+        for name in (*model_files(run), RUN_NAME, REPORT_NAME, LOG_NAME, CARD_NAMES[0])
+    ]
+    return [*_result_files(), *(path.relative_to(out).as_posix() for path in paths)]
+
+
+def _write_results(out: Path, results: Mapping[str, Any], submission: Mapping[str, Any]) -> None:
+    with staged_folder(out, _RESULTS, _result_files()) as staging:
+        write_json(staging / _RESULTS, results)
+        for part, predictions in submission.items():
+            write_submission(staging / "submission" / f"{part}.tsv", predictions)
+        if submission:
+            shutil.make_archive(str(staging / "submission"), "zip", staging / "submission")
 
 
 def _drop_weights(folder: Path) -> None:
@@ -168,15 +215,3 @@ def _summary(runs: list[dict[str, Any]], task: GlueTask) -> dict[str, Any]:
         "lr": runs[0]["lr"],
         "seeds": len(runs),
     }
-
-
-def _zip_submission(out: Path) -> None:
-    (out / "submission.zip").unlink(missing_ok=True)
-    if files := sorted((out / "submission").glob("*.tsv")):
-        with (
-            whole_file(out / "submission.zip") as partial,
-            zipfile.ZipFile(partial, "w") as archive,
-        ):
-            for path in files:
-                archive.write(path, path.name)
-        note(f"Wrote {out / 'submission.zip'}, with {listed(path.stem for path in files)}.")

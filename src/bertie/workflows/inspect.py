@@ -16,6 +16,7 @@ from bertie.inference.model import Model
 from bertie.inference.model_tasks import trained_task
 from bertie.notes import note
 from bertie.settings import InspectSettings, PathLike
+from bertie.staging import locked, staged_folder
 from bertie.tasks.embed import Embed
 from bertie.tasks.objective import IS_NEXT, WORDS
 
@@ -126,12 +127,13 @@ def _probed(
 
     paths = [Path(out).expanduser() / name for name in ("rank-collapse.png", "attention.png")]
     points = {name: [(*point, 0.0) for point in enumerate(own)] for name, own in series.items()}
-    plots.save(plots.lines("layer", "residual", points, "png"), paths[0])
     shown = slice(_MAPPED_TOKENS)
     maps = np.stack(
         [layer[:, shown, shown] for layer in trace(encoder, packed[0], without).attention]
     )
     tokens = [folder.tokenizer.token(index) for index in sequences[0].ids[shown]]
-    plots.save(plots.attention_maps(maps, tokens), paths[1])
+    with locked(paths[0].parent), staged_folder(paths[0].parent, paths[0].name) as staging:
+        plots.save(plots.lines("layer", "residual", points, "png"), staging / paths[0].name)
+        plots.save(plots.attention_maps(maps, tokens), staging / paths[1].name)
     note(f"Wrote {paths[0]}, and {paths[1]} for the first text.")
     return found | {"plots": list(map(str, paths))}

@@ -6,27 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from bertie.corpus.reading import RawCorpus, as_sources
-from bertie.corpus.shards import MANIFEST, is_prepared
+from bertie.corpus.shards import CORPUS_FILES, is_prepared
 from bertie.corpus.vocabulary import learn_pieces
 from bertie.corpus.writing import staged_corpus, tokenise
 from bertie.errors import InputError, listed
-from bertie.files import locked
-from bertie.folders.folder import ModelFolder, claim_folder, load_tokenizer
+from bertie.folders.folder import ModelFolder, load_tokenizer
+from bertie.folders.saving import claim_folder
 from bertie.folders.tokenizer import Tokenizer
 from bertie.folders.tokenizer_files import SPECIAL_TOKENS, wordpiece
 from bertie.notes import note
 from bertie.settings import CorpusSettings, PathLike, PrepareSettings, VocabSettings
+from bertie.staging import locked
 from bertie.workflows.extend import DEFAULT_WORDS, extend_vocabulary
 
 DEFAULT_VOCABULARY = "base"
-_CORPUS_FILES = (
-    MANIFEST,
-    "tokens-0.bin",
-    "sentences.bin",
-    "documents.bin",
-    "held-out.bin",
-    "counts.bin",
-)
 
 
 def vocab(
@@ -50,7 +43,7 @@ def vocab(
         if len(ordered) < options.vocab_size:
             note(f"The corpus has only enough repeated pieces for {len(ordered):,} entries.")
         backend = wordpiece({piece: index for index, piece in enumerate(ordered)}, rules)
-        with staged_corpus(out) as staging:
+        with staged_corpus(out, "tokenizer.json") as staging:
             Tokenizer(backend, rules | {"tokenizer_class": "BertTokenizer"}).save(staging, 512)
     note(f"Wrote a vocabulary of {len(ordered):,} to {out}.")
     return {"vocab_size": len(ordered), "cased": options.cased}
@@ -84,5 +77,5 @@ def _claimed(out: Path, overwrite: bool) -> Iterator[None]:
     if (out / "config.json").exists():
         raise InputError(f"{out} holds a model, which this would break. Choose another --out.")
     with locked(out):
-        claim_folder(out, overwrite, _CORPUS_FILES)
+        claim_folder(out, overwrite, CORPUS_FILES)
         yield

@@ -23,17 +23,19 @@ from bertie.notes import note
 from bertie.probes.linear import Rows, losses_and_slopes
 from bertie.probes.probe import Probe, best_penalty
 from bertie.probes.selection import uncertain_and_varied
-from bertie.scoring.calibration import fit_temperature, sigmoid, softmax
+from bertie.scoring.calibration import fit_temperature, softmax
+from bertie.scoring.noise import chances_of_slips
 from bertie.settings import FinetuneSettings, PathLike, ReviewSettings
-from bertie.tables.columns import LABEL_NEXT, LIKELY_WRONG, REVIEW_COLUMNS
-from bertie.tables.records import Record, Table
+from bertie.tables.columns import BAD_ROW, LABEL_NEXT, LIKELY_WRONG, REVIEW_COLUMNS
+from bertie.tables.records import Dataset, Record, Table
 from bertie.tasks.base import LOGITS, Encoded
 from bertie.tasks.pooled import PooledTask
 from bertie.workflows.finetune.probing import labelled_rows
 
 _ROWS_TO_LABEL = 100
 _FEWEST_LABELLED = 10
-_WRONG_ODDS = 4  # against a label
+_LEAST_WRONG = 0.02  # the share of a file's labels, even where its rows show none
+_CHANCE_WORTH_A_LOOK = 0.25
 _WRONG_DEVIATIONS = 2.5  # of a number
 
 
@@ -87,7 +89,7 @@ def review(data: Source, *, out: PathLike | None = None, **settings: Any) -> lis
         f"{counted(len(worth_labelling), 'row')} to label next."
     )
     if sheet is not None:
-        _write_sheet(sheet, table, found)
+        _write_sheet(sheet, table, dataset, found)
     return found
 
 
@@ -109,7 +111,9 @@ def _out_of_fold(
 
     def loss_at(penalty: float) -> float:
         logits, temperature = at(penalty)
-        return float(losses_and_slopes(logits / temperature, rows.targets, task.loss)[0].mean())
+        return float(
+            losses_and_slopes(logits / np.float64(temperature), rows.targets, task.loss)[0].mean()
+        )
 
     penalty = best_penalty(loss_at)
     return Probe(task.loss, penalty), *at(penalty)
@@ -118,16 +122,19 @@ def _out_of_fold(
 def _likely_wrong(
     task: PooledTask, items: Sequence[Encoded], logits: Array, targets: Array
 ) -> list[dict[str, Any]]:
-    """A score is the probability that the label is wrong, or a number's error in deviations."""
+    """A score is the chance that the label is wrong, or a number's error in deviations."""
     if task.loss == "softmax":
-        probabilities = softmax(logits)
-        own = (probabilities * targets).sum(1)
-        scores, flagged = 1 - own, probabilities.max(1) > _WRONG_ODDS * own
+        scores = chances_of_slips(logits, targets, _LEAST_WRONG)
+        flagged = (scores > _CHANCE_WORTH_A_LOOK) & (logits.argmax(1) != targets.argmax(1))
     elif task.loss == "sigmoid":
-        scores = np.abs(sigmoid(logits) - targets).max(1)
-        flagged = (scores > _WRONG_ODDS * (1 - scores)) & (logits.max(1) > 0)
+        # Each label of each row is a choice between two classes: off and on.
+        two_logits = np.column_stack([np.zeros(logits.size), logits.ravel()])
+        two_targets = np.column_stack([1 - targets.ravel(), targets.ravel()])
+        each = chances_of_slips(two_logits, two_targets, _LEAST_WRONG / targets.shape[1])
+        scores = 1 - np.prod(1 - each.reshape(targets.shape), axis=1)
+        flagged = (scores > _CHANCE_WORTH_A_LOOK) & (logits.max(1) > 0)
     else:
-        errors = np.abs(logits - targets)[:, 0]
+        errors = np.abs(logits - targets)[:, 0].astype(np.float64)
         scores = errors / max(np.sqrt(np.mean(errors**2)), 1e-12)
         flagged = scores > _WRONG_DEVIATIONS
     order = [index for index in np.argsort(-scores, kind="stable") if flagged[index]]
@@ -171,10 +178,23 @@ def _entry(
     }
 
 
-def _write_sheet(out: Path, table: Table, found: Sequence[Mapping[str, Any]]) -> None:
+def _write_sheet(
+    out: Path, table: Table, dataset: Dataset, found: Sequence[Mapping[str, Any]]
+) -> None:
     """Every row under its own columns, so that the corrected sheet is the whole training file."""
-    listed_rows = {entry["line"]: entry for entry in found}
     cells, survey = dict(table.rows), Survey(len(table.columns))
+    listed_rows: dict[int, Mapping[str, Any]] = {}
+    for problem in sorted(dataset.problems):
+        listed_rows[problem.line] = {
+            "line": problem.line,
+            "suggested": problem.message,
+            "reason": BAD_ROW,
+        }
+        if problem.line not in cells:
+            # All of it goes in the text's cell, so that no part of it is taken for a label.
+            text = dataset.columns["text"][0]
+            cells[problem.line] = [problem.content if n == text else None for n in table.columns]
+    listed_rows |= {entry["line"]: entry for entry in found}
     rows = []
     for line in (*listed_rows, *(line for line in cells if line not in listed_rows)):
         survey.add(cells[line])

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from bertie.errors import InputError, counted, listed
 from bertie.formats.decoding import InputFile, NotTextError
+from bertie.formats.pages import visible_text
 from bertie.notes import warn
 from bertie.settings import ReadSettings
 from bertie.tables.records import Table
@@ -30,7 +31,7 @@ def read_class_folders(root: Path, settings: ReadSettings) -> Table:
         for path in _visible(folder):
             file = InputFile(path, settings.encoding)
             try:
-                text = file.text().strip() if file.head else ""
+                text = visible_text(file).strip() if file.head else ""
             except NotTextError:
                 skipped.append(path.name)
                 continue

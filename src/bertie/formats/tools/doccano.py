@@ -32,7 +32,7 @@ def read_doccano(table: Table, settings: ReadSettings) -> Table:
         single_where_possible(rows, column, settings.task)
     elif settings.task != "classify" and _joins_labels(cells, is_marked):
         for _, row in rows:
-            row[column] = [] if is_empty(row[column]) else _SEPARATOR.split(str(row[column]))
+            row[column] = None if is_empty(row[column]) else _SEPARATOR.split(str(row[column]))
     else:
         return table
     renamed = "text" if table.columns[text] == "data" and not settings.text else table.columns[text]

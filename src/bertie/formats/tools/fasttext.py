@@ -25,6 +25,6 @@ def read_fasttext(file: InputFile, settings: ReadSettings) -> Table:
         if labels:
             rows.append((line, {"text": _LABEL.sub("", content).strip(), "label": labels}))
         elif content.strip():
-            table.problems.append(Problem(line, f"has no word that starts with {PREFIX}"))
+            table.problems.append(Problem(line, f"has no word that starts with {PREFIX}", content))
     single_where_possible(rows, "label", settings.task)
     return table.rebuilt("fastText's lines", rows)

@@ -48,6 +48,16 @@ def read_label_studio(table: Table, settings: ReadSettings) -> Table:
     return table.rebuilt("a Label Studio export", _unpacked(rows, table.source, settings))
 
 
+def is_label_studio_task(value: Any) -> bool:
+    """Whether an object is of a whole export, or of JSON-MIN."""
+    if not isinstance(value, dict):
+        return False
+    if {"annotation_id", "annotator"} <= value.keys():
+        return True
+    has_data = isinstance(value.get("data"), dict)
+    return has_data and "text" not in value and not {"annotations", "completions"}.isdisjoint(value)
+
+
 def _is_whole_export(table: Table) -> bool:
     data = table.find("data")
     has_data = data is not None and isinstance(table.rows[0].cells[data], dict)
@@ -90,6 +100,11 @@ def _unpacked(
     controls = []
     for column in dict.fromkeys(name for _, row in own for name in row):
         regions = [_regions(row.get(column)) for _, row in own]
+        if any("startOffset" in region for found in regions for region in found):
+            raise InputError(
+                f"{source} has spans in HTML, which are not read. Label the pages' plain text, "
+                "with Label Studio's Text and Labels tags, and export that."
+            )
         if any("start" in region for found in regions for region in found):
             controls.append((column, "entities"))
             for (_, row), found in zip(own, regions, strict=True):

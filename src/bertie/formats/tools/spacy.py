@@ -1,25 +1,10 @@
-"""spaCy's training data: texts with `cats` or `entities`, as objects or as pairs."""
-
-from typing import Any
+"""spaCy's categories. Its entities need no reader of their own."""
 
 from bertie.errors import Problem
 from bertie.formats.tools.labels import single_where_possible
 from bertie.settings import ReadSettings
 from bertie.tables.columns import as_list
 from bertie.tables.records import Table, as_structure
-
-
-def is_pair(value: Any) -> bool:
-    return isinstance(value, list | tuple) and [type(part) for part in value] == [str, dict]
-
-
-def spacy_objects(values: list[Any]) -> list[Any]:
-    """`[text, {"entities": ...}]` as one object, also within the NER Annotator's wrapper."""
-    if len(values) == 1 and isinstance(values[0], dict) and "classes" in values[0]:
-        pairs = values[0].get("annotations")
-        if isinstance(pairs, list) and any(map(is_pair, pairs)):
-            values = [pair for pair in pairs if pair is not None]
-    return [{"text": value[0], **value[1]} if is_pair(value) else value for value in values]
 
 
 def read_spacy(table: Table, settings: ReadSettings) -> Table:

@@ -12,7 +12,7 @@ from bertie.datasets.pairs import Pairs
 from bertie.inference.predictor import Predictor, Scored, score_all
 from bertie.inference.retrieval import Embedder, metric_of, score_pairs
 from bertie.inference.runners import Runners
-from bertie.notes import note, quiet
+from bertie.notes import quiet
 from bertie.scoring.agreement import agreement
 from bertie.scoring.metrics import Metrics
 from bertie.settings import DistillSettings, FinetuneSettings, InferenceSettings
@@ -134,7 +134,6 @@ class Judge:
         _, summary = save_model(
             job, Candidate("full", held, weights, student.facts, steered=False), run
         )
-        note(f"Saved the model to {run.out}.")
         return summary, held.scored
 
 

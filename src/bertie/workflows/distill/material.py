@@ -8,6 +8,7 @@ from pathlib import Path
 from random import Random
 
 from bertie.batch import spread
+from bertie.datasets.checks import apart_from
 from bertie.datasets.documents import as_rows, read_documents
 from bertie.datasets.pair_files import read_pairs, read_pairs_or_documents
 from bertie.datasets.pairs import Pairs, ScoredPairs
@@ -18,7 +19,7 @@ from bertie.folders.folder import ModelFolder
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, open_table
 from bertie.inference.model_tasks import reading_conventions
-from bertie.notes import note, quiet, warn
+from bertie.notes import note, quiet
 from bertie.settings import DistillSettings, ReadSettings
 from bertie.tables.records import Record
 from bertie.tasks.base import Task, TrainableTask
@@ -65,17 +66,18 @@ def read_material(
         return _for_embedding(sources, valid, test, task, options)
     columns, conventions = folder.own.get("columns", {}), reading_conventions(folder, task)
 
-    def labelled(source: Source, partly: bool) -> list[Record]:
-        dataset = read_for(type(task), source, options, columns, conventions, partly)
+    def labelled(source: Source, partly: bool, split: str) -> list[Record]:
+        own = options if split == "train" else replace(options, split=None)
+        dataset = read_for(type(task), source, own, columns, conventions, partly, split)
         task.check_records([*dataset.records, *dataset.unlabelled], dataset.source)
         return [*dataset.records, *dataset.unlabelled]
 
-    def any_rows(source: Source) -> list[Record]:
+    def any_rows(source: Source, split: str = "train") -> list[Record]:
         if _is_plain_text(source, options):
             records = _lines(source, task, options)
         else:
             try:
-                return labelled(source, partly=True)
+                return labelled(source, partly=True, split=split)
             except InputError as error:
                 if options.label or isinstance(error, BadRowsError):
                     raise
@@ -86,18 +88,18 @@ def read_material(
         return records
 
     records = [record for source in sources for record in any_rows(source)]
-    tested = [] if test is None else labelled(as_rows(test), partly=False)
+    tested = [] if test is None else labelled(as_rows(test), partly=False, split="test")
     if valid is not None:
-        held = any_rows(valid)
+        held = any_rows(valid, "valid")
         held = [record for record in held if record.label is not None] or held
-        records = _apart_from(held, records, "--valid")
+        records = apart_from(records, held, "--valid")
     else:
         with_labels = [record for record in records if record.label is not None]
         enough = len(with_labels) >= min(10 * _FEWEST_HELD_OUT, len(records) / 2)
         pool = with_labels if enough else [record for record in records if record.label is None]
         held = _held_out(pool, task.strata(pool) if enough else [""] * len(pool), options)
-        records = _apart_from(held, records)
-    return Material(_apart_from(tested, records, "--test"), held, tested)
+        records = _without(held, records)
+    return Material(apart_from(records, tested, "--test"), held, tested)
 
 
 def _opened(source: Source, options: ReadSettings) -> Source:
@@ -152,18 +154,9 @@ def _held_out(
     return held
 
 
-def _apart_from(
-    judged: Sequence[Record], records: Sequence[Record], flag: str = ""
-) -> list[Record]:
-    """The student must not learn the rows that it is judged on, unless it has no others."""
-    known = {record.content for record in judged}
-    rest = [record for record in records if record.content not in known]
-    if flag and records and not rest:
-        warn(f"Every row is also in {flag}, which flatters the score.")
-        return list(records)
-    if flag and len(rest) < len(records):
-        note(f"Left out {counted(len(records) - len(rest), 'row')} that {flag} has too.")
-    return rest
+def _without(held: Sequence[Record], records: Sequence[Record]) -> list[Record]:
+    known = {record.content for record in held}
+    return [record for record in records if record.content not in known]
 
 
 def _for_embedding(
@@ -198,7 +191,9 @@ def _for_embedding(
     if valid is None and held is None:
         judged = _held_out(records, [""] * len(records), options)
     if held is None:
-        records = _apart_from(judged, records, "" if valid is None else "--valid")
+        records = (
+            _without(judged, records) if valid is None else apart_from(records, judged, "--valid")
+        )
     if task.include_prompt and not task.prompt:  # the student has to know the prompts too
         prompts = dict.fromkeys(task.for_side(side).prompt for side in ("query", "document"))
         records = as_records(prompt + record.text for record in records for prompt in prompts)

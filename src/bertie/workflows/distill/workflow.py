@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bertie.errors import InputError
+from bertie.errors import DistillError, InputError
 from bertie.files import read_json_object, write_json
 from bertie.folders.folder import ModelFolder, read_run
 from bertie.formats.sources import Source
@@ -22,7 +22,7 @@ from bertie.notes import note, warn
 from bertie.scoring.wording import title
 from bertie.settings import DistillSettings, EmbedSettings, FinetuneSettings, PathLike
 from bertie.tasks.base import TrainableTask
-from bertie.training.run import Run, digest, started_run
+from bertie.training.run import Run, digest, require_same_run, started_run
 from bertie.workflows.describing import describe_embedder, describe_finetuning
 from bertie.workflows.distill.material import Material, read_material, with_variations
 from bertie.workflows.distill.students import ladder
@@ -112,9 +112,9 @@ def distill(
                 {"method": "full", **{k: own[k] for k in ("model", "seconds", "valid")}}
                 for own in tried[1:]
             ],
-            "warnings": _warnings(measured["score"], least, judge.metric, material, options),
+            "warnings": _warnings(least + options.max_loss, material),
         }
-        saved = ModelFolder(run.out)
+        saved = ModelFolder(run.draft)
         task = trained_task(saved) or embedding_task(saved, EmbedSettings())
         if test is not None:
             summary["teacher"]["test"], _ = judge.test(taught.task, taught.runners)
@@ -143,6 +143,15 @@ def distill(
             )
         run.group.on_main(describe)
         run.group.on_main(lambda: _remove(cache, record))
+        if measured["score"] < least:
+            run.group.on_main(run.drop_checkpoint)
+            raise DistillError(
+                f"The student's {title(judge.metric)} is "
+                f"{least + options.max_loss - measured['score']:.3f} below the teacher's, and "
+                f"--max-loss is {options.max_loss:g}, so it is not saved to {run.out}. It lies in "
+                f"{run.draft}. More texts, even without labels, or a larger student would help.",
+                summary,
+            )
         run.end("default", summary)
     return trained_model(run.out, options.device, summary)
 
@@ -182,10 +191,10 @@ def _identity(
 
 def _kept_files(run: Run) -> tuple[Path, Path]:
     """Where the teacher's answers and the students so far wait for a resumed run of the same."""
-    key, folder = (
-        digest([np.frombuffer(ascii(run.identity).encode(), np.uint8)]),
-        run.checkpoint.parent,
-    )
+    # As the run began, since a later release may have more settings.
+    identity = run.earlier_identity() or run.identity
+    require_same_run(identity, run.identity, run.checkpoint)
+    key, folder = digest([np.frombuffer(ascii(identity).encode(), np.uint8)]), run.checkpoint.parent
     own = folder / f"distill-{key}.safetensors", folder / f"distill-{key}.json"
     _remove(
         *(p for p in folder.glob(f"distill-{'?' * len(key)}.*") if not (run.resuming and p in own))
@@ -212,24 +221,16 @@ def _bar(
     return own
 
 
-def _warnings(
-    score: float, least: float, metric: str, material: Material, options: DistillSettings
-) -> list[str]:
+def _warnings(teachers_score: float, material: Material) -> list[str]:
     warnings = []
     if not (material.has_held_labels or material.held_pairs):
         warnings.append(
             "No held-out row has a label, so the validation scores say only how well the student "
             "matches the teacher. To measure its accuracy and calibrate it, add a labelled --valid."
         )
-    if least + options.max_loss <= 0:
+    if teachers_score <= 0:
         warnings.append(
             "The teacher scores nothing on the held-out rows, so they judge no student."
-        )
-    if score < least:
-        warnings.append(
-            f"The student's {title(metric)} is {least + options.max_loss - score:.3f} below the "
-            f"teacher's, and --max-loss is {options.max_loss:g}. More texts, even without labels, "
-            "or a larger student would help."
         )
     for warning in warnings:
         warn(warning)

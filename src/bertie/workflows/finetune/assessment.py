@@ -17,12 +17,12 @@ from bertie.tasks.multilabel import Multilabel
 from bertie.workflows.finetune.candidate import Candidate
 
 
-def announcement(probe: Candidate, out: Path) -> str:
-    """What to say of a probe as soon as it is saved."""
-    saved = f"Saved a probe to {out} after {duration(probe.facts['seconds'])}"
-    if probe.held is None:
-        return f"{saved}."
-    return f"{saved}: held-out {title(probe.held.task.metric)} {probe.held.score:.3f}."
+def announcement(probe: Candidate, folder: Path, out: Path) -> str:
+    """What to say of a probe as soon as it is saved to `folder`."""
+    saved = f"Saved a probe to {folder} after {duration(probe.facts['seconds'])}"
+    if probe.held is not None:
+        saved += f": held-out {title(probe.held.task.metric)} {probe.held.score:.3f}"
+    return f"{saved}." if folder == out else f"{saved}. {out} keeps its model until this run ends."
 
 
 def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) -> list[str]:
@@ -49,6 +49,8 @@ def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) ->
             f"With only {counted(valid['examples'], 'validation row')}, the scores are not "
             f"calibrated, and any threshold is rough. That takes {FEWEST_TO_CALIBRATE} rows."
         )
+    if summary.get("test", {}).get("optimistic"):
+        warnings.append("Some test rows also served in training, so their score is optimistic.")
     if isinstance(task, Classify) and valid:
         _describe_scope(task, valid)
         warnings += _precision_warnings(task, valid)

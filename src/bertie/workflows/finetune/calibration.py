@@ -78,7 +78,8 @@ class Lead(NamedTuple):
 
     @property
     def is_real(self) -> bool:
-        return self.in_score > 1 or (self.in_score > 0 and self.in_loss > 2)
+        # One row's difference is exactly one standard error, and tells nothing.
+        return self.in_score > 1.001 or (self.in_score > 0 and self.in_loss > 2)
 
     @property
     def reversed(self) -> "Lead":
@@ -91,10 +92,14 @@ def with_temperature(results: Results, temperature: float) -> Results:
     return [[{**r, LOGITS: r[LOGITS] / temperature} for r in own] for own in results]
 
 
-def with_scope(job: Job, held: HeldOut, outside: Sequence[Prediction]) -> TrainableTask:
+def with_scope(
+    job: Job, held: HeldOut, outside: Sequence[Prediction], has_centroids: bool
+) -> TrainableTask:
     """The task with its threshold for "none of these". `outside` is the user's examples of that."""
     options, inside = job.options, held.scored.predictions
-    wanted = options.recipe == "default" or options.in_scope_share or outside
+    # The top probability alone does not tell foreign texts, so it gets a threshold only on request.
+    is_usual = options.recipe == "default" and has_centroids
+    wanted = is_usual or options.in_scope_share or outside
     if not (isinstance(held.task, Classify) and wanted):
         return held.task
     if len(inside) < FEWEST_TO_CALIBRATE and not outside:

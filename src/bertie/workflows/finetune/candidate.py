@@ -8,8 +8,8 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.folders.config import EncoderConfig
-from bertie.folders.folder import write_folder
 from bertie.folders.names import Tensors
+from bertie.folders.saving import write_folder
 from bertie.inference.predictor import Scored, decode_all, encode_all
 from bertie.notes import note
 from bertie.probes.linear import LinearHead
@@ -71,10 +71,11 @@ def save_model(job: Job, candidate: Candidate, run: Run) -> tuple[TrainableTask,
     weights, held, task = candidate.weights, candidate.held, job.task
     assert weights is not None
     summary = {"method": candidate.method, "metric": task.metric, **candidate.facts}
+    has_centroids = f"heads.{SCOPE}.projection.weight" in weights.tensors
     if held is not None:
         strangers = job.task.encode(job.out_of_scope, job.folder.tokenizer)
         results = candidate.run(strangers) if strangers else []
-        task = with_scope(job, held, list(decode_all(held.task, strangers, results)))
+        task = with_scope(job, held, list(decode_all(held.task, strangers, results)), has_centroids)
         is_tuned = held.task != job.task or held.temperature != 1
         summary["valid"] = held.scored.metrics | {"optimistic": candidate.steered or is_tuned}
         if strangers:
@@ -90,7 +91,7 @@ def save_model(job: Job, candidate: Candidate, run: Run) -> tuple[TrainableTask,
         for name in ("heads.logits.projection.weight", "heads.logits.projection.bias"):
             tensors[name] = tensors[name] / np.float32(candidate.temperature)
     if isinstance(task, Classify):
-        task = replace(task, centroids=f"heads.{SCOPE}.projection.weight" in tensors)
+        task = replace(task, centroids=has_centroids)
     stored = task.to_config()
     stored["bertie"] |= {"columns": dict(job.columns), "conventions": dict(job.conventions)}
     if weights.has_mean_layer:
@@ -102,5 +103,5 @@ def save_model(job: Job, candidate: Candidate, run: Run) -> tuple[TrainableTask,
             "loads, use --method full."
         )
     parts = (weights.config, stored, job.folder.tokenizer, tensors, job.folder.sentence_files)
-    run.group.on_main(lambda: write_folder(run.out, *parts))
+    run.group.on_main(lambda: write_folder(run.draft, *parts))
     return task, summary

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertie.batch import Array, spread
-from bertie.datasets.checks import check_rows, label_names, overlap, report_findings, vocabulary_fit
+from bertie.datasets.checks import (
+    apart_from,
+    check_rows,
+    label_names,
+    report_findings,
+    vocabulary_fit,
+)
 from bertie.datasets.descriptions import read_descriptions
 from bertie.datasets.reading import read_for, read_labelled, read_texts, task_named
 from bertie.datasets.splitting import Fold, hold_out, k_folds
@@ -29,7 +35,7 @@ from bertie.tasks.multilabel import Multilabel
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.tag import Tag
 from bertie.workflows.finetune.recipes import held_out_share
-from bertie.workflows.finetune.task import build_task, with_freezing
+from bertie.workflows.finetune.task import as_update, build_task, with_freezing
 
 _FEWEST_HELD_OUT = 5
 _SMALL_FILE_ROWS, _FOLDS = 2000, 5
@@ -62,6 +68,7 @@ class Job:
     unlabelled: Sequence[Record] = ()
     descriptions: Sequence[Record] = ()
     out_of_scope: Sequence[Record] = ()
+    keeps_overlap: bool = False
 
     def rows(self, indices: Array) -> list[Encoded]:
         return [self.items[index] for index in indices]
@@ -70,6 +77,12 @@ class Job:
     def tensors(self) -> Tensors:
         """The starting weights, read once, since the run may write over their folder."""
         return self.folder.tensors(mapped=True)
+
+    @property
+    def flatters_test(self) -> bool:
+        """Whether over a hundredth of the test rows are also learnt from, or steer training."""
+        seen = {item.record.content for item in self.items}
+        return sum(record.content in seen for record in self.tested) > len(self.tested) / 100
 
     def records(self, indices: Array) -> list[Record]:
         return [self.items[index].record for index in indices]
@@ -108,8 +121,21 @@ def prepare_jobs(
     if sources.out_of_scope is not None and kind is not Classify:
         raise InputError(f"--out-of-scope is for classify, not {kind.name}. Leave it out.")
 
+    if resumed and options.long_text is None:  # it goes on as it began, whatever the default is now
+        options = replace(options, long_text=resumed["task"]["bertie"].get("long_text"))
     if resumed and options.max_length is None and "method" not in resumed:
         options = replace(options, max_length=resumed["task"]["bertie"]["max_length"])
+    valid_set, test_set = (
+        None
+        if source is None
+        else read_for(
+            kind, source, replace(options, split=None), data.columns, data.conventions, split=split
+        )
+        for source, split in ((sources.valid, "valid"), (sources.test, "test"))
+    )
+    valid, tested = (own.records if own else [] for own in (valid_set, test_set))
+    if not keeps_overlap(options, resumed):
+        data.records = apart_from(apart_from(data.records, tested, "--test"), valid, "--valid")
     described = _with_described_labels(data, descriptions, kind)
     starts = [
         _start(kind, described, replace(options, model=model), resumed)
@@ -122,9 +148,8 @@ def prepare_jobs(
     elif method == "full":
         raise InputError("Fine-tuning needs labelled rows. Label some, or use --method probe.")
 
-    valid, tested = (
-        _read_beside(data, own, task, options) for own in (sources.valid, sources.test)
-    )
+    for scored in filter(None, (valid_set, test_set)):
+        task.check_records(scored.records, scored.source)
     unlabelled, out_of_scope = (
         read_texts(kind, own, options, data.columns)
         for own in (sources.unlabelled, sources.out_of_scope)
@@ -132,6 +157,8 @@ def prepare_jobs(
     task.check_records(unlabelled, "the --unlabelled file")
     task.check_records(out_of_scope, "the --out-of-scope file")
     known = {record.content for record in (*data.records, *valid)}
+    if not keeps_overlap(options, resumed):
+        known |= {record.content for record in tested}
     unlabelled = [r for r in (*data.unlabelled, *unlabelled) if r.content not in known]
     if unlabelled and (method == "full" or kind is not Classify):
         warn(
@@ -167,9 +194,16 @@ def prepare_jobs(
             unlabelled=list(spread(unlabelled, _MOST_UNLABELLED)),
             descriptions=descriptions,
             out_of_scope=out_of_scope,
+            keeps_overlap=keeps_overlap(options, resumed),
         )
         for options, method, folder, task in starts
     ]
+
+
+def keeps_overlap(options: FinetuneSettings, resumed: Mapping[str, Any]) -> bool:
+    """Whether scored rows stay in training: in published splits, and in a run that began so."""
+    began_so = bool(resumed) and resumed.get("keep_overlap", True)
+    return options.keep_overlap or options.recipe == "paper" or began_so
 
 
 def _start(
@@ -177,7 +211,12 @@ def _start(
 ) -> tuple[FinetuneSettings, Method, ModelFolder, TrainableTask]:
     """All of a job that depends on its model."""
     folder = ModelFolder(options.models[0], options.subfolder, options.revision)
+    options = as_update(options, kind, data, folder, resumed)
     task = build_task(kind, data, options, folder)
+    if isinstance(task, Tag) and resumed:
+        task = replace(
+            task, one_by_one=resumed["task"]["bertie"].get("one_by_one", task.one_by_one)
+        )
     if isinstance(task, Tag) and resumed and "shared_windows" not in resumed["task"]["bertie"]:
         task = replace(task, shared_windows=False)
     if not task.continuing(trained_task(folder), folder.config):
@@ -245,8 +284,11 @@ def _method(
         raise InputError(f"{asked[0]} is for fine-tuning. Leave it out, or use --method full.")
     if options.method == "probe" and not can_probe:
         raise InputError(
-            "A probe classifies or regresses, with a model that is no variant of BERT. "
-            "Leave out --method."
+            f"{folder.name} departs from BERT in {listed(folder.config.variations)}, so no probe "
+            "can be built on it. Leave out --method, or use another --model."
+            if isinstance(task, PooledTask)
+            else f"A probe is for classes, sets of labels and numbers, not for {task.name}. Leave "
+            "out --method."
         )
     began_before_probes = resumed and "method" not in resumed
     if asked or not can_probe or began_before_probes:
@@ -284,15 +326,3 @@ def _folds(
         )
     note(message)
     return folds
-
-
-def _read_beside(
-    training: Dataset, source: Source, task: TrainableTask, options: FinetuneSettings
-) -> list[Record]:
-    """The rows of a validation or test file, if one is given, read like the training file's."""
-    if source is None:
-        return []
-    dataset = read_for(type(task), source, options, training.columns, training.conventions)
-    task.check_records(dataset.records, dataset.source)
-    report_findings(dataset, overlap(training, dataset))
-    return dataset.records

@@ -127,11 +127,13 @@ class Probing:
             else:
                 trial = replace(probe, unlabelled=extra)
             with_extra = self._validate(trial)
-            lead = with_extra.lead_over(held)
-            used[name] = lead.in_score >= 0 or (lead.in_score > -1 and lead.in_loss > -1)
+            used[name] = not held.lead_over(with_extra).is_real
+            verdict = "kept" if used[name] else "left out, as that is worse beyond noise"
+            if used[name] and with_extra.score < held.score:
+                verdict = "kept, as that is within noise"
             note(
                 f"With the {name}, {title(job.task.metric)} goes from {held.score:.3f} to "
-                f"{with_extra.score:.3f}: {'kept' if used[name] else 'left out'}."
+                f"{with_extra.score:.3f}: {verdict}."
             )
             if used[name]:
                 probe, held = trial, with_extra
@@ -152,23 +154,23 @@ class Probing:
 
 
 def best_start(jobs: Sequence[Job], group: Group) -> tuple[Job, Probing, list[dict[str, Any]]]:
-    """Probes each job's model on the same rows. Gives the best, and what each one scored."""
+    """Probes each job's model on the same rows. Gives the best, and what each one scored.
+
+    A larger model has to beat the smaller ones by more than noise.
+    """
     best: tuple[Job, Probing, HeldOut] | None = None
-    tried = []
-    for job in jobs:
+    tried = {}
+    for place, job in sorted(enumerate(jobs), key=lambda own: own[1].folder.config.dense_weights):
         probing = Probing(job, group)
         held, seconds = probing.candidate.held, probing.candidate.facts["seconds"]
         assert held is not None
-        tried.append({"model": job.folder.name, "score": held.score, "seconds": seconds})
+        tried[place] = {"model": job.folder.name, "score": held.score, "seconds": seconds}
         note(f"A probe on {job.folder.name}: held-out {title(job.task.metric)} {held.score:.3f}.")
-        if best is None or (held.score, -held.losses.mean()) > (
-            best[2].score,
-            -best[2].losses.mean(),
-        ):
+        if best is None or held.lead_over(best[2]).is_real:
             best = job, probing, held
     assert best is not None
-    note(f"Going on with {best[0].folder.name}.")
-    return best[0], best[1], tried
+    note(f"Going on with {best[0].folder.name}, which no other beats by more than noise.")
+    return best[0], best[1], [tried[place] for place in sorted(tried)]
 
 
 def labelled_rows(task: PooledTask, items: Sequence[Encoded], vectors: Array) -> Rows:

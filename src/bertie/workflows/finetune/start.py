@@ -53,6 +53,7 @@ def begin(job: Job, run: Run) -> dict[str, Any] | None:
         task=job.task.to_config(),
         method=job.method,
         folds=len(job.folds),
+        keep_overlap=job.keeps_overlap,
         seed=options.seed,
         label_names=options.label_names,
         freeze=options.freeze,

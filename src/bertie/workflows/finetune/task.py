@@ -1,16 +1,23 @@
 """The task that a labelled file, the settings and the starting model come to."""
 
+from collections.abc import Mapping
 from dataclasses import fields, replace
+from typing import Any
 
-from bertie.errors import InputError, counted
+from bertie.datasets.checks import label_names
+from bertie.errors import InputError, counted, listed
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder
 from bertie.inference.model_tasks import apply_settings, at_usual_length, trained_task
+from bertie.notes import note
 from bertie.settings import FinetuneSettings, PairSettings, flag
+from bertie.tables.labels import label_key
 from bertie.tables.records import Dataset
 from bertie.tasks import TASKS
 from bertie.tasks.base import TrainableTask
+from bertie.tasks.classify import Classify
 from bertie.tasks.pooled import PooledTask
+from bertie.tasks.tag import Tag
 
 
 def build_task(
@@ -24,8 +31,50 @@ def build_task(
         limit = min(limit, folder.longest_text)
     if options.recipe == "paper":
         limit = min(limit, task.paper.max_length)
+        if "cut" in task.long_text_options:
+            task = replace(task, long_text="cut")
     task = apply_settings(replace(task, max_length=limit), options, folder)
+    if isinstance(task, Tag):
+        task = task.suited_to(data, folder.tokenizer)
     return task.continuing(trained_task(folder), folder.config) or task
+
+
+def as_update(
+    options: FinetuneSettings,
+    kind: type[TrainableTask],
+    data: Dataset,
+    folder: ModelFolder,
+    resumed: Mapping[str, Any],
+) -> FinetuneSettings:
+    """The settings, with the promises of a starting model that has some of the file's labels.
+
+    Such a model is being updated, and must not lose its other labels unasked.
+    """
+    earlier = trained_task(folder)
+    if earlier is None or options.forget_labels or earlier.name != kind.name:
+        return options
+    old = {label_key(name): name for name in earlier.label_names}
+    new = {label_key(name) for record in data.records for name in label_names(record)}
+    if new.isdisjoint(old):
+        return options
+    if (lost := [name for key, name in old.items() if key not in new]) and not resumed:
+        raise InputError(
+            f"{data.source} has no row of {listed(lost)}, so the model would forget "
+            f"{len(lost)} of the {len(old)} labels of {folder.name}. To keep them, put the rows of "
+            "both files, the earlier and this, in one file. To start afresh, add --forget-labels."
+        )
+    if not isinstance(earlier, Classify):
+        return options
+    promised = resumed["task"]["bertie"] if resumed else vars(earlier)
+    carried = {
+        name: promised[name]
+        for name in ("min_precision", "in_scope_share")
+        if getattr(options, name) is None
+        and promised.get(name) not in (None, getattr(Classify, name))
+    }
+    for name, value in carried.items():
+        note(f"{folder.name} was trained with {flag(name)} {value:g}, which carries over.")
+    return replace(options, **carried)
 
 
 def task_of_data(

@@ -70,31 +70,26 @@ def finetune(
         if ended := begin(job, run):
             return trained_model(run.out, options.device, ended)
 
-        # Probe, and save that at once, so that a model exists whatever happens next.
-        candidates, rival, saved = [], None, None
+        # Probe. If fine-tuning follows, save that at once, so that a model exists whatever happens.
+        # Without validation there is no telling which is better, and the likelier winner is taken.
+        is_trying = job.method == "auto" and (job.folds or not job.starts_from_probe)
+        candidates, rival = [], None
         if job.method != "full":
             probing = probing or Probing(job, run.group)
             kept = probing.candidate
-            # Saved over the starting model, it would change what a resumed run starts from.
-            if job.folder.path.resolve() != run.out.resolve():
-                task, summary = save_model(job, kept, run)
-                run.record(options.recipe, summary, finished=False)
-                note(announcement(kept, run.out))
-                saved = kept
             candidates, rival = [kept], kept.held
+        if is_trying:
+            _, summary = save_model(job, kept, run)
+            note(announcement(kept, run.keep_interim(options.recipe, summary), run.out))
 
-        # Fine-tune. Without validation there is no telling, and the likelier winner is taken.
-        if job.method == "full" or (
-            job.method == "auto" and (job.folds or not job.starts_from_probe)
-        ):
+        # Fine-tune.
+        if job.method == "full" or is_trying:
             from bertie.workflows.finetune.fitting import fine_tune
 
             candidates.append(fine_tune(job, run, probing, rival))
             if candidates[-1].weights is not None:
                 kept = candidates[-1]
-        if kept is not saved:
-            task, summary = save_model(job, kept, run)
-            note(f"Saved the model to {run.out}.")
+        task, summary = save_model(job, kept, run)
         summary["candidates"] = [candidate.summary(rival) for candidate in candidates]
         if models:
             summary |= {"model": job.folder.name, "models": models}
@@ -105,6 +100,8 @@ def finetune(
         if job.tested:
             part, scored = "test", kept.score(job, task, job.tested)
             summary["test"] = scored.metrics
+            if job.flatters_test:
+                summary["test"]["optimistic"] = True
             splits = [(learnt, job.tested)]
         elif kept.held is not None:
             part, scored = "valid", replace(kept.held.scored, metrics=summary["valid"])

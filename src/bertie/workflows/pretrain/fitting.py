@@ -1,6 +1,5 @@
 """The part of pre-training that needs torch: building the network, training it and saving it."""
 
-import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,10 @@ import torch
 
 from bertie.corpus.shards import Corpus
 from bertie.errors import counted
-from bertie.files import read_json_object
 from bertie.folders.config import EncoderConfig
-from bertie.folders.folder import ModelFolder, write_folder
+from bertie.folders.folder import ModelFolder
 from bertie.folders.names import POOLER, Tensors
+from bertie.folders.saving import write_folder
 from bertie.inference.corpus_scoring import FixedExamples
 from bertie.nn.device import pick_device, seeded, token_budget
 from bertie.nn.encoder import Encoder
@@ -105,7 +104,7 @@ class Pretraining:
         def save_snapshots(before: float, after: float) -> None:
             for share in options.snapshots or ():
                 if before < share <= after:
-                    self._save(network, snapshot_folder(run.out, share))
+                    self._save(network, snapshot_folder(run.progress_folder, share))
 
         note(f"Pre-training {self._described()}.")
         before = fixed.score(runner, run.group)
@@ -169,23 +168,11 @@ class Pretraining:
             note(
                 f"Positions beyond {longest} are untrained. Fine-tune with --max-length {longest}."
             )
-        self._save(network, run.out)
-        if options.overwrite:
-            run.group.on_main(self._drop_earlier_snapshots)
-        note(f"Saved the model to {run.out}.")
+        self._save(network, run.draft)
         run.group.on_main(
             lambda: describe_pretraining(run, options, self._folder, shape, manifest, summary)
         )
         run.end(options.recipe, summary)
-
-    def _drop_earlier_snapshots(self) -> None:
-        """Those of a run that this one has overwritten."""
-        out = self._run.out
-        own = [snapshot_folder(out, share) for share in self._options.snapshots or ()]
-        for config in out.glob("snapshots/*/config.json"):
-            is_snapshot = "pretraining" in read_json_object(config).get("bertie", {})
-            if is_snapshot and config.parent not in own:
-                shutil.rmtree(config.parent)
 
     def _save(self, network: Network, out: Path) -> None:
         # A sentence head that was not trained is carried along, like its pooler.

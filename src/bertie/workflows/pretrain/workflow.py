@@ -1,14 +1,16 @@
 """Pre-training, from raw text or a prepared corpus to a model folder."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from bertie.corpus.reading import RawCorpus, as_sources
 from bertie.corpus.shards import Corpus
 from bertie.corpus.writing import tokenise
 from bertie.errors import InputError
-from bertie.files import whole_file
 from bertie.folders.config import EncoderConfig
 from bertie.folders.folder import ModelFolder, load_tokenizer
 from bertie.inference.corpus_scoring import prepared_corpus, why_no_pairs
@@ -21,8 +23,6 @@ from bertie.workflows.pretrain.budget import leaves_size_open, sized_to_budget
 from bertie.workflows.pretrain.plan import phase_shares
 from bertie.workflows.pretrain.recipes import architecture_of, with_recipe
 
-_OWN_CORPUS_MARK = ".made-by-pretrain"
-
 
 def pretrain(
     corpus: Any, out: PathLike, *, config: PathLike | None = None, **settings: Any
@@ -34,7 +34,7 @@ def pretrain(
     The returned model's `summary` holds the held-out scores, before and after.
     """
     given = PretrainSettings.of(settings, config)
-    with started_run(out, given) as run:
+    with started_run(out, given) as run, _scratch_corpus(run) as scratch:
         folder = (
             None
             if given.model is None
@@ -46,7 +46,7 @@ def pretrain(
 
             given = sized_to_budget(given, pick_device(run.group.device_name(given.device)).type)
         options, shape = resolve_recipe(given, folder.config if folder else None)
-        prepared = _corpus(as_sources(corpus), folder, options, run)
+        prepared = _corpus(as_sources(corpus), folder, options, run, scratch)
         require_suitable(prepared, options)
         if options.input_format in PAIRED_FORMATS:
             require_segments(shape, prepared.tokenizer)
@@ -90,7 +90,11 @@ def require_suitable(corpus: Corpus, options: PretrainSettings) -> None:
 
 
 def _corpus(
-    sources: list[Any], folder: ModelFolder | None, options: PretrainSettings, run: Run
+    sources: list[Any],
+    folder: ModelFolder | None,
+    options: PretrainSettings,
+    run: Run,
+    scratch: Path,
 ) -> Corpus:
     named = folder.tokenizer if folder else options.vocab and load_tokenizer(options.vocab)
     if (prepared := prepared_corpus(sources, named or None)) is not None:
@@ -101,16 +105,17 @@ def _corpus(
         RawCorpus(sources, options, run.out),
         named or load_tokenizer(DEFAULT_VOCABULARY),
     )
-    own = run.out / "corpus"
+    # Again on resuming, so that a change in the text is noticed.
+    run.group.on_main(lambda: tokenise(raw, tokenizer, scratch, options.valid_share))
+    return Corpus(scratch)
 
-    def prepare() -> None:
-        if own.exists() and not (own / _OWN_CORPUS_MARK).exists():
-            raise InputError(
-                f"The run would write to {own}, which it did not make. Choose another --out."
-            )
-        with whole_file(own / _OWN_CORPUS_MARK) as mark:
-            mark.touch()
-        tokenise(raw, tokenizer, own, options.valid_share)
 
-    run.group.on_main(prepare)  # again on resuming, so that a change in the text is noticed
-    return Corpus(own)
+@contextmanager
+def _scratch_corpus(run: Run) -> Iterator[Path]:
+    """A folder for the tokenised text, which must not stay with the model."""
+    folder = run.out / ".bertie-corpus"
+    try:
+        yield folder
+    finally:
+        if run.group.is_main:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -10,9 +10,10 @@ import numpy as np
 
 from bertie.batch import UNIT_WEIGHT, Example, TokenSequence
 from bertie.datasets.pairs import Pairs, Query, Retrieval, ScoredPairs, text_key
+from bertie.errors import counted
 from bertie.folders.tokenizer import Tokenizer
-from bertie.inference.predictor import encode_all
 from bertie.inference.retrieval import Embedder, bm25_rankings
+from bertie.notes import note
 from bertie.settings import FinetuneSettings
 from bertie.tables.records import Record
 from bertie.tasks.embed import STATES, Embed
@@ -29,7 +30,11 @@ def training_examples(
 ) -> list[Example]:
     def encoded(texts: Iterable[str], side: str | None) -> dict[str, TokenSequence]:
         distinct, own = list(dict.fromkeys(texts)), task.for_side(side) if side else task
-        items = encode_all(own, list(map(Record, distinct)), tokenizer)
+        items = own.encode(list(map(Record, distinct)), tokenizer)
+        if cut := sum(item.truncated for item in items):
+            note(
+                f"Of {counted(cut, 'long text')}, training reads the first {own.max_length} tokens."
+            )
         return {text: item.sequences[0] for text, item in zip(distinct, items, strict=True)}
 
     def example(sequences: list[TokenSequence], targets: list[float]) -> Example:

@@ -6,8 +6,9 @@ from typing import Any
 
 from bertie.batch import Example
 from bertie.errors import counted
-from bertie.folders.folder import ModelFolder, write_folder
+from bertie.folders.folder import ModelFolder
 from bertie.folders.names import Tensors
+from bertie.folders.saving import write_folder
 from bertie.folders.sentence import DenseModule, sentence_files
 from bertie.inference.retrieval import Embedder
 from bertie.inference.runners import Runners
@@ -99,6 +100,8 @@ def embedder_of(
         device=group.device_name(options.device), token_budget=options.token_budget
     )
     runner = Runners(folder, tensors).get(task.outputs(folder.config), settings)
+    # As a search reads them, although training sees only the start of a long text.
+    task = replace(task, long_text=options.long_text or "windows")
     return Embedder(task, folder.tokenizer, runner, group)
 
 
@@ -107,6 +110,5 @@ def save_embedder(folder: ModelFolder, task: Embed, tensors: Tensors, run: Run) 
     stored = {"architectures": ["BertModel"], "bertie": own}
     files = sentence_files(vars(task), folder.config.hidden_size)
     run.group.on_main(
-        lambda: write_folder(run.out, folder.config, stored, folder.tokenizer, tensors, files)
+        lambda: write_folder(run.draft, folder.config, stored, folder.tokenizer, tensors, files)
     )
-    note(f"Saved the model to {run.out}.")

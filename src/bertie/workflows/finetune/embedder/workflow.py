@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from bertie.batch import Array
+from bertie.datasets.checks import report_overlap
 from bertie.datasets.documents import read_documents
 from bertie.datasets.pair_files import MOST_MADE_UP, is_beir, read_pairs
 from bertie.datasets.pairs import Pairs, Retrieval, ScoredPairs
@@ -13,9 +15,17 @@ from bertie.errors import InputError
 from bertie.folders.folder import ModelFolder
 from bertie.formats.sources import Source
 from bertie.inference.model_tasks import embedding_task
-from bertie.inference.retrieval import Embedder, bm25_scores, metric_of, score_pairs
+from bertie.inference.retrieval import (
+    Embedder,
+    bm25_scores,
+    metric_of,
+    passage_limit,
+    row_scores,
+    score_pairs,
+)
 from bertie.notes import note, warn
 from bertie.outputs import Loss
+from bertie.scoring.metrics import standard_errors
 from bertie.scoring.wording import title
 from bertie.settings import DecodingSettings, EmbedSettings, FinetuneSettings, ReadSettings, flag
 from bertie.tasks.embed import STATES, Embed
@@ -27,12 +37,17 @@ from bertie.workflows.finetune.embedder.examples import (
     training_examples,
     with_mined_negatives,
 )
-from bertie.workflows.finetune.job import Sources
+from bertie.workflows.finetune.job import Sources, keeps_overlap
 from bertie.workflows.finetune.recipes import plan_of, size_ratio
 
 DEFAULT_MODEL = "minilm"
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 5, 500
-_APPLYING = ("model", "valid_share", "baseline")  # of the settings that fine-tuning adds
+_APPLYING = (
+    "model",
+    "valid_share",
+    "baseline",
+    "keep_overlap",
+)  # of the settings that fine-tuning adds
 
 
 def train_embedder(
@@ -42,27 +57,34 @@ def train_embedder(
     # Read, check and split.
     _refuse_what_does_not_apply(sources, options)
     plain = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
-    documents = [] if corpus is None else list(read_documents(corpus, plain))
+    folder = ModelFolder(
+        next(iter(options.models), DEFAULT_MODEL), options.subfolder, options.revision
+    )
+    folder = folder.without_mean_layer()
+    task, limit = _task(folder, options), passage_limit(folder, options)
+    documents = [] if corpus is None else list(read_documents(corpus, plain, limit))
     most = options.most_pairs or MOST_MADE_UP
-    data = read_pairs(sources.data, options, "train", most, options.seed, documents)
+    data = read_pairs(
+        sources.data, options, options.split or "train", most, options.seed, documents, limit
+    )
     held, tested = (
         None
         if source is None
         else read_pairs(
-            source, plain if is_beir(sources.data) else options, split, corpus=documents
+            source,
+            plain if is_beir(sources.data) else replace(options, split=None),
+            split,
+            corpus=documents,
         )
         for source, split in ((sources.valid, "dev"), (sources.test, "test"))
     )
+    if not (keeping := keeps_overlap(options, run.earlier_identity())):
+        data = _apart_from(_apart_from(data, tested, "--test"), held, "--valid")
     if held is None:
         data, held = _with_held_out(data, options)
     held = held and quick_to_score(held, options.seed)
     if options.hard_negatives and isinstance(data, ScoredPairs):
         raise InputError("Scored pairs have no negatives to mine. Leave out --hard-negatives.")
-    folder = ModelFolder(
-        next(iter(options.models), DEFAULT_MODEL), options.subfolder, options.revision
-    )
-    folder = folder.without_mean_layer()
-    task = _task(folder, options)
 
     from bertie.workflows.finetune.embedder import fitting
 
@@ -73,6 +95,7 @@ def train_embedder(
     if ended := run.begin(
         plan,
         task=task.name,
+        keep_overlap=keeping,
         data=digest(
             x for e in examples for x in (e.targets[STATES], *(s.ids for s in e.sequences))
         ),
@@ -101,15 +124,20 @@ def train_embedder(
     trained_task = replace(trained_task, normalize=True, similarity="cosine")
     after = fitting.embedder_of(folder, trained_task, trained, options, run.group)
 
-    # Keep the trained model only if it is better.
+    # Choose between the trained model and the starting one.
     warnings = []
     if held:
         summary |= {"valid_before": score_pairs(before, held), "valid": score_pairs(after, held)}
         scores = [summary[key][metric_of(held)] for key in ("valid_before", "valid")]
-        if not _helped(before, after, held, widths, *scores):
+        change = f"Training took {title(metric_of(held))} from {scores[0]:.3f} to {scores[1]:.3f}"
+        if _is_kept(before, after, held, widths):
+            if scores[1] <= scores[0]:
+                note(f"{change}. These rows show no real loss, so the trained model is kept.")
+        else:
+            reason = "no gain beyond noise" if held.is_made_up else "a loss beyond noise"
             warnings.append(
-                f"Training took {title(metric_of(held))} from {scores[0]:.3f} to {scores[1]:.3f}, "
-                "so the starting model is kept. More pairs, or a lower --lr, may help."
+                f"{change}, which is {reason}, so the starting model is kept. More pairs, or a "
+                "lower --lr, may help."
             )
             summary |= {"method": "none", "valid_trained": summary["valid"], "kept_step": 0}
             summary["valid"], after, trained = dict(summary["valid_before"]), before, tensors
@@ -178,20 +206,33 @@ def _task(folder: ModelFolder, options: FinetuneSettings) -> Embed:
     return task
 
 
-def _helped(
-    before: Embedder, after: Embedder, held: Pairs, widths: list[int], old: float, new: float
-) -> bool:
-    """With shorter widths, the shortest vectors count as much as the whole ones."""
-    if not widths:
-        return new > old
-    short_old, short_new = (
-        score_pairs(replace(own, task=replace(own.task, dimensions=min(widths))), held)[
-            metric_of(held)
-        ]
-        for own in (before, after)
-    )
-    note(f"With {min(widths)} dimensions, the score goes from {short_old:.3f} to {short_new:.3f}.")
-    return new + short_new > old + short_old
+def _apart_from(data: Pairs, scored: Pairs | None, flag: str) -> Pairs:
+    """The training queries or pairs, without those that are scored."""
+    if scored is None:
+        return data
+    known = set(scored.keys)
+    rest = data.take(np.flatnonzero([key not in known for key in data.keys]))
+    report_overlap(len(data) - len(rest), len(data), flag)
+    return rest
+
+
+def _is_kept(before: Embedder, after: Embedder, held: Pairs, widths: list[int]) -> bool:
+    """Whether to keep the trained model. With shorter widths, the shortest count too.
+
+    Training on real pairs nearly always helps, so it stands unless it is worse beyond noise. Pairs
+    that were made from the texts often teach nothing, so there it has to be better beyond noise.
+    """
+    from scipy import stats
+
+    def scores(embedder: Embedder) -> Array:
+        short = [replace(embedder.task, dimensions=width) for width in sorted(widths)[:1]]
+        return np.sum(
+            [row_scores(replace(embedder, task=t), held) for t in (embedder.task, *short)], 0
+        )
+
+    gains = scores(after) - scores(before)
+    lead, noise = standard_errors(gains), stats.t.ppf(0.975, max(len(gains) - 1, 1))
+    return bool(lead > noise if held.is_made_up else lead >= -noise)
 
 
 def _plan(

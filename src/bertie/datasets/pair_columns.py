@@ -1,0 +1,158 @@
+"""Which columns of a table of pairs hold its two texts, its negatives, and its labels or scores."""
+
+import re
+from typing import NamedTuple
+
+from bertie.errors import InputError
+from bertie.notes import note
+from bertie.settings import ReadSettings
+from bertie.tables.columns import (
+    ID_NAMES,
+    LABEL_NAMES,
+    PAIR_NAMES,
+    as_list,
+    choose_columns,
+    is_prose,
+)
+from bertie.tables.labels import polarity
+from bertie.tables.numbers import looks_numeric
+from bertie.tables.records import Table, column_key
+
+_QUERY = re.compile("anchors?|query|queries|questions?")
+_POSITIVE = re.compile("pos|positives?(passages?|documents?|docs?|texts?|contexts?|answers?)?")
+_NEGATIVE = re.compile(
+    r"(hard)?(neg(atives?)?|wrong|distractors?)(passages?|documents?|docs?|texts?|contexts?|answers?)?\d*"
+)
+_ANSWER = re.compile("answers?")
+_SIDES = (
+    *PAIR_NAMES,
+    *((first, second) for first in ("question", "questions") for second in ("answer", "answers")),
+    *(("question", second) for second in ("passage", "context", "document")),
+    *(("query", second) for second in ("answer", "text", "context", "doc_id")),
+)
+_SCORE_NAMES = (
+    *(*LABEL_NAMES[0], "score", "rating", "is_duplicate", "quality", "similarity"),
+    *("similarity_score", "relevance", "relevant", "relatedness", "relatedness_score"),
+)
+_SAYS_IT_MATCHES = re.compile(
+    "(is)?(relevant|match(es)?|similar|correct|selected|positive|paraphrase|related)"
+)
+
+
+class PairColumns(NamedTuple):
+    first: int
+    second: int
+    negatives: list[int]
+    score: int | None = None  # how alike the two texts are
+    verdict: int | None = None  # whether they match, in words such as true and false
+
+
+def matching_sides(table: Table) -> tuple[int, int] | None:
+    """The columns whose names alone say that they hold texts which belong together."""
+    queries, positives, answers = (
+        _named(table, pattern) for pattern in (_QUERY, _POSITIVE, _ANSWER)
+    )
+    if queries and positives:
+        return queries[0], positives[0]
+    has_passage = (
+        table.find("context", "passage", "paragraph", "text_pair", "choices", "options") is not None
+    )
+    has_choices = any(
+        re.fullmatch(r"(ending|choice|option|answer|sol)(\d+|[a-z])", key)
+        for key in table.keys
+        if key != "answers"
+    )
+    if queries and answers and is_prose(table, answers[0]) and not (has_passage or has_choices):
+        return queries[0], answers[0]
+    return None
+
+
+def pair_columns(table: Table, settings: ReadSettings) -> PairColumns | None:
+    """None for a table that has no pairs. Any column that it does not use is reported."""
+    if (sides := _sides(table, settings)) is None:
+        return None
+    rest = [
+        n
+        for n, key in enumerate(table.keys)
+        if n not in sides and table.values(n) and key and not key.endswith((*ID_NAMES, "unnamed:0"))
+    ]
+    negatives = [
+        n
+        for n in rest
+        if _NEGATIVE.fullmatch(table.keys[n]) or (not table.named and is_prose(table, n))
+    ]
+    rest = [n for n in rest if n not in negatives]
+    label = _label(table, settings, sides[1], rest, bool(negatives))
+    if unused := [n for n in rest if n != label]:
+        note(
+            f"{table.source}: not using {table.names(unused)}. Negatives go in a column called "
+            "'negative', and --label names a column that says whether a pair matches."
+        )
+    if label is None:
+        return PairColumns(*sides, negatives)
+    if _is_verdict(table, label) and (negatives or not _is_numeric(table, label)):
+        return PairColumns(*sides, negatives, verdict=label)
+    return PairColumns(*sides, negatives, score=label)
+
+
+def _label(
+    table: Table, settings: ReadSettings, second: int, rest: list[int], has_negatives: bool
+) -> int | None:
+    """The column that says how alike a pair is. None if all pairs match."""
+    if settings.label:
+        return table.index(as_list(settings.label)[0], "--label")
+    named = [n for n in rest if table.keys[n] in map(column_key, _SCORE_NAMES)]
+    named += [
+        n
+        for n in rest
+        if _SAYS_IT_MATCHES.fullmatch(table.keys[n]) or (not table.named and _is_verdict(table, n))
+    ]
+    if named := [n for n in named if _is_verdict(table, n) or not has_negatives]:
+        return named[0]
+    if has_negatives or _POSITIVE.fullmatch(table.keys[second]):
+        return None
+    is_answer = _ANSWER.fullmatch(table.keys[second])
+    doubtful = [
+        n for n in rest if (not is_answer if _is_numeric(table, n) else _is_verdict(table, n))
+    ]
+    if doubtful:
+        raise InputError(
+            f"{table.source} has numbers or flags in {table.names(doubtful)}. If they say how "
+            "alike a pair is, name the column with --label. If all pairs match, call the second "
+            "text 'positive'."
+        )
+    return None
+
+
+def _sides(table: Table, settings: ReadSettings) -> tuple[int, int] | None:
+    if settings.text or settings.text_pair:
+        columns = choose_columns(table, settings, labelled=False)
+        return None if columns.pair is None else (columns.text[0], columns.pair)
+    if (sides := matching_sides(table)) is not None:
+        return sides
+    for names in _SIDES:
+        first, second = map(table.find, names)
+        if first is not None and second is not None:
+            return first, second
+    prose = [index for index in range(len(table.columns)) if is_prose(table, index)]
+    if not table.named and len(prose) == len(table.columns) == 3:
+        note(f"{table.source}: each row is read as a query, its positive and a negative.")
+        return 0, 1
+    if len(prose) > 1 and table.find("title") is None:
+        raise InputError(
+            f"{table.source} has texts in the columns {table.names(prose)}. Name the query's with "
+            "--text, and its document's with --text-pair."
+        )
+    return None
+
+
+def _named(table: Table, pattern: re.Pattern[str]) -> list[int]:
+    return [number for number, key in enumerate(table.keys) if pattern.fullmatch(key)]
+
+
+def _is_verdict(table: Table, column: int) -> bool:
+    return all(polarity(name) is not None for name in set(map(str, table.values(column))))
+
+
+def _is_numeric(table: Table, column: int) -> bool:
+    return all(looks_numeric(str(cell)) for cell in table.values(column))

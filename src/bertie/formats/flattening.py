@@ -1,0 +1,322 @@
+"""Nested JSON objects as a flat table: a row for each text, and a column for its label's path."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NoReturn
+
+from bertie.batch import spread
+from bertie.errors import InputError, counted
+from bertie.formats.json_fields import ENTITY_NAMES, Field, fields_of, values_at
+from bertie.formats.json_rows import Numbered, is_too_deep, table_of_objects
+from bertie.notes import note
+from bertie.settings import ReadSettings
+from bertie.tables.columns import ID_NAMES, LABEL_NAMES, TEXT_NAMES, as_list
+from bertie.tables.records import OpenTable, column_key
+
+Read = Callable[[], Numbered]
+
+_SAMPLE_ROWS, _PATHS_SHOWN = 500, 20
+_TEXT_KEYS = {name for names in TEXT_NAMES for name in names}
+_LABEL_KEYS = {column_key(name) for names in LABEL_NAMES for name in names}
+# With one of these, a row has what it learns in a form that a task or a tool's reader knows.
+_ANSWER_KEYS = {
+    *ENTITY_NAMES,
+    "answers",
+    "answer",
+    "choices",
+    "options",
+    "cats",
+    "accept",
+    "nertags",
+    "annotations",
+}
+_ENTITY_KEYS = ("entity", "slot_name", "alias")
+_ANNOTATOR = re.compile("user|annotator|worker|rater", re.IGNORECASE)
+
+
+def flat_table(
+    source: str,
+    read: Read,
+    settings: ReadSettings,
+    labelled: bool,
+    known_names: Collection[str],
+    outer: Sequence[str] = (),
+) -> OpenTable:
+    """`known_names` are columns that a model remembers, and `outer` is the path to the objects."""
+    flattening = _Flattening(source, read, settings, known_names, outer)
+    flattening.find_text()
+    flattening.find_named()
+    if labelled and not settings.label:
+        flattening.find_label()
+    return replace(table_of_objects(source, flattening.read), aliases=flattening.aliases)
+
+
+class _Flattening:
+    """Each step replaces `read`, so that a file of any size is still read a line at a time."""
+
+    def __init__(
+        self,
+        source: str,
+        read: Read,
+        settings: ReadSettings,
+        known_names: Collection[str],
+        outer: Sequence[str],
+    ) -> None:
+        self.read, self.aliases = read, dict[str, str]()
+        self._source, self._settings, self._known_names = source, settings, known_names
+        self._outer, self._is_reshaped = list(outer), False
+        self._look()
+        self._given_fields = self._fields
+
+    def _look(self, whole: bool = False) -> None:
+        values = [value for _, value in islice(self.read(), None if whole else _SAMPLE_ROWS)]
+        sample = spread(values, _SAMPLE_ROWS + 1)
+        self._fields = fields_of(
+            value for value in sample if isinstance(value, Mapping) and not is_too_deep(value)
+        )
+
+    def find_text(self) -> None:
+        if (parts := _parts_of_a_text(self._fields)) is not None:
+            self._spread_along(parts)
+            self._map(lambda row: _joined(row, parts.path[-1], self._settings.task))
+        elif (text := self._nested_text()) is not None:
+            self._spread_along(text)
+            if not self._settings.text:
+                rows = ", and each makes a row" if text.is_list or text.is_in_list else ""
+                note(f"{self._source}: the texts are at {self._whole_name(text)!r}{rows}.")
+
+    def _nested_text(self) -> Field | None:
+        """The field of the text, unless that is an ordinary column."""
+        texts = [field for field in self._fields if field.is_text]
+        # A list of single words is one text, to be tagged.
+        nested = [
+            f for f in texts if len(f.path) > 1 or f.holds_examples or (f.is_list and f.is_prose)
+        ]
+        flat = [field for field in texts if field not in nested]
+        names = list(map(str, as_list(self._settings.text)))[:1]
+        pool = (
+            texts
+            if names
+            else [field for field in texts if field.is_prose or field.key in _TEXT_KEYS]
+        )
+        if named := [field for name in names or self._known_names for field in _called(pool, name)]:
+            return named[0] if named[0] in nested else None
+        if names or not nested:
+            return None
+        if any(field.key in {*_TEXT_KEYS, "tokens", "words"} - {"description"} for field in flat):
+            return None
+        if examples := [field for field in nested if field.holds_examples]:
+            return examples[0] if len(examples) == 1 else self._ask("text")
+        has_flat_text = any(field.is_prose and _varies(field) for field in flat)
+        by_name = ([field for field in nested if field.key in group] for group in TEXT_NAMES)
+        found = next(filter(None, by_name), [field for field in nested if field.is_prose])
+        if not found or (has_flat_text and found[0].key not in TEXT_NAMES[0]):
+            return None
+        # The items of another list may be the parts of one text, such as a conversation's turns.
+        is_listed = found[0].is_list or (
+            found[0].is_in_list and not self._has_label_beside(found[0])
+        )
+        if has_flat_text or is_listed or len({field.path[:-1] for field in found}) > 1:
+            self._ask("text")
+        return found[0]
+
+    def _has_label_beside(self, text: Field) -> bool:
+        beside = (f for f in self._fields if f.path[:-1] == text.path[:-1])
+        return any(field.key in _LABEL_KEYS | _ANSWER_KEYS for field in beside)
+
+    def _spread_along(self, text: Field) -> None:
+        """Makes a row of each item of the lists on the way to the text."""
+        read, paths = self.read, [field.path for field in self._fields]
+
+        def rows() -> Numbered:
+            number = 0
+            for line, value in read():
+                is_object = isinstance(value, Mapping) and not is_too_deep(value)
+                for row in _rows_of(value, text, 0, "", paths) if is_object else [value]:
+                    number += 1
+                    yield number if text.is_list or text.is_in_list else line, row
+
+        self.read, self._is_reshaped = rows, True
+        self._look()
+        columns = [field.path[0] for field in self._fields]
+        beside = ".".join(text.path[-2:-1]) + "."
+        self.aliases = {
+            c: c.rpartition(".")[2]
+            for c in columns
+            if beside in c and c.rpartition(".")[2] not in columns
+        }
+        if text.is_list:
+            self.aliases |= {c: "text" for c in columns if c.rpartition(".")[2] == text.path[-1]}
+
+    def find_named(self) -> None:
+        """Adds a column for each other path that the user or the model names."""
+        settings = self._settings
+        given = map(
+            str, (*as_list(settings.text), *as_list(settings.text_pair), *as_list(settings.label))
+        )
+        for name in (*given, *self._known_names):
+            for field in _called(self._fields, name):
+                if len(field.path) > 1:
+                    self._add_column(field)
+
+    def find_label(self) -> None:
+        flat = [field for field in self._fields if len(field.path) == 1]
+        keys = {column_key(self.aliases.get(field.name, field.name)) for field in flat}
+        has_nested = len(flat) < len(self._fields)
+        remembered = [_called(self._fields, name) for name in self._known_names]
+        if len(remembered) > 1 and all(remembered):  # a model's own text and label
+            return
+        if keys & (_LABEL_KEYS | _ANSWER_KEYS) or not (has_nested or self._is_reshaped):
+            return
+        self._look(whole=True)  # since the rows may be sorted by their label
+        found = [field for field in self._fields if _is_named_as_label(field)]
+        if not found:
+            found = [field for field in self._fields if _could_be_label(field, self.aliases)]
+            if not self._is_reshaped and not any(len(field.path) > 1 for field in found):
+                return
+        if len(found) > 1:
+            self._ask("label")
+        for field in found:
+            self.aliases[field.name] = "entities" if field.key in ENTITY_NAMES else "label"
+            if len(field.path) > 1:
+                self._add_column(field)
+
+    def _add_column(self, field: Field) -> None:
+        """Several values in a row are its set of labels, or else the votes of its annotators."""
+        rows = (
+            [values_at(value, field.path) for _, value in self.read()] if field.is_in_list else []
+        )
+        beside = [f.path[-1] for f in self._fields if f.path[:-1] == field.path[:-1]]
+        are_votes = any(map(_ANNOTATOR.search, (*beside, *field.path)))
+        several = sum(len(set(map(repr, values))) > 1 for values in rows)
+        if several and are_votes:
+            note(
+                f"{self._source}: {counted(several, 'row')} whose annotators disagree. Each is "
+                "read by its commonest answer, or else by its last."
+            )
+
+        def cell(row: Mapping[str, Any]) -> Any:
+            values = values_at(row, field.path)
+            if several and not are_votes:
+                return values
+            votes = Counter(map(repr, values))
+            return max(reversed(values), key=lambda value: votes[repr(value)], default=None)
+
+        # Under such a name, the objects themselves would be taken for the labels.
+        replaced = field.path[0] if column_key(field.path[0]) in _LABEL_KEYS else None
+        self._map(
+            lambda row: {k: v for k, v in row.items() if k != replaced} | {field.name: cell(row)}
+        )
+
+    def _map(self, change: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> None:
+        read = self.read
+        self.read = lambda: ((n, change(v) if isinstance(v, Mapping) else v) for n, v in read())
+        self._look()
+
+    def _whole_name(self, field: Field) -> str:
+        return ".".join((*self._outer, *field.path))
+
+    def _ask(self, role: str) -> NoReturn:
+        fields = sorted(self._given_fields, key=lambda field: not field.is_text)
+        lines = [f"  {self._whole_name(f)}: {f.values[0]!r:.60}" for f in fields[:_PATHS_SHOWN]]
+        if len(fields) > _PATHS_SHOWN:
+            lines.append(f"  and {len(fields) - _PATHS_SHOWN:,} more")
+        remedy = (
+            "Name its path with --text, and any label's with --label."
+            if role == "text"
+            else "Name its path with --label."
+        )
+        raise InputError(
+            "\n".join(
+                [
+                    f"{self._source}: it is not clear where the {role} is. The paths are:",
+                    *lines,
+                    remedy,
+                ]
+            )
+        )
+
+
+def _called(fields: Sequence[Field], name: str) -> list[Field]:
+    """The field that a name stands for, if any. The longest path that fits wins."""
+    found = [field for field in fields if field.is_called(name)]
+    found = found or [field for field in fields if field.name.endswith(f".{name}")][:1]
+    return sorted(found, key=lambda field: -len(field.name))[:1]
+
+
+def _varies(field: Field) -> bool:
+    return 2 * len(set(map(repr, field.values))) > len(field.values)
+
+
+def _is_named_as_label(field: Field) -> bool:
+    keys = [column_key(part) for part in field.path]
+    is_value = keys[-1] in ("value", "values", "name") and not _LABEL_KEYS.isdisjoint(keys)
+    return is_value or keys[-1] in {*_LABEL_KEYS, *ENTITY_NAMES} - {"score"}
+
+
+def _could_be_label(field: Field, aliases: Mapping[str, str]) -> bool:
+    """Whether its values vary and repeat, as classes do."""
+    is_text = column_key(aliases.get(field.name, field.key)) in _TEXT_KEYS or (
+        field.is_list and field.is_prose
+    )
+    is_id = field.key in ID_NAMES or field.path[-1].endswith("_id")
+    return not (is_text or is_id) and 1 < len(set(map(repr, field.values))) <= 0.9 * len(
+        field.values
+    )
+
+
+def _rows_of(
+    value: Any, text: Field, depth: int, prefix: str, paths: Sequence[tuple[str, ...]]
+) -> Iterator[Any]:
+    """The rows within one object. A field is named by its path from the nearest list's item."""
+    if not isinstance(value, Mapping):
+        yield value
+        return
+    key = text.path[depth]
+    inner = value.get(key)
+    if depth == len(text.path) - 1:
+        row = {f"{prefix}{name}": cell for name, cell in value.items()}
+        cells = inner if text.is_list and isinstance(inner, list) else [inner]
+        yield from (row | {prefix + key: cell} for cell in cells)
+        return
+    is_list = isinstance(inner, list)
+    within = {
+        path[depth + 1]
+        for path in paths
+        if path[: depth + 1] == text.path[: depth + 1] and path[depth + 1 :]
+    }
+    outer = {
+        f"{prefix}{name} (outer)"
+        if is_list and f"{prefix}{name}" in within
+        else f"{prefix}{name}": cell
+        for name, cell in value.items()
+        if name != key
+    }
+    for item in inner if isinstance(inner, list) else [inner or {}]:
+        for row in _rows_of(item, text, depth + 1, "" if is_list else f"{prefix}{key}.", paths):
+            yield outer | row if isinstance(row, Mapping) else row
+
+
+def _parts_of_a_text(fields: Sequence[Field]) -> Field | None:
+    """A list of a text's consecutive parts, some of which are entities, as Snips stores them."""
+    by_path = {field.path: field for field in fields if field.is_in_list}
+    for (*parent, key), text in by_path.items():
+        marks = [by_path[path] for name in _ENTITY_KEYS if (path := (*parent, name)) in by_path]
+        has_edges = any(isinstance(part, str) and part != part.strip() for part in text.values)
+        if key == "text" and has_edges and marks and len(marks[0].values) < len(text.values):
+            return Field(tuple(parent), is_in_list=len(parent) > 1)
+    return None
+
+
+def _joined(row: Mapping[str, Any], key: str, task: str | None) -> dict[str, Any]:
+    text, entities = "", []
+    for part in row.get(key) or ():
+        own = part if isinstance(part, Mapping) else {}
+        start, text = len(text), text + str(own.get("text", ""))
+        if label := next((own[name] for name in _ENTITY_KEYS if own.get(name)), None):
+            entities.append({"start": start, "end": len(text), "label": label})
+    others = {name: cell for name, cell in row.items() if name != key}
+    return others | {"text": text} | ({"entities": entities} if task in (None, "tag") else {})

@@ -1,0 +1,164 @@
+"""Finding the rows in one JSON document: under a wrapper or a split, by column, or by key."""
+
+import re
+from typing import Any
+
+from bertie.errors import InputError, listed, suggestion
+from bertie.formats.json_fields import fields_of, is_one_value
+from bertie.notes import note
+from bertie.tables.columns import KNOWN_NAMES, PAIR_NAMES, TEXT_NAMES
+from bertie.tables.records import column_key
+
+_SPLITS = {
+    "train": "train(ing)?",
+    "valid": "val(id(ation)?)?|dev(elopment)?|eval",
+    "test": "test(ing)?",
+}
+
+
+class JsonDocument:
+    """The rows of a document, and the path that leads to them."""
+
+    def __init__(
+        self, value: Any, source: str, split: str | None, usual_split: str, text: str
+    ) -> None:
+        """`split` and `text` are the user's. `usual_split` is a role, or several with commas."""
+        self._source, self._split, self._usual_split, self._text = source, split, usual_split, text
+        self.path: list[str] = []
+        self.has_splits = False
+        self.rows = _with_names(self._rows(value))
+
+    def _rows(self, value: Any) -> list[Any]:
+        if not isinstance(value, dict):
+            return value if isinstance(value, list) else [value]
+        if any(isinstance(value.get(name), str) for name in TEXT_NAMES[0]):
+            return [value]
+        holders = [key for key, inner in value.items() if _holds_rows(key, inner)]
+        splits = [key for key in holders if any(_is_split(key, role) for role in _SPLITS)]
+        if 2 * len(splits) > len(holders) and not self.has_splits:
+            self.has_splits = True
+            return self._rows(value[self._chosen(holders)])
+        if (rows := _of_columns(value) or _of_keys(value)) is not None:
+            return rows
+        every = holders
+        if len(holders) > 1:
+            named = [key for key in holders if key in self._text.split(".")]
+            holders = named or [key for key in holders if _has_text(value[key])]
+        is_record = any(column_key(key) in KNOWN_NAMES - {"id"} for key in value)
+        if len(holders) != 1 or (is_record and not _has_text(value[holders[0]], by_name=True)):
+            return [value]
+        self.path.append(holders[0])
+        if others := [key for key in every if key != holders[0]]:
+            note(
+                f"{self._source}: reading the rows under {holders[0]!r}, and not {listed(others)}."
+            )
+        return self._rows(value[holders[0]])
+
+    def _chosen(self, names: list[str]) -> str:
+        if self._split is not None:
+            if self._split not in names:
+                hint = suggestion(self._split, names)
+                raise InputError(f"{self._source} has no split {self._split!r}. {hint}")
+            return self._split
+        roles = self._usual_split.replace("dev", "valid").split(",")
+        fitting = [key for role in roles for key in sorted(names, key=len) if _is_split(key, role)]
+        if not fitting and len(names) > 1:
+            raise InputError(
+                f"{self._source} has the splits {listed(names)}, and no {roles[0]!r}. Choose one "
+                "with --split, or put those rows in a file of their own."
+            )
+        chosen = (fitting or names)[0]
+        if len(names) > 1:
+            note(f"{self._source}: reading the split {chosen!r}. To read another, use --split.")
+        return chosen
+
+
+def _is_split(key: str, role: str) -> bool:
+    return bool(re.search(f"(?<![a-z])({_SPLITS[role]})(set|data)?(?![a-z])", key.lower()))
+
+
+def _holds_rows(key: str, value: Any) -> bool:
+    if is_one_value(key, value):
+        return False
+    if isinstance(value, dict):
+        has_rows = any(_holds_rows(*entry) for entry in value.items())
+        return has_rows or (_of_columns(value) or _of_keys(value)) is not None
+    if not isinstance(value, list):
+        return False
+    return any(isinstance(item, dict | list) for item in value[:20]) or _has_text(value)
+
+
+def _has_text(value: Any, by_name: bool = False) -> bool:
+    """Whether there is prose in it, or with `by_name` also a field that we know."""
+    fields = fields_of(_with_names(value[:200] if isinstance(value, list) else [value]))
+    if by_name and not (isinstance(value, list) and isinstance(value[0], str)):
+        return any(field.key in KNOWN_NAMES - {"id"} or field.holds_examples for field in fields)
+    is_named = any(field.key == "text" and len(field.path) > 1 for field in fields)
+    return not by_name and (is_named or any(field.is_prose for field in fields))
+
+
+def _of_columns(value: dict[str, Any]) -> list[Any] | None:
+    """The rows of a table that is stored by column, as pandas and the datasets library do."""
+    names, cells = value.get("columns"), value.get("data")
+    if (
+        isinstance(names, list)
+        and isinstance(cells, list)
+        and all(isinstance(c, list) and len(c) == len(names) for c in cells)
+    ):
+        return [dict(zip(map(str, names), row, strict=True)) for row in cells]
+    columns = {k: dict(enumerate(c)) if isinstance(c, list) else c for k, c in value.items()}
+    first = next(iter(columns.values()), None)
+    if not (
+        isinstance(first, dict)
+        and all(isinstance(c, dict) and c.keys() == first.keys() for c in columns.values())
+    ):
+        return None
+    rows = [{name: column[index] for name, column in columns.items()} for index in first]
+    keys, prose = set(map(column_key, value)), [f.is_prose for f in fields_of(rows[:200])]
+    # Lists of texts under any other names are classes.
+    are_pairs = any(keys >= set(map(column_key, pair)) for pair in PAIR_NAMES)
+    is_table = len(rows) > 1 and keys & KNOWN_NAMES and any(prose) and (are_pairs or not all(prose))
+    return rows if is_table else None
+
+
+def _of_keys(value: dict[str, Any]) -> list[Any] | None:
+    """The rows of an object whose keys are data: a list for each class, or a row for each id."""
+    if len(value) < 2 or len({type(inner) for inner in value.values()}) > 1:
+        return None
+    if not all(
+        isinstance(inner, dict | list) and not is_one_value(key, inner)
+        for key, inner in value.items()
+    ):
+        return None
+    groups = {k: _with_names(v if isinstance(v, list) else [v]) for k, v in value.items()}
+    if not all(isinstance(row, dict) for rows in groups.values() for row in rows):
+        return None
+    shapes = [set(rows[0]) for rows in groups.values() if rows]
+    with_text = sum(_has_text(rows) for rows in list(groups.values())[:20])
+    if not (shapes and set.intersection(*shapes) and 2 * with_text > min(len(groups), 20)):
+        return None
+    return [{"key": key} | row for key, rows in groups.items() for row in rows]
+
+
+def _with_names(rows: list[Any]) -> list[Any]:
+    """Each row as an object. A first row of known names is the header of those that are lists."""
+    first = rows[0] if rows else None
+    if isinstance(first, list) and first and all(column_key(str(c)) in KNOWN_NAMES for c in first):
+        return [
+            dict(zip(first, row, strict=True))
+            if isinstance(row, list) and len(row) == len(first)
+            else row
+            for row in rows[1:]
+        ]
+    return [
+        {"text": row} if isinstance(row, str) else as_object(row) for row in rows if row is not None
+    ]
+
+
+def as_object(row: Any) -> Any:
+    """A list as an object with numbered fields. spaCy's `[text, {...}]` has names of its own."""
+    if not isinstance(row, list | tuple):
+        return row
+    if [type(cell) for cell in row] == [str, dict]:
+        return {"text": row[0], **row[1]}
+    return {str(number): cell for number, cell in enumerate(row, 1)}

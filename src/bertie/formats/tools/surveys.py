@@ -1,0 +1,55 @@
+"""Survey exports, whose header takes several rows: SurveyMonkey's two and Qualtrics's three."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from bertie.errors import Problem
+from bertie.notes import note
+from bertie.tables.records import OpenTable, Row, is_empty
+
+_KINDS_OF_ANSWER = ("Response", "Open-Ended Response")
+
+
+def without_survey_headers(table: OpenTable, labelled: bool) -> OpenTable:
+    """The table without its further header rows. To learn from, a question's options are joined."""
+    top = [row for row in islice(table.rows(), 50) if isinstance(row, Row)]
+    if not table.named or len(top) < 2:
+        return table
+    imports = [row for row in top[:2] if str(row.cells[0]).startswith('{"ImportId"')]
+    second = top[0].cells
+    # A question's first option stands under its name, and the others under no name.
+    unnamed = [n for n, name in enumerate(table.columns) if n and name == str(n + 1)]
+    are_options = bool(unnamed) and all(
+        not is_empty(second[n])
+        and (is_empty(row.cells[n]) or row.cells[n] == second[n] or "specify" in str(second[n]))
+        for row in top[1:]
+        for n in unnamed
+    )
+    lacks_id = is_empty(second[0]) and not any(is_empty(row.cells[0]) for row in top[1:])
+    if not (imports or (lacks_id and (are_options or any(c in _KINDS_OF_ANSWER for c in second)))):
+        return table
+    last = (imports or top)[0].line
+    note(f"{table.source}: the header goes on to line {last}, as in a survey's export.")
+    if imports or not (labelled and are_options):
+        unnamed = []
+    starts = [n for n in range(len(table.columns)) if n not in unnamed]
+    questions = list(map(slice, starts, [*starts[1:], None]))
+
+    def rows() -> Iterator[Row | Problem]:
+        for row in table.rows():
+            if row.line > last:
+                yield (
+                    Row(row.line, [_answer(row.cells[q]) for q in questions])
+                    if isinstance(row, Row)
+                    else row
+                )
+
+    return replace(table, columns=[table.columns[n] for n in starts], rows=rows)
+
+
+def _answer(cells: list[Any]) -> Any:
+    """The one option that was chosen, or a list of several."""
+    chosen = [cell for cell in cells if not is_empty(cell)]
+    return chosen if len(chosen) > 1 else next(iter(chosen), cells[0])
