@@ -197,13 +197,6 @@ def test_spellings_of_numbers(labels):
     assert (task, [label for _, label in rows]) == ("regress", [1200.5, 3.5])
 
 
-def test_a_total_row_is_pointed_out(pretrained):
-    rows = [*labelled("0.5", "2.25"), {"text": "Total", "label": "2.75"}]
-    assert "line 3 looks like a sheet's total" in str(
-        bertie.check(rows, model=pretrained)["warnings"]
-    )
-
-
 def test_a_stray_nul_does_not_make_a_file_binary(write):
     assert read(write("a.csv", "text,label\nvan\0,a\nbug,b\n"))[1] == [("van\0", "a"), ("bug", "b")]
 

@@ -50,6 +50,15 @@ def test_a_long_row_is_read_whole(short):
     assert close(bertie.embed(short, text), SentenceTransformer(str(short)).encode(text))
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_long_row_is_read_whole_from_stored_vectors_too(suffix, short, tmp_path):
+    texts = ["my van", "", FILLER * 3 + "van was late", "crash"]
+    bertie.embed(short, texts, out=(out := tmp_path / f"a.{suffix}"))
+    assert close(scores(short, out), scores(short, texts))
+    assert close(scores(short, out, long_text="cut"), scores(short, texts, long_text="cut"))
+    assert not close(scores(short, out, long_text="cut"), scores(short, texts))
+
+
 def test_every_window_has_the_prompt(short):
     text = FILLER * 2 + "parcel"
     windows = [" ".join(text.split()[start : start + 12]) for start in (0, 6, 12, 18)]

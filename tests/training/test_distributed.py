@@ -104,7 +104,7 @@ def test_the_command_reports_once(pretrained, corpus, tmp_path):
 
 ENDING = """
 import glob, sys, bertie
-bertie.pretrain(sys.argv[1], sys.argv[2], model=sys.argv[3], max_steps=1, batch_size=2, report=False)
+bertie.pretrain(*sys.argv[1:3], model=sys.argv[3], max_steps=1, batch_size=2, report=False)
 threads = [open(path).read() for path in glob.glob("/proc/self/task/*/comm")]
 assert threads and not any("gloo" in name for name in threads), threads
 """

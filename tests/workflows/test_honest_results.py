@@ -243,3 +243,35 @@ def test_review_finds_a_wrong_set_of_labels(embedder):
     rows = multilabel_rows(120)
     rows[7]["labels"] = [name for name in TOPICS if name not in rows[7]["labels"]]
     assert [entry["line"] for entry in bertie.review(rows, model=embedder)] == [8]
+
+
+def test_positions_that_were_never_trained_are_never_read(corpus, finetune, tmp_path):
+    settings = {
+        "size": "tiny",
+        "max_length": 32,
+        "max_steps": 1,
+        "batch_size": 2,
+        "max_examples": 2,
+    }
+    start = bertie.pretrain(corpus.folder, tmp_path / "start", **settings).path
+    assert bertie.inspect(finetune(topic_rows(9), model=start, max_steps=1))["max_length"] == 32
+    assert bertie.embed(start, FILLER * 4, details=True)["truncated"]
+
+
+def test_a_sheets_total_is_no_example(pretrained):
+    rows = [row | {"label": n + 0.5} for n, row in enumerate(topic_rows(9))]
+    assert (
+        bertie.check([*rows, {"text": "Total", "label": 40.5}], model=pretrained)["examples"] == 9
+    )
+    assert (
+        bertie.check([*topic_rows(9), {"text": "total", "label": "bug"}], model=pretrained)[
+            "examples"
+        ]
+        == 10
+    )
+
+
+def test_answers_that_may_count_from_0_or_1_are_asked_about(pretrained):
+    rows = [{"text": "my van", "choices": list("abcd"), "label": n} for n in (1, 2)]
+    with pytest.raises(bertie.InputError, match="answers='from-0' or answers='from-1'"):
+        bertie.check(rows, model=pretrained)

@@ -86,13 +86,16 @@ def check_rows(dataset: Dataset) -> list[Problem]:
             later, earlier = lines[0]
             message = f"{counted(len(lines), noun)} {fault}, as on lines {earlier} and {later}."
             findings.append(Problem(later, message))
-    if (last := dataset.records[-1]).content[0].rstrip(":") in _TOTALS:
-        message = (
-            f"line {last.line} looks like a sheet's total, and is read as an example. If it is "
-            f"one, delete it."
-        )
-        findings.append(Problem(last.line, message))
     return findings
+
+
+def drop_total(dataset: Dataset) -> None:
+    """Leaves out a last row that sums up a sheet: one called so, with a label of its own."""
+    *others, last = dataset.records or [Record("")]
+    is_named = last.content[0].rstrip(":") in _TOTALS
+    if is_named and others and all(record.label != last.label for record in others):
+        note(f"{dataset.source}: left out line {last.line}, which is the sheet's total.")
+        dataset.records = others
 
 
 def apart_from(records: Sequence[Record], scored: Sequence[Record], flag: str) -> list[Record]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from bertie.datasets.checks import drop_total
 from bertie.datasets.plausibility import check_plausible, refuse_embedding_pairs
 from bertie.errors import InputError, Problem, counted, listed, suggestion
 from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
@@ -70,6 +71,7 @@ def read_with_problems(
     kind = kind or next((task for task in TASKS.values() if task.recognises(table, settings)), None)
     kind = kind or task_named(kind_of_labels(table, choose_columns(table, settings, True).label))
     dataset = kind.read(table, settings, labelled=True)
+    drop_total(dataset)
     check_plausible(kind.name, dataset, is_named=settings.task is not None)
     return kind, dataset
 
@@ -88,6 +90,7 @@ def read_for(
     settings = replace(settings, task=kind.name, **recalled)
     table = read_table(source, settings, True, _names(remembered), split)
     dataset = kind.read(table, _with_columns(settings, remembered, table), labelled=True)
+    drop_total(dataset)
     if not partly:
         dataset.require_labels()
     dataset.require_usable_rows(settings.skip_bad_rows)

@@ -158,9 +158,15 @@ class ModelFolder:
             )
 
     @property
-    def longest_text(self) -> int:
-        """In tokens: its positions, or a sentence-transformers model's own lower limit."""
+    def trained_length(self) -> int:
+        """How many of its positions pre-training has reached. Those beyond are still random."""
         positions = self.config.max_position_embeddings
+        return int(self.own.get("pretraining", {}).get("trained_length", positions))
+
+    @property
+    def longest_text(self) -> int:
+        """In tokens: its trained positions, or a sentence-transformers model's own lower limit."""
+        positions = self.trained_length
         if not (self.path / "modules.json").exists():
             return positions
         stated = read_json_object(self.path / "sentence_bert_config.json").get("max_seq_length")

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
+from bertie.errors import InputError
 from bertie.formats.decoding import InputFile
-from bertie.notes import warn
 from bertie.settings import ReadSettings
 from bertie.tables.cells import SAMPLE_ROWS, has_names, is_filled, table_of_cells, usual_width
 from bertie.tables.columns import REVIEW_COLUMNS
@@ -18,7 +18,6 @@ from bertie.tables.records import OpenTable, Row, column_key
 # The comma is last because on a tie it is the likeliest to belong to the text.
 _DELIMITERS = "\t;|,"
 _MOST_LOOSE_QUOTES = 200  # bounds the time that one broken line can take
-_MOST_WARNINGS = 5
 _DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 _GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
@@ -37,14 +36,13 @@ def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[st
     literal = _quotes_are_text(sample, delimiter)
 
     padded = _has_spaces_after(sample, delimiter)
-    warned: set[int] = set()
 
     def on_joined_rows(first: int, last: int) -> None:
-        if first not in warned and len(warned) < _MOST_WARNINGS:
-            warned.add(first)
-            warn(
-                f"{file.name}: lines {first} to {last} are read as one row, since a quote mark "
-                "joins them, but they look like rows of their own. If they are, remove the mark."
+        if not settings.delimiter:
+            raise InputError(
+                f"{file.name}: a quote mark joins lines {first} to {last} into one row, but they "
+                "look like rows of their own. If they are, remove the mark. If they are one text, "
+                "name the --delimiter to have the file read as it stands."
             )
 
     is_ours = _is_our_own(sample[0] if sample else "", delimiter)

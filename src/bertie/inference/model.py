@@ -290,7 +290,7 @@ class Model:
                     "text": source.text_columns,
                     "empty": empty,
                 }
-                write_origin(path, origin)
+                write_origin(path, origin | {"truncated": sum("truncated" in a for a in answers)})
         if not (details or original):
             pooled = not isinstance(task, Features)
             answers = (

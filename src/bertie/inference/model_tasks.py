@@ -100,7 +100,7 @@ def pretrained_task(folder: ModelFolder, name: str | None, records: Sequence[Rec
         raise no_head(folder, "\nA pre-trained model can also fill a [MASK], or judge a --pair.")
     if name == "next-sentence" and folder.sentence_head == "sop":
         warn(f"{folder.name} learnt sentence order: is_next says only that a pair is not swapped.")
-    return PRETRAINED_TASKS[name](max_length=folder.config.max_position_embeddings)
+    return PRETRAINED_TASKS[name](max_length=folder.trained_length)
 
 
 def embedding_task(folder: ModelFolder, options: EmbedSettings) -> Embed:

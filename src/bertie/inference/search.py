@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, tee
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +122,13 @@ def _checked(
     elif side and theirs["prompt"] != ours["prompt"]:
         yield from _embedded(_stored_texts(stored, task.prompt), embedder, side)
         return
-    for vectors, describe, _ in stored.blocks():
+    is_whole = task.long_text == "windows" and theirs.get("prompt") == task.prompt
+    if is_whole and theirs.get("truncated") and stored.name.lower().endswith(".npy"):
+        warn(
+            f"{stored.name} has only the start of {counted(theirs['truncated'], 'long text')}, and "
+            "not their words. For those to be searched whole, embed to a .parquet file."
+        )
+    for vectors, describe, _, truncated in stored.blocks():
         if vectors.shape[1] != width and not (theirs and vectors.shape[1] > width):
             cut = f"Add --dimensions {vectors.shape[1]}." if theirs else remedy
             raise InputError(
@@ -134,7 +140,27 @@ def _checked(
                 f"{stored.name} has vectors that are not finite. Embed the texts again."
             )
         if len(vectors):
-            yield Block(embedder.comparable(vectors[:, :width]), describe)
+            block = Block(embedder.comparable(vectors[:, :width]), describe, None, truncated)
+            yield _with_whole_texts(block, embedder, side) if is_whole else block
+
+
+def _with_whole_texts(block: Block, embedder: Embedder, side: str | None) -> Block:
+    """The block with its long texts read again, since `embed` gave a vector of their start."""
+    rows = [] if block.truncated is None else np.flatnonzero(block.truncated).tolist()
+    texts = {row: text for row in rows if (text := block.describe(row)["text"])}
+    if not texts:
+        return block
+    note(
+        f"Reading {counted(len(texts), 'long text')} whole. To use the stored vectors of their "
+        "starts, which is quicker, add --long-text cut."
+    )
+    whole = dict(
+        zip(texts, chain.from_iterable(embedder.blocks(list(texts.values()), side)), strict=True)
+    )
+    vectors, firsts = joined(
+        [whole.get(row, vector[None]) for row, vector in enumerate(block.vectors)]
+    )
+    return Block(vectors, block.describe, firsts)
 
 
 def _nearest_hits(queries: Array, blocks: Iterator[Block], count: int) -> list[list[Hit]]:
@@ -169,7 +195,7 @@ def _duplicates(blocks: Iterator[Block], count: int, least: float) -> list[dict[
     results = []
     with tempfile.TemporaryFile() as spool:
         starts = []
-        for vectors, describe, _ in blocks:
+        for vectors, describe, *_ in blocks:
             starts.append(spool.tell())
             np.save(spool, vectors)
             spool.write(to_json([describe(row) for row in range(len(vectors))]).encode() + b"\n")

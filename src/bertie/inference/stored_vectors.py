@@ -33,6 +33,7 @@ class Block(NamedTuple):
     vectors: Array
     describe: Callable[[int], dict[str, Any]]  # a document's id and text
     firsts: Array | None = None  # each document's first vector, where some have several
+    truncated: Array | None = None  # whether each document's vector is of its start alone
 
     @property
     def size(self) -> int:
@@ -40,7 +41,8 @@ class Block(NamedTuple):
 
     def only(self, kept: Array) -> "Block":
         rows = np.flatnonzero(kept)
-        return Block(self.vectors[rows], lambda row: self.describe(int(rows[row])))
+        truncated = None if self.truncated is None else self.truncated[rows]
+        return Block(self.vectors[rows], lambda row: self.describe(int(rows[row])), None, truncated)
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,12 @@ def _open_parquet(path: Path) -> StoredVectors | None:
     if column not in schema.names:
         return None
     key, texts = _described(schema.names, origin)
-    wanted = [column, *(schema.names[index] for index in (*texts, key) if index is not None)]
+    flags = schema.names[-1:] if origin and schema.names[-1].endswith("truncated") else []
+    wanted = [
+        column,
+        *flags,
+        *(schema.names[index] for index in (*texts, key) if index is not None),
+    ]
 
     def blocks() -> Iterator[Block]:
         first = 0
@@ -142,7 +149,10 @@ def _open_parquet(path: Path) -> StoredVectors | None:
                 BLOCK_ROWS, columns=list(dict.fromkeys(wanted)), use_threads=False
             ):
                 values = batch[column].flatten().to_numpy().astype(np.float32, copy=False)
-                block = Block(values.reshape(len(batch), -1), partial(describe, batch, first))
+                truncated = np.array(batch[flags[0]].to_pylist(), bool) if flags else None
+                block = Block(
+                    values.reshape(len(batch), -1), partial(describe, batch, first), None, truncated
+                )
                 cells = zip(*(batch[schema.names[n]].to_pylist() for n in texts), strict=True)
                 has_text = np.array([not all(map(is_empty, row)) for row in cells], bool)
                 yield block if has_text.all() else block.only(has_text)
@@ -180,5 +190,8 @@ def _table_blocks(table: OpenTable, path: Path, origin: Mapping[str, Any]) -> It
         with _explained(path):
             vectors = np.array([cells[column] for _, cells in part.rows], np.float32)
             vectors = vectors.reshape(len(hits), vectors.shape[-1])
-        yield Block(vectors, hits.__getitem__).only(np.array([hit["text"] != "" for hit in hits]))
+        truncated = np.array([row.get("truncated") is True for _, row in part.objects()])
+        yield Block(vectors, hits.__getitem__, None, truncated).only(
+            np.array([hit["text"] != "" for hit in hits])
+        )
         first += len(hits)

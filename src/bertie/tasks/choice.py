@@ -198,8 +198,12 @@ def _answer_style(table: Table, label: int, choice_columns: list[int]) -> str:
     if names_start_at_1 or any(label_key(answer) == str(len(choices)) for answer, choices in rows):
         note(f"{table.source}: its answers count from 1. Predictions count from 0.")
         return "from-1"
-    note(f"{table.source}: its answers are taken to count from 0. If not, add --answers from-1.")
-    return "from-0"
+    if column_key(table.columns[choice_columns[0]]).endswith("0") or not numbers:
+        return "from-0"
+    raise InputError(
+        f"{table.source}: no answer is 0 or the last choice's number, so they could count from "
+        "either. Add --answers from-0 or --answers from-1."
+    )
 
 
 def _index(cell: Any, choices: Sequence[str], style: str) -> int:

@@ -63,7 +63,7 @@ def teach(
     options: DistillSettings,
     run: Run,
 ) -> Student:
-    longest = min(teacher.task.max_length, start.config.max_position_embeddings)
+    longest = min(teacher.task.max_length, start.trained_length)
     task = replace(teacher.task, max_length=longest)
     if isinstance(task, TrainableTask):
         return _teach_task(

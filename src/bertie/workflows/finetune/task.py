@@ -26,7 +26,7 @@ def build_task(
     """The task that the data, the settings and the starting model come to."""
     task = task_of_data(kind, data, options)
     # Without padding, a high limit costs nothing on short texts.
-    limit = at_usual_length(task, folder.config).max_length
+    limit = min(at_usual_length(task, folder.config).max_length, folder.trained_length)
     if isinstance(task, PooledTask):
         limit = min(limit, folder.longest_text)
     if options.recipe == "paper":

@@ -161,13 +161,8 @@ class Pretraining:
         return network.to(self._device)
 
     def _conclude(self, network: Network, summary: dict[str, Any]) -> None:
-        options, run, longest = self._options, self._run, max(self._shares)
+        options, run = self._options, self._run
         shape, manifest = self._shape, self._corpus.manifest
-        is_learned = self._folder is None and not shape.sinusoidal_positions
-        if is_learned and longest < shape.max_position_embeddings:
-            note(
-                f"Positions beyond {longest} are untrained. Fine-tune with --max-length {longest}."
-            )
         self._save(network, run.draft)
         run.group.on_main(
             lambda: describe_pretraining(run, options, self._folder, shape, manifest, summary)
@@ -183,6 +178,9 @@ class Pretraining:
         trained["sentence_head"] = self._objective.sentence_loss
         if self._folder and self._objective.sentence_loss == "none":
             trained["sentence_head"] = self._folder.sentence_head
+        if not self._shape.sinusoidal_positions:
+            earlier = self._folder.trained_length if self._folder else 0
+            trained["trained_length"] = max(earlier, *self._shares)
         stored = {
             "architectures": ["BertForPreTraining" if has_sentence_head else "BertForMaskedLM"],
             "bertie": {"pretraining": trained | {"scoring_length": scoring_length(self._shares)}},
