@@ -128,7 +128,7 @@ def test_a_pickle_of_anything_but_tensors_is_refused(copy_of_pretrained):
 @pytest.mark.parametrize("claimed", ["BertModel", "BertForSequenceClassification"])
 def test_no_class_is_predicted_without_a_trained_head(claimed, copy_of_pretrained):
     edit_json(copy_of_pretrained / "config.json", architectures=[claimed])
-    with pytest.raises(bertie.ModelError, match="bertie finetune YOUR_FILE model"):
+    with pytest.raises(bertie.ModelError, match="bertie finetune YOUR_FILE --model"):
         bertie.predict(copy_of_pretrained, TEXT)
 
 

@@ -264,6 +264,8 @@ def unlabelled(source, remembered=None):
 
 
 def test_two_stray_quotes_that_join_rows_are_pointed_out(write, capsys):
+    rows = 'text,label\n"it broke,bug\nfine,ok\nmy screen is 15",bug\nit froze,bug\n'
+    assert read(write("a.csv", rows)) == read(write("a.tsv", rows.replace(",", "\t")))
     read(write("a.csv", 'text,label\n"it broke,a\nfine,b\nmy screen is 15",a\ngood,b\n'))
     assert capsys.readouterr().err.count("lines 2 to 4 are read as one row") == 1
     read(write("a.csv", 'text,label\n"Hello, you\nthanks",a\ngood,b\n'))

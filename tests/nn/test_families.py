@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from families import FAMILIES, write_small_model
+from packaging.version import Version
 
 from bertie.batch import FIRST_ROW, Batch
 from bertie.folders.folder import ModelFolder
@@ -113,6 +114,9 @@ def compare(name, head, checkpointing=False, share=1e-4):
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_states_logits_and_gradients_match_transformers(family, head, tmp_path):
+    is_older = Version(transformers.__version__) < Version("5.27")
+    if is_older and family in ("xlm-roberta", "camembert") and head == "ForMultipleChoice":
+        pytest.skip("this class fails in the transformers that make test-lowest installs")
     compare(write_small_model(family, head, tmp_path), head)
 
 

@@ -102,7 +102,7 @@ def test_ways_to_name_the_right_choice(labels):
 
 def test_choice_columns_may_end_early_but_labels_must_fit(write):
     header = "text,option_a,option_b,option_c,label\n"
-    assert read(write("a.csv", header + "q,x,y,,1\n"), Choice)[0].choices == ("x", "y")
+    assert read(write("a.csv", header + "q,x,y,,0\n"), Choice)[0].choices == ("x", "y")
     with pytest.raises(bertie.BadRowsError, match="none of the 2 choices"):
         read(write("b.csv", header + "q,x,y,,2\nq,x,y,z,0\n"), Choice)
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 
-from bertie.errors import InputError
 from bertie.formats.decoding import InputFile
+from bertie.notes import warn
 from bertie.settings import ReadSettings
 from bertie.tables.cells import SAMPLE_ROWS, has_names, is_filled, table_of_cells, usual_width
 from bertie.tables.columns import REVIEW_COLUMNS
@@ -18,6 +18,7 @@ from bertie.tables.records import OpenTable, Row, column_key
 # The comma is last because on a tie it is the likeliest to belong to the text.
 _DELIMITERS = "\t;|,"
 _MOST_LOOSE_QUOTES = 200  # bounds the time that one broken line can take
+_MOST_WARNINGS = 5
 _DELIMITER_NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 _GUARD = re.compile(r"^'(?='*\s*[=+\-@])")
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
@@ -36,13 +37,17 @@ def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[st
     literal = _quotes_are_text(sample, delimiter)
 
     padded = _has_spaces_after(sample, delimiter)
+    endings = {
+        line.rpartition(delimiter)[2] for line in sample if delimiter in line and '"' not in line
+    }
+    warned: set[int] = set()
 
     def on_joined_rows(first: int, last: int) -> None:
-        if not settings.delimiter:
-            raise InputError(
-                f"{file.name}: a quote mark joins lines {first} to {last} into one row, but they "
-                "look like rows of their own. If they are, remove the mark. If they are one text, "
-                "name the --delimiter to have the file read as it stands."
+        if first not in warned and len(warned) < _MOST_WARNINGS:
+            warned.add(first)
+            warn(
+                f"{file.name}: lines {first} to {last} are read as one row, since a quote mark "
+                "joins them, but they look like rows of their own. If they are, remove the mark."
             )
 
     is_ours = _is_our_own(sample[0] if sample else "", delimiter)
@@ -51,7 +56,7 @@ def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[st
         found = (
             split_literally(lines(), delimiter)
             if literal
-            else _split_quoted(lines(), delimiter, file.name, padded, on_joined_rows)
+            else _split_quoted(lines(), delimiter, file.name, padded, on_joined_rows, endings)
         )
         return (
             (Row(n, [_GUARD.sub("", cell) for cell in cells]) for n, cells in found)
@@ -97,16 +102,18 @@ def _split_quoted(
     source: str,
     padded: bool = True,
     on_joined_rows: Callable[[int, int], None] = lambda first, last: None,
+    endings: Collection[str] = (),
 ) -> Iterator[Row]:
     """A line whose quoting is broken is split literally, so it cannot swallow those after it.
 
-    Two stray marks make valid quoting. `on_joined_rows` is told the lines that they join.
+    Two stray marks make valid quoting. The lines that they join are rows if the first ends in one
+    of the `endings` of unquoted lines, such as a label. If not, `on_joined_rows` is told of them.
     """
     csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_RECORD))
     remaining, number = iter(lines), 1
     put_back: deque[str] = deque()
     taken: list[str] = []  # the lines of the record being read
-    last_cells: set[str] = set()
+    last_cells = set(endings)
 
     def feed() -> Iterator[str]:
         size = 0
@@ -126,7 +133,7 @@ def _split_quoted(
                     raise csv.Error
                 if len(taken) > 1 and _resemble_rows(taken, cells, delimiter):
                     tail = taken[0].rpartition(delimiter)[2]
-                    if len(tail) > 1 and tail in last_cells:  # it ends as earlier rows do
+                    if len(tail) > 1 and tail in last_cells:  # it ends as other rows do
                         raise csv.Error
                     on_joined_rows(number, number + len(taken) - 1)
                 if number <= SAMPLE_ROWS:
