@@ -93,6 +93,10 @@ class BadRowsError(InputError):
         super().__init__("\n".join([*lines, remedy]))
 
 
+class NoUsableRowsError(BadRowsError):
+    """An input whose rows are all bad, so that skipping them would leave nothing."""
+
+
 def counted(number: int, noun: str) -> str:
     plural = noun + ("es" if noun.endswith("s") else "s")
     return f"{number:,} {noun if number == 1 else plural}"

@@ -57,6 +57,13 @@ LAYOUTS = {
         "labels": [{"name": n} for n in LABELS],
         "rows": flat(rows),
     },
+    "beside the labels' descriptions": lambda rows: {
+        "labels": [f"about the {name}" for name in LABELS],
+        "data": flat(rows),
+    },
+    "beside a tweet's entities": lambda rows: [
+        row | {"entities": {"hashtags": ["van"]}} for row in flat(rows)
+    ],
     "splits": lambda rows: {"test": [["not this one", "x"]], "train": rows},
     "a header and lists": lambda rows: [["text", "label"], *rows],
     "by class": by_label,
@@ -194,6 +201,25 @@ def test_the_turns_of_a_conversation_are_not_taken_for_examples(folder):
     ]
     with pytest.raises(bertie.InputError, match=r"messages\.content"):
         read(folder / "a.json", rows)
+
+
+def test_a_header_of_unknown_names_is_no_row(folder):
+    rows = [(f"my van is late {n}", LABELS[n % 3]) for n in range(9)]
+    assert read(folder / "a.json", {"range": "A1", "values": [["Ticket", "Queue"], *rows]}) == rows
+    assert read(folder / "a.json", [("late van", "hours"), *rows])[1:] == rows
+
+
+def test_a_class_called_response_is_no_surveys_header(folder):
+    lines = [",my van,Response", "a,the parcel,Response", "b,late again,price"]
+    assert len(read(folder / "a.csv", "\n".join(["note,text,label", *lines]))) == 3
+
+
+def test_one_annotators_answers_are_a_set(folder):
+    rows = [
+        {"text": "my van", "topics": [{"label": name, "user_id": 1} for name in own]}
+        for own in ("ab", "b")
+    ]
+    assert [label for _, label in read(folder / "a.json", rows)] == [("a", "b"), ("b",)]
 
 
 def test_annotators_vote_and_other_lists_are_sets(folder):

@@ -80,7 +80,7 @@ def test_a_web_page_is_its_visible_text(embedder, tmp_path):
     (tmp_path / "a.html").write_text(
         "<html><head><style>p { color: red }</style><script>let a = 1;</script></head>"
         "<body><h1>My van</h1><p>The par<b>cel</b> &amp; the courier.</p><!-- hidden "
-        "--></body></html>"
+        '--><p hidden>oslo</p><p style="display: none">lima</p></body></html>'
     )
     (tmp_path / "site.css").write_text("p { color: red }")
     hits = bertie.search(embedder, "van", corpus=tmp_path)["hits"]
@@ -93,6 +93,13 @@ def test_a_ragged_table_in_a_folder_is_an_error_with_its_line(embedder, tmp_path
     with pytest.raises(bertie.BadRowsError, match=r"a\.csv has 1 bad row:\n  line 3"):
         bertie.search(embedder, "van", corpus=tmp_path)
     assert len(bertie.search(embedder, "van", corpus=tmp_path, skip_bad_rows=True)["hits"]) == 2
+
+
+def test_a_file_of_settings_in_a_folder_is_no_bad_table(embedder, tmp_path):
+    (tmp_path / "a.txt").write_text("my van")
+    (tmp_path / "b.json").write_text('// the parcel\n{"again": true,}')
+    hits = bertie.search(embedder, "van", corpus=tmp_path)["hits"]
+    assert {hit["id"] for hit in hits} == {"a.txt", "b.json"}
 
 
 @pytest.mark.parametrize("side", ["query", "document"])
@@ -203,7 +210,12 @@ EXPECTED = [[[right], [wrong]] for _, right, wrong in TRIPLES]
 
 @pytest.mark.parametrize(
     ("name", "yes", "no"),
-    [("is_relevant", True, False), ("label", "yes", "no"), ("Match", "Y", "N")],
+    [
+        ("is_relevant", True, False),
+        ("label", "yes", "no"),
+        ("Match", "Y", "N"),
+        ("accepted", "accept", "reject"),
+    ],
 )
 def test_pairs_that_are_marked_false_are_negatives(name, yes, no):
     rows = [
@@ -213,9 +225,28 @@ def test_pairs_that_are_marked_false_are_negatives(name, yes, no):
     ]
     assert sides(rows) == EXPECTED
     unnamed = [{"query": row["query"], "passage": row["passage"], "ok": row[name]} for row in rows]
-    with pytest.raises(bertie.InputError, match="flags in 'ok'"):
+    with pytest.raises(bertie.InputError, match="judge its pairs in 'ok'"):
         sides(unnamed)
     assert sides(unnamed, label="ok") == EXPECTED
+
+
+def test_a_column_may_mark_the_negatives():
+    rows = [
+        {"query": query, "passage": text, "is_negative": flag}
+        for query, *texts in TRIPLES
+        for flag, text in enumerate(texts)
+    ]
+    assert sides(rows) == EXPECTED
+
+
+@pytest.mark.parametrize("grades", [("Exact", "Irrelevant"), ("thumbs_up", "thumbs_down")])
+def test_rejected_pairs_are_never_learnt_as_matches(grades):
+    rows = [
+        {"query": query, "document": text, "grade": grades[n % 2]}
+        for n, (query, text, _) in enumerate(TRIPLES)
+    ]
+    with pytest.raises(bertie.InputError, match="judge its pairs in 'grade'"):
+        sides(rows)
 
 
 @pytest.mark.parametrize("header", ["", "query\tpositive_passage\tnegative_passage\n"])

@@ -58,6 +58,11 @@ def test_one_huge_target_is_refused_by_its_line(huge, good, embedder):
     assert is_untouched()
 
 
+def test_shares_near_zero_are_no_fault(pretrained):
+    rows = [row | {"label": 0.9 if n == 3 else n * 1e-9} for n, row in enumerate(topic_rows(40))]
+    assert bertie.check(rows, model=pretrained)["problems"] == []
+
+
 def test_a_long_tail_of_targets_is_no_fault(pretrained):
     values = np.random.default_rng(0).lognormal(3, 4, 200)
     rows = [row | {"label": value} for row, value in zip(topic_rows(200), values, strict=True)]
@@ -111,6 +116,15 @@ def test_a_command_replaces_only_its_own_result(verb, suffix, probe, cli, tmp_pa
     assert out.read_bytes() != mine
 
 
+def test_predictions_with_a_column_of_the_users_are_not_replaced(probe, cli, tmp_path):
+    data, out = write_csv(tmp_path / "rows.csv", topic_rows(12)), tmp_path / "out.csv"
+    words = ["predict", probe.path, "--input", data, "--out", out]
+    assert cli(*words)[0] == 0
+    out.write_text("".join(f"checked,{line}\n" for line in out.read_text("utf-8-sig").splitlines()))
+    assert cli(*words)[0] == 2
+    assert out.read_text().startswith("checked,")
+
+
 def test_answers_replace_only_earlier_answers(trained, tmp_path):
     (out := tmp_path / "predictions.json").write_text('{"name": "mine"}')
     for place in (out, tmp_path):
@@ -154,6 +168,26 @@ def test_an_update_never_forgets_labels_unasked(probe, trained, tmp_path):
     assert len(bertie.finetune(rows, tmp_path, forget_labels=True, **settings).labels) == 2
     others = [row | {"label": f"new {row['label']}"} for row in rows]
     assert len(bertie.finetune(others, tmp_path, **settings).labels) == 2
+
+
+def test_an_update_in_place_never_forgets_labels_unasked(probe, tmp_path):
+    out = shutil.copytree(probe.path, tmp_path / "out")
+    others = [row | {"label": f"new {row['label']}"} for row in topic_rows(30)]
+    with pytest.raises(bertie.InputError, match="forget_labels=True"):
+        bertie.finetune(others, out, model=out, overwrite=True)
+
+
+def test_resuming_never_takes_the_old_model_for_the_result(good, embedder, monkeypatch):
+    out, is_untouched = good
+    with monkeypatch.context() as patch:
+        patch.setattr(Adam, "update", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            bertie.finetune(topic_rows(30), out, model=embedder, valid_share=0.3, overwrite=True)
+    with pytest.raises(bertie.InputError, match="would write over"):
+        bertie.finetune(topic_rows(30), out, model=out / "checkpoint/model", overwrite=True)
+    assert is_untouched()
+    bertie.finetune(topic_rows(30), out, model=embedder, valid_share=0.3, resume=True)
+    assert (out / "modules.json").exists()
 
 
 def test_an_update_keeps_the_promise_of_precision(embedder, tmp_path):

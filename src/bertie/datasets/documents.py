@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 from bertie.datasets.passages import PassageLimit, split_passages
 from bertie.datasets.reading import Unlabelled
-from bertie.errors import InputError, NoRowsError, NoTextError, counted, listed
+from bertie.errors import (
+    BadRowsError,
+    InputError,
+    NoRowsError,
+    NoTextError,
+    NoUsableRowsError,
+    counted,
+    listed,
+)
 from bertie.formats.decoding import InputFile, NotTextError
 from bertie.formats.pages import ASSET_SUFFIXES, PAGE_SUFFIXES, visible_text
 from bertie.formats.sources import Source, open_table
@@ -104,6 +112,21 @@ def _of_table(source: Source, settings: ReadSettings) -> Iterator[Document]:
         yield Document(name, body, "" if heading == body else heading)
 
 
+def _rows_of_file(file: InputFile, settings: ReadSettings) -> list[Document] | None:
+    """None for a file that is no table of texts, such as a program's settings. It is read whole."""
+    try:
+        return list(_of_table(file, settings)) if file.suffix in _TABLE_SUFFIXES else None
+    except NoUsableRowsError:
+        if file.suffix != ".json":  # which in a program's settings often has comments
+            raise
+    except (BadRowsError, NoTextError, NoRowsError):
+        raise
+    except InputError:
+        if file.kind != "text":
+            raise
+    return None
+
+
 def _of_folder(
     root: Path, settings: ReadSettings, limit: PassageLimit | None
 ) -> Iterator[Document]:
@@ -120,15 +143,14 @@ def _of_folder(
             continue
         try:
             file = InputFile(root / path, settings.encoding)
-            is_table = file.suffix in _TABLE_SUFFIXES
-            rows = list(_of_table(file, settings)) if is_table else []
+            rows = _rows_of_file(file, settings)
             passages = (
-                split_passages(visible_text(file), limit) if not is_table and file.head else []
+                split_passages(visible_text(file), limit) if rows is None and file.head else []
             )
         except (NotTextError, NoTextError, NoRowsError):
             skipped.append(name)
             continue
-        yield from (row._replace(id=f"{name}#{row.id}") for row in rows)
+        yield from (row._replace(id=f"{name}#{row.id}") for row in rows or ())
         for number, passage in enumerate(passages, 1):
             yield Document(name if len(passages) == 1 else f"{name}#{number}", passage)
     if skipped:

@@ -7,7 +7,6 @@ from bertie.errors import InputError
 from bertie.notes import note
 from bertie.settings import ReadSettings
 from bertie.tables.columns import (
-    ID_NAMES,
     LABEL_NAMES,
     PAIR_NAMES,
     as_list,
@@ -19,10 +18,15 @@ from bertie.tables.numbers import looks_numeric
 from bertie.tables.records import Table, column_key
 
 _QUERY = re.compile("anchors?|query|queries|questions?")
-_POSITIVE = re.compile("pos|positives?(passages?|documents?|docs?|texts?|contexts?|answers?)?")
+_TEXTS = "(passage|document|doc|text|context|ctx|answer|response|example)?s?"
+_POSITIVE = re.compile(f"pos|(positives?|pos){_TEXTS}(id)?")
 _NEGATIVE = re.compile(
-    r"(hard)?(neg(atives?)?|wrong|distractors?)(passages?|documents?|docs?|texts?|contexts?|answers?)?\d*"
+    rf"(is|hard|bm25|mined|random)?(neg(atives?)?|wrong|bad|distractors?|(ir|non|not)relevant){_TEXTS}(ids?)?\d*"
 )
+_ID = re.compile(
+    r"(?i:(.*[ _.-])?(ids?|idx|index)|(q|p|gu|u|doc|query)id\d*|unnamed: 0)|.*[a-z]I[dD]"
+)
+_MOST_GRADES = 5
 _ANSWER = re.compile("answers?")
 _SIDES = (
     *PAIR_NAMES,
@@ -35,7 +39,7 @@ _SCORE_NAMES = (
     *("similarity_score", "relevance", "relevant", "relatedness", "relatedness_score"),
 )
 _SAYS_IT_MATCHES = re.compile(
-    "(is)?(relevant|match(es)?|similar|correct|selected|positive|paraphrase|related)"
+    "(is)?(relevant|match(es)?|similar|correct|selected|positive|paraphrase|related|accepted)"
 )
 
 
@@ -45,6 +49,7 @@ class PairColumns(NamedTuple):
     negatives: list[int]
     score: int | None = None  # how alike the two texts are
     verdict: int | None = None  # whether they match, in words such as true and false
+    matches_if: bool = True  # False for a column such as `is_negative`
 
 
 def matching_sides(table: Table) -> tuple[int, int] | None:
@@ -52,6 +57,7 @@ def matching_sides(table: Table) -> tuple[int, int] | None:
     queries, positives, answers = (
         _named(table, pattern) for pattern in (_QUERY, _POSITIVE, _ANSWER)
     )
+    positives = [column for column in positives if not _is_flag(table, column)]
     if queries and positives:
         return queries[0], positives[0]
     has_passage = (
@@ -71,18 +77,20 @@ def pair_columns(table: Table, settings: ReadSettings) -> PairColumns | None:
     """None for a table that has no pairs. Any column that it does not use is reported."""
     if (sides := _sides(table, settings)) is None:
         return None
-    rest = [
-        n
-        for n, key in enumerate(table.keys)
-        if n not in sides and table.values(n) and key and not key.endswith((*ID_NAMES, "unnamed:0"))
-    ]
+    others = [n for n, key in enumerate(table.keys) if n not in sides and key and table.values(n)]
+    is_id = [bool(_ID.fullmatch(name)) for name in table.columns]
     negatives = [
         n
-        for n in rest
+        for n in others
         if _NEGATIVE.fullmatch(table.keys[n]) or (not table.named and is_prose(table, n))
+        if not _is_flag(table, n) and (is_id[sides[1]] or not is_id[n])
     ]
-    rest = [n for n in rest if n not in negatives]
-    label = _label(table, settings, sides[1], rest, bool(negatives))
+    rest = [
+        n
+        for n in others
+        if n not in negatives and (not is_id[n] or _NEGATIVE.fullmatch(table.keys[n]))
+    ]
+    label = _label(table, settings, sides, rest, bool(negatives))
     if unused := [n for n in rest if n != label]:
         note(
             f"{table.source}: not using {table.names(unused)}. Negatives go in a column called "
@@ -90,13 +98,18 @@ def pair_columns(table: Table, settings: ReadSettings) -> PairColumns | None:
         )
     if label is None:
         return PairColumns(*sides, negatives)
-    if _is_verdict(table, label) and (negatives or not _is_numeric(table, label)):
-        return PairColumns(*sides, negatives, verdict=label)
+    says_wrong = bool(_NEGATIVE.fullmatch(table.keys[label]))
+    if _is_verdict(table, label) and (negatives or says_wrong or not _is_numeric(table, label)):
+        return PairColumns(*sides, negatives, verdict=label, matches_if=not says_wrong)
     return PairColumns(*sides, negatives, score=label)
 
 
 def _label(
-    table: Table, settings: ReadSettings, second: int, rest: list[int], has_negatives: bool
+    table: Table,
+    settings: ReadSettings,
+    sides: tuple[int, int],
+    rest: list[int],
+    has_negatives: bool,
 ) -> int | None:
     """The column that says how alike a pair is. None if all pairs match."""
     if settings.label:
@@ -105,19 +118,24 @@ def _label(
     named += [
         n
         for n in rest
-        if _SAYS_IT_MATCHES.fullmatch(table.keys[n]) or (not table.named and _is_verdict(table, n))
+        if _SAYS_IT_MATCHES.fullmatch(table.keys[n])
+        or ((not table.named or _NEGATIVE.fullmatch(table.keys[n])) and _is_verdict(table, n))
     ]
     if named := [n for n in named if _is_verdict(table, n) or not has_negatives]:
         return named[0]
-    if has_negatives or _POSITIVE.fullmatch(table.keys[second]):
+    if has_negatives or _POSITIVE.fullmatch(table.keys[sides[1]]):
         return None
-    is_answer = _ANSWER.fullmatch(table.keys[second])
+    is_answer = _ANSWER.fullmatch(table.keys[sides[1]])
     doubtful = [
-        n for n in rest if (not is_answer if _is_numeric(table, n) else _is_verdict(table, n))
+        n
+        for n in rest
+        if _grades_documents(table, sides[0], n)
+        or _rejects_some(table, n)
+        or (not is_answer if _is_numeric(table, n) else _is_verdict(table, n))
     ]
     if doubtful:
         raise InputError(
-            f"{table.source} has numbers or flags in {table.names(doubtful)}. If they say how "
+            f"{table.source} may judge its pairs in {table.names(doubtful)}. If they say how "
             "alike a pair is, name the column with --label. If all pairs match, call the second "
             "text 'positive'."
         )
@@ -152,6 +170,30 @@ def _named(table: Table, pattern: re.Pattern[str]) -> list[int]:
 
 def _is_verdict(table: Table, column: int) -> bool:
     return all(polarity(name) is not None for name in set(map(str, table.values(column))))
+
+
+def _is_flag(table: Table, column: int) -> bool:
+    """Whether it says yes in some rows, and no in others."""
+    return {polarity(name) for name in set(map(str, table.values(column)))} == {True, False}
+
+
+def _rejects_some(table: Table, column: int) -> bool:
+    """Whether one of its few values is a word such as `irrelevant`."""
+    values = set(map(str, table.values(column)))
+    words = [value for value in values if not looks_numeric(value)]
+    return len(values) <= _MOST_GRADES and any(polarity(word) is False for word in words)
+
+
+def _grades_documents(table: Table, query: int, column: int) -> bool:
+    """Whether it has a few values, and more than one for some query, or lists other documents."""
+    if any(
+        isinstance(cell, list) and cell and isinstance(cell[0], dict)
+        for cell in table.values(column)
+    ):
+        return True
+    graded = {(str(cells[query]), str(cells[column])) for _, cells in table.rows}
+    queries, grades = (len(set(side)) for side in zip(*graded, strict=True))
+    return queries < len(graded) and grades <= min(_MOST_GRADES, len(table.rows) / 2)
 
 
 def _is_numeric(table: Table, column: int) -> bool:

@@ -120,7 +120,7 @@ def _as_table(
     if not dataset.records and dataset.problems:
         raise InputError(
             f"{table.source} labels its pairs with words. For embeddings, give each pair a number "
-            "that is higher the more alike its texts are, or keep only the pairs that match."
+            "that is higher the more alike its texts are, or true and false."
         )
     dataset.require_labels()
     dataset.require_usable_rows(settings.skip_bad_rows)
@@ -136,7 +136,7 @@ def _triplets(
         if not (positives := _texts(cells[columns.second])):
             raise BadRowError("the positive text is empty")
         negatives = [text for column in columns.negatives for text in _texts(cells[column])]
-        if columns.verdict is not None and not polarity(
+        if columns.verdict is not None and columns.matches_if != polarity(
             required_text(cells[columns.verdict], "label")
         ):
             positives, negatives = [], [*positives, *negatives]
@@ -178,8 +178,10 @@ def _check_ids(source: str, records: Sequence[Record], corpus: Sequence[Document
 
 
 def _texts(cell: Any) -> list[str]:
-    """A cell holds one text, or a list of them."""
+    """A cell holds one text, a list of them, or a list of passages with their titles."""
     values = as_structure(cell)
+    if isinstance(values, list) and all(isinstance(v, dict) and "text" in v for v in values):
+        return [Document("", cell_text(v["text"]), cell_text(v.get("title"))).text for v in values]
     is_list = isinstance(values, list | tuple) and all(isinstance(v, str | int) for v in values)
     return [id_text(cell_text(v)) for v in (values if is_list else [cell]) if not is_empty(v)]
 

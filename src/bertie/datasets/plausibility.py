@@ -41,7 +41,12 @@ def refuse_embedding_pairs(table: Table, settings: ReadSettings) -> None:
         return
     has_label = table.find(*(name for names in LABEL_NAMES for name in names)) is not None
     names_label = any(column_key(str(c)) != table.keys[sides[1]] for c in as_list(settings.label))
-    is_said_to_be_classes = settings.task is not None and table.keys[sides[1]].startswith("answer")
+    # Beside questions and their answers, another column may well hold classes.
+    others = (table.values(n) for n in range(len(table.columns)) if n not in sides)
+    has_classes = any(1 < len(set(map(str, cells))) <= 0.9 * len(cells) for cells in others)
+    is_said_to_be_classes = table.keys[sides[1]] in ("answer", "answers") and (
+        settings.task is not None or has_classes
+    )
     if not (has_label or names_label or is_said_to_be_classes):
         raise EmbeddingPairsError(
             f"{table.source} has the columns {table.names(sides)}: pairs for training an "

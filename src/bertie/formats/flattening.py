@@ -8,12 +8,12 @@ from itertools import islice
 from typing import Any, NoReturn
 
 from bertie.batch import spread
-from bertie.errors import InputError, counted
+from bertie.errors import InputError, NoLabelsError, counted
 from bertie.formats.json_fields import ENTITY_NAMES, Field, fields_of, values_at
 from bertie.formats.json_rows import Numbered, is_too_deep, table_of_objects
 from bertie.notes import note
 from bertie.settings import ReadSettings
-from bertie.tables.columns import ID_NAMES, LABEL_NAMES, TEXT_NAMES, as_list
+from bertie.tables.columns import ID_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES, as_list
 from bertie.tables.records import OpenTable, column_key
 
 Read = Callable[[], Numbered]
@@ -34,7 +34,9 @@ _ANSWER_KEYS = {
     "annotations",
 }
 _ENTITY_KEYS = ("entity", "slot_name", "alias")
-_ANNOTATOR = re.compile("user|annotator|worker|rater", re.IGNORECASE)
+_SURE_NAMES = {"patterns", "utterances", "trainingphrases", "qas"}
+_ANNOTATOR = re.compile("(user|annotator|worker|rater|author)(id|name)?|(\\w*ed)?by")
+_GUESSED = re.compile("pred(icted|ictions?)?|suggest(ed|ions?)|model|guess(es)?")
 
 
 def flat_table(
@@ -106,14 +108,25 @@ class _Flattening:
             return named[0] if named[0] in nested else None
         if names or not nested:
             return None
-        if any(field.key in {*_TEXT_KEYS, "tokens", "words"} - {"description"} for field in flat):
+        keys = {field.key for field in flat}
+        has_pair = any(keys >= set(map(column_key, pair)) for pair in PAIR_NAMES)
+        if has_pair or keys & {*_TEXT_KEYS, "tokens", "words"} - {"description"}:
             return None
-        if examples := [field for field in nested if field.holds_examples]:
-            return examples[0] if len(examples) == 1 else self._ask("text")
         has_flat_text = any(field.is_prose and _varies(field) for field in flat)
+        examples = [field for field in nested if field.holds_examples]
+        # Beside a text of the row's own, only such a name as `patterns` says that it is not that.
+        if examples := [
+            f for f in examples if not has_flat_text or _SURE_NAMES & {*map(column_key, f.path)}
+        ]:
+            return (
+                examples[0]
+                if len(examples) == 1 and self._is_by_class(examples[0])
+                else self._ask("text")
+            )
         by_name = ([field for field in nested if field.key in group] for group in TEXT_NAMES)
         found = next(filter(None, by_name), [field for field in nested if field.is_prose])
-        if not found or (has_flat_text and found[0].key not in TEXT_NAMES[0]):
+        is_plainly_text = found and found[0].key in TEXT_NAMES[0] and not found[0].is_in_list
+        if not found or (has_flat_text and ("description" in keys or not is_plainly_text)):
             return None
         # The items of another list may be the parts of one text, such as a conversation's turns.
         is_listed = found[0].is_list or (
@@ -122,6 +135,14 @@ class _Flattening:
         if has_flat_text or is_listed or len({field.path[:-1] for field in found}) > 1:
             self._ask("text")
         return found[0]
+
+    def _is_by_class(self, texts: Field) -> bool:
+        """Whether a list of texts is one class's examples, and not a pair or one text's parts."""
+        if not texts.is_list or texts.key in _SURE_NAMES:
+            return True
+        beside = [f for f in self._fields if f.path[:-1] == texts.path[:-1] and not f.is_list]
+        names = [field for field in beside if field.key in {*_LABEL_KEYS, "tag", "name", "key"}]
+        return any(len(set(map(repr, field.values))) == len(field.values) for field in names)
 
     def _has_label_beside(self, text: Field) -> bool:
         beside = (f for f in self._fields if f.path[:-1] == text.path[:-1])
@@ -172,16 +193,29 @@ class _Flattening:
         if keys & (_LABEL_KEYS | _ANSWER_KEYS) or not (has_nested or self._is_reshaped):
             return
         self._look(whole=True)  # since the rows may be sorted by their label
-        found = [field for field in self._fields if _is_named_as_label(field)]
-        if not found:
-            found = [field for field in self._fields if _could_be_label(field, self.aliases)]
-            if not self._is_reshaped and not any(len(field.path) > 1 for field in found):
-                return
+        fields = [
+            f for f in self._fields if not any(_GUESSED.fullmatch(column_key(p)) for p in f.path)
+        ]
+        likely = [field for field in fields if _could_be_label(field, self.aliases)]
+        named, columns = (
+            list(filter(_is_named_as_label, fields)),
+            [f for f in likely if len(f.path) == 1],
+        )
+        # In a flat row, what is nested under another name than a label's is only about the row.
+        if columns and not self._is_reshaped and not any(map(_is_plainly_label, named)):
+            return
+        if named and not all(field.key in ENTITY_NAMES for field in named):
+            found = [*named, *(field for field in columns if field not in named)]
+        else:
+            found = named or likely
         if len(found) > 1:
             self._ask("label")
+        if found and not (named or self._is_reshaped):
+            self._ask("label", NoLabelsError)
         for field in found:
             self.aliases[field.name] = "entities" if field.key in ENTITY_NAMES else "label"
             if len(field.path) > 1:
+                note(f"{self._source}: the labels are at {field.name!r}.")
                 self._add_column(field)
 
     def _add_column(self, field: Field) -> None:
@@ -189,8 +223,13 @@ class _Flattening:
         rows = (
             [values_at(value, field.path) for _, value in self.read()] if field.is_in_list else []
         )
-        beside = [f.path[-1] for f in self._fields if f.path[:-1] == field.path[:-1]]
-        are_votes = any(map(_ANNOTATOR.search, (*beside, *field.path)))
+        beside = [f for f in self._fields if f.path[:-1] == field.path[:-1]]
+        annotators = [f.path for f in beside if _ANNOTATOR.fullmatch(f.key)]
+        are_votes = any(
+            len(set(map(repr, values_at(value, path)))) > 1
+            for path in annotators
+            for _, value in self.read()
+        )
         several = sum(len(set(map(repr, values))) > 1 for values in rows)
         if several and are_votes:
             note(
@@ -201,12 +240,14 @@ class _Flattening:
         def cell(row: Mapping[str, Any]) -> Any:
             values = values_at(row, field.path)
             if several and not are_votes:
-                return values
+                return None if row.get(field.path[0]) is None else values
             votes = Counter(map(repr, values))
             return max(reversed(values), key=lambda value: votes[repr(value)], default=None)
 
         # Under such a name, the objects themselves would be taken for the labels.
-        replaced = field.path[0] if column_key(field.path[0]) in _LABEL_KEYS else None
+        replaced = (
+            field.path[0] if column_key(field.path[0]) in {*_LABEL_KEYS, "annotations"} else None
+        )
         self._map(
             lambda row: {k: v for k, v in row.items() if k != replaced} | {field.name: cell(row)}
         )
@@ -219,7 +260,7 @@ class _Flattening:
     def _whole_name(self, field: Field) -> str:
         return ".".join((*self._outer, *field.path))
 
-    def _ask(self, role: str) -> NoReturn:
+    def _ask(self, role: str, error: type[InputError] = InputError) -> NoReturn:
         fields = sorted(self._given_fields, key=lambda field: not field.is_text)
         lines = [f"  {self._whole_name(f)}: {f.values[0]!r:.60}" for f in fields[:_PATHS_SHOWN]]
         if len(fields) > _PATHS_SHOWN:
@@ -229,7 +270,7 @@ class _Flattening:
             if role == "text"
             else "Name its path with --label."
         )
-        raise InputError(
+        raise error(
             "\n".join(
                 [
                     f"{self._source}: it is not clear where the {role} is. The paths are:",
@@ -257,12 +298,18 @@ def _is_named_as_label(field: Field) -> bool:
     return is_value or keys[-1] in {*_LABEL_KEYS, *ENTITY_NAMES} - {"score"}
 
 
+def _is_plainly_label(field: Field) -> bool:
+    return field.key in ENTITY_NAMES or any(
+        column_key(part) in LABEL_NAMES[0] for part in field.path
+    )
+
+
 def _could_be_label(field: Field, aliases: Mapping[str, str]) -> bool:
     """Whether its values vary and repeat, as classes do."""
     is_text = column_key(aliases.get(field.name, field.key)) in _TEXT_KEYS or (
         field.is_list and field.is_prose
     )
-    is_id = field.key in ID_NAMES or field.path[-1].endswith("_id")
+    is_id = field.key in (*ID_NAMES, "status") or field.path[-1].endswith("_id")
     return not (is_text or is_id) and 1 < len(set(map(repr, field.values))) <= 0.9 * len(
         field.values
     )
@@ -315,7 +362,7 @@ def _joined(row: Mapping[str, Any], key: str, task: str | None) -> dict[str, Any
     text, entities = "", []
     for part in row.get(key) or ():
         own = part if isinstance(part, Mapping) else {}
-        start, text = len(text), text + str(own.get("text", ""))
+        start, text = len(text), text + str(own.get("text") or "")
         if label := next((own[name] for name in _ENTITY_KEYS if own.get(name)), None):
             entities.append({"start": start, "end": len(text), "label": label})
     others = {name: cell for name, cell in row.items() if name != key}

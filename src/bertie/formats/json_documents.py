@@ -1,12 +1,14 @@
 """Finding the rows in one JSON document: under a wrapper or a split, by column, or by key."""
 
 import re
+from collections import Counter
 from typing import Any
 
+from bertie.batch import spread
 from bertie.errors import InputError, listed, suggestion
 from bertie.formats.json_fields import fields_of, is_one_value
 from bertie.notes import note
-from bertie.tables.columns import KNOWN_NAMES, PAIR_NAMES, TEXT_NAMES
+from bertie.tables.columns import ID_NAMES, KNOWN_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES
 from bertie.tables.records import column_key
 
 _SPLITS = {
@@ -31,11 +33,17 @@ class JsonDocument:
     def _rows(self, value: Any) -> list[Any]:
         if not isinstance(value, dict):
             return value if isinstance(value, list) else [value]
-        if any(isinstance(value.get(name), str) for name in TEXT_NAMES[0]):
-            return [value]
         holders = [key for key, inner in value.items() if _holds_rows(key, inner)]
+        has_text = any(isinstance(value.get(name), str) for name in TEXT_NAMES[0])
+        if has_text and not any(_has_labelled_texts(value[key]) for key in holders):
+            return [value]
         splits = [key for key in holders if any(_is_split(key, role) for role in _SPLITS)]
-        if 2 * len(splits) > len(holders) and not self.has_splits:
+        roles = [role for role in _SPLITS if any(_is_split(key, role) for key in splits)]
+        if (
+            2 * len(splits) > len(holders)
+            and len(roles) > (len(holders) > 1)
+            and not self.has_splits
+        ):
             self.has_splits = True
             return self._rows(value[self._chosen(holders)])
         if (rows := _of_columns(value) or _of_keys(value)) is not None:
@@ -43,7 +51,8 @@ class JsonDocument:
         every = holders
         if len(holders) > 1:
             named = [key for key in holders if key in self._text.split(".")]
-            holders = named or [key for key in holders if _has_text(value[key])]
+            labelled = [key for key in holders if _has_labelled_texts(value[key])]
+            holders = named or labelled or [key for key in holders if _has_text(value[key])]
         is_record = any(column_key(key) in KNOWN_NAMES - {"id"} for key in value)
         if len(holders) != 1 or (is_record and not _has_text(value[holders[0]], by_name=True)):
             return [value]
@@ -97,6 +106,11 @@ def _has_text(value: Any, by_name: bool = False) -> bool:
     return not by_name and (is_named or any(field.is_prose for field in fields))
 
 
+def _has_labelled_texts(value: Any) -> bool:
+    keys = {field.key for field in fields_of(value[:20])} if isinstance(value, list) else set()
+    return not (keys.isdisjoint(TEXT_NAMES[0]) or keys.isdisjoint(LABEL_NAMES[0]))
+
+
 def _of_columns(value: dict[str, Any]) -> list[Any] | None:
     """The rows of a table that is stored by column, as pandas and the datasets library do."""
     names, cells = value.get("columns"), value.get("data")
@@ -107,18 +121,33 @@ def _of_columns(value: dict[str, Any]) -> list[Any] | None:
     ):
         return [dict(zip(map(str, names), row, strict=True)) for row in cells]
     columns = {k: dict(enumerate(c)) if isinstance(c, list) else c for k, c in value.items()}
-    first = next(iter(columns.values()), None)
-    if not (
-        isinstance(first, dict)
-        and all(isinstance(c, dict) and c.keys() == first.keys() for c in columns.values())
+    columns = {name: column for name, column in columns.items() if isinstance(column, dict)}
+    # Other keys, such as the names of the classes, are not as long as the table.
+    longest = max(columns.values(), key=len, default={})
+    columns = {name: column for name, column in columns.items() if column.keys() == longest.keys()}
+    rows = [{name: column[index] for name, column in columns.items()} for index in longest]
+    fields = fields_of(spread(rows, 500))
+    if (
+        len(columns) < 2
+        or len(rows) < 2
+        or any(len(f.path) > 1 for f in fields)
+        or not any(f.is_prose for f in fields)
     ):
         return None
-    rows = [{name: column[index] for name, column in columns.items()} for index in first]
-    keys, prose = set(map(column_key, value)), [f.is_prose for f in fields_of(rows[:200])]
-    # Lists of texts under any other names are classes.
-    are_pairs = any(keys >= set(map(column_key, pair)) for pair in PAIR_NAMES)
-    is_table = len(rows) > 1 and keys & KNOWN_NAMES and any(prose) and (are_pairs or not all(prose))
-    return rows if is_table else None
+    if isinstance(value[next(iter(columns))], dict) and not KNOWN_NAMES.isdisjoint(
+        column_key(str(k)) for k in longest
+    ):
+        return None  # the inner keys are the names, so each object is a row
+    # Lists of different texts under any other names are classes.
+    keys = {field.key for field in fields}
+    are_named = any(keys >= set(map(column_key, pair)) for pair in PAIR_NAMES) or keys & {
+        *LABEL_NAMES[0],
+        *ID_NAMES,
+    }
+    has_labels = any(
+        not f.is_text or 2 * len(set(map(repr, f.values))) <= len(f.values) for f in fields
+    )
+    return rows if are_named or has_labels else None
 
 
 def _of_keys(value: dict[str, Any]) -> list[Any] | None:
@@ -133,17 +162,24 @@ def _of_keys(value: dict[str, Any]) -> list[Any] | None:
     groups = {k: _with_names(v if isinstance(v, list) else [v]) for k, v in value.items()}
     if not all(isinstance(row, dict) for rows in groups.values() for row in rows):
         return None
+    if len({type(inner[0]) for inner in value.values() if isinstance(inner, list) and inner}) > 1:
+        return None
     shapes = [set(rows[0]) for rows in groups.values() if rows]
     with_text = sum(_has_text(rows) for rows in list(groups.values())[:20])
-    if not (shapes and set.intersection(*shapes) and 2 * with_text > min(len(groups), 20)):
+    are_texts = all(shape == {"text"} for shape in shapes)
+    if not (
+        with_text
+        and set.intersection(*shapes)
+        and (are_texts or 2 * with_text > min(len(groups), 20))
+    ):
         return None
     return [{"key": key} | row for key, rows in groups.items() for row in rows]
 
 
 def _with_names(rows: list[Any]) -> list[Any]:
-    """Each row as an object. A first row of known names is the header of those that are lists."""
+    """Each row as an object. Rows that are lists may have a header."""
     first = rows[0] if rows else None
-    if isinstance(first, list) and first and all(column_key(str(c)) in KNOWN_NAMES for c in first):
+    if isinstance(first, list) and _is_header(first, rows[1:]):
         return [
             dict(zip(first, row, strict=True))
             if isinstance(row, list) and len(row) == len(first)
@@ -153,6 +189,18 @@ def _with_names(rows: list[Any]) -> list[Any]:
     return [
         {"text": row} if isinstance(row, str) else as_object(row) for row in rows if row is not None
     ]
+
+
+def _is_header(first: list[Any], rest: list[Any]) -> bool:
+    """Whether it has a name that is no value below: a known one, or one over repeated classes."""
+    if not all(isinstance(cell, str) and len(cell.split()) < 4 for cell in first):
+        return False
+    rows = [row for row in rest if isinstance(row, list) and len(row) == len(first)]
+    columns = [Counter(map(str, column)) for column in zip(*rows, strict=True)]
+    new = [(cell, below) for cell, below in zip(first, columns, strict=False) if cell not in below]
+    return any(column_key(cell) in KNOWN_NAMES for cell, _ in new) or (
+        len(new) == len(first) and any(min(below.values()) > 2 for _, below in new)
+    )
 
 
 def as_object(row: Any) -> Any:

@@ -126,5 +126,6 @@ def values_at(value: Any, path: tuple[str, ...]) -> list[Any]:
     if not path:
         return [] if value is None else [value]
     if isinstance(value, list):
-        return [found for item in value for found in values_at(item, path)]
+        kept = (i for i in value if not (isinstance(i, Mapping) and i.get("status") == "discarded"))
+        return [found for item in kept for found in values_at(item, path)]
     return values_at(value.get(path[0]), path[1:]) if isinstance(value, Mapping) else []

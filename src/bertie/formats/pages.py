@@ -4,6 +4,11 @@ from bertie.formats.decoding import InputFile
 
 PAGE_SUFFIXES = (".html", ".htm", ".xhtml")
 ASSET_SUFFIXES = (".css", ".js", ".svg", ".map")  # which a saved page has beside it
+_UNSEEN = (
+    ".//template | .//noscript"
+    " | .//*[@hidden or contains(translate(@style, ' ', ''), 'display:none')]"
+)
+_WITHIN_WORDS = ("b", "i", "u", "em", "strong", "mark", "wbr")
 
 
 def visible_text(file: InputFile) -> str:
@@ -12,6 +17,11 @@ def visible_text(file: InputFile) -> str:
         ("<!doctype html", "<html")
     ):
         return file.text()
-    import inscriptis
+    import html_text
+    from lxml.etree import strip_tags
 
-    return inscriptis.get_text(file.text())
+    page = html_text.parse_html(file.text())
+    for element in page.xpath(_UNSEEN):
+        element.drop_tree()
+    strip_tags(page, *_WITHIN_WORDS)  # or the library would put a space there
+    return html_text.extract_text(page)

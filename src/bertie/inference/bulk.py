@@ -23,6 +23,7 @@ from bertie.tasks.classify import Classify
 from bertie.tasks.qa import N_BEST, QuestionAnswering
 
 FLAGS = ("review", "out_of_scope", "truncated", "empty")
+_OPTIONAL_KEYS = ["scores", "evidence", "answers", *FLAGS]  # which depend on the settings
 _WHOLE_NUMBERS = ("start", "end")  # None where a question has no answer
 
 
@@ -33,7 +34,7 @@ def prediction_suffixes(task: Task) -> tuple[str, ...]:
 
 
 def holds_predictions(path: Path) -> bool:
-    """Whether `predict` wrote the file, and nobody has added a column since."""
+    """Whether the file ends in the columns that `predict` writes last."""
     names = [name.rpartition("predicted_")[2] for name in columns_of(path)]
     return names[-2:] == ["truncated", "empty"]
 
@@ -61,7 +62,7 @@ class PredictionJob:
         else:
             require_replaceable(out, overwrite, holds_predictions)
             self._survey.check_fits(out)
-            self._write_beside_input(out)
+            self._write_beside_input(out, overwrite)
         flagged = [
             f"{self._flagged[flag]:,} flagged {flag}" for flag in FLAGS if self._flagged[flag]
         ]
@@ -98,7 +99,7 @@ class PredictionJob:
             for name, content in files.items():
                 write_json(staging / name, content)
 
-    def _write_beside_input(self, out: Path) -> None:
+    def _write_beside_input(self, out: Path, overwrite: bool) -> None:
         """Every input column under its own name, then the prediction's."""
         table, as_json = self._source.table, out.suffix.lower() in JSON_SUFFIXES
         # All the scores are too wide for a sheet, unless --top-k asks for some.
@@ -116,6 +117,9 @@ class PredictionJob:
         if not isinstance(self._task, Classify):
             flags = ["truncated", "empty"]
         names = distinct_names(table.columns, [*keys, *flags])
+        # A column that neither this input nor a prediction has may be someone's own work.
+        ours = {*names, *distinct_names(table.columns, _OPTIONAL_KEYS)}
+        require_replaceable(out, overwrite, lambda path: ours >= set(columns_of(path)))
 
         def values(cells: list[Any], prediction: Prediction) -> list[Any]:
             return [

@@ -226,7 +226,7 @@ def _duplicates(blocks: Iterator[Block], count: int, least: float) -> list[dict[
 def holds_hits(path: Path) -> bool:
     """Whether `search` wrote the file."""
     columns = columns_of(path)
-    return columns == list(_HIT_COLUMNS) or {"query", "hits"} <= set(columns)
+    return columns == list(_HIT_COLUMNS) or set(columns) - {"id", "empty"} == {"query", "hits"}
 
 
 def write_hits(out: Path, results: Sequence[dict[str, Any]]) -> None:

@@ -19,7 +19,8 @@ _POLAR_WORDS = {
         ("1", "label 1", "true", "t", "yes", "y", "positive", "pos", "same", "good"), True
     ),
     **dict.fromkeys(("0", "-1", "label 0", "false", "f", "no", "n", "negative", "neg"), False),
-    **dict.fromkeys(("different", "bad", "wrong"), False),
+    **dict.fromkeys(("different", "bad", "wrong", "reject", "rejected", "thumbs down"), False),
+    **dict.fromkeys(("accept", "accepted", "thumbs up"), True),
 }
 _MATCHING = re.compile(
     r"(?:is )?(no ?|not ?|non ?|un|ir|in|mis|dis)?(?:a )?"

@@ -54,9 +54,10 @@ def decimal_mark(table: Table, column: int, given: str | None = None) -> str:
     # Spreadsheets separate with semicolons exactly where the comma is the decimal mark.
     if table.delimiter == ";" and ("," in doubtful[0] or elsewhere == {","}):
         return ","
-    # A program that writes three decimals would not write 950 beside them.
-    has_hundreds = any(re.fullmatch(r"[+-]?\d{3}", cell) for cell in cells)
-    is_usual = table.delimiter in (None, ",") and not has_hundreds
+    # Decimals would hardly have 950 beside them, and one who writes 1.200 would not write 85.
+    digits = "1,3" if any(cell.endswith("0") for cell in doubtful) else "3"
+    has_wholes = any(re.fullmatch(rf"[+-]?(?!0)\d{{{digits}}}", cell) for cell in cells)
+    is_usual = table.delimiter in (None, ",") and not has_wholes
     if "," not in doubtful[0] and (is_usual or elsewhere == {"."}):
         return "."
     raise InputError(

@@ -15,6 +15,7 @@ from bertie.errors import (
     BadRowsError,
     InputError,
     NoRowsError,
+    NoUsableRowsError,
     Problem,
     counted,
     listed,
@@ -235,7 +236,9 @@ class OpenTable:
                 sum(len(cell) for cell in row.cells if isinstance(cell, str)) if most_rows else 0
             )
         if not found and part.problems:
-            raise BadRowsError(self.source, part.problems, "No row is usable. Check the format.")
+            raise NoUsableRowsError(
+                self.source, part.problems, "No row is usable. Check the format."
+            )
         if not found:
             raise NoRowsError(f"{self.source} has no rows. Check that it is the right file.")
         yield part

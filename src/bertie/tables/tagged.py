@@ -8,7 +8,7 @@ from typing import Any
 from bertie.errors import InputError, listed
 from bertie.notes import warn
 from bertie.settings import ReadSettings
-from bertie.tables.columns import as_list, choose_columns
+from bertie.tables.columns import LABEL_NAMES, as_list, choose_columns
 from bertie.tables.records import (
     BadRowError,
     Dataset,
@@ -40,7 +40,11 @@ def holds_tagged_text(table: Table, settings: ReadSettings) -> bool:
     named = [table.index(column, "--label") for column in as_list(settings.label)]
     if word_column(table, settings) is not None and (named or table.find(*_TAG_NAMES) is not None):
         return True
-    return any(_holds_spans(table, column) for column in named or map(table.find, SPAN_NAMES))
+    columns = [c for c in named or map(table.find, SPAN_NAMES) if c is not None]
+    # Beside a column of labels, an object of names is something else, such as a tweet's hashtags.
+    if not named and table.find(*(name for names in LABEL_NAMES for name in names)) is not None:
+        columns = [c for c in columns if not isinstance(next(iter(table.values(c)), None), dict)]
+    return any(_holds_spans(table, column) for column in columns)
 
 
 def _holds_spans(table: Table, column: int | None) -> bool:

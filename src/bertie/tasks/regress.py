@@ -133,7 +133,10 @@ def _usual_range(values: Array) -> tuple[float, float]:
     if not len(values):
         return 0.0, np.inf
     middle = float(np.sort(values)[(len(values) - 1) // 2])
-    distances = np.sort(np.abs(values - middle))[int(0.75 * (len(values) - 1)) :]
+    distances = np.sort(np.abs(values - middle))
     distances = distances[distances > 0]
-    gaps = np.flatnonzero(distances[1:] / _WIDEST_GAP > distances[:-1])
-    return middle, float(distances[gaps[0]]) if len(gaps) else np.inf
+    for strays in range(1, min(len(distances) // 4, max(len(values) // 20, 1)) + 1)[::-1]:
+        usual, stray = distances[-strays - 1], distances[-strays]
+        if stray > max(_WIDEST_GAP * usual, 1):  # shares and probabilities have such gaps
+            return middle, float(usual)
+    return middle, np.inf

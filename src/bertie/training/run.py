@@ -36,6 +36,12 @@ class Run:
         self.resuming = options.resume or group.restarted
         if options.tensorboard and find_spec("tensorboard") is None:
             raise InputError("--tensorboard needs the tensorboard package: pip install tensorboard")
+        starts = options.model if isinstance(options.model, list) else [options.model]
+        if any(start and Path(start).resolve() == self.draft.resolve() for start in starts):
+            raise InputError(
+                f"This run would write over {self.draft}. Move that folder, or choose another "
+                "--out."
+            )
         self._ended = group.on_main(self._claim)
         self.replaces_model = group.on_main(self._finds_model)
         if not all(group.gather(group.size == 1 or out.is_dir())):
@@ -46,7 +52,9 @@ class Run:
         out, overwrite = self.out, self.options.overwrite
         stopped = self.checkpoint.exists()
         has_model = (out / "config.json").exists()
-        may_have_ended = self.resuming and has_model and not (stopped or overwrite)
+        # A run that was stopped before its first checkpoint has left this folder to say so.
+        was_killed = self.checkpoint.parent.exists()
+        may_have_ended = self.resuming and has_model and not (was_killed or overwrite)
         ended = read_run(out) if may_have_ended else {}
         if ended and ended.get("finished", True):
             return ended
@@ -55,8 +63,6 @@ class Run:
                 f"{out} holds a run that was stopped. Go on with --resume, or start again with "
                 "--overwrite."
             )
-        # A run that was killed while saving its model has left this folder to say so.
-        was_killed = self.checkpoint.parent.exists()
         records = [RUN_NAME, REPORT_NAME] + ([] if was_killed and is_our_log(out) else [LOG_NAME])
         claim_folder(out, overwrite or (self.resuming and was_killed), records)
         if self.resuming and not stopped:

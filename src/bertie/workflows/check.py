@@ -89,7 +89,10 @@ def _check_pairs(data: Source, options: CheckSettings) -> dict[str, Any]:
     try:
         pairs = read(data, options)
     except BadRowsError as error:
-        pairs, problems = read(data, replace(options, skip_bad_rows=True)), error.problems
+        try:
+            pairs, problems = read(data, replace(options, skip_bad_rows=True)), error.problems
+        except InputError:
+            raise error from None  # whose rows say why nothing is left
     found: dict[str, Any] = {"task": "embed", "examples": len(pairs)}
     if isinstance(pairs, ScoredPairs):
         first = [{"text": r.text, "text_pair": r.pair, "label": r.label} for r in pairs.records[:3]]

@@ -28,7 +28,11 @@ def without_survey_headers(table: OpenTable, labelled: bool) -> OpenTable:
         for n in unnamed
     )
     lacks_id = is_empty(second[0]) and not any(is_empty(row.cells[0]) for row in top[1:])
-    if not (imports or (lacks_id and (are_options or any(c in _KINDS_OF_ANSWER for c in second)))):
+    names_kinds = any(
+        cell in _KINDS_OF_ANSWER and all(row.cells[n] != cell for row in top[1:])
+        for n, cell in enumerate(second)
+    )
+    if not (imports or (lacks_id and (are_options or names_kinds))):
         return table
     last = (imports or top)[0].line
     note(f"{table.source}: the header goes on to line {last}, as in a survey's export.")

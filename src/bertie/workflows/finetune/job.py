@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,7 +107,7 @@ class Job:
 
 
 def prepare_jobs(
-    sources: Sources, options: FinetuneSettings, resumed: Mapping[str, Any]
+    sources: Sources, options: FinetuneSettings, resumed: Mapping[str, Any], out: Path
 ) -> list[Job]:
     """Reads and checks all input, before weights load, and gives a job for each model named.
 
@@ -138,7 +139,7 @@ def prepare_jobs(
         data.records = apart_from(apart_from(data.records, tested, "--test"), valid, "--valid")
     described = _with_described_labels(data, descriptions, kind)
     starts = [
-        _start(kind, described, replace(options, model=model), resumed)
+        _start(kind, described, replace(options, model=model), resumed, out)
         for model in options.models or [kind.default_model]
     ]
     options, method, _, task = starts[0]
@@ -207,11 +208,15 @@ def keeps_overlap(options: FinetuneSettings, resumed: Mapping[str, Any]) -> bool
 
 
 def _start(
-    kind: type[TrainableTask], data: Dataset, options: FinetuneSettings, resumed: Mapping[str, Any]
+    kind: type[TrainableTask],
+    data: Dataset,
+    options: FinetuneSettings,
+    resumed: Mapping[str, Any],
+    out: Path,
 ) -> tuple[FinetuneSettings, Method, ModelFolder, TrainableTask]:
     """All of a job that depends on its model."""
     folder = ModelFolder(options.models[0], options.subfolder, options.revision)
-    options = as_update(options, kind, data, folder, resumed)
+    options = as_update(options, kind, data, folder, resumed, out)
     task = build_task(kind, data, options, folder)
     if isinstance(task, Tag) and resumed:
         task = replace(

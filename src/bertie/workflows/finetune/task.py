@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 from bertie.datasets.checks import label_names
@@ -45,17 +46,24 @@ def as_update(
     data: Dataset,
     folder: ModelFolder,
     resumed: Mapping[str, Any],
+    out: Path,
 ) -> FinetuneSettings:
     """The settings, with the promises of a starting model that has some of the file's labels.
 
-    Such a model is being updated, and must not lose its other labels unasked.
+    Such a model is being updated, as is one that the run replaces. It must not lose its other
+    labels unasked.
     """
     earlier = trained_task(folder)
-    if earlier is None or options.forget_labels or earlier.name != kind.name:
+    if (
+        earlier is None
+        or options.forget_labels
+        or earlier.architecture != kind.architecture
+        or earlier.name == "regress"
+    ):
         return options
     old = {label_key(name): name for name in earlier.label_names}
     new = {label_key(name) for record in data.records for name in label_names(record)}
-    if new.isdisjoint(old):
+    if not new or (new.isdisjoint(old) and folder.path.resolve() != out.resolve()):
         return options
     if (lost := [name for key, name in old.items() if key not in new]) and not resumed:
         raise InputError(
@@ -63,7 +71,7 @@ def as_update(
             f"{len(lost)} of the {len(old)} labels of {folder.name}. To keep them, put the rows of "
             "both files, the earlier and this, in one file. To start afresh, add --forget-labels."
         )
-    if not isinstance(earlier, Classify):
+    if not (isinstance(earlier, Classify) and kind is Classify):
         return options
     promised = resumed["task"]["bertie"] if resumed else vars(earlier)
     carried = {

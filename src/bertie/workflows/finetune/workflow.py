@@ -52,7 +52,11 @@ def finetune(
         try:
             is_implied = options.task is None and (corpus is not None or is_beir(data))
             is_embedding = options.task == "embed" or is_implied
-            jobs = [] if is_embedding else prepare_jobs(sources, options, run.earlier_identity())
+            jobs = (
+                []
+                if is_embedding
+                else prepare_jobs(sources, options, run.earlier_identity(), run.out)
+            )
         except EmbeddingPairsError as found:
             if options.task is not None:
                 raise
