@@ -114,6 +114,7 @@ TABLES = {
         f",Open-Ended Response,{','.join(LABELS)}",
         *(f"{n},{t},{','.join(c * (c == own) for own in LABELS)}" for n, (t, c) in enumerate(rows)),
     ],
+    "survey with a last comma.csv": lambda rows: [f"{row}," for row in TABLES["survey.csv"](rows)],
     "qualtrics.csv": lambda rows: [
         "text,label",
         "What would you ask?,Which topic?",
@@ -377,6 +378,7 @@ TAGGED = {
     },
     "webanno.tsv": as_webanno,
     "pubtator.txt": as_pubtator,
+    "pubtator-spaces.txt": lambda own: as_pubtator(own).replace("\n", "  \n"),
 }
 
 

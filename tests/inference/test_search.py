@@ -95,11 +95,13 @@ def test_a_ragged_table_in_a_folder_is_an_error_with_its_line(embedder, tmp_path
     assert len(bertie.search(embedder, "van", corpus=tmp_path, skip_bad_rows=True)["hits"]) == 2
 
 
-def test_a_file_of_settings_in_a_folder_is_no_bad_table(embedder, tmp_path):
+def test_a_file_of_settings_in_a_folder_is_no_bad_table(embedder, tmp_path, capsys):
     (tmp_path / "a.txt").write_text("my van")
     (tmp_path / "b.json").write_text('// the parcel\n{"again": true,}')
+    (tmp_path / "c.json").write_text('{"name": "a", "scripts": {"b": "my van", "c": "my van x"}}')
     hits = bertie.search(embedder, "van", corpus=tmp_path)["hits"]
-    assert {hit["id"] for hit in hits} == {"a.txt", "b.json"}
+    assert {hit["id"] for hit in hits} == {"a.txt", "b.json", "c.json"}
+    assert "the texts are at" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("side", ["query", "document"])

@@ -21,7 +21,7 @@ from bertie.errors import (
 from bertie.formats.decoding import InputFile, NotTextError
 from bertie.formats.pages import ASSET_SUFFIXES, PAGE_SUFFIXES, visible_text
 from bertie.formats.sources import Source, open_table
-from bertie.notes import note, warn
+from bertie.notes import held_back, note, warn
 from bertie.settings import ReadSettings
 from bertie.tables.columns import ID_NAMES
 from bertie.tables.records import cell_text, column_key, is_empty
@@ -114,8 +114,11 @@ def _of_table(source: Source, settings: ReadSettings) -> Iterator[Document]:
 
 def _rows_of_file(file: InputFile, settings: ReadSettings) -> list[Document] | None:
     """None for a file that is no table of texts, such as a program's settings. It is read whole."""
+    if file.suffix not in _TABLE_SUFFIXES:
+        return None
     try:
-        return list(_of_table(file, settings)) if file.suffix in _TABLE_SUFFIXES else None
+        with held_back():
+            return list(_of_table(file, settings))
     except NoUsableRowsError:
         if file.suffix != ".json":  # which in a program's settings often has comments
             raise

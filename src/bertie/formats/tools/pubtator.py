@@ -24,7 +24,7 @@ def read_pubtator(file: InputFile) -> Table:
         if passage := _PASSAGE.match(content):
             name, kind, text = passage.groups()
             _, row = documents.setdefault(name, (line, {"id": name, "text": "", "entities": []}))
-            row["text"] = text if kind == "t" else f"{row['text']} {text}"
+            row["text"] = text if kind == "t" else f"{row['text']}\n{text}"
         elif len(cells) > 4 and cells[0] in documents and cells[1].isdecimal():
             entity = dict(zip(("start", "end", "text", "label"), cells[1:], strict=False))
             documents[cells[0]][1]["entities"].append(entity)
@@ -32,7 +32,16 @@ def read_pubtator(file: InputFile) -> Table:
             table.problems.append(
                 Problem(line, "is neither a passage nor an entity of one", content)
             )
+    for _, row in documents.values():
+        row["text"] = _joined(row["text"].split("\n"), row["entities"])
     return table.rebuilt("PubTator's text", list(documents.values()))
+
+
+def _joined(passages: list[str], entities: list[dict[str, str]]) -> str:
+    """Spaces at a passage's end count only if the offsets say so."""
+    text = " ".join(passages)
+    counts_them = all(text.startswith(entity["text"], int(entity["start"])) for entity in entities)
+    return text.rstrip() if counts_them else " ".join(map(str.rstrip, passages))
 
 
 def _is_relation(cells: list[str]) -> bool:

@@ -21,6 +21,7 @@ def without_survey_headers(table: OpenTable, labelled: bool) -> OpenTable:
     second = top[0].cells
     # A question's first option stands under its name, and the others under no name.
     unnamed = [n for n, name in enumerate(table.columns) if n and name == str(n + 1)]
+    unnamed = [n for n in unnamed if not all(is_empty(row.cells[n]) for row in top)]
     are_options = bool(unnamed) and all(
         not is_empty(second[n])
         and (is_empty(row.cells[n]) or row.cells[n] == second[n] or "specify" in str(second[n]))
