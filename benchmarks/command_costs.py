@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bertie.folders.folder import ModelFolder
+from bertie.model.folder import ModelFolder
 
 BERTIE = [sys.executable, "-m", "bertie"]
 PIPELINE = "import sys, transformers; print(transformers.pipeline(*sys.argv[1:3])(sys.argv[3]))"

@@ -28,18 +28,18 @@ import bertie
 from bertie.cli.process import keep_freed_memory
 from bertie.datasets.pair_files import read_pairs
 from bertie.datasets.pairs import of_triplets
-from bertie.folders.hub import SHORT_NAMES
+from bertie.model.hub import SHORT_NAMES
 from bertie.settings import ReadSettings
 
 MODEL, BATCH_SIZE, RATE = SHORT_NAMES["minilm"], 32, 2e-5
 
 
 def bertie_steps(batches):
-    from bertie.folders.folder import ModelFolder
+    from bertie.group import ALONE
     from bertie.inference.model_tasks import embedding_task
+    from bertie.model.folder import ModelFolder
     from bertie.nn.device import token_budget
     from bertie.settings import EmbedSettings, FinetuneSettings
-    from bertie.training.group import ALONE
     from bertie.training.plan import Plan
     from bertie.workflows.finetune.embedder.examples import training_examples
     from bertie.workflows.finetune.embedder.fitting import EmbeddingNetwork, vector_output

@@ -18,15 +18,15 @@ from finetune_speed import bertie_steps, transformers_steps
 
 from bertie.cli.process import keep_freed_memory
 from bertie.datasets.reading import read_labelled
-from bertie.folders.folder import ModelFolder
 from bertie.inference.batching import run_sequences
+from bertie.model.folder import ModelFolder
 from bertie.settings import FinetuneSettings
 
 
 def bertie_passes(model, task, batches):
-    from bertie.folders.names import POOLER
+    from bertie.model.names import POOLER
     from bertie.nn.network import Network
-    from bertie.onnx.runner import OnnxRunner
+    from bertie.runtimes.onnx.runner import OnnxRunner
 
     logging.getLogger("bertie").setLevel(logging.ERROR)
     keep_freed_memory()

@@ -27,8 +27,8 @@ from contest import (
 
 from bertie.cli.process import keep_freed_memory
 from bertie.datasets.reading import read_labelled
-from bertie.folders.folder import ModelFolder
-from bertie.folders.names import POOLER
+from bertie.model.folder import ModelFolder
+from bertie.model.names import POOLER
 from bertie.settings import FinetuneSettings
 
 RATE = 2e-5

@@ -19,7 +19,7 @@ import torch
 from contest import bertie_updates, labelled_inputs, transformers_updates
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Example, TokenSequence
-from bertie.folders.config import EncoderConfig
+from bertie.model.config import EncoderConfig
 from bertie.nn.compiled import compiled_layers
 from bertie.nn.device import token_budget
 from bertie.nn.precision import pick_precision

@@ -22,10 +22,10 @@ from contest import compete, padded_inputs
 from bertie.batch import spread
 from bertie.cli.process import keep_freed_memory
 from bertie.datasets.reading import read_labelled
-from bertie.folders.folder import ModelFolder
 from bertie.inference.batching import run_sequences
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.runners import Runners
+from bertie.model.folder import ModelFolder
 from bertie.outputs import Output
 from bertie.settings import InferenceSettings, ReadSettings
 from bertie.tasks.base import LOGITS

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 import bertie
-from bertie.corpus.excerpts import InputShape
-from bertie.corpus.masking import Masker
-from bertie.corpus.shards import Corpus
-from bertie.corpus.stream import ExampleSource
+from bertie.datasets.corpus.excerpts import InputShape
+from bertie.datasets.corpus.masking import Masker
+from bertie.datasets.corpus.shards import Corpus
+from bertie.datasets.corpus.stream import ExampleSource
 from bertie.tasks.objective import IS_NEXT, WORDS
 
 LENGTH = 128

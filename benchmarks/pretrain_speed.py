@@ -24,8 +24,8 @@ from contest import (
 )
 
 from bertie.cli.process import keep_freed_memory
-from bertie.corpus.shards import Corpus
-from bertie.folders.config import EncoderConfig
+from bertie.datasets.corpus.shards import Corpus
+from bertie.model.config import EncoderConfig
 from bertie.settings import PretrainSettings
 from bertie.tasks.objective import IS_NEXT, WORDS, Objective
 from bertie.workflows.pretrain.plan import plan_pretraining

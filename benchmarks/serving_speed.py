@@ -27,7 +27,7 @@ import uvloop
 import bertie
 from bertie.cli.process import keep_freed_memory
 from bertie.datasets.reading import read_labelled
-from bertie.folders.folder import ModelFolder
+from bertie.model.folder import ModelFolder
 from bertie.settings import ReadSettings
 
 TURNS = 4

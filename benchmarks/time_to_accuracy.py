@@ -15,7 +15,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 from bertie.cli.process import keep_freed_memory
-from bertie.folders.hub import SHORT_NAMES
+from bertie.model.hub import SHORT_NAMES
 
 
 def read(path):

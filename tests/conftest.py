@@ -20,8 +20,8 @@ from task_data import ROWS
 
 import bertie
 from bertie.cli import main
-from bertie.corpus.shards import Corpus
-from bertie.folders.folder import ModelFolder
+from bertie.datasets.corpus.shards import Corpus
+from bertie.model.folder import ModelFolder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -81,7 +81,7 @@ def probe(embedder, tmp_path_factory):
 def _skip_plots(request, monkeypatch):
     """Drawing takes longer than most of these runs, so only the tests of reports do it."""
     if "report" not in request.module.__name__:
-        monkeypatch.setattr("bertie.reports.plots._Plot.url", lambda plot, *_, **__: "")
+        monkeypatch.setattr("bertie.workflows.reports.plots._Plot.url", lambda plot, *_, **__: "")
 
 
 @pytest.fixture

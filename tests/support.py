@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Example, TokenSequence
-from bertie.folders.config import EncoderConfig
+from bertie.model.config import EncoderConfig
 from bertie.nn import Encoder
 from bertie.nn.network import Network
 from bertie.outputs import Output

@@ -20,10 +20,9 @@ from bertie.errors import (
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
-    from bertie.folders.config import EncoderConfig
     from bertie.inference.model import Model
+    from bertie.model.config import EncoderConfig
     from bertie.serving.server import serve
-    from bertie.studies.study import study
     from bertie.workflows.check import check
     from bertie.workflows.convert import convert
     from bertie.workflows.distill.workflow import distill
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from bertie.workflows.pretrain.workflow import pretrain
     from bertie.workflows.review import review
     from bertie.workflows.score import score
+    from bertie.workflows.studies.study import study
 
 __all__ = [
     "BadRowsError",
@@ -71,13 +71,13 @@ __all__ = [
 
 # Imported on first use, so that `import bertie` and `--help` stay instant.
 _HOMES = {
-    "EncoderConfig": "folders.config",
+    "EncoderConfig": "model.config",
     "Model": "inference.model",
     "distill": "workflows.distill.workflow",
     "finetune": "workflows.finetune.workflow",
     "pretrain": "workflows.pretrain.workflow",
     "serve": "serving.server",
-    "study": "studies.study",
+    "study": "workflows.studies.study",
     "vocab": "workflows.prepare",
     **dict.fromkeys(("embed", "evaluate", "load", "predict", "search"), "workflows.predict"),
 }

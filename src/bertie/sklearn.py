@@ -11,10 +11,10 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 
 from bertie.batch import Array
 from bertie.errors import InputError
+from bertie.formats.tables.labels import label_key, spelt_as_in
+from bertie.formats.tables.records import cell_text
 from bertie.notes import quiet
 from bertie.settings import PathLike
-from bertie.tables.labels import label_key, spelt_as_in
-from bertie.tables.records import cell_text
 from bertie.workflows.finetune.workflow import finetune
 from bertie.workflows.predict import embed, load
 

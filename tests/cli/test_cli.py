@@ -6,7 +6,7 @@ import pytest
 from support import json_lines, topic_rows, write_csv
 
 from bertie.cli.commands import app
-from bertie.folders.folder import ModelFolder
+from bertie.model.folder import ModelFolder
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from support import json_lines, topic_rows, write_csv
 
 import bertie
 from bertie.datasets import reading
+from bertie.formats.tables import cells
 from bertie.inference import predictor
-from bertie.tables import cells
 
 AWKWARD = [
     {"id": "007", "text": 'my van é, "quoted"\nand a second line', "label": "x"},

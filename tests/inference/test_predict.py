@@ -13,8 +13,8 @@ from support import RuleRunner, close, topic_rows, write_csv
 
 import bertie
 from bertie.batch import pair_lengths
-from bertie.folders.hub import SHORT_NAMES
 from bertie.inference.batching import run_sequences
+from bertie.model.hub import SHORT_NAMES
 
 TEXTS = [row["text"] for row in topic_rows(12)]
 
@@ -154,7 +154,7 @@ def test_a_large_input_runs_side_by_side_on_the_weights_that_were_loaded(classif
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_weights_that_are_not_copied_give_the_same_answers(int8, classifier, monkeypatch):
-    monkeypatch.setattr("bertie.onnx.runner._MOST_ALWAYS_PACKED", 0)
+    monkeypatch.setattr("bertie.runtimes.onnx.runner._MOST_ALWAYS_PACKED", 0)
     assert close(
         bertie.predict(classifier.path, "my van", int8=int8),
         classifier.predict("my van", int8=int8),

@@ -9,8 +9,8 @@ from support import close, edit_json, topic_rows, write_csv
 
 import bertie
 from bertie.datasets.pair_files import read_pairs
+from bertie.formats.tables.labels import affirmative
 from bertie.settings import ReadSettings
-from bertie.tables.labels import affirmative
 
 FILLER = "the my was is today again please help we saw from to "
 TEXTS = ["my parcel", "the invoice is again", "crash today"]

@@ -90,7 +90,7 @@ def test_no_file_is_replaced_or_removed_while_it_is_mapped(
 
         return run
 
-    monkeypatch.setattr("bertie.folders.weights._CAN_REPLACE_MAPPED", False)
+    monkeypatch.setattr("bertie.model.weights._CAN_REPLACE_MAPPED", False)
     monkeypatch.setattr(Path, "replace", watched(Path.replace))
     monkeypatch.setattr(Path, "unlink", watched(Path.unlink))
     model = tmp_path / "model"

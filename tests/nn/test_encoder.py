@@ -8,10 +8,10 @@ from support import NO_DROPOUT, edit_json, small_network
 
 import bertie
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Batch, Example, offsets_of
-from bertie.folders.config import ACTIVATIONS, EncoderConfig
-from bertie.folders.folder import ModelFolder
-from bertie.folders.hub import SHORT_NAMES
-from bertie.folders.names import Names
+from bertie.model.config import ACTIVATIONS, EncoderConfig
+from bertie.model.folder import ModelFolder
+from bertie.model.hub import SHORT_NAMES
+from bertie.model.names import Names
 from bertie.nn import Encoder, pack
 from bertie.nn.kernels.attention import portable_attention
 from bertie.nn.kernels.dispatch import attention

@@ -10,12 +10,12 @@ from families import FAMILIES, write_small_model
 from packaging.version import Version
 
 from bertie.batch import FIRST_ROW, Batch
-from bertie.folders.folder import ModelFolder
-from bertie.folders.names import POOLER, Names
+from bertie.model.folder import ModelFolder
+from bertie.model.names import POOLER, Names
 from bertie.nn import pack
 from bertie.nn.network import Network
-from bertie.onnx.runner import OnnxRunner
 from bertie.outputs import Output
+from bertie.runtimes.onnx.runner import OnnxRunner
 
 PAIRS = [
     ("my invoice was refused, again!", "who saw the van"),

@@ -19,7 +19,7 @@ from torch.nn import functional
 
 import bertie
 from bertie.batch import offsets_of
-from bertie.folders.folder import ModelFolder
+from bertie.model.folder import ModelFolder
 from bertie.nn import compiled, pack, precision
 from bertie.nn.encoder import Layer
 from bertie.nn.kernels import dispatch as attention

@@ -13,9 +13,9 @@ from task_data import ROWS
 
 import bertie
 from bertie.batch import FIRST_ROW, Batch
-from bertie.folders.config import EncoderConfig
-from bertie.folders.folder import ModelFolder
-from bertie.folders.names import Names
+from bertie.model.config import EncoderConfig
+from bertie.model.folder import ModelFolder
+from bertie.model.names import Names
 from bertie.nn import Encoder, pack
 from bertie.nn.network import Network
 from bertie.tasks.objective import Objective

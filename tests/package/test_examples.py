@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import VOCABULARY
 
-from bertie.corpus.excerpts import InputShape
-from bertie.corpus.masking import Masker
-from bertie.corpus.stream import ExampleSource, Phase, PhasedStream
+from bertie.datasets.corpus.excerpts import InputShape
+from bertie.datasets.corpus.masking import Masker
+from bertie.datasets.corpus.stream import ExampleSource, Phase, PhasedStream
 
 
 def source(corpus, seed=0, room=29, copies=None):

@@ -11,7 +11,7 @@ import pytest
 from starlette.testclient import TestClient
 
 import bertie
-from bertie.folders import hub
+from bertie.model import hub
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text(encoding="utf-8")

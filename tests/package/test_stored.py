@@ -21,7 +21,7 @@ from stored.write import (
 from support import close
 
 import bertie
-from bertie.folders.folder import load_tokenizer
+from bertie.model.folder import load_tokenizer
 
 VERSIONS = sorted(path.parent for path in Path(__file__).parents[1].glob("stored/*/expected.json"))
 

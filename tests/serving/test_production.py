@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support import edit_json, topic_rows
 
 import bertie
-from bertie.folders.folder import ModelFolder
+from bertie.model.folder import ModelFolder
 from bertie.serving.service import Service
 from bertie.serving.watcher import Watcher
 from bertie.settings import ServeSettings

@@ -16,8 +16,8 @@ from support import as_sentence_model, close, edit_json, topic_rows
 from task_data import ROWS
 
 import bertie
-from bertie.folders.folder import ModelFolder
 from bertie.inference.predictor import Predictor
+from bertie.model.folder import ModelFolder
 from bertie.serving.app import create_app
 from bertie.serving.server import impatient_protocol
 from bertie.serving.service import Service

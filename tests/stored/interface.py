@@ -15,7 +15,7 @@ import bertie.nn
 import bertie.sklearn
 from bertie import settings
 from bertie.cli.commands import app
-from bertie.folders.folder import ModelFolder
+from bertie.model.folder import ModelFolder
 from bertie.serving.app import create_app
 from bertie.serving.service import Service
 

@@ -13,8 +13,8 @@ from task_data import ROWS
 import bertie
 from bertie.batch import Batch
 from bertie.datasets.reading import read_labelled
-from bertie.folders.folder import ModelFolder
 from bertie.inference.model_tasks import trained_task
+from bertie.model.folder import ModelFolder
 from bertie.nn.network import Network
 from bertie.settings import ReadSettings
 from bertie.tasks import TASKS

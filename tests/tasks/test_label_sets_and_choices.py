@@ -6,9 +6,9 @@ from support import json_lines
 
 import bertie
 from bertie.datasets.reading import read_labelled
+from bertie.formats.tables.records import Record
 from bertie.inference.predictor import decode_all
 from bertie.settings import ReadSettings
-from bertie.tables.records import Record
 from bertie.tasks.base import Encoded
 from bertie.tasks.choice import Choice
 from bertie.tasks.multilabel import Multilabel

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bertie
-from bertie.sequences.windows import fit_to_length, read_each_once
 from bertie.tasks.classify import Classify
+from bertie.tasks.sequences.windows import fit_to_length, read_each_once
 
 CLAIMS = ["the van " * 300 + f"claim {verdict}" for verdict in ("approved", "refused")]
 

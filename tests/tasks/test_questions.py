@@ -10,9 +10,9 @@ from task_data import qa_rows
 import bertie
 from bertie.datasets.reading import read_labelled
 from bertie.formats.squad import Answer
+from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Predictor, decode_all
 from bertie.settings import ReadSettings
-from bertie.tables.records import Record
 from bertie.tasks.qa import QuestionAnswering
 
 

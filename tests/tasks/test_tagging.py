@@ -15,15 +15,15 @@ from task_data import tag_rows
 
 import bertie
 from bertie.datasets.reading import read_labelled
-from bertie.folders.folder import ModelFolder
+from bertie.formats.tables.records import Record
+from bertie.formats.tables.tagged import words_record
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import Predictor
+from bertie.model.folder import ModelFolder
 from bertie.nn.network import Network
 from bertie.nn.runner import TorchRunner
-from bertie.sequences.words import split_words
 from bertie.settings import ReadSettings
-from bertie.tables.records import Record
-from bertie.tables.tagged import words_record
+from bertie.tasks.sequences.words import split_words
 from bertie.tasks.tag import Tag
 
 LABELS = ("O", "B-ORG", "I-ORG", "B-LOC", "I-LOC")

@@ -8,14 +8,14 @@ from sentence_transformers.sentence_transformer import losses
 from support import topic_rows
 
 from bertie.datasets.pairs import ScoredPairs, of_classes, of_triplets
-from bertie.folders.folder import ModelFolder
-from bertie.folders.names import Names
+from bertie.formats.tables.records import Record
+from bertie.group import ALONE
 from bertie.inference.model_tasks import embedding_task
+from bertie.model.folder import ModelFolder
+from bertie.model.names import Names
 from bertie.nn.device import seeded
 from bertie.settings import EmbedSettings, FinetuneSettings
-from bertie.tables.records import Record
 from bertie.training.contrastive import compared_loss
-from bertie.training.group import ALONE
 from bertie.training.loop import Step, accumulate
 from bertie.workflows.finetune.embedder.examples import training_examples
 from bertie.workflows.finetune.embedder.fitting import EmbeddingNetwork, vector_output

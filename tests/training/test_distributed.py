@@ -10,7 +10,7 @@ import pytest
 from support import topic_rows
 
 import bertie
-from bertie.folders.folder import ModelFolder
+from bertie.model.folder import ModelFolder
 
 NEW = {"model": None, "size": "tiny", "sampled_words": 30, "batch_size": 5, "max_length": 32}
 WORKER = """

@@ -10,9 +10,9 @@ from support import topic_rows, write_csv
 from task_data import ROWS
 
 import bertie
-from bertie.scoring import calibration
-from bertie.scoring.calibration import softmax
 from bertie.tasks.classify import Classify
+from bertie.tasks.scoring import calibration
+from bertie.tasks.scoring.calibration import softmax
 from bertie.workflows.finetune.assessment import assess
 
 

@@ -13,7 +13,7 @@ from support import close, topic_rows, write_csv
 from task_data import ROWS
 
 import bertie
-from bertie.folders.folder import ModelFolder
+from bertie.model.folder import ModelFolder
 from bertie.tasks import TASKS
 from bertie.training.state import Checkpoints
 from bertie.workflows.distill import workflow

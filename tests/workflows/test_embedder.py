@@ -17,7 +17,7 @@ from task_data import WORDS
 
 import bertie
 from bertie.inference import nearest
-from bertie.scoring.retrieval import query_scores
+from bertie.tasks.scoring.retrieval import query_scores
 
 QUICKLY = {"lr": 5e-3, "max_steps": 60, "dropout": 0}
 TEXTS = [row["text"] for row in topic_rows(30)]

@@ -13,10 +13,10 @@ from support import as_sentence_model, close, edit_json, topic_rows, write_csv
 from task_data import ROWS
 
 import bertie
-from bertie.corpus.masking import Masker
-from bertie.folders.folder import ModelFolder
-from bertie.sequences.words import split_words
-from bertie.tables.records import Record
+from bertie.datasets.corpus.masking import Masker
+from bertie.formats.tables.records import Record
+from bertie.model.folder import ModelFolder
+from bertie.tasks.sequences.words import split_words
 
 TEXTS = ["my invoice was refused again", "the van is from oslo today, please help " * 4]
 KINDS = ["roberta", "xlm-roberta"]  # byte-level BPE, and Unigram

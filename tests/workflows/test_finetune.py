@@ -13,7 +13,7 @@ from support import json_lines, topic_rows
 
 import bertie
 from bertie.datasets.splitting import hold_out
-from bertie.tables.records import Record
+from bertie.formats.tables.records import Record
 from bertie.tasks.classify import Classify
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

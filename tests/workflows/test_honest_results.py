@@ -15,11 +15,11 @@ from support import TOPICS, close, topic_rows
 from task_data import multilabel_rows
 
 import bertie
-from bertie.reports.tables import lookalikes
-from bertie.scoring.noise import chances_of_slips
 from bertie.sklearn import Classifier, Embedder
+from bertie.tasks.scoring.noise import chances_of_slips
 from bertie.workflows.finetune.calibration import Lead
 from bertie.workflows.finetune.embedder import workflow as embedding
+from bertie.workflows.reports.tables import lookalikes
 
 FILLER = "the my was is today again please help we saw from to "
 
@@ -179,7 +179,7 @@ def test_only_a_difference_beyond_noise_decides_on_an_embedder(
 
 
 def test_one_row_decides_nothing():
-    from bertie.scoring.metrics import standard_errors
+    from bertie.tasks.scoring.metrics import standard_errors
 
     for rows in (20, 240, 1001):
         assert not Lead(standard_errors(np.eye(rows)[0]), 0).is_real

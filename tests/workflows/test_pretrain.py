@@ -7,8 +7,8 @@ from support import json_lines, prose_documents, topic_rows, write_corpus_file
 from torch.nn.utils.rnn import pad_sequence
 
 import bertie
-from bertie.folders.folder import ModelFolder
 from bertie.inference.corpus_scoring import FixedExamples
+from bertie.model.folder import ModelFolder
 from bertie.nn.network import Network
 from bertie.nn.runner import TorchRunner
 from bertie.tasks.objective import Objective

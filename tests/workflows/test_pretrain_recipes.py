@@ -6,7 +6,7 @@ import pytest
 from support import topic_rows
 
 import bertie
-from bertie.folders.folder import ModelFolder
+from bertie.model.folder import ModelFolder
 from bertie.settings import PretrainSettings
 from bertie.settings.pretraining import Recipe
 from bertie.training.loop import Stepper

@@ -4,8 +4,9 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from bertie.group import is_main_process
 from bertie.progress import duration
-from bertie.scoring.wording import (
+from bertie.tasks.scoring.wording import (
     PER_LABEL,
     candidate_table,
     label_scores,
@@ -13,7 +14,6 @@ from bertie.scoring.wording import (
     student_table,
     title,
 )
-from bertie.training.group import is_main_process
 
 _MOST_CLASSES = 15
 

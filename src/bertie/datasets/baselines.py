@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from bertie.batch import spread
-from bertie.scoring.metrics import Metrics
-from bertie.tables.records import Record
+from bertie.formats.tables.records import Record
 from bertie.tasks.base import Prediction, TrainableTask
 from bertie.tasks.classify import Classify
+from bertie.tasks.scoring.metrics import Metrics
 
 _MOST_ROWS = 100_000
 _MOST_FEATURES, _MOST_WEIGHTS = 200_000, 20_000_000

@@ -8,10 +8,10 @@ from itertools import compress
 from typing import NamedTuple
 
 from bertie.errors import InputError, Problem, counted
-from bertie.folders.tokenizer import Tokenizer
+from bertie.formats.tables.labels import label_key
+from bertie.formats.tables.records import Dataset, Record, Span
+from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note, warn
-from bertie.tables.labels import label_key
-from bertie.tables.records import Dataset, Record, Span
 
 POOR_UNKNOWN_RATE = 0.02
 _POOR_PIECES_A_WORD = 1.7  # English takes about 1.2 with an English vocabulary

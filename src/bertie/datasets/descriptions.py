@@ -6,8 +6,8 @@ from typing import Any
 
 from bertie.errors import BadRowsError, InputError, listed
 from bertie.formats.sources import Source, read_table
+from bertie.formats.tables.records import Record, Row, Table, required_text
 from bertie.settings import ReadSettings
-from bertie.tables.records import Record, Row, Table, required_text
 
 _LABEL_COLUMNS = ("label", "name", "class", "category", "intent")
 _TEXT_COLUMNS = ("description", "definition", "text")

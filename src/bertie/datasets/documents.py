@@ -21,10 +21,10 @@ from bertie.errors import (
 from bertie.formats.decoding import InputFile, NotTextError
 from bertie.formats.pages import ASSET_SUFFIXES, PAGE_SUFFIXES, visible_text
 from bertie.formats.sources import Source, open_table
+from bertie.formats.tables.columns import ID_NAMES
+from bertie.formats.tables.records import cell_text, column_key, is_empty
 from bertie.notes import held_back, note, warn
 from bertie.settings import ReadSettings
-from bertie.tables.columns import ID_NAMES
-from bertie.tables.records import cell_text, column_key, is_empty
 from bertie.tasks.embed import Embed
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")

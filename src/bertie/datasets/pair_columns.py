@@ -4,18 +4,18 @@ import re
 from typing import NamedTuple
 
 from bertie.errors import InputError
-from bertie.notes import note
-from bertie.settings import ReadSettings
-from bertie.tables.columns import (
+from bertie.formats.tables.columns import (
     LABEL_NAMES,
     PAIR_NAMES,
     as_list,
     choose_columns,
     is_prose,
 )
-from bertie.tables.labels import polarity
-from bertie.tables.numbers import looks_numeric
-from bertie.tables.records import Table, column_key
+from bertie.formats.tables.labels import polarity
+from bertie.formats.tables.numbers import looks_numeric
+from bertie.formats.tables.records import Table, column_key
+from bertie.notes import note
+from bertie.settings import ReadSettings
 
 _QUERY = re.compile("anchors?|query|queries|questions?")
 _TEXTS = "(passage|document|doc|text|context|ctx|answer|response|example)?s?"

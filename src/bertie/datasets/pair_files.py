@@ -25,11 +25,9 @@ from bertie.datasets.passages import PassageLimit
 from bertie.errors import InputError, counted
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, read_table
-from bertie.notes import note, quiet, warn
-from bertie.settings import ReadSettings
-from bertie.tables.columns import LABEL_NAMES
-from bertie.tables.labels import polarity
-from bertie.tables.records import (
+from bertie.formats.tables.columns import LABEL_NAMES
+from bertie.formats.tables.labels import polarity
+from bertie.formats.tables.records import (
     BadRowError,
     Record,
     Table,
@@ -39,6 +37,8 @@ from bertie.tables.records import (
     is_empty,
     required_text,
 )
+from bertie.notes import note, quiet, warn
+from bertie.settings import ReadSettings
 from bertie.tasks.classify import Classify
 from bertie.tasks.regress import Regress
 

@@ -14,8 +14,8 @@ from bertie.datasets.documents import Document
 from bertie.datasets.passages import split_sentences
 from bertie.datasets.splitting import hold_out
 from bertie.errors import InputError
+from bertie.formats.tables.records import Record
 from bertie.notes import note
-from bertie.tables.records import Record
 
 _FEWEST_WORDS = 4  # in a made-up query
 

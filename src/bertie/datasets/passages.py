@@ -5,7 +5,7 @@ import textwrap
 from typing import NamedTuple
 
 from bertie.batch import within_budget
-from bertie.folders.tokenizer import Tokenizer
+from bertie.model.tokenizer import Tokenizer
 
 _MOST_CHARACTERS = 1000  # even for a model that reads more, since a hit should be one thought
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n\s*\n")

@@ -12,13 +12,13 @@ from bertie.batch import spread
 from bertie.datasets.checks import label_names
 from bertie.datasets.pair_columns import matching_sides
 from bertie.errors import InputError
+from bertie.formats.tables.columns import LABEL_NAMES, as_list
+from bertie.formats.tables.numbers import looks_numeric
+from bertie.formats.tables.records import Dataset, Record, Table, column_key
+from bertie.formats.tables.tags import OUTSIDE, are_entity_tags
 from bertie.notes import warn
-from bertie.sequences.words import splits_a_word
 from bertie.settings import ReadSettings
-from bertie.tables.columns import LABEL_NAMES, as_list
-from bertie.tables.numbers import looks_numeric
-from bertie.tables.records import Dataset, Record, Table, column_key
-from bertie.tables.tags import OUTSIDE, are_entity_tags
+from bertie.tasks.sequences.words import splits_a_word
 
 MOST_LABELS = 8192
 _SAMPLE_ROWS = 2000

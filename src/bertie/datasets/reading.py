@@ -8,11 +8,11 @@ from bertie.datasets.checks import drop_total
 from bertie.datasets.plausibility import check_plausible, refuse_embedding_pairs
 from bertie.errors import InputError, Problem, counted, listed, suggestion
 from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
+from bertie.formats.tables.columns import as_list, choose_columns, is_prose
+from bertie.formats.tables.labels import kind_of_labels
+from bertie.formats.tables.records import Dataset, Record, Table
 from bertie.notes import note
 from bertie.settings import ReadSettings
-from bertie.tables.columns import as_list, choose_columns, is_prose
-from bertie.tables.labels import kind_of_labels
-from bertie.tables.records import Dataset, Record, Table
 from bertie.tasks import TASKS
 from bertie.tasks.base import Task, TrainableTask
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bertie.batch import Array
-from bertie.tables.records import Record
+from bertie.formats.tables.records import Record
 
 # Documents are held out whole when there are enough of them for a fair sample.
 _FEWEST_DOCUMENTS = 20

@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import groupby, pairwise
 
 from bertie.errors import Problem, counted
-from bertie.tables.columns import KNOWN_NAMES
-from bertie.tables.records import Row, Table, column_key
-from bertie.tables.tags import OUTSIDE, are_entity_tags, is_entity_tag
+from bertie.formats.tables.columns import KNOWN_NAMES
+from bertie.formats.tables.records import Row, Table, column_key
+from bertie.formats.tables.tags import OUTSIDE, are_entity_tags, is_entity_tag
 
 CONLL = "CoNLL columns"
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")

@@ -18,8 +18,8 @@ from xopen import xopen
 
 from bertie.batch import within_budget
 from bertie.errors import InputError
+from bertie.formats.tables.limits import LONGEST_RECORD, too_long
 from bertie.notes import note
-from bertie.tables.limits import LONGEST_RECORD, too_long
 
 _KINDS = {
     b"PK\x03\x04": "workbook",

@@ -8,12 +8,18 @@ from dataclasses import replace
 from itertools import islice
 
 from bertie.formats.decoding import InputFile
+from bertie.formats.tables.cells import (
+    SAMPLE_ROWS,
+    has_names,
+    is_filled,
+    table_of_cells,
+    usual_width,
+)
+from bertie.formats.tables.columns import REVIEW_COLUMNS
+from bertie.formats.tables.limits import LONGEST_RECORD, too_long
+from bertie.formats.tables.records import OpenTable, Row, column_key
 from bertie.notes import warn
 from bertie.settings import ReadSettings
-from bertie.tables.cells import SAMPLE_ROWS, has_names, is_filled, table_of_cells, usual_width
-from bertie.tables.columns import REVIEW_COLUMNS
-from bertie.tables.limits import LONGEST_RECORD, too_long
-from bertie.tables.records import OpenTable, Row, column_key
 
 # The comma is last because on a tie it is the likeliest to belong to the text.
 _DELIMITERS = "\t;|,"

@@ -11,10 +11,10 @@ from bertie.batch import spread
 from bertie.errors import InputError, NoLabelsError, counted
 from bertie.formats.json_fields import ENTITY_NAMES, Field, fields_of, values_at
 from bertie.formats.json_rows import Numbered, is_too_deep, table_of_objects
+from bertie.formats.tables.columns import ID_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES, as_list
+from bertie.formats.tables.records import OpenTable, column_key
 from bertie.notes import note
 from bertie.settings import ReadSettings
-from bertie.tables.columns import ID_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES, as_list
-from bertie.tables.records import OpenTable, column_key
 
 Read = Callable[[], Numbered]
 

@@ -9,7 +9,7 @@ from bertie.errors import InputError, Problem, counted
 from bertie.files import whole_file
 from bertie.formats.decoding import InputFile
 from bertie.formats.delimited import split_literally
-from bertie.tables.records import Row, Table, column_key
+from bertie.formats.tables.records import Row, Table, column_key
 
 
 @dataclass(frozen=True)

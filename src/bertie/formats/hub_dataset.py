@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from bertie.errors import InputError
+from bertie.formats.tables.records import OpenTable, Row
 from bertie.notes import note
-from bertie.tables.records import OpenTable, Row
 
 HUB_PREFIX = "hf:"
 

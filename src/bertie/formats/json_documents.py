@@ -7,9 +7,9 @@ from typing import Any
 from bertie.batch import spread
 from bertie.errors import InputError, listed, suggestion
 from bertie.formats.json_fields import fields_of, is_one_value
+from bertie.formats.tables.columns import ID_NAMES, KNOWN_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES
+from bertie.formats.tables.records import column_key
 from bertie.notes import note
-from bertie.tables.columns import ID_NAMES, KNOWN_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES
-from bertie.tables.records import column_key
 
 _SPLITS = {
     "train": "train(ing)?",

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from bertie.tables.columns import TEXT_NAMES
-from bertie.tables.records import column_key
+from bertie.formats.tables.columns import TEXT_NAMES
+from bertie.formats.tables.records import column_key
 
 ENTITY_NAMES = ("entities", "spans", "ents", "ner")
 # What these hold is a part of one row, and a task reads it whole.

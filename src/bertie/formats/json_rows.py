@@ -7,8 +7,8 @@ from typing import Any
 
 from bertie.errors import InputError, Problem
 from bertie.formats.decoding import InputFile
-from bertie.tables.limits import DEEPEST_NESTING, check_width
-from bertie.tables.records import OpenTable, Row
+from bertie.formats.tables.limits import DEEPEST_NESTING, check_width
+from bertie.formats.tables.records import OpenTable, Row
 
 Numbered = Iterable[tuple[int, Any]]
 _TOO_DEEP = f"is nested more than {DEEPEST_NESTING} deep"

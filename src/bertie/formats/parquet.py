@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from bertie.formats.decoding import InputFile
-from bertie.tables.records import OpenTable, Row
+from bertie.formats.tables.records import OpenTable, Row
 
 _PARQUET_BATCH = 512
 

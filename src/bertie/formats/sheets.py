@@ -15,12 +15,12 @@ import numpy as np
 from bertie.batch import within_budget
 from bertie.errors import InputError, counted
 from bertie.files import whole_file
-from bertie.folders.tokenizer import encodable
 from bertie.formats.sources import JSON_SUFFIXES
+from bertie.formats.tables.limits import MOST_COLUMNS
+from bertie.formats.tables.numbers import looks_numeric
 from bertie.formats.writing import to_json, write_objects
+from bertie.model.tokenizer import encodable
 from bertie.notes import note
-from bertie.tables.limits import MOST_COLUMNS
-from bertie.tables.numbers import looks_numeric
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _SHEET_ROWS, _SHEET_CELL, _SHEET_DIGITS = 1_048_576, 32_767, 15

@@ -26,6 +26,14 @@ from bertie.formats.json_rows import (
     table_of_objects,
 )
 from bertie.formats.parquet import open_parquet
+from bertie.formats.tables.columns import (
+    KNOWN_NAMES,
+    as_list,
+    with_labels_gathered,
+    without_review_columns,
+)
+from bertie.formats.tables.records import OpenTable, Row, Table, column_key
+from bertie.formats.tables.word_lists import as_word_lists
 from bertie.formats.tools import rasa
 from bertie.formats.tools.brat import read_brat
 from bertie.formats.tools.class_folders import read_class_folders
@@ -41,9 +49,6 @@ from bertie.formats.tools.webanno import looks_like_webanno, read_webanno
 from bertie.formats.workbook import open_workbook
 from bertie.notes import note, quiet
 from bertie.settings import ReadSettings
-from bertie.tables.columns import KNOWN_NAMES, as_list, with_labels_gathered, without_review_columns
-from bertie.tables.records import OpenTable, Row, Table, column_key
-from bertie.tables.word_lists import as_word_lists
 
 # A path, `hf:NAME`, a list of dicts, or a data frame.
 Source = Any

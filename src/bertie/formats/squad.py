@@ -4,10 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bertie.errors import InputError, counted, listed
-from bertie.notes import note, warn
-from bertie.settings import ReadSettings
-from bertie.tables.columns import as_list
-from bertie.tables.records import (
+from bertie.formats.tables.columns import as_list
+from bertie.formats.tables.records import (
     BadRowError,
     Dataset,
     Record,
@@ -17,6 +15,8 @@ from bertie.tables.records import (
     is_empty,
     required_text,
 )
+from bertie.notes import note, warn
+from bertie.settings import ReadSettings
 
 _ROLES = {
     "text": ("question", "query", "text"),

@@ -10,10 +10,10 @@ from itertools import islice
 
 from bertie.errors import InputError, listed, suggestion
 from bertie.formats.decoding import InputFile
+from bertie.formats.tables.cells import has_names, is_filled, table_of_cells
+from bertie.formats.tables.records import OpenTable, Row, column_key
 from bertie.notes import note
 from bertie.settings import Column, ReadSettings
-from bertie.tables.cells import has_names, is_filled, table_of_cells
-from bertie.tables.records import OpenTable, Row, column_key
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)(\d+)"[^>]*(?<!/)><(?!/)')
 _MOST_EMPTY_CELLS = 2_000_000

@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import Array, Example
-from bertie.corpus.excerpts import InputShape
-from bertie.corpus.masking import Masker, NextTokens
-from bertie.corpus.reading import RawCorpus, as_sources
-from bertie.corpus.shards import Corpus, is_prepared
-from bertie.corpus.stream import ExampleSource
-from bertie.corpus.writing import tokenise
+from bertie.datasets.corpus.excerpts import InputShape
+from bertie.datasets.corpus.masking import Masker, NextTokens
+from bertie.datasets.corpus.reading import RawCorpus, as_sources
+from bertie.datasets.corpus.shards import Corpus, is_prepared
+from bertie.datasets.corpus.stream import ExampleSource
+from bertie.datasets.corpus.writing import tokenise
 from bertie.errors import InputError
-from bertie.folders.folder import ModelFolder
-from bertie.folders.tokenizer import Tokenizer
+from bertie.group import ALONE, Group
 from bertie.inference.batching import Runner, run_sequences
+from bertie.model.folder import ModelFolder
+from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Output
-from bertie.scoring.metrics import Metrics
 from bertie.settings import PAIRED_FORMATS, CorpusEvaluateSettings
 from bertie.tasks.base import Arrays
 from bertie.tasks.objective import Objective
-from bertie.training.group import ALONE, Group
+from bertie.tasks.scoring.metrics import Metrics
 
 SCORING_LENGTH = 128
 SCORING_EXAMPLES = 500

@@ -8,8 +8,8 @@ from typing import Any
 from bertie.datasets.reading import Unlabelled
 from bertie.errors import InputError
 from bertie.formats.sources import Source
+from bertie.formats.tables.records import OpenTable, Record, is_empty
 from bertie.settings import ReadSettings
-from bertie.tables.records import OpenTable, Record, is_empty
 from bertie.tasks.base import Task
 
 

@@ -11,8 +11,6 @@ from bertie.datasets.documents import read_documents
 from bertie.datasets.pair_files import is_beir, read_pairs
 from bertie.datasets.reading import read_for, read_texts
 from bertie.errors import InputError
-from bertie.folders.folder import ModelFolder, read_run
-from bertie.folders.names import POOLER
 from bertie.formats.sheets import TABLE_SUFFIXES
 from bertie.formats.sources import JSON_SUFFIXES, Source
 from bertie.formats.writing import check_destination, require_replaceable
@@ -33,9 +31,9 @@ from bertie.inference.retrieval import Embedder, Reranker, bm25_scores, passage_
 from bertie.inference.runners import Runners
 from bertie.inference.search import holds_hits, search, write_hits
 from bertie.inference.stored_vectors import origin_of, write_origin
+from bertie.model.folder import ModelFolder, read_run
+from bertie.model.names import POOLER
 from bertie.notes import note, warn
-from bertie.scoring.metrics import Metrics
-from bertie.scoring.scope import scope_scores
 from bertie.settings import (
     CorpusEvaluateSettings,
     EmbeddingEvaluateSettings,
@@ -53,6 +51,8 @@ from bertie.tasks.embed import Embed
 from bertie.tasks.features import Features, split_at_separator
 from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pretrained import PRETRAINED_TASKS
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.scope import scope_scores
 
 if TYPE_CHECKING:
     from bertie.nn import Encoder

@@ -5,13 +5,13 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from bertie.errors import InputError, ModelError
-from bertie.folders.config import EncoderConfig
-from bertie.folders.folder import ModelFolder
-from bertie.folders.hub import SCOPE_FILE
-from bertie.folders.prompts import known_prompts
+from bertie.formats.tables.records import Record
+from bertie.model.config import EncoderConfig
+from bertie.model.folder import ModelFolder
+from bertie.model.hub import SCOPE_FILE
+from bertie.model.prompts import known_prompts
 from bertie.notes import warn
 from bertie.settings import EmbedSettings, Settings, flag
-from bertie.tables.records import Record
 from bertie.tasks import TASKS
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed

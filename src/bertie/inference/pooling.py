@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from bertie.batch import Array
-from bertie.folders.folder import ModelFolder
-from bertie.folders.mean_layer import pooled_mean
+from bertie.group import ALONE, Group
 from bertie.inference.batching import run_sequences
 from bertie.inference.runners import Runners
+from bertie.model.folder import ModelFolder
+from bertie.model.mean_layer import pooled_mean
 from bertie.outputs import Output
 from bertie.progress import Bar
 from bertie.settings import InferenceSettings, RunSettings
 from bertie.tasks.base import Arrays, Encoded
 from bertie.tasks.embed import STATES
-from bertie.training.group import ALONE, Group
 
 
 class MeanVectors:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Self
 
 from bertie.errors import counted
-from bertie.folders.tokenizer import Tokenizer
+from bertie.formats.tables.records import Record
 from bertie.inference.batching import Runner, Streams, start_sequences
+from bertie.model.tokenizer import Tokenizer
 from bertie.notes import warn
 from bertie.progress import Bar
-from bertie.scoring.metrics import Metrics
-from bertie.sequences.sharing import SharedWindows
-from bertie.tables.records import Record
 from bertie.tasks.base import LOGITS, Arrays, Encoded, Prediction, Results, Task, TrainableTask
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.sequences.sharing import SharedWindows
 
 # Texts are encoded and sorted this many characters at a time, which bounds the memory used.
 _CHUNK_CHARACTERS = 200_000

@@ -11,23 +11,23 @@ from bertie.batch import Array, offsets_of, within_budget
 from bertie.datasets.pairs import Pairs, Query, Retrieval, ScoredPairs
 from bertie.datasets.passages import PassageLimit
 from bertie.errors import InputError, ModelError, listed, suggestion
-from bertie.folders.folder import ModelFolder
-from bertie.folders.tokenizer import Tokenizer
+from bertie.formats.tables.labels import affirmative, spelt_as_in
+from bertie.formats.tables.records import Record
+from bertie.group import ALONE, Group
 from bertie.inference.batching import Runner
 from bertie.inference.model_tasks import embedding_task, trained_task
 from bertie.inference.nearest import BLOCK_ROWS, Nearest
 from bertie.inference.predictor import Predictor, encode_all
 from bertie.inference.runners import Runners
-from bertie.scoring.metrics import Metrics
-from bertie.scoring.retrieval import DEPTH, METRIC, correlations, query_scores, ranking_scores
+from bertie.model.folder import ModelFolder
+from bertie.model.tokenizer import Tokenizer
 from bertie.settings import EmbedSettings, InferenceSettings, PathLike, Settings
-from bertie.tables.labels import affirmative, spelt_as_in
-from bertie.tables.records import Record
 from bertie.tasks.base import Prediction
 from bertie.tasks.classify import Classify
 from bertie.tasks.embed import Embed, unit_length
 from bertie.tasks.regress import Regress
-from bertie.training.group import ALONE, Group
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.retrieval import DEPTH, METRIC, correlations, query_scores, ranking_scores
 
 _WORD = r"[\u3040-\u9fff]|\b\w\w+\b"  # in Chinese and Japanese, each character
 

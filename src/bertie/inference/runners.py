@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from bertie.errors import InputError, ModelError
-from bertie.folders.folder import ModelFolder
-from bertie.folders.names import Tensors
 from bertie.inference.batching import Runner
 from bertie.inference.model_tasks import no_head
 from bertie.inference.predictor import Predictor
+from bertie.model.folder import ModelFolder
+from bertie.model.names import Tensors
 from bertie.outputs import Output
 from bertie.settings import InferenceSettings
 from bertie.tasks.base import Task
@@ -78,7 +78,7 @@ class Runners:
         if not all(self.has_head(output.name) for output in outputs if output.size):
             raise no_head(folder)
         if _takes_onnx(outputs, options):
-            from bertie.onnx.runner import OnnxRunner
+            from bertie.runtimes.onnx.runner import OnnxRunner
 
             weights, engine = self._weights(), (options.int8, options.threads, options.prepack)
             return OnnxRunner(folder, weights, outputs, *engine, self._is_intact)
@@ -95,7 +95,7 @@ class Runners:
         return TorchRunner(network.to(device).eval())
 
     def _exported(self, outputs: Outputs, options: InferenceSettings) -> Runner:
-        from bertie.onnx.runner import ExportedRunner
+        from bertie.runtimes.onnx.runner import ExportedRunner
 
         folder, stored = self._folder, self._folder.exported or {}
         remedy = "Use the model that it was made from."
@@ -114,7 +114,7 @@ def _takes_onnx(outputs: Outputs, options: InferenceSettings) -> bool:
     insists = options.runtime == "onnx" or options.int8
     if not insists and (options.runtime == "torch" or not _is_cpu(options.device)):
         return False
-    from bertie.onnx.network import covers
+    from bertie.runtimes.onnx.network import covers
 
     if insists and not covers(outputs):
         raise InputError("A BiLSTM head runs only on torch. Leave out --runtime and --int8.")

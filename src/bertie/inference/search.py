@@ -13,7 +13,6 @@ import numpy as np
 from bertie.batch import Array
 from bertie.datasets.documents import Document, read_documents
 from bertie.errors import InputError, counted
-from bertie.folders.folder import ModelFolder
 from bertie.formats.sheets import write_rows
 from bertie.formats.sources import JSON_SUFFIXES, Source, columns_of
 from bertie.formats.writing import to_json, write_objects
@@ -22,6 +21,7 @@ from bertie.inference.nearest import Nearest
 from bertie.inference.retrieval import Embedder, Reranker, joined, passage_limit
 from bertie.inference.runners import Runners
 from bertie.inference.stored_vectors import Block, StoredVectors, open_vectors, origin_of
+from bertie.model.folder import ModelFolder
 from bertie.notes import note, warn
 from bertie.settings import ReadSettings, SearchSettings, flag
 from bertie.tasks.embed import Embed

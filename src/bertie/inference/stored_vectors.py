@@ -15,11 +15,11 @@ from bertie.batch import Array
 from bertie.datasets.documents import id_column, id_text
 from bertie.errors import InputError
 from bertie.files import read_json_object, write_json
-from bertie.folders.folder import ModelFolder
 from bertie.formats.sources import JSON_SUFFIXES, open_table
+from bertie.formats.tables.records import OpenTable, is_empty
 from bertie.inference.nearest import BLOCK_ROWS
+from bertie.model.folder import ModelFolder
 from bertie.settings import ReadSettings
-from bertie.tables.records import OpenTable, is_empty
 from bertie.tasks.embed import Embed
 
 FORMAT_VERSION = 1

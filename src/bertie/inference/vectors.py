@@ -14,11 +14,11 @@ from bertie.errors import counted
 from bertie.formats import writing
 from bertie.formats.sheets import Survey, distinct_names, finite, write_rows
 from bertie.formats.sources import JSON_SUFFIXES, columns_of
+from bertie.formats.tables.records import Record
 from bertie.inference.inputs import Listed
 from bertie.inference.predictor import Predictor
 from bertie.inference.stored_vectors import COLUMN, origin_path
 from bertie.notes import note
-from bertie.tables.records import Record
 from bertie.tasks.base import Prediction
 
 EMBEDDING_SUFFIXES = (*JSON_SUFFIXES, ".npy", ".parquet")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from bertie.errors import InputError
-from bertie.folders.config import EncoderConfig
+from bertie.model.config import EncoderConfig
 from bertie.notes import note
 
 # What training keeps for each token of each layer, in bytes per unit of hidden size.

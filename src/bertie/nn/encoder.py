@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bertie.batch import Array
 from bertie.errors import InputError
-from bertie.folders.config import EncoderConfig, relative_buckets
+from bertie.model.config import EncoderConfig, relative_buckets
 from bertie.nn import parts
 from bertie.nn.kernels.dispatch import attend, grid_for
 from bertie.nn.kernels.dropout import add_dropped, dropout

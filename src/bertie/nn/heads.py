@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.utils import rnn
 
 from bertie.batch import Array, Batch, Rivals
-from bertie.folders.config import EncoderConfig
+from bertie.model.config import EncoderConfig
 from bertie.nn.encoder import Encoder, take_rows
 from bertie.nn.kernels.dropout import dropout
 from bertie.nn.kernels.linear import Dense, linear

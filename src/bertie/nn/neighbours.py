@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from bertie.folders.config import POSITION_DIMENSIONS
+from bertie.model.config import POSITION_DIMENSIONS
 from bertie.nn.encoder import Encoder
 
 _AMPLITUDE = 0.06  # weaker waves are drowned by the first steps, and stronger ones drown the words

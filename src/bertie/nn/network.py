@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from bertie.batch import Array, Batch
-from bertie.folders.config import EncoderConfig
-from bertie.folders.names import POOLER, Tensors
-from bertie.folders.weights import check_tensors
+from bertie.model.config import EncoderConfig
+from bertie.model.names import POOLER, Tensors
+from bertie.model.weights import check_tensors
 from bertie.nn.encoder import Encoder, take_rows
 from bertie.nn.frozen import FrozenStates
 from bertie.nn.heads import Head

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bertie.folders.config import ACTIVATIONS, EncoderConfig
+from bertie.model.config import ACTIVATIONS, EncoderConfig
 from bertie.nn.kernels.linear import Dense, linear
 
 Activation = Callable[[Tensor], Tensor]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from bertie.errors import InputError, TrainingError
-from bertie.folders.config import EncoderConfig
+from bertie.model.config import EncoderConfig
 from bertie.nn.encoder import Encoder
 from bertie.nn.kernels.selfcheck import fault, passes, require_close, with_gradients
 from bertie.nn.packed import pack

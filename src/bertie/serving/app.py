@@ -17,9 +17,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+from bertie.formats.tables.records import Record
 from bertie.inference.bulk import FLAGS
 from bertie.inference.predictor import Predictor, decode_all
-from bertie.scoring.calibration import sigmoid
 from bertie.serving import hub_client, shapes
 from bertie.serving.batcher import Batcher, Computed, Job
 from bertie.serving.gate import SERVICE, Gate
@@ -27,10 +27,10 @@ from bertie.serving.metrics import Metrics
 from bertie.serving.refusals import RefusalError, json_response
 from bertie.serving.service import EMBED, Service, as_batch
 from bertie.serving.watcher import Watcher
-from bertie.tables.records import Record
 from bertie.tasks.base import Prediction
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import ANY_MASK
+from bertie.tasks.scoring.calibration import sigmoid
 
 _QUICK_CHARACTERS = 5000  # more are encoded in a thread, so that other requests go on
 _PAGE_POLICY = (

@@ -7,16 +7,16 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from bertie.errors import listed
-from bertie.folders.folder import ModelFolder
+from bertie.formats.tables.tags import OUTSIDE
 from bertie.inference.predictor import Predictor
-from bertie.sequences.words import splits_a_word
+from bertie.model.folder import ModelFolder
 from bertie.serving import shapes
 from bertie.serving.refusals import RefusalError, refusing_faults
-from bertie.tables.tags import OUTSIDE
 from bertie.tasks.base import Arrays, Encoded, Prediction, Task
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import ANY_MASK, FillMask
 from bertie.tasks.qa import QuestionAnswering
+from bertie.tasks.sequences.words import splits_a_word
 from bertie.tasks.tag import Tag
 
 # The parameters that each task takes.

@@ -14,8 +14,8 @@ from typing import Any
 
 from bertie.cpu import core_count
 from bertie.errors import InputError
-from bertie.folders.folder import ModelFolder
 from bertie.inference.model import Model
+from bertie.model.folder import ModelFolder
 from bertie.notes import note, quiet
 from bertie.serving.workers import on_stop_signal, run_workers
 from bertie.settings import PathLike, ServeSettings

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from bertie.errors import InputError
-from bertie.folders.folder import ModelFolder
+from bertie.formats.tables.records import Record
 from bertie.inference.inputs import Inputs
 from bertie.inference.model_tasks import (
     apply_settings,
@@ -15,17 +15,17 @@ from bertie.inference.model_tasks import (
 )
 from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Runners
-from bertie.onnx.runner import OnnxRunner
-from bertie.sequences.occlusion import MOST_SPANS, MOST_WINDOWS
+from bertie.model.folder import ModelFolder
+from bertie.runtimes.onnx.runner import OnnxRunner
 from bertie.serving.batcher import count_tokens
 from bertie.serving.refusals import RefusalError, refusing_faults
 from bertie.settings import EmbedSettings, InferenceSettings, ReadSettings, ServeSettings
-from bertie.tables.records import Record
 from bertie.tasks.base import Encoded, Task
 from bertie.tasks.embed import Embed
 from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import MASK, PRETRAINED_TASKS, has_mask
+from bertie.tasks.sequences.occlusion import MOST_SPANS, MOST_WINDOWS
 
 EMBED = "embed"
 _INFER_ALL = ReadSettings()

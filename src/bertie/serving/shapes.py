@@ -8,12 +8,12 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from bertie.batch import Array
-from bertie.folders.tokenizer import Tokenizer
-from bertie.scoring.calibration import sigmoid, softmax
+from bertie.model.tokenizer import Tokenizer
 from bertie.serving.batcher import Computed
 from bertie.serving.refusals import RefusalError
 from bertie.tasks.base import Prediction
 from bertie.tasks.embed import unit_length
+from bertie.tasks.scoring.calibration import sigmoid, softmax
 
 
 class Request(BaseModel):

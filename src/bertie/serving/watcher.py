@@ -5,8 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bertie.errors import ModelError
-from bertie.folders.folder import ModelFolder
-from bertie.folders.hub import ONNX_FILE, SMALL_FILES, WEIGHT_FILES
+from bertie.model.folder import ModelFolder
+from bertie.model.hub import ONNX_FILE, SMALL_FILES, WEIGHT_FILES
 from bertie.notes import logger
 from bertie.serving.service import Service
 

@@ -7,14 +7,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from bertie.batch import Array, Example, TokenSequence
 from bertie.errors import InputError, ModelError
-from bertie.folders.config import OWN_MODEL_TYPE, EncoderConfig
-from bertie.folders.tokenizer import Tokenizer
+from bertie.formats.tables.columns import choose_columns
+from bertie.formats.tables.records import Dataset, Record, Span, Table
+from bertie.model.config import OWN_MODEL_TYPE, EncoderConfig
+from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Combine, Output
-from bertie.scoring.metrics import Metrics
-from bertie.sequences.windows import LengthLimit
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
-from bertie.tables.columns import choose_columns
-from bertie.tables.records import Dataset, Record, Span, Table
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.sequences.windows import LengthLimit
 
 Prediction = dict[str, Any]
 Arrays = Mapping[str, Array]  # one sequence's outputs, by name

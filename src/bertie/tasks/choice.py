@@ -10,17 +10,9 @@ import numpy as np
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Example
 from bertie.errors import InputError, listed
-from bertie.folders.config import EncoderConfig
-from bertie.folders.tokenizer import Tokenizer
-from bertie.notes import note
-from bertie.outputs import Output
-from bertie.scoring.calibration import softmax
-from bertie.scoring.metrics import Metrics
-from bertie.sequences.windows import fit_to_length, tokenise_pairs
-from bertie.settings import FinetuneSettings, ReadSettings
-from bertie.tables.columns import as_list, choose_columns
-from bertie.tables.labels import label_key
-from bertie.tables.records import (
+from bertie.formats.tables.columns import as_list, choose_columns
+from bertie.formats.tables.labels import label_key
+from bertie.formats.tables.records import (
     BadRowError,
     Dataset,
     Record,
@@ -30,6 +22,11 @@ from bertie.tables.records import (
     column_key,
     required_text,
 )
+from bertie.model.config import EncoderConfig
+from bertie.model.tokenizer import Tokenizer
+from bertie.notes import note
+from bertie.outputs import Output
+from bertie.settings import FinetuneSettings, ReadSettings
 from bertie.tasks.base import (
     LOGITS,
     Arrays,
@@ -40,6 +37,9 @@ from bertie.tasks.base import (
     TrainableTask,
     require_segments,
 )
+from bertie.tasks.scoring.calibration import softmax
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
 
 _CHOICE_COLUMN = re.compile(r"(?:ending|choice|option|answer|sol)(\d{1,3}|[a-z])")
 _LIST_NAMES = ("choices", "options", "endings")

@@ -11,19 +11,8 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError
-from bertie.folders.config import EncoderConfig
-from bertie.outputs import Output
-from bertie.scoring.calibration import (
-    calibration_error,
-    fit_temperature,
-    softmax,
-    threshold_for,
-    wilson_interval,
-)
-from bertie.scoring.metrics import Metrics, class_scores
-from bertie.settings import FinetuneSettings, ReadSettings
-from bertie.tables.columns import TextColumns
-from bertie.tables.labels import (
+from bertie.formats.tables.columns import TextColumns
+from bertie.formats.tables.labels import (
     flag_value,
     label_key,
     match_names,
@@ -33,9 +22,20 @@ from bertie.tables.labels import (
     sorted_names,
     spelt_as_in,
 )
-from bertie.tables.records import BadRowError, Dataset, Record, is_empty, required_text
+from bertie.formats.tables.records import BadRowError, Dataset, Record, is_empty, required_text
+from bertie.model.config import EncoderConfig
+from bertie.outputs import Output
+from bertie.settings import FinetuneSettings, ReadSettings
 from bertie.tasks.base import LOGITS, Arrays, Encoded, Mistake, Prediction, Results
 from bertie.tasks.pooled import PooledTask, all_mean_logits, mean_logits
+from bertie.tasks.scoring.calibration import (
+    calibration_error,
+    fit_temperature,
+    softmax,
+    threshold_for,
+    wilson_interval,
+)
+from bertie.tasks.scoring.metrics import Metrics, class_scores
 
 SCOPE = "scope"  # the output that gives a text's cosine with each label's mean vector
 _PROBABILITY_SHARE = 0.25  # of `in_scope`

@@ -9,14 +9,14 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError, suggestion
-from bertie.folders.config import EncoderConfig
-from bertie.folders.sentence import DenseModule, read_modules, read_reading
-from bertie.folders.tokenizer import Tokenizer
+from bertie.formats.tables.records import Record
+from bertie.model.config import EncoderConfig
+from bertie.model.sentence import DenseModule, read_modules, read_reading
+from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Output
-from bertie.sequences.windows import fit_to_length, tokenise_pairs
 from bertie.settings import Pooling
-from bertie.tables.records import Record
 from bertie.tasks.base import Arrays, Encoded, Prediction, Task, check_layers
+from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
 
 STATES = "states"
 # The names under which models keep their prompts for the two sides of a search.

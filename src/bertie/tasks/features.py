@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from bertie.folders.tokenizer import Tokenizer
-from bertie.sequences.windows import read_each_once
-from bertie.sequences.words import split_words
+from bertie.formats.tables.records import Dataset, Record, Table
+from bertie.formats.tables.tagged import read_tagged, word_column
+from bertie.model.tokenizer import Tokenizer
 from bertie.settings import ReadSettings
-from bertie.tables.records import Dataset, Record, Table
-from bertie.tables.tagged import read_tagged, word_column
 from bertie.tasks.base import Arrays, Encoded, Prediction
 from bertie.tasks.embed import STATES, Embed
+from bertie.tasks.sequences.windows import read_each_once
+from bertie.tasks.sequences.words import split_words
 
 PAIR_SEPARATOR = " ||| "
 

@@ -10,12 +10,8 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError, counted
-from bertie.notes import note
-from bertie.scoring.calibration import sigmoid
-from bertie.scoring.metrics import Metrics, micro_scores
-from bertie.settings import FinetuneSettings, ReadSettings
-from bertie.tables.columns import TextColumns
-from bertie.tables.labels import (
+from bertie.formats.tables.columns import TextColumns
+from bertie.formats.tables.labels import (
     flag_value,
     label_set,
     match_names,
@@ -27,9 +23,13 @@ from bertie.tables.labels import (
     sorted_names,
     spelt_as_in,
 )
-from bertie.tables.records import BadRowError, Dataset, Record, is_empty
+from bertie.formats.tables.records import BadRowError, Dataset, Record, is_empty
+from bertie.notes import note
+from bertie.settings import FinetuneSettings, ReadSettings
 from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, Results
 from bertie.tasks.pooled import PooledTask, mean_logits
+from bertie.tasks.scoring.calibration import sigmoid
+from bertie.tasks.scoring.metrics import Metrics, micro_scores
 
 # With fewer validation rows than this, a label's own threshold would fit their noise.
 _FEWEST_FOR_OWN_THRESHOLD = 20

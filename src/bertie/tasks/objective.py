@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Array, Example, TokenSequence
-from bertie.folders.config import EncoderConfig
+from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
-from bertie.scoring.metrics import Metrics
 from bertie.tasks.base import Arrays
+from bertie.tasks.scoring.metrics import Metrics
 
 WORDS, IS_NEXT = "words", "is_next"
 NEXT_SENTENCE_OUTPUT = Output(name=IS_NEXT, size=2, mixer="pooler", loss="softmax")

@@ -9,16 +9,14 @@ import numpy as np
 
 from bertie.batch import FIRST_ROW, Array, Example, offsets_of
 from bertie.errors import InputError, counted
-from bertie.folders.config import EncoderConfig
-from bertie.folders.tokenizer import Tokenizer
+from bertie.formats.tables.columns import TextColumns, choose_columns
+from bertie.formats.tables.labels import label_key, missing_label
+from bertie.formats.tables.records import Dataset, Record, Table
+from bertie.model.config import EncoderConfig
+from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Loss, Output
-from bertie.sequences.occlusion import occlusions
-from bertie.sequences.windows import fit_to_length, tokenise_pairs
 from bertie.settings import LongText, ReadSettings
-from bertie.tables.columns import TextColumns, choose_columns
-from bertie.tables.labels import label_key, missing_label
-from bertie.tables.records import Dataset, Record, Table
 from bertie.tasks.base import (
     LOGITS,
     Arrays,
@@ -28,6 +26,8 @@ from bertie.tasks.base import (
     TrainableTask,
     require_segments,
 )
+from bertie.tasks.sequences.occlusion import occlusions
+from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
 
 _MOST_EVIDENCE = 10
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from bertie.batch import FIRST_ROW
 from bertie.errors import InputError, ModelError
-from bertie.folders.config import EncoderConfig
-from bertie.folders.tokenizer import Tokenizer
+from bertie.formats.tables.records import Record
+from bertie.model.config import EncoderConfig
+from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Output
-from bertie.scoring.calibration import softmax
-from bertie.sequences.windows import fit_to_length, read_each_once, tokenise_pairs
 from bertie.settings import LongText
-from bertie.tables.records import Record
 from bertie.tasks.base import Arrays, Encoded, Prediction, Task, require_segments
 from bertie.tasks.objective import IS_NEXT, NEXT_SENTENCE_OUTPUT, WORDS, words_output
+from bertie.tasks.scoring.calibration import softmax
+from bertie.tasks.sequences.windows import fit_to_length, read_each_once, tokenise_pairs
 
 MASK = "[MASK]"
 ANY_MASK = re.compile(r"\[MASK\]|<mask>")  # either spelling does, for any model

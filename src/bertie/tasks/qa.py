@@ -8,18 +8,13 @@ import numpy as np
 
 from bertie.batch import UNIT_WEIGHT, Array, Example
 from bertie.errors import InputError, Problem
-from bertie.folders.config import EncoderConfig
-from bertie.folders.tokenizer import Tokenizer
 from bertie.formats.squad import holds_questions, is_lost, read_questions
+from bertie.formats.tables.records import Dataset, Record, Span, Table, cell_text
+from bertie.model.config import EncoderConfig
+from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Output
-from bertie.scoring.calibration import softmax
-from bertie.scoring.metrics import Metrics
-from bertie.scoring.squad import answer_f1, answer_words, gold_answers, squad_scores
-from bertie.sequences.windows import best_windows, window_starts
-from bertie.sequences.words import piece_offsets
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
-from bertie.tables.records import Dataset, Record, Span, Table, cell_text
 from bertie.tasks.base import (
     Arrays,
     Encoded,
@@ -30,6 +25,11 @@ from bertie.tasks.base import (
     TrainableTask,
     require_segments,
 )
+from bertie.tasks.scoring.calibration import softmax
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.squad import answer_f1, answer_words, gold_answers, squad_scores
+from bertie.tasks.sequences.windows import best_windows, window_starts
+from bertie.tasks.sequences.words import piece_offsets
 
 SPAN = "span"
 N_BEST = 20

@@ -9,16 +9,16 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError
-from bertie.folders.config import EncoderConfig
+from bertie.formats.tables.columns import TextColumns
+from bertie.formats.tables.numbers import decimal_mark, parse_number
+from bertie.formats.tables.records import BadRowError, Dataset, Record
+from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
-from bertie.scoring.metrics import Metrics
-from bertie.scoring.retrieval import correlations
 from bertie.settings import FinetuneSettings, ReadSettings
-from bertie.tables.columns import TextColumns
-from bertie.tables.numbers import decimal_mark, parse_number
-from bertie.tables.records import BadRowError, Dataset, Record
 from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, TrainableTask
 from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.retrieval import correlations
 
 _STRATA = 5
 # float32 has seven digits, so it cannot hold differences that are much smaller than the numbers.

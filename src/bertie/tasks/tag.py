@@ -12,27 +12,16 @@ import numpy as np
 
 from bertie.batch import Array, Example, TokenSequence
 from bertie.errors import InputError
-from bertie.folders.config import EncoderConfig
-from bertie.folders.tokenizer import Tokenizer
+from bertie.formats.tables.labels import match_names, report_rare, sorted_names
+from bertie.formats.tables.records import Dataset, Record, Span, Table
+from bertie.formats.tables.spans import SpanReader
+from bertie.formats.tables.tagged import holds_tagged_text, read_tagged
+from bertie.formats.tables.tags import OUTSIDE, chunks_of, has_prefix, split_tag, tags_of
+from bertie.model.config import EncoderConfig
+from bertie.model.tokenizer import Tokenizer
 from bertie.notes import warn
 from bertie.outputs import Output
-from bertie.scoring.calibration import softmax
-from bertie.scoring.metrics import Metrics, micro_scores
-from bertie.sequences.windows import best_windows, window_starts
-from bertie.sequences.words import (
-    Words,
-    has_compounds,
-    is_unspaced,
-    needs_characters,
-    split_words,
-    splits_a_word,
-)
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
-from bertie.tables.labels import match_names, report_rare, sorted_names
-from bertie.tables.records import Dataset, Record, Span, Table
-from bertie.tables.spans import SpanReader
-from bertie.tables.tagged import holds_tagged_text, read_tagged
-from bertie.tables.tags import OUTSIDE, chunks_of, has_prefix, split_tag, tags_of
 from bertie.tasks.base import (
     LOGITS,
     Arrays,
@@ -41,6 +30,17 @@ from bertie.tasks.base import (
     PaperSettings,
     Prediction,
     TrainableTask,
+)
+from bertie.tasks.scoring.calibration import softmax
+from bertie.tasks.scoring.metrics import Metrics, micro_scores
+from bertie.tasks.sequences.windows import best_windows, window_starts
+from bertie.tasks.sequences.words import (
+    Words,
+    has_compounds,
+    is_unspaced,
+    needs_characters,
+    split_words,
+    splits_a_word,
 )
 
 # A model that has seen only sentences tags poorly far into a long window.

@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from bertie.batch import Array, Batch, Example, offsets_of
+from bertie.group import Group
 from bertie.nn.device import seeded
 from bertie.nn.packed import to_device
 from bertie.nn.precision import autocast
 from bertie.outputs import Output
-from bertie.training.group import Group
 
 _SCALE = 20  # cosines become logits
 

@@ -17,9 +17,9 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from bertie.errors import BertieError, DivergedError, InputError, NotFiniteError, TrainingError
+from bertie.group import Group, Result
 from bertie.nn.device import pick_device
 from bertie.notes import logger
-from bertie.training.group import Group, Result
 
 # The others wait while the main process prepares a corpus or writes a checkpoint.
 _PATIENCE = timedelta(hours=2)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bertie.files import unwritable, whole_file
-from bertie.folders.saving import LOG_NAME
+from bertie.model.saving import LOG_NAME
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bertie.batch import Batch, Example, within_budget
 from bertie.errors import DivergedError, TrainingError
+from bertie.group import ALONE, Group
 from bertie.nn.compiled import compiled_layers
 from bertie.nn.device import free_cached_memory, is_out_of_memory, needs_trial, seeded, token_budget
 from bertie.nn.kernels.selfcheck import passes
@@ -19,7 +20,6 @@ from bertie.nn.network import Network
 from bertie.nn.precision import autocast
 from bertie.notes import note
 from bertie.training.contrastive import accumulate_compared
-from bertie.training.group import ALONE, Group
 from bertie.training.losses import summed_loss
 from bertie.training.monitor import Monitor
 from bertie.training.optimizer import Adam

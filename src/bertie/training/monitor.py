@@ -7,7 +7,7 @@ from typing import Any
 
 from bertie.notes import note
 from bertie.progress import Bar, duration
-from bertie.scoring.wording import title
+from bertie.tasks.scoring.wording import title
 from bertie.training.log import MetricsLog
 from bertie.training.plan import Plan
 from bertie.training.state import Counters

@@ -16,12 +16,12 @@ from safetensors import SafetensorError, safe_open
 from bertie.batch import Array
 from bertie.errors import InputError, NotFiniteError, listed
 from bertie.files import unwritable, write_json
-from bertie.folders.folder import RUN_FORMAT_VERSION, RUN_NAME, read_run
-from bertie.folders.saving import LOG_NAME, REPORT_NAME, claim_folder, model_files, snapshot_files
+from bertie.group import ALONE, Group, is_launched
+from bertie.model.folder import RUN_FORMAT_VERSION, RUN_NAME, read_run
+from bertie.model.saving import LOG_NAME, REPORT_NAME, claim_folder, model_files, snapshot_files
 from bertie.notes import note
 from bertie.settings import PathLike, TrainSettings
 from bertie.staging import locked, mend, publish
-from bertie.training.group import ALONE, Group, is_launched
 from bertie.training.log import MetricsLog, is_our_log
 from bertie.training.plan import Plan
 

@@ -13,11 +13,11 @@ from bertie.datasets.pairs import ScoredPairs
 from bertie.datasets.plausibility import EmbeddingPairsError
 from bertie.datasets.reading import read_with_problems
 from bertie.errors import BadRowsError, InputError, Problem
-from bertie.folders.folder import ModelFolder
-from bertie.folders.tokenizer import Tokenizer
 from bertie.formats.sources import Source
+from bertie.formats.tables.records import Span
+from bertie.model.folder import ModelFolder
+from bertie.model.tokenizer import Tokenizer
 from bertie.settings import CheckSettings, FinetuneSettings
-from bertie.tables.records import Span
 from bertie.tasks.base import Encoded
 from bertie.workflows.finetune.task import build_task
 

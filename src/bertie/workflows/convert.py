@@ -11,14 +11,14 @@ import numpy as np
 
 from bertie.errors import InputError, ModelError, counted, listed
 from bertie.files import read_json_object
-from bertie.folders.config import EncoderConfig
-from bertie.folders.names import POOLER, Names, Tensors
-from bertie.folders.saving import claim_folder, write_folder
-from bertie.folders.tokenizer import Tokenizer
-from bertie.folders.weights import check_tensors
 from bertie.inference.model import Model
+from bertie.model.config import EncoderConfig
+from bertie.model.names import POOLER, Names, Tensors
+from bertie.model.saving import claim_folder, write_folder
+from bertie.model.tokenizer import Tokenizer
+from bertie.model.weights import check_tensors
 from bertie.notes import note
-from bertie.onnx.shapes import expected_shapes
+from bertie.runtimes.onnx.shapes import expected_shapes
 from bertie.settings import ConvertSettings, PathLike
 from bertie.staging import locked
 from bertie.tasks import TASKS

@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bertie.folders.config import EncoderConfig
-from bertie.folders.folder import ModelFolder
 from bertie.inference.predictor import Scored
-from bertie.reports.facts import RunFacts
+from bertie.model.config import EncoderConfig
+from bertie.model.folder import ModelFolder
 from bertie.settings import FinetuneSettings, PretrainSettings, TrainSettings
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.objective import Objective
 from bertie.training.log import read_log
 from bertie.training.run import Run
+from bertie.workflows.reports.facts import RunFacts
 
 _MISTAKES_SHOWN = 25
 _PRETRAINING_SHOWN = (
@@ -122,7 +122,7 @@ def _facts(
 
 
 def _write(run: Run, options: TrainSettings, facts: RunFacts) -> None:
-    from bertie.reports.pages import card_name, write_card, write_mistakes, write_report
+    from bertie.workflows.reports.pages import card_name, write_card, write_mistakes, write_report
 
     if name := card_name(run.out):
         write_card(run.draft / name, facts)

@@ -8,11 +8,8 @@ from typing import Any
 
 from bertie.datasets.reading import Unlabelled, read_for
 from bertie.errors import BadRowsError, ExportError, InputError, ModelError
-from bertie.folders.folder import FORMAT_VERSION, ModelFolder
-from bertie.folders.hub import ONNX_FILE, SMALL_FILES
-from bertie.folders.prompts import known_prompts
-from bertie.folders.saving import claim_folder, staged_model, write_config
 from bertie.formats.sources import Source
+from bertie.formats.tables.records import Record
 from bertie.inference.model import Model
 from bertie.inference.model_tasks import (
     embedding_task,
@@ -23,15 +20,18 @@ from bertie.inference.model_tasks import (
 )
 from bertie.inference.predictor import score_all
 from bertie.inference.runners import Runners
+from bertie.model.folder import FORMAT_VERSION, ModelFolder
+from bertie.model.hub import ONNX_FILE, SMALL_FILES
+from bertie.model.prompts import known_prompts
+from bertie.model.saving import claim_folder, staged_model, write_config
 from bertie.notes import note
-from bertie.scoring.agreement import agreement
 from bertie.settings import EmbedSettings, ExportSettings, InferenceSettings, PathLike
 from bertie.staging import locked
-from bertie.tables.records import Record
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.pretrained import PRETRAINED_TASKS
 from bertie.tasks.regress import Regress
+from bertie.tasks.scoring.agreement import agreement
 
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit
 
@@ -44,9 +44,9 @@ def export(
     If it loses more than `max_loss` on the file `check`, nothing is written, and `ExportError`
     holds the measurements.
     """
-    from bertie.onnx.network import covers
-    from bertie.onnx.padded import write_padded
-    from bertie.onnx.runner import network_writer
+    from bertie.runtimes.onnx.network import covers
+    from bertie.runtimes.onnx.padded import write_padded
+    from bertie.runtimes.onnx.runner import network_writer
 
     options, out = ExportSettings.of(settings), Path(out).expanduser()
     folder = ModelFolder(

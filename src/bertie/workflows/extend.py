@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from bertie.corpus.vocabulary import most_useful_words
+from bertie.datasets.corpus.vocabulary import most_useful_words
 from bertie.errors import InputError, counted, listed
-from bertie.folders.config import OWN_MODEL_TYPE
-from bertie.folders.folder import ModelFolder
-from bertie.folders.hub import DENSE_FILES, POOLING_FILES, SENTENCE_FILES
-from bertie.folders.saving import write_folder
+from bertie.model.config import OWN_MODEL_TYPE
+from bertie.model.folder import ModelFolder
+from bertie.model.hub import DENSE_FILES, POOLING_FILES, SENTENCE_FILES
+from bertie.model.saving import write_folder
 from bertie.notes import note
 
 DEFAULT_WORDS = 1000

@@ -12,15 +12,15 @@ from typing import Any
 
 from bertie.errors import InputError, listed, suggestion
 from bertie.files import write_json
-from bertie.folders.folder import RUN_NAME
-from bertie.folders.hub import TOKENIZER_FILES
-from bertie.folders.saving import CARD_NAMES, LOG_NAME, REPORT_NAME, model_files
 from bertie.formats.glue import GLUE_TASKS, GlueTask, find_tasks, read_glue, write_submission
+from bertie.formats.tables.records import Table, column_key
 from bertie.inference.model import Model
+from bertie.model.folder import RUN_NAME
+from bertie.model.hub import TOKENIZER_FILES
+from bertie.model.saving import CARD_NAMES, LOG_NAME, REPORT_NAME, model_files
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, PathLike
 from bertie.staging import publish, staged_folder
-from bertie.tables.records import Table, column_key
 from bertie.training.run import joined_group, locked_by_main
 from bertie.workflows.finetune.workflow import finetune
 

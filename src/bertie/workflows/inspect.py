@@ -9,11 +9,11 @@ import numpy as np
 
 from bertie.batch import Batch, TokenSequence
 from bertie.errors import InputError, counted
-from bertie.folders.folder import ModelFolder
 from bertie.formats.sources import Source
 from bertie.inference.inputs import Inputs
 from bertie.inference.model import Model
 from bertie.inference.model_tasks import trained_task
+from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.settings import InspectSettings, PathLike
 from bertie.staging import locked, staged_folder
@@ -123,7 +123,7 @@ def _probed(
         note("For plots of this and of attention, add --out DIR.")
         return found
 
-    from bertie.reports import plots
+    from bertie.workflows.reports import plots
 
     paths = [Path(out).expanduser() / name for name in ("rank-collapse.png", "attention.png")]
     points = {name: [(*point, 0.0) for point in enumerate(own)] for name, own in series.items()}

@@ -5,8 +5,8 @@ from typing import Any
 
 from bertie.formats.sources import Source
 from bertie.inference.model import Model
-from bertie.scoring.metrics import Metrics
 from bertie.settings import PathLike
+from bertie.tasks.scoring.metrics import Metrics
 
 _FEW_TEXTS = 8
 

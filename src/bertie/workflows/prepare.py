@@ -5,15 +5,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bertie.corpus.reading import RawCorpus, as_sources
-from bertie.corpus.shards import CORPUS_FILES, is_prepared
-from bertie.corpus.vocabulary import learn_pieces
-from bertie.corpus.writing import staged_corpus, tokenise
+from bertie.datasets.corpus.reading import RawCorpus, as_sources
+from bertie.datasets.corpus.shards import CORPUS_FILES, is_prepared
+from bertie.datasets.corpus.vocabulary import learn_pieces
+from bertie.datasets.corpus.writing import staged_corpus, tokenise
 from bertie.errors import InputError, listed
-from bertie.folders.folder import ModelFolder, load_tokenizer
-from bertie.folders.saving import claim_folder
-from bertie.folders.tokenizer import Tokenizer
-from bertie.folders.tokenizer_files import SPECIAL_TOKENS, wordpiece
+from bertie.model.folder import ModelFolder, load_tokenizer
+from bertie.model.saving import claim_folder
+from bertie.model.tokenizer import Tokenizer
+from bertie.model.tokenizer_files import SPECIAL_TOKENS, wordpiece
 from bertie.notes import note
 from bertie.settings import CorpusSettings, PathLike, PrepareSettings, VocabSettings
 from bertie.staging import locked

@@ -12,24 +12,24 @@ from bertie.batch import Array
 from bertie.datasets.reading import read_labelled
 from bertie.datasets.splitting import k_folds
 from bertie.errors import InputError, counted
-from bertie.folders.folder import ModelFolder
 from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, write_rows
 from bertie.formats.sources import JSON_SUFFIXES, Source, read_table
+from bertie.formats.tables.columns import BAD_ROW, LABEL_NEXT, LIKELY_WRONG, REVIEW_COLUMNS
+from bertie.formats.tables.records import Dataset, Record, Table
 from bertie.formats.writing import check_destination
 from bertie.inference.model_tasks import apply_settings
 from bertie.inference.pooling import MeanVectors
 from bertie.inference.predictor import encode_all
+from bertie.model.folder import ModelFolder
 from bertie.notes import note
-from bertie.probes.linear import Rows, losses_and_slopes
-from bertie.probes.probe import Probe, best_penalty
-from bertie.probes.selection import uncertain_and_varied
-from bertie.scoring.calibration import fit_temperature, softmax
-from bertie.scoring.noise import chances_of_slips
 from bertie.settings import FinetuneSettings, PathLike, ReviewSettings
-from bertie.tables.columns import BAD_ROW, LABEL_NEXT, LIKELY_WRONG, REVIEW_COLUMNS
-from bertie.tables.records import Dataset, Record, Table
 from bertie.tasks.base import LOGITS, Encoded
 from bertie.tasks.pooled import PooledTask
+from bertie.tasks.scoring.calibration import fit_temperature, softmax
+from bertie.tasks.scoring.noise import chances_of_slips
+from bertie.training.probes.linear import Rows, losses_and_slopes
+from bertie.training.probes.probe import Probe, best_penalty
+from bertie.training.probes.selection import uncertain_and_varied
 from bertie.workflows.finetune.probing import labelled_rows
 
 _ROWS_TO_LABEL = 100

@@ -11,14 +11,14 @@ from bertie.errors import BadRowsError, InputError, Problem, counted, listed
 from bertie.formats.conll import CONLL
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, open_table, read_table
+from bertie.formats.tables.records import BadRowError, Dataset, Table
+from bertie.formats.tables.tagged import read_tagged, word_column
 from bertie.inference.predictor import score_all
 from bertie.notes import warn
-from bertie.scoring.metrics import Metrics
 from bertie.settings import ReadSettings
-from bertie.tables.records import BadRowError, Dataset, Table
-from bertie.tables.tagged import read_tagged, word_column
 from bertie.tasks import TASKS
 from bertie.tasks.base import Prediction, TrainableTask
+from bertie.tasks.scoring.metrics import Metrics
 
 
 def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:

@@ -7,8 +7,8 @@ from typing import Any
 
 from bertie.errors import Problem
 from bertie.formats.decoding import InputFile
+from bertie.formats.tables.records import Table
 from bertie.settings import ReadSettings
-from bertie.tables.records import Table
 
 _ENTITY = re.compile(r"T\S*\t(\S+) (\d+ \d+(?:;\d+ \d+)*)\t(.*)")
 _OTHER_KINDS = "REAMN#*"  # relations, events, attributes, normalisations and notes

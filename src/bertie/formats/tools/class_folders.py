@@ -5,9 +5,9 @@ from pathlib import Path
 from bertie.errors import InputError, counted, listed
 from bertie.formats.decoding import InputFile, NotTextError
 from bertie.formats.pages import visible_text
+from bertie.formats.tables.records import Table
 from bertie.notes import warn
 from bertie.settings import ReadSettings
-from bertie.tables.records import Table
 
 _UNLABELLED = ("unsup", "unlabelled", "unlabeled")
 

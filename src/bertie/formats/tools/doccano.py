@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from bertie.formats.tables.columns import as_list
+from bertie.formats.tables.records import Table, is_empty
 from bertie.formats.tools.labels import single_where_possible
 from bertie.settings import ReadSettings
-from bertie.tables.columns import as_list
-from bertie.tables.records import Table, is_empty
 
 # Only a mark between two names separates: `C#` and `issue #5` are names.
 _SEPARATOR = re.compile(r"(?<=\S)#(?=\w)")

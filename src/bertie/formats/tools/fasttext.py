@@ -4,9 +4,9 @@ import re
 
 from bertie.errors import Problem
 from bertie.formats.decoding import InputFile
+from bertie.formats.tables.records import Table
 from bertie.formats.tools.labels import single_where_possible
 from bertie.settings import ReadSettings
-from bertie.tables.records import Table
 
 PREFIX = "__label__"
 _LABEL = re.compile(rf"(?<!\S){PREFIX}(\S+)(?: ,(?= ))?\s*")

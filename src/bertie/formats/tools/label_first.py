@@ -4,7 +4,7 @@ import re
 
 from bertie.errors import Problem
 from bertie.formats.decoding import InputFile
-from bertie.tables.records import Table
+from bertie.formats.tables.records import Table
 
 _LINE = re.compile(r"(\S+) +(\S.*)")
 _CODE = re.compile(r"[A-Z]+:\w+")

@@ -5,11 +5,11 @@ from itertools import compress
 from typing import Any
 
 from bertie.errors import InputError, Problem, counted, listed
+from bertie.formats.tables.columns import TEXT_NAMES
+from bertie.formats.tables.records import Table, as_structure, is_empty
 from bertie.formats.tools.labels import single_where_possible
 from bertie.notes import note
 from bertie.settings import ReadSettings
-from bertie.tables.columns import TEXT_NAMES
-from bertie.tables.records import Table, as_structure, is_empty
 
 _BOOKKEEPING = (
     "id",

@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
+from bertie.formats.tables.columns import as_list
+from bertie.formats.tables.records import Table
 from bertie.formats.tools.labels import single_where_possible
 from bertie.notes import note
 from bertie.settings import ReadSettings
-from bertie.tables.columns import as_list
-from bertie.tables.records import Table
 
 _ANSWERS = ("accept", "reject", "ignore")
 

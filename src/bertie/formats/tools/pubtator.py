@@ -5,7 +5,7 @@ from typing import Any
 
 from bertie.errors import Problem
 from bertie.formats.decoding import InputFile
-from bertie.tables.records import Table
+from bertie.formats.tables.records import Table
 
 _PASSAGE = re.compile(r"([^\s|]+)\|([ta])\|(.*)")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from bertie.errors import InputError, Problem
 from bertie.formats.decoding import InputFile
+from bertie.formats.tables.records import Table
 from bertie.settings import ReadSettings
-from bertie.tables.records import Table
 
 SUFFIXES = (".yml", ".yaml")
 # [words](entity), [words](entity:value), [words]{"entity": ...} or [words][{"entity": ...}, ...]

@@ -1,10 +1,10 @@
 """spaCy's categories. Its entities need no reader of their own."""
 
 from bertie.errors import Problem
+from bertie.formats.tables.columns import as_list
+from bertie.formats.tables.records import Table, as_structure
 from bertie.formats.tools.labels import single_where_possible
 from bertie.settings import ReadSettings
-from bertie.tables.columns import as_list
-from bertie.tables.records import Table, as_structure
 
 
 def read_spacy(table: Table, settings: ReadSettings) -> Table:

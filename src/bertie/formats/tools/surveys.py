@@ -6,8 +6,8 @@ from itertools import islice
 from typing import Any
 
 from bertie.errors import Problem
+from bertie.formats.tables.records import OpenTable, Row, is_empty
 from bertie.notes import note
-from bertie.tables.records import OpenTable, Row, is_empty
 
 _KINDS_OF_ANSWER = ("Response", "Open-Ended Response")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from bertie.errors import InputError, Problem, listed
 from bertie.formats.decoding import InputFile
+from bertie.formats.tables.columns import as_list
+from bertie.formats.tables.records import Table, column_key
 from bertie.settings import ReadSettings
-from bertie.tables.columns import as_list
-from bertie.tables.records import Table, column_key
 
 _WORD = re.compile(r"(\d+)-\d+(\.\d+)?")  # a third number marks a part of a word
 _VALUE = re.compile(r"((?:\\.|[^\\|\[])+)(?:\[(\d+)\])?")  # the words of one span share a number

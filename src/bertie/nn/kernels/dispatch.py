@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bertie.batch import Array, offsets_of
-from bertie.folders.config import EncoderConfig
+from bertie.model.config import EncoderConfig
 from bertie.nn.kernels.attention import CpuTrainingAttention, flash_attention, portable_attention
 from bertie.nn.kernels.grid import Grid, Side
 from bertie.nn.kernels.selfcheck import MismatchError, passes, require_close, with_gradients

@@ -10,25 +10,25 @@ import torch
 
 from bertie.batch import UNIT_WEIGHT, Array, Example, spread
 from bertie.errors import InputError
-from bertie.folders.folder import ModelFolder
-from bertie.folders.mean_layer import POOLER_GAIN, takes_mean_layer, with_mean_layer
-from bertie.folders.names import POOLER, Tensors
-from bertie.folders.sentence import DenseModule
+from bertie.formats.tables.records import Record
 from bertie.inference.pooling import MeanVectors
 from bertie.inference.predictor import Predictor, decode_all, encode_all
 from bertie.inference.runners import Runners
+from bertie.model.folder import ModelFolder
+from bertie.model.mean_layer import POOLER_GAIN, takes_mean_layer, with_mean_layer
+from bertie.model.names import POOLER, Tensors
+from bertie.model.sentence import DenseModule
 from bertie.nn.device import pick_device, seeded, token_budget
 from bertie.nn.network import Network
 from bertie.outputs import Output
-from bertie.probes.linear import LinearHead, Rows, centroids
 from bertie.settings import DistillSettings, InferenceSettings
-from bertie.tables.records import Record
 from bertie.tasks.base import LOGITS, Arrays, Encoded, Task, TrainableTask
 from bertie.tasks.classify import SCOPE, Classify
 from bertie.tasks.embed import STATES, Embed, unit_length
 from bertie.tasks.pooled import PooledTask, mean_logits
 from bertie.tasks.regress import Regress
 from bertie.training.plan import Plan
+from bertie.training.probes.linear import LinearHead, Rows, centroids
 from bertie.training.run import Run
 from bertie.workflows.distill.targets import TEMPERATURE, student_examples
 from bertie.workflows.distill.teacher import VECTOR, Teacher

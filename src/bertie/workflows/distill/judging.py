@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from bertie.datasets.pairs import Pairs
+from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Predictor, Scored, score_all
 from bertie.inference.retrieval import Embedder, metric_of, score_pairs
 from bertie.inference.runners import Runners
 from bertie.notes import quiet
-from bertie.scoring.agreement import agreement
-from bertie.scoring.metrics import Metrics
 from bertie.settings import DistillSettings, FinetuneSettings, InferenceSettings
-from bertie.tables.records import Record
 from bertie.tasks.base import Prediction, Task, TrainableTask
 from bertie.tasks.classify import Classify
 from bertie.tasks.embed import Embed
+from bertie.tasks.scoring.agreement import agreement
+from bertie.tasks.scoring.metrics import Metrics
 from bertie.training.run import Run
 from bertie.workflows.distill.fitting import Student
 from bertie.workflows.distill.material import Material

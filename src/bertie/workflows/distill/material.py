@@ -15,13 +15,13 @@ from bertie.datasets.pairs import Pairs, ScoredPairs
 from bertie.datasets.reading import Unlabelled, read_for
 from bertie.datasets.splitting import hold_out
 from bertie.errors import BadRowsError, InputError, counted
-from bertie.folders.folder import ModelFolder
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, open_table
+from bertie.formats.tables.records import Record
 from bertie.inference.model_tasks import reading_conventions
+from bertie.model.folder import ModelFolder
 from bertie.notes import note, quiet
 from bertie.settings import DistillSettings, ReadSettings
-from bertie.tables.records import Record
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.qa import QuestionAnswering

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from bertie.datasets.checks import vocabulary_fit
 from bertie.errors import InputError, ModelError
-from bertie.folders.folder import ModelFolder
+from bertie.formats.tables.records import Record
+from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.settings import DistillSettings
-from bertie.tables.records import Record
 from bertie.workflows.finetune.recipes import QUICKER_MODELS
 
 _PUBLISHED = ("tiny", "minilm")

@@ -11,10 +11,10 @@ import numpy as np
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Array, Example, offsets_of
 from bertie.formats.squad import is_lost
-from bertie.scoring.calibration import sigmoid, softmax
 from bertie.tasks.base import LOGITS, Arrays, Encoded, TrainableTask
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.qa import SPAN, QuestionAnswering
+from bertie.tasks.scoring.calibration import sigmoid, softmax
 from bertie.tasks.tag import Tag
 from bertie.workflows.distill.teacher import OFFSETS
 

@@ -10,26 +10,26 @@ import safetensors.numpy
 from bertie.batch import FIRST_ROW, offsets_of
 from bertie.errors import InputError, ModelError
 from bertie.files import whole_file
-from bertie.folders.folder import ModelFolder
 from bertie.formats.squad import Answer
+from bertie.formats.tables.labels import sorted_names
+from bertie.formats.tables.records import Record, Span
+from bertie.group import Group
 from bertie.inference.model_tasks import apply_settings, embedding_task, trained_task
 from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Runners
+from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.outputs import Output
 from bertie.progress import Bar
-from bertie.sequences.windows import best_windows
 from bertie.settings import DistillSettings, EmbedSettings, InferenceSettings
-from bertie.tables.labels import sorted_names
-from bertie.tables.records import Record, Span
 from bertie.tasks.base import LOGITS, Arrays, Encoded, Prediction, Task, TrainableTask
 from bertie.tasks.choice import Choice
 from bertie.tasks.embed import Embed
 from bertie.tasks.multilabel import Multilabel
 from bertie.tasks.pooled import PooledTask, mean_logits
 from bertie.tasks.qa import SPAN, QuestionAnswering
+from bertie.tasks.sequences.windows import best_windows
 from bertie.tasks.tag import Tag
-from bertie.training.group import Group
 
 VECTOR, OFFSETS = "vector", "offsets"
 _RECORDS_AT_ONCE = 1000

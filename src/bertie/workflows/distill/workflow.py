@@ -12,16 +12,16 @@ import numpy as np
 
 from bertie.errors import DistillError, InputError
 from bertie.files import read_json_object, write_json
-from bertie.folders.folder import ModelFolder, read_run
 from bertie.formats.sources import Source
 from bertie.inference.model import Model, trained_model
 from bertie.inference.model_tasks import embedding_task, trained_task
 from bertie.inference.predictor import Scored
 from bertie.inference.runners import Runners
+from bertie.model.folder import ModelFolder, read_run
 from bertie.notes import note, warn
-from bertie.scoring.wording import title
 from bertie.settings import DistillSettings, EmbedSettings, FinetuneSettings, PathLike
 from bertie.tasks.base import TrainableTask
+from bertie.tasks.scoring.wording import title
 from bertie.training.run import Run, digest, require_same_run, started_run
 from bertie.workflows.describing import describe_embedder, describe_finetuning
 from bertie.workflows.distill.material import Material, read_material, with_variations

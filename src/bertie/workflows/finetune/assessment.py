@@ -8,12 +8,12 @@ from typing import Any
 from bertie.errors import counted, listed
 from bertie.notes import note, warn
 from bertie.progress import duration
-from bertie.scoring.calibration import FEWEST_TO_CALIBRATE, wilson_interval
-from bertie.scoring.metrics import Metrics
-from bertie.scoring.wording import title
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.classify import Classify
 from bertie.tasks.multilabel import Multilabel
+from bertie.tasks.scoring.calibration import FEWEST_TO_CALIBRATE, wilson_interval
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.wording import title
 from bertie.workflows.finetune.candidate import Candidate
 
 

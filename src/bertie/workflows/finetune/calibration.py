@@ -9,13 +9,13 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.inference.predictor import Scored
-from bertie.probes.linear import losses_and_slopes
-from bertie.scoring.calibration import FEWEST_TO_CALIBRATE
-from bertie.scoring.metrics import standard_errors
-from bertie.scoring.scope import scope_threshold
 from bertie.tasks.base import LOGITS, Encoded, Prediction, Results, TrainableTask
 from bertie.tasks.classify import Classify
 from bertie.tasks.pooled import PooledTask, mean_logits
+from bertie.tasks.scoring.calibration import FEWEST_TO_CALIBRATE
+from bertie.tasks.scoring.metrics import standard_errors
+from bertie.tasks.scoring.scope import scope_threshold
+from bertie.training.probes.linear import losses_and_slopes
 from bertie.workflows.finetune.job import Job
 
 

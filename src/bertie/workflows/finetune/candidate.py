@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertie.batch import Array
-from bertie.folders.config import EncoderConfig
-from bertie.folders.names import Tensors
-from bertie.folders.saving import write_folder
+from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Scored, decode_all, encode_all
+from bertie.model.config import EncoderConfig
+from bertie.model.names import Tensors
+from bertie.model.saving import write_folder
 from bertie.notes import note
-from bertie.probes.linear import LinearHead
-from bertie.scoring.scope import scope_scores
-from bertie.tables.records import Record
 from bertie.tasks.base import Encoded, Results, TrainableTask
 from bertie.tasks.classify import SCOPE, Classify
+from bertie.tasks.scoring.scope import scope_scores
+from bertie.training.probes.linear import LinearHead
 from bertie.training.run import Run
 from bertie.workflows.finetune.calibration import HeldOut, with_scope, with_temperature
 from bertie.workflows.finetune.job import Job

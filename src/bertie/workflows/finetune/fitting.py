@@ -10,25 +10,25 @@ import numpy as np
 
 from bertie.batch import Array, Example
 from bertie.errors import counted
-from bertie.folders.mean_layer import with_mean_layer
-from bertie.folders.names import POOLER
 from bertie.inference.predictor import Predictor, Scored
+from bertie.model.mean_layer import with_mean_layer
+from bertie.model.names import POOLER
 from bertie.nn.device import pick_device, seeded
 from bertie.nn.network import Network
 from bertie.nn.runner import TorchRunner
 from bertie.notes import note
 from bertie.outputs import Output
-from bertie.probes.linear import LinearHead
-from bertie.scoring.wording import title
-from bertie.sequences.sharing import SharedWindows
 from bertie.tasks.base import LOGITS, Arrays, Encoded, Results, TrainableTask
 from bertie.tasks.classify import Classify
 from bertie.tasks.pooled import mean_logits
+from bertie.tasks.scoring.wording import title
+from bertie.tasks.sequences.sharing import SharedWindows
 from bertie.tasks.tag import Tag
 from bertie.training.frozen import reused_states
 from bertie.training.loop import Validation, train
 from bertie.training.monitor import Monitor
 from bertie.training.plan import Plan
+from bertie.training.probes.linear import LinearHead
 from bertie.training.run import Run
 from bertie.training.state import Checkpoints
 from bertie.training.stream import ShuffledEpochs

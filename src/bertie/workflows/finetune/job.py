@@ -20,16 +20,16 @@ from bertie.datasets.descriptions import read_descriptions
 from bertie.datasets.reading import read_for, read_labelled, read_texts, task_named
 from bertie.datasets.splitting import Fold, hold_out, k_folds
 from bertie.errors import InputError, NoLabelsError, NoRowsError, listed
-from bertie.folders.folder import ModelFolder
-from bertie.folders.mean_layer import takes_mean_layer
-from bertie.folders.names import Tensors
 from bertie.formats.sources import Source, read_table
+from bertie.formats.tables.labels import sorted_names, spelt_as_in
+from bertie.formats.tables.records import Dataset, Record
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import encode_all
+from bertie.model.folder import ModelFolder
+from bertie.model.mean_layer import takes_mean_layer
+from bertie.model.names import Tensors
 from bertie.notes import note, warn
 from bertie.settings import FinetuneSettings, Method, flag
-from bertie.tables.labels import sorted_names, spelt_as_in
-from bertie.tables.records import Dataset, Record
 from bertie.tasks.base import Encoded, TrainableTask
 from bertie.tasks.classify import Classify
 from bertie.tasks.multilabel import Multilabel

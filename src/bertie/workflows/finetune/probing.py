@@ -11,17 +11,17 @@ import numpy as np
 from bertie.batch import Array
 from bertie.datasets.descriptions import name_as_words
 from bertie.datasets.splitting import Fold, hold_out
-from bertie.folders.mean_layer import with_mean_layer
+from bertie.formats.tables.records import Record
+from bertie.group import Group
 from bertie.inference.pooling import MeanVectors
+from bertie.model.mean_layer import with_mean_layer
 from bertie.notes import note
-from bertie.probes.linear import LinearHead, Rows, centroids
-from bertie.probes.probe import Probe, best_penalty
-from bertie.scoring.wording import title
-from bertie.tables.records import Record
 from bertie.tasks.base import LOGITS, Arrays, Encoded, Results, TrainableTask
 from bertie.tasks.classify import SCOPE, Classify
 from bertie.tasks.pooled import PooledTask
-from bertie.training.group import Group
+from bertie.tasks.scoring.wording import title
+from bertie.training.probes.linear import LinearHead, Rows, centroids
+from bertie.training.probes.probe import Probe, best_penalty
 from bertie.workflows.finetune.calibration import HeldOut
 from bertie.workflows.finetune.candidate import Candidate, Weights, head_tensors
 from bertie.workflows.finetune.job import Job

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from bertie.errors import InputError
-from bertie.folders.config import EncoderConfig
+from bertie.model.config import EncoderConfig
 from bertie.settings import FinetuneSettings, TrainSettings
 from bertie.tasks.base import TrainableTask
 from bertie.training.plan import Plan

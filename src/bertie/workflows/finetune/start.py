@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import Array
-from bertie.folders.names import POOLER, Tensors
+from bertie.formats.tables.records import Record
 from bertie.inference.model_tasks import trained_task
+from bertie.model.names import POOLER, Tensors
 from bertie.notes import note
-from bertie.tables.records import Record
 from bertie.tasks.classify import SCOPE
 from bertie.training.plan import Plan
 from bertie.training.run import Run, digest

@@ -7,13 +7,13 @@ from typing import Any
 
 from bertie.datasets.checks import label_names
 from bertie.errors import InputError, counted, listed
-from bertie.folders.config import EncoderConfig
-from bertie.folders.folder import ModelFolder
+from bertie.formats.tables.labels import label_key
+from bertie.formats.tables.records import Dataset
 from bertie.inference.model_tasks import apply_settings, at_usual_length, trained_task
+from bertie.model.config import EncoderConfig
+from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, PairSettings, flag
-from bertie.tables.labels import label_key
-from bertie.tables.records import Dataset
 from bertie.tasks import TASKS
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.classify import Classify

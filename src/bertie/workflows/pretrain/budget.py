@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from bertie.folders.config import SIZES, EncoderConfig
+from bertie.model.config import SIZES, EncoderConfig
 from bertie.notes import note
 from bertie.settings import SHAPE, PretrainSettings
 from bertie.workflows.pretrain.recipes import with_recipe

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from bertie.corpus.shards import Corpus
+from bertie.datasets.corpus.shards import Corpus
 from bertie.errors import counted
-from bertie.folders.config import EncoderConfig
-from bertie.folders.folder import ModelFolder
-from bertie.folders.names import POOLER, Tensors
-from bertie.folders.saving import write_folder
 from bertie.inference.corpus_scoring import FixedExamples
+from bertie.model.config import EncoderConfig
+from bertie.model.folder import ModelFolder
+from bertie.model.names import POOLER, Tensors
+from bertie.model.saving import write_folder
 from bertie.nn.device import pick_device, seeded, token_budget
 from bertie.nn.encoder import Encoder
 from bertie.nn.neighbours import start_on_neighbours
@@ -23,9 +23,9 @@ from bertie.nn.precision import pick_precision
 from bertie.nn.runner import TorchRunner
 from bertie.notes import note, warn
 from bertie.outputs import Output
-from bertie.scoring.metrics import Metrics
 from bertie.settings import MASKING, PretrainSettings
 from bertie.tasks.objective import IS_NEXT, WORDS, Objective, achieved_masking
+from bertie.tasks.scoring.metrics import Metrics
 from bertie.training.loop import Validation, train
 from bertie.training.monitor import Monitor
 from bertie.training.run import Run, digest, snapshot_folder

@@ -6,14 +6,14 @@ recipe's rules.
 
 import math
 
-from bertie.corpus.excerpts import InputShape
-from bertie.corpus.masking import Masker, NextTokens
-from bertie.corpus.sampling import RivalSampler
-from bertie.corpus.shards import Corpus
-from bertie.corpus.stream import ExampleSource, Phase, PhasedStream
+from bertie.datasets.corpus.excerpts import InputShape
+from bertie.datasets.corpus.masking import Masker, NextTokens
+from bertie.datasets.corpus.sampling import RivalSampler
+from bertie.datasets.corpus.shards import Corpus
+from bertie.datasets.corpus.stream import ExampleSource, Phase, PhasedStream
 from bertie.errors import InputError
-from bertie.folders.config import EncoderConfig
 from bertie.inference.corpus_scoring import SCORING_EXAMPLES, SCORING_LENGTH
+from bertie.model.config import EncoderConfig
 from bertie.notes import warn
 from bertie.settings import PretrainSettings
 from bertie.training.plan import Plan

@@ -6,8 +6,8 @@ from importlib.resources import files
 from typing import Any
 
 from bertie.errors import InputError
-from bertie.folders.config import POSITION_DIMENSIONS, VARIATIONS, EncoderConfig
-from bertie.folders.families import BERT
+from bertie.model.config import POSITION_DIMENSIONS, VARIATIONS, EncoderConfig
+from bertie.model.families import BERT
 from bertie.notes import note
 from bertie.settings import MASKING, PAIRED_FORMATS, SHAPE, PretrainSettings, flag
 from bertie.workflows.finetune.recipes import size_ratio

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bertie.corpus.reading import RawCorpus, as_sources
-from bertie.corpus.shards import Corpus
-from bertie.corpus.writing import tokenise
+from bertie.datasets.corpus.reading import RawCorpus, as_sources
+from bertie.datasets.corpus.shards import Corpus
+from bertie.datasets.corpus.writing import tokenise
 from bertie.errors import InputError
-from bertie.folders.config import EncoderConfig
-from bertie.folders.folder import ModelFolder, load_tokenizer
 from bertie.inference.corpus_scoring import prepared_corpus, why_no_pairs
 from bertie.inference.model import Model, trained_model
+from bertie.model.config import EncoderConfig
+from bertie.model.folder import ModelFolder, load_tokenizer
 from bertie.settings import PAIRED_FORMATS, PathLike, PretrainSettings
 from bertie.tasks.base import require_segments
 from bertie.training.run import Run, started_run

@@ -11,11 +11,11 @@ import numpy as np
 from bertie.batch import UNIT_WEIGHT, Example, TokenSequence
 from bertie.datasets.pairs import Pairs, Query, Retrieval, ScoredPairs, text_key
 from bertie.errors import counted
-from bertie.folders.tokenizer import Tokenizer
+from bertie.formats.tables.records import Record
 from bertie.inference.retrieval import Embedder, bm25_rankings
+from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.settings import FinetuneSettings
-from bertie.tables.records import Record
 from bertie.tasks.embed import STATES, Embed
 
 _MOST_JUDGED_DOCUMENTS, _DECOYS_A_QUERY = 1000, 5

@@ -6,19 +6,19 @@ from typing import Any
 
 from bertie.batch import Example
 from bertie.errors import counted
-from bertie.folders.folder import ModelFolder
-from bertie.folders.names import Tensors
-from bertie.folders.saving import write_folder
-from bertie.folders.sentence import DenseModule, sentence_files
+from bertie.group import Group
 from bertie.inference.retrieval import Embedder
 from bertie.inference.runners import Runners
+from bertie.model.folder import ModelFolder
+from bertie.model.names import Tensors
+from bertie.model.saving import write_folder
+from bertie.model.sentence import DenseModule, sentence_files
 from bertie.nn.device import pick_device
 from bertie.nn.network import Network
 from bertie.notes import note
 from bertie.outputs import Loss, Mixer, Output
 from bertie.settings import InferenceSettings, RunSettings, TrainSettings
 from bertie.tasks.embed import STATES, Embed
-from bertie.training.group import Group
 from bertie.training.loop import train
 from bertie.training.monitor import Monitor
 from bertie.training.plan import Plan

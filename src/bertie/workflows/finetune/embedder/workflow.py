@@ -12,7 +12,6 @@ from bertie.datasets.documents import read_documents
 from bertie.datasets.pair_files import MOST_MADE_UP, is_beir, read_pairs
 from bertie.datasets.pairs import Pairs, Retrieval, ScoredPairs
 from bertie.errors import InputError
-from bertie.folders.folder import ModelFolder
 from bertie.formats.sources import Source
 from bertie.inference.model_tasks import embedding_task
 from bertie.inference.retrieval import (
@@ -23,12 +22,13 @@ from bertie.inference.retrieval import (
     row_scores,
     score_pairs,
 )
+from bertie.model.folder import ModelFolder
 from bertie.notes import note, warn
 from bertie.outputs import Loss
-from bertie.scoring.metrics import standard_errors
-from bertie.scoring.wording import title
 from bertie.settings import DecodingSettings, EmbedSettings, FinetuneSettings, ReadSettings, flag
 from bertie.tasks.embed import STATES, Embed
+from bertie.tasks.scoring.metrics import standard_errors
+from bertie.tasks.scoring.wording import title
 from bertie.training.plan import Plan
 from bertie.training.run import Run, digest
 from bertie.workflows.describing import describe_embedder

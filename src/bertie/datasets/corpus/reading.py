@@ -1,0 +1,163 @@
+"""Files, folders, globs and tables as one stream of passages."""
+
+import glob
+import html
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from bertie.datasets.corpus.layouts import (
+    LONGEST_PASSAGE,
+    Passage,
+    cut_text,
+    guess_layout,
+    read_passages,
+    split_sentences,
+)
+from bertie.errors import InputError, counted, listed
+from bertie.formats.decoding import UNDECODED, InputFile, NotTextError
+from bertie.formats.hub_dataset import HUB_PREFIX
+from bertie.formats.pages import PAGE_SUFFIXES, visible_text
+from bertie.formats.sources import Source, holds_json, open_table
+from bertie.formats.tables.columns import choose_columns
+from bertie.formats.tables.records import Dataset
+from bertie.notes import note, warn
+from bertie.progress import Bar
+from bertie.settings import CorpusSettings
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_TABLE_PART_ROWS = 2000
+
+
+def as_sources(corpus: Any) -> list[Source]:
+    """A path, a pattern, a frame or a list of dicts is one source. A list of paths is many."""
+    is_list = isinstance(corpus, list | tuple) and not any(isinstance(x, Mapping) for x in corpus)
+    if is_list and not corpus:
+        raise InputError("No corpus was given. Name a file, a folder or a pattern.")
+    return list(corpus) if is_list else [corpus]
+
+
+class RawCorpus:
+    def __init__(
+        self, sources: Sequence[Source], settings: CorpusSettings, out: Path | None = None
+    ) -> None:
+        """Files under `out` are our own output, and are never read."""
+        self._settings = settings
+        self.sources = [found for source in sources for found in _expanded(source, out)]
+        self._said: set[str] = set()
+        self.skipped: Counter[str] = Counter()  # by what they were
+
+    def passages(self) -> Iterator[Passage]:
+        """All of the text, in order. Every source begins a document."""
+        not_text, characters = [], 0
+        with Bar("Reading") as bar:
+            for index, source in enumerate(self.sources):
+                try:
+                    passages = self._open(source)
+                except NotTextError:
+                    if len(self.sources) == 1:
+                        raise
+                    not_text.append(str(source))
+                    continue
+                for count, passage in enumerate(passages):
+                    characters += len(passage.text)
+                    if count % 1000 == 0:
+                        bar.show(
+                            index / len(self.sources),
+                            f"{characters / 1e6:,.0f} million characters",
+                        )
+                    yield passage if count else passage._replace(starts_document=True)
+        if not_text:
+            self.skipped["files that are not text"] += len(not_text)
+            warn(f"Skipped {counted(len(not_text), 'file')} with no text: {listed(not_text, 3)}.")
+
+    def sentences(self, passage: Passage) -> list[str]:
+        parts = (
+            [passage.text]
+            if passage.is_sentence
+            else split_sentences(passage.text, self._settings.language)
+        )
+        return [part for part in parts if part.strip()]
+
+    def _open(self, source: Source) -> Iterator[Passage]:
+        settings = self._settings
+        if not isinstance(source, Path):
+            return self._from_table(source)
+        file = InputFile(source, settings.encoding)
+        if file.kind == "Parquet file" or file.suffix in (".xlsx", ".xls", ".xlsm", ".ods"):
+            return self._from_table(file)
+        head = file.head
+        is_table = (
+            file.suffix in _TABLE_SUFFIXES or settings.delimiter or holds_json(head, file.suffix)
+        )
+        if head.strip() and is_table:
+            return self._from_table(file)
+        if file.suffix in PAGE_SUFFIXES:
+            return iter(_prose(visible_text(file), settings))
+        only_file = len(self.sources) == 1
+        layout = guess_layout(
+            head, settings.language, only_file, settings.lines, settings.documents
+        )
+        self._say(file.name, str(layout))
+        return read_passages(self._decoded(file), layout)
+
+    def _decoded(self, file: InputFile) -> Iterator[str]:
+        line = 1
+        for stretch in file.stretches(LONGEST_PASSAGE):
+            if stretch.isascii() or not UNDECODED.search(stretch):
+                yield stretch
+            elif self._settings.skip_bad_rows:
+                self.skipped["bad rows"] += 1
+            else:
+                raise InputError(f"{file.undecodable(line)} Or add --skip-bad-rows.")
+            line += stretch.endswith("\n")
+
+    def _from_table(self, source: Source) -> Iterator[Passage]:
+        """Each row is a document."""
+        settings, columns, problems = self._settings, None, []
+        table = open_table(source, settings, labelled=False)
+        from_wikiextractor = {"url", "title", "text"} <= set(table.columns)
+        for part in table.parts(_TABLE_PART_ROWS):
+            chosen = columns = columns or choose_columns(part, settings, labelled=False)
+            both = [*chosen.text, *([] if chosen.pair is None else [chosen.pair])]
+            self._say(table.source, f"a document is a row's {part.names(both)}")
+            dataset = part.records(lambda cells: chosen.record(cells, allow_empty=True))  # noqa: B023
+            problems += dataset.problems
+            for record in dataset.records:
+                yield Passage("", starts_document=True)
+                text = f"{record.text}\n{record.pair or ''}"
+                yield from _prose(html.unescape(text) if from_wikiextractor else text, settings)
+        Dataset(table.source, [], problems).report_problems(settings.skip_bad_rows)
+        self.skipped["bad rows"] += len(problems)
+
+    def _say(self, name: str, how: str) -> None:
+        if how not in self._said:
+            self._said.add(how)
+            others = " and files like it" if len(self.sources) > 1 else ""
+            note(f"{name}{others}: {how}.")
+
+
+def _prose(text: str, settings: CorpusSettings) -> Iterable[Passage]:
+    parts = (part for line in text.split("\n") for part in cut_text(line))
+    return (Passage(part, is_sentence=settings.lines == "sentences") for part in parts)
+
+
+def _expanded(source: Source, out: Path | None) -> list[Source]:
+    if not isinstance(source, str | os.PathLike) or str(source).startswith(HUB_PREFIX):
+        return [source]
+    path = Path(source).expanduser()
+    if str(source) == "-" or (os.path.exists(path) and not path.is_dir()):  # noqa: PTH110
+        return [path]
+    # glob passes over hidden files and folders, such as .git.
+    pattern = str(Path(glob.escape(str(path)), "**")) if os.path.isdir(path) else str(path)  # noqa: PTH112
+    matches = [Path(name) for name in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
+    ours = None if out is None or path.resolve().is_relative_to(out.resolve()) else out.resolve()
+    files = [m for m in matches if m.is_file() and not (ours and m.resolve().is_relative_to(ours))]
+    # Vocabularies, prepared corpora and models are no part of the text beside them.
+    made = {file.parent for file in files if file.name == "tokenizer_config.json"}
+    files = [file for file in files if made.isdisjoint(file.parents)]
+    if not files:
+        raise InputError(f"Found no file at {str(source)[:200]}. Check the path or the pattern.")
+    return list(files)

@@ -1,0 +1,181 @@
+"""Pre-training examples, drawn afresh as a pure function of the seed and the step."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from bertie.batch import Array, Example, TokenSequence
+from bertie.datasets.corpus.excerpts import Excerpt, ExcerptMaker, InputShape
+from bertie.datasets.corpus.masking import Masker, NextTokens
+from bertie.datasets.corpus.sampling import RivalSampler
+from bertie.datasets.corpus.shards import Corpus
+from bertie.tasks.objective import WORDS, pretraining_example
+
+# Excerpts are planned and shuffled a block at a time. A block has about this many.
+_BLOCK_EXCERPTS = 30_000
+_RAMP_START = 1 / 64  # of the full batch
+
+
+class ExampleSource:
+    """An endless row of examples of one shape: pass after pass over some documents.
+
+    With `copies`, the passes repeat after that many, masks included, as the original's files do.
+    """
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        documents: Array,
+        shape: InputShape,
+        selector: Masker | NextTokens,
+        seed: int,
+        copies: int | None = None,
+    ) -> None:
+        self._corpus, self._shape, self._selector = corpus, shape, selector
+        self._seed, self._copies = seed, copies
+        self._maker = ExcerptMaker(corpus, documents, shape)
+        sizes = self._maker.part_tokens
+        self.corpus_tokens = int(sizes.sum())
+        rough_count = self.corpus_tokens / shape.room + len(sizes)
+        self._blocks_a_pass = min(math.ceil(rough_count / _BLOCK_EXCERPTS), len(sizes))
+        # Where each block starts. They can be worked out again, but a long run need not wait.
+        self.landmarks = [0]
+        self._latest_blocks: dict[int, list[tuple[int, Excerpt]]] = {}
+
+    def example(self, number: int) -> Example:
+        while number >= self.landmarks[-1]:
+            self.landmarks.append(self.landmarks[-1] + len(self._block(len(self.landmarks) - 1)))
+        block = bisect_right(self.landmarks, number) - 1
+        index, excerpt = self._block(block)[number - self.landmarks[block]]
+        sequence = self._sequence(excerpt)
+        generator = np.random.default_rng([*self._keys(block), index])
+        rows, words = self._selector.apply(sequence.ids, generator)
+        is_false = None if self._shape.sentence_loss == "none" else excerpt.is_false
+        return pretraining_example(sequence, rows, words, is_false)
+
+    def _sequence(self, excerpt: Excerpt) -> TokenSequence:
+        tokenizer = self._selector.tokenizer
+        first, *others = (self._corpus.tokens(*span).tolist() for span in excerpt.ranges)
+        if self._shape.paired:
+            return tokenizer.sequence(first, others[0], {})
+        for other in others:
+            first += [tokenizer.sep_id, *other]
+        return tokenizer.sequence(first, None, {})
+
+    def first_pass(self, most: int) -> list[Example]:
+        """The examples of one pass, or the first `most` of them."""
+        examples: list[Example] = []
+        for block in range(self._blocks_a_pass):
+            count = min(len(self._block(block)), most - len(examples))
+            examples += map(self.example, range(len(examples), len(examples) + count))
+            if len(examples) == most:
+                break
+        return examples
+
+    @cached_property
+    def mean_tokens(self) -> float:
+        excerpts = [excerpt for _, excerpt in self._block(0)]
+        specials = float(np.mean([len(excerpt.ranges) for excerpt in excerpts])) + 1
+        if self._shape.paired:
+            specials = self._selector.tokenizer.pair_special_tokens
+        return float(np.mean([excerpt.tokens for excerpt in excerpts])) + specials
+
+    @cached_property
+    def examples_a_pass(self) -> int:
+        """About how many."""
+        return len(self._block(0)) * self._blocks_a_pass
+
+    def _keys(self, block: int) -> tuple[int, ...]:
+        sweep, place = divmod(block, self._blocks_a_pass)
+        return self._seed, self._shape.room, sweep % self._copies if self._copies else sweep, place
+
+    def _block(self, block: int) -> list[tuple[int, Excerpt]]:
+        """An lru_cache would hold `self` in a cycle, and so keep the corpus mapped after a run."""
+        if block not in self._latest_blocks:
+            last = list(self._latest_blocks.items())[-1:]
+            self._latest_blocks = dict([*last, (block, self._plan_block(block))])
+        return self._latest_blocks[block]
+
+    def _plan_block(self, block: int) -> list[tuple[int, Excerpt]]:
+        *pass_keys, place = keys = self._keys(block)
+        order = np.random.default_rng(pass_keys).permutation(len(self._maker.part_tokens))
+        random = Random(str(keys))
+        parts = order[place :: self._blocks_a_pass].tolist()
+        excerpts = list(enumerate(self._maker.excerpts(parts, random)))
+        Random(str((keys, block))).shuffle(excerpts)
+        return excerpts
+
+
+@dataclass
+class Phase:
+    source: ExampleSource
+    batch_size: int
+    share: float  # of the run's budget
+
+
+class PhasedStream:
+    """Phases in turn, such as the paper's length 128 and then 512."""
+
+    def __init__(
+        self, phases: Sequence[Phase], ramp: float = 0.0, sampler: RivalSampler | None = None
+    ) -> None:
+        """Over the first share `ramp` of the budget, the batch grows to its full size."""
+        self.phases, self._ramp, self._sampler = phases, ramp, sampler
+        self._begins = np.cumsum([0, *(phase.share for phase in phases[:-1])]) - 1e-9
+        self._first_steps: dict[int, int] = {}  # under a time budget, known only once reached
+        self._last = (-1, 0, 0)  # on a ramp: the last step drawn, and its first and end numbers
+
+    def examples(self, step: int, progress: float, share: slice = slice(None)) -> list[Example]:
+        index = bisect_right(self._begins, progress) - 1
+        phase, done = self.phases[index], step - self._first_steps.setdefault(index, step)
+        first, size = done * phase.batch_size, phase.batch_size
+        if self._ramp:
+            grown = min(_RAMP_START + (1 - _RAMP_START) * progress / self._ramp, 1)
+            last_step, last_first, last_end = self._last
+            first = 0 if not done else last_first if step == last_step else last_end
+            size = math.ceil(size * grown)
+            self._last = (step, first, first + size)
+        examples = [phase.source.example(number) for number in range(first, first + size)[share]]
+        if self._sampler:
+            rivals = {WORDS: self._sampler.draw(step)}
+            for example in examples:
+                example.rivals = rivals
+        return examples
+
+    def sample(self, count: int) -> list[Example]:
+        """The first examples of each phase, in about the shares in which a run sees them."""
+        drawn = np.array([phase.share * phase.batch_size for phase in self.phases])
+        counts = np.ceil(count * drawn / drawn.sum()).astype(int)
+        return [
+            phase.source.example(number)
+            for phase, own in zip(self.phases, counts, strict=True)
+            for number in range(own)
+        ]
+
+    def tokens(self, steps: int) -> float:
+        return steps * sum(self._examples_a_step(p) * p.source.mean_tokens for p in self.phases)
+
+    def passes(self, steps: int) -> float:
+        return steps * sum(self._examples_a_step(p) / p.source.examples_a_pass for p in self.phases)
+
+    def position(self) -> Any:
+        return {
+            "first_steps": list(self._first_steps.items()),
+            "landmarks": [phase.source.landmarks for phase in self.phases],
+            "last": self._last,
+        }
+
+    def seek(self, position: Any) -> None:
+        self._first_steps = dict(position["first_steps"])
+        self._last = position.get("last", self._last)
+        for phase, landmarks in zip(self.phases, position["landmarks"], strict=True):
+            phase.source.landmarks = landmarks
+
+    def _examples_a_step(self, phase: Phase) -> float:
+        return phase.share * phase.batch_size * (1 - self._ramp * (1 - _RAMP_START) / 2)

@@ -1,0 +1,172 @@
+"""The ONNX Runtime runners: a batch in, named arrays out."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from bertie.batch import Array, Batch
+from bertie.cpu import core_count
+from bertie.model.config import EncoderConfig
+from bertie.model.folder import ModelFolder
+from bertie.model.names import POOLER, Tensors
+from bertie.model.weights import check_tensors
+from bertie.outputs import Output
+from bertie.runtimes.onnx.graph import Graph
+from bertie.runtimes.onnx.int8 import Int8, channel_sizes
+from bertie.runtimes.onnx.kernels import Fused, Standard
+from bertie.runtimes.onnx.network import NetworkWriter
+from bertie.runtimes.onnx.packed import packed_feeds, write_packed
+from bertie.runtimes.onnx.padded import output_names, padded_feeds, read_rows
+from bertie.runtimes.onnx.session import Session
+from bertie.runtimes.onnx.shapes import expected_shapes
+
+# Hidden values in a batch. Beyond this the products gain nothing, and the rest leaves the cache.
+_BATCH_VALUES = 2**19
+_MOST_ALWAYS_PACKED = 2**24  # weights; a copy of so few is not worth saving
+_MOST_STREAMS = 16  # with more cores, a chunk of texts has too few batches to keep all busy
+
+
+Work = Callable[[], dict[str, Array]]
+
+
+class _Sessions:
+    """One session whose threads share each batch, and one for running a batch on each core.
+
+    The second is quicker on many batches, since no thread waits for another. Each is started when
+    it is first needed.
+    """
+
+    def __init__(
+        self,
+        source: Graph | Path,
+        threads: int | None,
+        prepack: bool,
+        is_intact: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`is_intact` says whether the graph's arrays still hold what they did."""
+        self._source, self._threads, self._prepack = source, threads, prepack
+        self._is_intact = is_intact
+        self._started: dict[bool, Session] = {}
+        self._lock = threading.Lock()
+
+    def keep_only_shared(self) -> None:
+        self.get(on_one_core=False)
+        del self._source
+
+    def get(self, on_one_core: bool) -> Session:
+        with self._lock:
+            if on_one_core not in self._started and self._started and not self._is_intact():
+                return self._started[not on_one_core]
+            if on_one_core not in self._started:
+                threads = 1 if on_one_core else self._threads
+                self._started[on_one_core] = Session(
+                    self._source, threads, self._prepack or on_one_core
+                )
+            return self._started[on_one_core]
+
+
+class _RuntimeRunner(ABC):
+    def __init__(
+        self,
+        sessions: _Sessions,
+        config: EncoderConfig,
+        outputs: Sequence[Output],
+        threads: int | None,
+    ) -> None:
+        self._sessions, self._config, self._outputs = sessions, config, outputs
+        self.token_budget = min(_BATCH_VALUES // config.hidden_size, 4096)
+        self._cores, self._may_stream = core_count(threads), True
+
+    def __call__(self, batch: Batch) -> dict[str, Array]:
+        return self._prepared(batch, self._sessions.get(on_one_core=False))()
+
+    def on_one_core(self, batch: Batch) -> Work:
+        """The batch's work, ready for a thread of its own, in which it needs no Python."""
+        return self._prepared(batch, self._sessions.get(on_one_core=True))
+
+    def settle(self) -> None:
+        """Loads the model now and for good, so that its files and arrays are not needed again."""
+        if self._may_stream:
+            self._may_stream = False
+            self._sessions.keep_only_shared()
+
+    @property
+    def streams(self) -> int:
+        return self._cores if self._may_stream and self._cores <= _MOST_STREAMS else 1
+
+    @abstractmethod
+    def _prepared(self, batch: Batch, session: Session) -> Work: ...
+
+
+class OnnxRunner(_RuntimeRunner):
+    """The graph is written anew at each load, so no cached copy can be stale."""
+
+    def __init__(
+        self,
+        folder: ModelFolder,
+        tensors: Tensors,
+        outputs: Sequence[Output],
+        int8: bool,
+        threads: int | None,
+        prepack: bool = True,
+        is_intact: Callable[[], bool] = lambda: True,
+    ) -> None:
+        writer = network_writer(folder, tensors, outputs, int8)
+        write_packed(writer, outputs)
+        prepack = prepack or folder.config.dense_weights < _MOST_ALWAYS_PACKED
+        super().__init__(
+            _Sessions(writer.graph, threads, prepack, is_intact), folder.config, outputs, threads
+        )
+
+    def _prepared(self, batch: Batch, session: Session) -> Work:
+        feeds = packed_feeds(batch, self._config, self._outputs)
+        names = [output.name for output in self._outputs]
+
+        def work() -> dict[str, Array]:
+            results = zip(names, session.run(names, feeds), strict=True)
+            return {name: x[: len(batch.rows[name])] for name, x in results}
+
+        return work
+
+
+class ExportedRunner(_RuntimeRunner):
+    """Runs the very file that other programs get."""
+
+    def __init__(
+        self, path: Path, config: EncoderConfig, outputs: Sequence[Output], threads: int | None
+    ) -> None:
+        super().__init__(_Sessions(path, threads, prepack=True), config, outputs, threads)
+        self.settle()  # since the file may be replaced
+
+    def _prepared(self, batch: Batch, session: Session) -> Work:
+        feeds = padded_feeds(batch, self._config)
+        names = [name for output in self._outputs for name in output_names(output)]
+
+        def work() -> dict[str, Array]:
+            found = dict(zip(names, session.run(names, feeds), strict=True))
+            return {
+                output.name: read_rows(
+                    output, [found[name] for name in output_names(output)], batch, feeds
+                )
+                for output in self._outputs
+            }
+
+        return work
+
+
+def network_writer(
+    folder: ModelFolder,
+    tensors: Tensors,
+    outputs: Sequence[Output],
+    int8: bool,
+    portable: bool = False,
+) -> NetworkWriter:
+    config = folder.config
+    optional = () if any(map(config.uses_pooler, outputs)) else (POOLER,)
+    check_tensors(expected_shapes(config, outputs), tensors, optional, folder.name, config)
+    if int8:
+        return NetworkWriter(
+            Int8(Graph(), config, channel_sizes(config, tensors, folder.tokenizer)), tensors
+        )
+    return NetworkWriter((Standard if portable else Fused)(Graph(), config), tensors)

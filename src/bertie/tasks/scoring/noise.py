@@ -1,0 +1,33 @@
+"""The chance that a label is wrong, given a model's held-out answers.
+
+A model's own doubt is not that chance: on a clean file, the rows that it disputes are its own
+mistakes. So each label is taken to be either the text's true class, or a slip to any other. The
+share of slips is fitted to the whole file, and Bayes' rule then weighs the two for each row.
+"""
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.tasks.scoring.calibration import softmax
+
+_MOST_SLIPS = 0.3
+# Sharper logits and more slips explain a weak model equally well, so sharpening has a cost.
+_SHARPENING_COST = 10
+
+
+def chances_of_slips(logits: Array, targets: Array, least_share: float) -> Array:
+    """For each row of calibrated logits and one-hot targets [rows, classes]."""
+    from scipy.optimize import minimize
+
+    def likelihoods(log_sharpness: float, log_share: float) -> tuple[Array, Array]:
+        """Of each label: as the true class, and as a slip."""
+        own, share = (softmax(logits * np.exp(log_sharpness)) * targets).sum(1), np.exp(log_share)
+        return (1 - share) * own, share * (1 - own) / (targets.shape[1] - 1)
+
+    def loss(guess: Array) -> float:
+        true, slip = likelihoods(*guess)
+        return float(_SHARPENING_COST * guess[0] ** 2 - np.log(true + slip).sum())
+
+    limits = [(-1, 1.5), np.log([least_share, _MOST_SLIPS])]
+    true, slip = likelihoods(*minimize(loss, [0, np.log(2 * least_share)], bounds=limits).x)
+    return slip / (true + slip)

@@ -1,0 +1,112 @@
+"""Fitting a regularised linear head: logistic, one sigmoid a label, or ridge."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from bertie.batch import Array
+from bertie.outputs import Loss
+from bertie.tasks.scoring.calibration import sigmoid
+
+_MOST_ITERATIONS = 300
+_BIAS_PENALTY = 1e-4  # only to bound the bias of a label that has no rows
+
+
+class Rows(NamedTuple):
+    """What a head learns from."""
+
+    vectors: Array  # [rows, H]
+    targets: Array  # [rows, outputs]: one-hot, 0/1 flags, or a number
+    weights: Array  # [rows]
+
+    def take(self, indices: Array) -> "Rows":
+        return Rows(*(part[indices] for part in self))
+
+    def join(self, *others: "Rows") -> "Rows":
+        return Rows(*map(np.concatenate, zip(self, *others, strict=True)))
+
+
+class LinearHead(NamedTuple):
+    weight: Array  # [outputs, H]
+    bias: Array  # [outputs]
+
+    def __call__(self, vectors: Array) -> Array:
+        return vectors @ self.weight.T + self.bias
+
+
+def fit_head(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
+    """Minimises the summed loss plus `penalty` / 2 times the squared weights.
+
+    Vectors and numeric targets are standardised first, so that one penalty suits every model.
+    """
+    # NumPy and SciPy each have a pool of threads. Taking turns, they are ten times slower than one.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        return _fit(rows, loss, penalty)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    import scipy.optimize  # noqa: F401 (so that its pool is among them)
+
+    return ThreadpoolController()
+
+
+def _fit(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
+    from scipy.optimize import minimize
+
+    centre = rows.vectors.mean(0)
+    length = float(np.sqrt(rows.vectors.var(0).sum())) or 1.0
+    x = np.column_stack([(rows.vectors - centre) / length, np.ones(len(rows.vectors))])
+    shift, scale = 0.0, 1.0
+    if loss == "squared":
+        shift, scale = float(rows.targets.mean()), float(rows.targets.std(dtype=np.float64)) or 1.0
+    x, targets = x.astype(np.float32), ((rows.targets - shift) / scale).astype(np.float32)
+    weights = rows.weights.astype(np.float32)
+    penalties = np.append(np.full(len(centre), penalty), _BIAS_PENALTY)
+
+    # Along the data's own axes, each scaled by its curvature, a few dozen steps are enough.
+    outputs = targets.shape[1]
+    curvature = 1.0 if loss == "squared" else 0.25 / outputs
+    values, axes = np.linalg.eigh(curvature * (x.T * weights) @ x + np.diag(penalties))
+    basis = axes / np.sqrt(values.clip(min=_BIAS_PENALTY))
+    x = x @ basis.astype(np.float32)
+    ridge = ((basis.T * penalties) @ basis).astype(np.float32)
+
+    def objective(flat: Array) -> tuple[float, Array]:
+        solution = flat.reshape(outputs, -1).astype(np.float32)
+        losses, slopes = losses_and_slopes(x @ solution.T, targets, loss)
+        shrinking = solution @ ridge
+        total = losses @ rows.weights.astype(np.float64) + np.vdot(shrinking, solution) / 2
+        gradient = (slopes * weights[:, None]).T @ x + shrinking
+        return float(total), gradient.ravel().astype(np.float64)
+
+    limits = {"maxiter": _MOST_ITERATIONS, "ftol": 1e-5, "maxcor": 5}
+    found = minimize(
+        objective, np.zeros(outputs * len(basis)), jac=True, method="L-BFGS-B", options=limits
+    )
+    solution = found.x.reshape(outputs, -1) @ basis.T * scale
+    weight = solution[:, :-1] / length
+    bias = solution[:, -1] - weight @ centre + shift
+    return LinearHead(weight.astype(np.float32), bias.astype(np.float32))
+
+
+def losses_and_slopes(logits: Array, targets: Array, loss: Loss) -> tuple[Array, Array]:
+    """Each row's loss, and its gradient with respect to the logits."""
+    if loss == "squared":
+        return np.square(logits - targets).sum(1) / 2, logits - targets
+    if loss == "sigmoid":
+        return (np.logaddexp(0, logits) - targets * logits).sum(1), sigmoid(logits) - targets
+    logits = logits - logits.max(1, keepdims=True)
+    exponentials = np.exp(logits.clip(min=-40))  # products of denormal numbers are slow
+    totals = exponentials.sum(1, keepdims=True)
+    return np.log(totals[:, 0]) - (targets * logits).sum(1), exponentials / totals - targets
+
+
+def centroids(rows: Rows) -> LinearHead:
+    """A head that gives a vector's cosine with each label's mean. Vectors have equal lengths."""
+    means = rows.targets.T @ rows.vectors
+    lengths = np.linalg.norm(means, axis=1, keepdims=True).clip(min=1e-12)
+    weight = means / lengths / np.linalg.norm(rows.vectors, axis=1).mean()
+    return LinearHead(weight.astype(np.float32), np.zeros(len(weight), np.float32))

@@ -1,0 +1,26 @@
+"""What is known of a finished run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bertie.tasks.base import Mistake, Prediction
+from bertie.tasks.scoring.metrics import Metrics
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFacts:
+    name: str
+    base_model: str | None
+    base_is_on_hub: bool
+    summary: Mapping[str, Any]
+    settings: Mapping[str, Any]
+    log: Sequence[Mapping[str, Any]]
+    task: str = "pre-training"
+    metric: str = "mlm_loss"
+    data: str = ""  # how much was trained on
+    part: str = ""  # the rows that all below is about: test, valid, held-out or training
+    metrics: Metrics = field(default_factory=dict)
+    gold: Sequence[Any] = ()
+    predictions: Sequence[Prediction] = ()
+    mistakes: Sequence[tuple[int, Mistake]] = ()  # with their lines

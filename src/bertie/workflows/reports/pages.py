@@ -1,0 +1,133 @@
+"""A run's report and its model card."""
+
+import re
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from bertie.errors import InputError
+from bertie.files import whole_file
+from bertie.model.saving import CARD_MARK, CARD_NAMES, REPORT_NAME, is_our_card
+from bertie.notes import note
+from bertie.progress import duration
+from bertie.tasks.scoring.calibration import reliability
+from bertie.tasks.scoring.wording import candidate_table, label_scores, student_table, title
+from bertie.workflows.reports import tables
+from bertie.workflows.reports.facts import RunFacts
+
+
+def write_report(folder: Path, facts: RunFacts) -> None:
+    from bertie.workflows.reports import plots
+
+    metrics, figures = facts.metrics, {}
+    if losses := [(line["step"], line["loss"]) for line in facts.log if "loss" in line]:
+        figures["Training loss"] = plots.curve(losses, "loss")
+    if checks := [line for line in facts.log if "valid" in line]:
+        levels = {"word frequencies": metrics["unigram_loss"]} if "unigram_loss" in metrics else {}
+        name = "mask_loss" if levels and "mask_loss" in metrics else facts.metric
+        kept = facts.summary["kept_step"] if facts.settings.get("keep_best") else None
+        points = [(line["step"], line["valid"][name]) for line in checks]
+        figures["Validation"] = plots.curve(points, title(name), kept, levels)
+
+    extras: dict[str, Any] = {}
+    if students := facts.summary.get("students"):
+        extras["students"] = student_table(facts.summary)
+        extras["speeds"] = plots.score_against_speed(title(facts.summary["metric"]), students)
+    elif len(facts.summary.get("candidates", ())) > 1:
+        extras["candidates"] = candidate_table(facts.summary)
+    if curve := facts.summary.get("learning_curve"):
+        sizes = [(point["rows"], point["score"]) for point in curve]
+        extras["learning_curve"] = plots.curve(sizes, title(facts.metric), along="labelled rows")
+    if facts.task == "classify":
+        guessed = [prediction["label"] for prediction in facts.predictions]
+        claimed = np.array([prediction["score"] for prediction in facts.predictions])
+        right = np.array([a == b for a, b in zip(facts.gold, guessed, strict=True)])
+        extras["confusions"] = tables.confusions(facts.gold, guessed)
+        extras["lookalikes"] = tables.lookalikes(facts.gold, guessed)
+        extras["review"] = tables.review_choices(claimed, right)
+        extras["calibration"] = plots.reliability(*reliability(claimed, right))
+    elif facts.task == "regress":
+        values = [prediction["value"] for prediction in facts.predictions]
+        figures["Predictions against labels"] = plots.scatter(facts.gold, values)
+    mistakes = tables.mistakes_by_line(facts)
+    _render(
+        "report.html", folder / REPORT_NAME, facts, figures=figures, mistakes=mistakes, **extras
+    )
+
+
+def write_mistakes(folder: Path, facts: RunFacts) -> None:
+    """Quotes the worst mistakes in a page beside the model's folder, which is often shared."""
+    path = folder.resolve().with_name(f"{folder.resolve().name}-mistakes.html")
+    mistakes = [tables.mistake(line, wrong) for line, wrong in facts.mistakes]
+    if path.exists() and not is_our_card(path):
+        note(f"{path} is not ours to replace, so the mistakes are given only by line.")
+    elif not mistakes:
+        path.unlink(missing_ok=True)  # an earlier model's
+    else:
+        try:
+            _render("mistakes.html", path, facts, mistakes=mistakes, mark=CARD_MARK)
+        except InputError:
+            note(f"{path} cannot be written, so the mistakes are given only by line.")
+        else:
+            note(f"The worst mistakes are quoted in {path.name}, beside the model's folder.")
+
+
+def card_name(folder: Path) -> str | None:
+    """The name for a model card that replaces nobody else's file, if there is one."""
+    for name in CARD_NAMES:
+        if not (folder / name).exists() or is_our_card(folder / name):
+            return name
+        note(f"{folder} has a {name} of its own, which the model card does not replace.")
+    return None
+
+
+def write_card(path: Path, facts: RunFacts) -> None:
+    _render("card.md", path, facts, mark=CARD_MARK)
+
+
+def _render(template: str, path: Path, facts: RunFacts, **values: Any) -> None:
+    scores, classes = tables.scores(facts), label_scores(facts.metrics)
+    values["settings"] = [[title(name), value] for name, value in facts.settings.items()]
+    write_page(template, path, run=facts, scores=scores, classes=classes, **values)
+
+
+def write_page(template: str, path: Path, **values: Any) -> None:
+    text = _templates().get_template(template + ".j2").render(version=version("bertie"), **values)
+    with whole_file(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("bertie.workflows.reports"),
+        autoescape=True,  # the card too, as Markdown passes HTML through
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {
+        "figure": _figure,
+        "duration": duration,
+        "worded": title,
+        "as_text": _as_markdown_text,
+    }
+    return environment
+
+
+def _figure(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3f}" if value == 0 or abs(value) >= 0.01 else f"{value:.2g}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return "" if value is None else str(value)
+
+
+def _as_markdown_text(value: Any) -> str:
+    """A user's words with nothing in them that Markdown would turn into a link or a style."""
+    text = " ".join(_figure(value).split())
+    return re.sub(r"[\\`*\[\]|~$!@]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.", r"\\\g<0>", text)

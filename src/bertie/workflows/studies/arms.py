@@ -1,0 +1,151 @@
+"""From a study's grid to its arms, each with its own settings."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bertie.errors import InputError
+from bertie.model.config import EncoderConfig
+from bertie.model.folder import ModelFolder
+from bertie.settings import FinetuneSettings, PretrainSettings
+from bertie.workflows.finetune.task import with_freezing
+from bertie.workflows.pretrain.recipes import overridden
+from bertie.workflows.pretrain.workflow import resolve_recipe
+from bertie.workflows.studies.definition import Definition, Table, within
+
+CONTROL = "no pre-training"
+_OURS = ("seed", "model", "vocab", "resume", "overwrite", "snapshots")
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    levels: Mapping[str, str]  # for each axis of the grid
+    config: EncoderConfig
+    pretrain: Table | None  # None where it starts from a given model, or is a control
+    finetune: Table
+    is_control: bool = False
+    compared_with: str | None = None
+    init: str | None = None  # its first weights, which its control has too
+    edition: int | None = None  # of the default recipe, where it has that
+
+    def finetuning(self, task_settings: Table) -> Table:
+        return overridden(self.finetune, task_settings)
+
+
+def arms_of(study: Definition, edition: int | None = None) -> list[Arm]:
+    """`edition` is that of the default recipe, for a study that began with an earlier one."""
+    axes = {axis: _levels(axis, values) for axis, values in study.grid.items() if values != []}
+    given = ModelFolder(study.model).config if study.model else None
+    arms = []
+    for labels in itertools.product(*axes.values()):
+        name = ", ".join(labels) or "baseline"
+        with within(f"the arm {name!r}"):
+            settings = [axes[axis][label] for axis, label in zip(axes, labels, strict=True)]
+            levels = dict(zip(axes, labels, strict=True))
+            arms.append(_arm(study, name, levels, settings, given, edition))
+    arms = [replace(arm, compared_with=_reference(arm, arms)) for arm in arms]
+    return [*arms, *(_controls(arms) if study.control else ())]
+
+
+def check_spelling(study: Definition) -> None:
+    """Every setting's name and type, without loading a model."""
+    levels = [v for axis, values in study.grid.items() for v in _levels(axis, values).values()]
+    for level in (study.pretrain | {"finetune": study.finetune}, *levels):
+        pretrain, finetune = _split(level)
+        PretrainSettings.of(pretrain)
+        FinetuneSettings.of(finetune)
+        refuse_own_settings(pretrain | finetune)
+
+
+def refuse_own_settings(settings: Table) -> None:
+    if ours := [name for name in _OURS if name in settings]:
+        raise InputError(f"The study sets {ours[0]} itself. Leave it out.")
+
+
+def _levels(axis: str, values: Any) -> dict[str, Table]:
+    """Each level's label and settings. A list varies the setting that the axis names."""
+    if isinstance(values, dict) and values and all(isinstance(v, dict) for v in values.values()):
+        return values
+    if not isinstance(values, list):
+        raise InputError(
+            f"The grid's {axis} takes a list of values, or named tables of settings. For a "
+            'fine-tuning setting, quote the key: "finetune.lr".'
+        )
+    stage, _, name = axis.rpartition(".")
+    levels = {
+        f"{name} {value}": {stage: {name: value}} if stage else {name: value} for value in values
+    }
+    if len(levels) < len(values):
+        raise InputError(f"The grid's {axis} repeats a value. List each once.")
+    return levels
+
+
+def _split(level: Table) -> tuple[Table, Table]:
+    finetune = level.get("finetune", {})
+    if not isinstance(finetune, dict):
+        raise InputError("finetune takes a table of settings.")
+    return {name: value for name, value in level.items() if name != "finetune"}, finetune
+
+
+def _arm(
+    study: Definition,
+    name: str,
+    levels: Mapping[str, str],
+    settings: Sequence[Table],
+    given: EncoderConfig | None,
+    edition: int | None,
+) -> Arm:
+    budget = {"max_tokens": study.tokens and int(study.tokens), "max_minutes": study.minutes}
+    pretrain = overridden(study.pretrain, {k: v for k, v in budget.items() if v})
+    finetune = study.finetune
+    for own_pretrain, own_finetune in map(_split, settings):
+        if given and own_pretrain:
+            raise InputError(
+                f"With a model nothing is pre-trained, so {min(own_pretrain)} cannot vary."
+            )
+        pretrain, finetune = overridden(pretrain, own_pretrain), overridden(finetune, own_finetune)
+    config, init = given, None
+    if config is None:
+        options, config = resolve_recipe(PretrainSettings.of({"edition": edition} | pretrain))
+        init, edition = options.init, options.edition
+        has_batch = options.batch_size or options.batch_tokens
+        if not (options.max_tokens or options.max_minutes or (options.max_steps and has_batch)):
+            raise InputError("It has no budget. Give the study tokens or minutes.")
+    with_freezing(FinetuneSettings.of(finetune), config)
+    return Arm(
+        name, levels, config, None if given else pretrain, finetune, init=init, edition=edition
+    )
+
+
+def _reference(arm: Arm, arms: Sequence[Arm]) -> str | None:
+    """The arm that differs only in having the first level of the last axis that can differ."""
+    first = arms[0].levels
+    for axis in reversed(list(first)):
+        if arm.levels[axis] != first[axis]:
+            return next(a.name for a in arms if a.levels == {**arm.levels, axis: first[axis]})
+    return None
+
+
+def _controls(arms: Sequence[Arm]) -> list[Arm]:
+    """One for each architecture and start, fine-tuned like the first arm that has them."""
+    groups: dict[tuple[EncoderConfig, bool], list[Arm]] = {}
+    for arm in arms:
+        groups.setdefault((replace(arm.config, causal=False), arm.init == "neighbours"), []).append(
+            arm
+        )
+    controls: list[Arm] = []
+    for first, *others in groups.values():
+        shared = {
+            axis: label
+            for axis, label in first.levels.items()
+            if len(groups) > 1 and all(other.levels[axis] == label for other in others)
+        }
+        name = ", ".join([*shared.values(), CONTROL])
+        if any(control.name == name for control in controls):
+            name = f"{first.name}, {CONTROL}"
+        controls.append(
+            Arm(name, shared, first.config, None, first.finetune, True, first.name, first.init)
+        )
+    return controls
