@@ -35,22 +35,20 @@ MODEL, BATCH_SIZE, RATE = SHORT_NAMES["minilm"], 32, 2e-5
 
 
 def bertie_steps(batches):
-    from bertie.group import ALONE
     from bertie.inference.model_tasks import embedding_task
     from bertie.model.folder import ModelFolder
     from bertie.nn.device import token_budget
+    from bertie.nn.network import Network
     from bertie.settings import EmbedSettings, FinetuneSettings
     from bertie.training.plan import Plan
-    from bertie.workflows.finetune.embedder.examples import training_examples
-    from bertie.workflows.finetune.embedder.fitting import EmbeddingNetwork, vector_output
+    from bertie.workflows.finetune.pairs import training_examples
 
     logging.getLogger("bertie").setLevel(logging.ERROR)
     keep_freed_memory()
     folder, options = ModelFolder(MODEL), FinetuneSettings(device="cpu")
     task = embedding_task(folder, EmbedSettings())
-    network = EmbeddingNetwork(
-        folder, task, vector_output(task, "contrastive"), options, ALONE
-    ).network
+    outputs = [task.training_output("contrastive")]
+    network = Network.from_tensors(folder.config, outputs, folder.tensors(), folder.name)
     network.freeze_unused()
     pairs = [of_triplets("", [(query, [text], []) for query, text in batch]) for batch in batches]
     steps = [training_examples(own, task, folder.tokenizer, options) for own in pairs]

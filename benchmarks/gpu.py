@@ -25,7 +25,7 @@ from bertie.nn.device import token_budget
 from bertie.nn.precision import pick_precision
 from bertie.outputs import Output
 from bertie.training.plan import Plan
-from bertie.workflows.pretrain.fitting import new_network
+from bertie.workflows.pretrain.training import new_network
 
 RATE = 2e-5
 TESTS = Path(__file__).parents[1] / "tests"

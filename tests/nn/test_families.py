@@ -16,6 +16,7 @@ from bertie.nn import pack
 from bertie.nn.network import Network
 from bertie.outputs import Output
 from bertie.runtimes.onnx.runner import OnnxRunner
+from bertie.settings import InferenceSettings
 
 PAIRS = [
     ("my invoice was refused, again!", "who saw the van"),
@@ -82,7 +83,7 @@ def compare(name, head, checkpointing=False, share=1e-4):
     assert batch.ids.tolist() == inputs.input_ids[real].tolist()
     expected = expected if output.mixer == "pooler" else expected[batch.rows[output.name]]
 
-    runner = OnnxRunner(folder, tensors, [output], False, 1)
+    runner = OnnxRunner(folder, tensors, [output], InferenceSettings(threads=1))
     close(runner(batch)[output.name], expected)
     network = Network.from_tensors(config, [output], tensors, "test").eval()
     network.encoder.checkpoint_activations = checkpointing

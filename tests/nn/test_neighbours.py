@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 import bertie
 from bertie.nn import pack
 from bertie.nn.inspection import trace
-from bertie.workflows.pretrain.fitting import new_network
+from bertie.workflows.pretrain.training import new_network
 
 
 @pytest.mark.parametrize(("causal", "offsets"), [(False, [-1, 1, -2, 2]), (True, [-1, -2, -3, -4])])

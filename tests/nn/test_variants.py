@@ -19,7 +19,7 @@ from bertie.model.names import Names
 from bertie.nn import Encoder, pack
 from bertie.nn.network import Network
 from bertie.tasks.objective import Objective
-from bertie.workflows.pretrain.fitting import new_network
+from bertie.workflows.pretrain.training import new_network
 
 SMALL = {"size": "tiny", "hidden_size": 32, "max_length": 32, "max_examples": 8, "batch_size": 8}
 SMALL["initializer_range"] = 0.1  # to suit so narrow a model

@@ -9,16 +9,15 @@ from support import topic_rows
 
 from bertie.datasets.pairs import ScoredPairs, of_classes, of_triplets
 from bertie.formats.tables.records import Record
-from bertie.group import ALONE
 from bertie.inference.model_tasks import embedding_task
 from bertie.model.folder import ModelFolder
 from bertie.model.names import Names
 from bertie.nn.device import seeded
+from bertie.nn.network import Network
 from bertie.settings import EmbedSettings, FinetuneSettings
 from bertie.training.contrastive import compared_loss
 from bertie.training.loop import Step, accumulate
-from bertie.workflows.finetune.embedder.examples import training_examples
-from bertie.workflows.finetune.embedder.fitting import EmbeddingNetwork, vector_output
+from bertie.workflows.finetune.pairs import training_examples
 
 TEXTS = [row["text"] for row in topic_rows(18)]
 COLUMNS = [TEXTS[:6], TEXTS[6:12], TEXTS[12:]]
@@ -30,8 +29,8 @@ SCORED = ScoredPairs("", list(map(Record, *COLUMNS[:2], SCORES)))
 def prepared(embedder, data, widths=()):
     folder, options = ModelFolder(embedder), FinetuneSettings(device="cpu")
     task = embedding_task(folder, EmbedSettings())
-    output = vector_output(task, "cosent" if data is SCORED else "contrastive", widths)
-    network = EmbeddingNetwork(folder, task, output, options, ALONE).network
+    output = task.training_output("cosent" if data is SCORED else "contrastive", widths)
+    network = Network.from_tensors(folder.config, [output], folder.tensors(), folder.name)
     return network, training_examples(data, task, folder.tokenizer, options)
 
 

@@ -137,7 +137,7 @@ def test_a_stopped_run_resumes_exactly_without_asking_the_teacher_again(
         patch.setattr(Checkpoints, "save", save_and_die)
         with pytest.raises(KeyboardInterrupt):
             run("stopped")
-    monkeypatch.delattr(Teacher, "_lessons")
+    monkeypatch.delattr(Teacher, "_soft_targets")
     resumed = run("stopped", resume=True)
     np.testing.assert_equal(ModelFolder(resumed.path).tensors(), ModelFolder(whole.path).tensors())
     assert run("stopped", resume=True).summary["speedup"] == resumed.summary["speedup"]

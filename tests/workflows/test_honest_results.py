@@ -17,8 +17,8 @@ from task_data import multilabel_rows
 import bertie
 from bertie.sklearn import Classifier, Embedder
 from bertie.tasks.scoring.noise import chances_of_slips
-from bertie.workflows.finetune.calibration import Lead
-from bertie.workflows.finetune.embedder import workflow as embedding
+from bertie.training.choice import Standing, choose
+from bertie.workflows.finetune import embedding
 from bertie.workflows.reports.tables import lookalikes
 
 FILLER = "the my was is today again please help we saw from to "
@@ -179,10 +179,12 @@ def test_only_a_difference_beyond_noise_decides_on_an_embedder(
 
 
 def test_one_row_decides_nothing():
-    from bertie.tasks.scoring.metrics import standard_errors
-
     for rows in (20, 240, 1001):
-        assert not Lead(standard_errors(np.eye(rows)[0]), 0).is_real
+        favourite, one_ahead, five_ahead = (
+            Standing(score=n / rows, row_scores=1.0 * (np.arange(rows) < n)) for n in (0, 1, 5)
+        )
+        assert choose(favourite, one_ahead) is favourite
+        assert choose(favourite, five_ahead) is five_ahead
 
 
 def test_an_exports_tokeniser_cuts_for_other_programs(classifier, tmp_path):

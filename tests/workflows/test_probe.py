@@ -11,7 +11,7 @@ from task_data import ROWS
 
 import bertie
 from bertie.datasets.descriptions import name_as_words
-from bertie.workflows.finetune import fitting
+from bertie.training import fit
 
 TEXTS = ["My INVOICE was refused", "we saw the crash, again!", "où est le van?"]
 STRANGERS = [
@@ -141,7 +141,7 @@ def test_the_probe_survives_ctrl_c_and_the_run_resumes(finetune, tmp_path, monke
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "train", interrupt)
+        patch.setattr(fit, "train", interrupt)
         with pytest.raises(KeyboardInterrupt):
             finetune(topic_rows(60))
     assert bertie.predict(tmp_path / "out", "my parcel")["label"] == "delivery"

@@ -25,20 +25,13 @@ _SAMPLE_ROWS = 2000
 _MARKUP = re.compile(r"""^[\[{]\s*["'{\[]|^\(["'][^)]*$|^[^\[{]*["'][\]}]+$|^\{.*:|\s__label__""")
 
 
-class EmbeddingPairsError(InputError):
-    """Holds the table, so that fine-tuning can go on with it without reading a pipe again."""
-
-    def __init__(self, message: str, table: Table | None = None) -> None:
-        super().__init__(message)
-        self.table = table
-
-
-def refuse_embedding_pairs(table: Table, settings: ReadSettings) -> None:
+def embedding_sides(table: Table, settings: ReadSettings) -> tuple[int, int] | None:
+    """The two columns of a table whose rows are texts that belong together, and have no label."""
     sides = matching_sides(table)
     if table.keys in (["query", "passage"], ["query", "document"]):
         sides = 0, 1
     if sides is None or len(set(map(str, table.values(sides[1])))) <= 3:  # which may be yes and no
-        return
+        return None
     has_label = table.find(*(name for names in LABEL_NAMES for name in names)) is not None
     names_label = any(column_key(str(c)) != table.keys[sides[1]] for c in as_list(settings.label))
     # Beside questions and their answers, another column may well hold classes.
@@ -47,13 +40,7 @@ def refuse_embedding_pairs(table: Table, settings: ReadSettings) -> None:
     is_said_to_be_classes = table.keys[sides[1]] in ("answer", "answers") and (
         settings.task is not None or has_classes
     )
-    if not (has_label or names_label or is_said_to_be_classes):
-        raise EmbeddingPairsError(
-            f"{table.source} has the columns {table.names(sides)}: pairs for training an "
-            "embedding model, with bertie finetune --task embed. They are not classes. If "
-            "another column holds labels, name it with --label.",
-            table,
-        )
+    return None if has_label or names_label or is_said_to_be_classes else sides
 
 
 def check_plausible(task: str, dataset: Dataset, is_named: bool) -> None:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from bertie.datasets.checks import drop_total
-from bertie.datasets.plausibility import check_plausible, refuse_embedding_pairs
+from bertie.datasets.pair_files import is_beir
+from bertie.datasets.plausibility import check_plausible, embedding_sides
 from bertie.errors import InputError, Problem, counted, listed, suggestion
 from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
 from bertie.formats.tables.columns import as_list, choose_columns, is_prose
@@ -66,14 +67,29 @@ def read_with_problems(
 ) -> tuple[type[TrainableTask], Dataset]:
     """As `read_labelled`, with the bad rows only listed."""
     kind = None if settings.task is None else task_named(settings.task)
-    table = read_table(source, settings, labelled=True)
-    refuse_embedding_pairs(table, settings)
+    table = source if isinstance(source, Table) else read_table(source, settings, labelled=True)
+    if sides := embedding_sides(table, settings):
+        raise InputError(
+            f"{table.source} has the columns {table.names(sides)}: pairs for training an "
+            "embedding model, with bertie finetune --task embed. They are not classes. If "
+            "another column holds labels, name it with --label."
+        )
     kind = kind or next((task for task in TASKS.values() if task.recognises(table, settings)), None)
     kind = kind or task_named(kind_of_labels(table, choose_columns(table, settings, True).label))
     dataset = kind.read(table, settings, labelled=True)
     drop_total(dataset)
     check_plausible(kind.name, dataset, is_named=settings.task is not None)
     return kind, dataset
+
+
+def opened_for_training(source: Source, settings: ReadSettings) -> tuple[Source, bool]:
+    """The source, as a table if it had to be read, and whether it is for an embedding model."""
+    if settings.task is not None or source is None:
+        return source, settings.task == "embed"
+    if is_beir(source):
+        return source, True
+    table = read_table(source, settings, labelled=True)
+    return table, embedding_sides(table, settings) is not None
 
 
 def read_for(

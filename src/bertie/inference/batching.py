@@ -5,30 +5,24 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Protocol
 
 import numpy as np
 
 from bertie.batch import Array, Batch, TokenSequence
 from bertie.errors import BatchTooLargeError, NotFiniteError
 from bertie.notes import note
+from bertie.runtimes.base import Runner
 from bertie.tasks.base import Arrays
 
 _PADDING_WORTH_A_BATCH = 300  # tokens
 _BATCHES_A_STREAM = 4
 
 
-class Runner(Protocol):
-    token_budget: int
-
-    def __call__(self, batch: Batch) -> dict[str, Array]: ...
-
-
 class Streams(ThreadPoolExecutor):
     """A thread for each core, where the runner can run batches side by side."""
 
     def __init__(self, runner: Runner) -> None:
-        self._count, self.are_in_use = getattr(runner, "streams", 1), False
+        self._count, self.are_in_use = runner.streams, False
         super().__init__(self._count, "bertie-stream")
 
     def take(self, batches: int) -> bool:
@@ -51,7 +45,7 @@ def run_sequences(
 
 
 def start_sequences(
-    runner: Any, sequences: Sequence[TokenSequence], reduce: Reduce, streams: Streams | None
+    runner: Runner, sequences: Sequence[TokenSequence], reduce: Reduce, streams: Streams | None
 ) -> Callable[[], list[Arrays]]:
     """As `run_sequences`, but gives a function that waits for the results."""
     order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))

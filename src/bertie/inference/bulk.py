@@ -19,7 +19,6 @@ from bertie.inference.predictor import Predictor
 from bertie.notes import note
 from bertie.staging import locked, staged_folder
 from bertie.tasks.base import Prediction, Task
-from bertie.tasks.classify import Classify
 from bertie.tasks.qa import N_BEST, QuestionAnswering
 
 FLAGS = ("review", "out_of_scope", "truncated", "empty")
@@ -29,8 +28,12 @@ _WHOLE_NUMBERS = ("start", "end")  # None where a question has no answer
 
 def prediction_suffixes(task: Task) -> tuple[str, ...]:
     """No suffix is a folder, for SQuAD's three files."""
-    folder = ("",) if isinstance(task, QuestionAnswering) else ()
+    folder = ("",) if _is_squad(task) else ()
     return (*TABLE_SUFFIXES, *JSON_SUFFIXES, *folder)
+
+
+def _is_squad(task: Task) -> bool:
+    return isinstance(task, QuestionAnswering)
 
 
 def holds_predictions(path: Path) -> bool:
@@ -56,7 +59,7 @@ class PredictionJob:
 
     def write(self, out: Path, overwrite: bool) -> None:
         suffix = out.suffix.lower()
-        if isinstance(self._task, QuestionAnswering) and suffix in ("", ".json"):
+        if _is_squad(self._task) and suffix in ("", ".json"):
             require_replaceable(out, overwrite, self._holds_answers)
             self._write_squad(out)
         else:
@@ -103,7 +106,7 @@ class PredictionJob:
         """Every input column under its own name, then the prediction's."""
         table, as_json = self._source.table, out.suffix.lower() in JSON_SUFFIXES
         # All the scores are too wide for a sheet, unless --top-k asks for some.
-        drops_scores = isinstance(self._task, Classify) and not (as_json or self._task.top_k)
+        drops_scores = self._task.ranks_classes and not (as_json or self._task.top_k)
         if drops_scores:
             self._task = replace(self._task, top_k=1)
         rows = self._rows()
@@ -112,21 +115,14 @@ class PredictionJob:
         keys = [key for key in first if key not in ("id", *FLAGS)]
         if drops_scores and first:
             keys.remove("scores")
-        # A flag with a threshold has a column only where the threshold is set.
-        flags = [flag for flag in FLAGS if getattr(self._task, f"{flag}_below", 0) is not None]
-        if not isinstance(self._task, Classify):
-            flags = ["truncated", "empty"]
+        flags = self._task.flags
         names = distinct_names(table.columns, [*keys, *flags])
         # A column that neither this input nor a prediction has may be someone's own work.
         ours = {*names, *distinct_names(table.columns, _OPTIONAL_KEYS)}
         require_replaceable(out, overwrite, lambda path: ours >= set(columns_of(path)))
 
         def values(cells: list[Any], prediction: Prediction) -> list[Any]:
-            return [
-                *cells,
-                *map(prediction.get, keys),
-                *(bool(prediction.get(flag)) for flag in flags),
-            ]
+            return [*cells, *map(prediction.get, keys), *(bool(prediction.get(f)) for f in flags)]
 
         lines = (values(*row) for row in chain(head, rows))
         kinds = [int if key in _WHOLE_NUMBERS else type(first[key]) for key in keys]

@@ -16,11 +16,12 @@ from bertie.datasets.corpus.stream import ExampleSource
 from bertie.datasets.corpus.writing import tokenise
 from bertie.errors import InputError
 from bertie.group import ALONE, Group
-from bertie.inference.batching import Runner, run_sequences
+from bertie.inference.batching import run_sequences
 from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Output
+from bertie.runtimes.base import Runner
 from bertie.settings import PAIRED_FORMATS, CorpusEvaluateSettings
 from bertie.tasks.base import Arrays
 from bertie.tasks.objective import Objective

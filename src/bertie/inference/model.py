@@ -264,7 +264,7 @@ class Model:
             require_replaceable(Path(out).expanduser(), options.overwrite, vectors.holds_vectors)
         source = given.open(type(task), options, self._columns)
         if out is not None and Path(out).suffix.lower() == ".parquet":
-            if isinstance(task, Features):
+            if not task.reads_whole_texts:
                 raise InputError(
                     "Parquet takes one vector a text. Give --out a .npy or .jsonl name."
                 )
@@ -281,7 +281,7 @@ class Model:
             answers = [task.as_original(index, answer) for index, answer in enumerate(answers)]
         if out is not None:
             path = Path(out).expanduser()
-            if isinstance(task, Features):
+            if not task.reads_whole_texts:
                 vectors.write_embeddings(path, answers, width)
             else:
                 vectors.write_embeddings(path, vectors.beside(source, rows, answers), width)
@@ -292,7 +292,7 @@ class Model:
                 }
                 write_origin(path, origin | {"truncated": sum("truncated" in a for a in answers)})
         if not (details or original):
-            pooled = not isinstance(task, Features)
+            pooled = task.reads_whole_texts
             answers = (
                 vectors.stacked(answers, width) if pooled else [a["embedding"] for a in answers]
             )
@@ -393,7 +393,7 @@ class Model:
         return self._runners.predictor(task, options)
 
 
-def trained_model(folder: Path, device: str, summary: dict[str, Any]) -> Model:
+def saved_model(folder: Path, device: str, summary: dict[str, Any]) -> Model:
     """The model that a run has just written, with what the run measured."""
     model = Model(folder, device=device)
     model.summary = summary

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from bertie.errors import InputError, ModelError
 from bertie.formats.tables.records import Record
-from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.model.hub import SCOPE_FILE
 from bertie.model.prompts import known_prompts
@@ -16,8 +15,6 @@ from bertie.tasks import TASKS
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.features import Features
-from bertie.tasks.multilabel import Multilabel
-from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import PRETRAINED_TASKS, has_mask
 
 AnyTask = TypeVar("AnyTask", bound=Task)
@@ -63,31 +60,19 @@ def trained_task(folder: ModelFolder) -> TrainableTask | None:
         return None
     if kinds[0].problem_type == "regression" and len(folder.labels) > 1:
         raise ModelError(f"{folder.name} predicts several numbers at once, and bertie only one.")
-    return at_usual_length(kinds[0].from_config(folder.labels, {}), folder.config)
-
-
-def at_usual_length(task: AnyTask, config: EncoderConfig) -> AnyTask:
-    """A task on whole texts reads as much as the model can. Others keep their own windows."""
-    own = config.usual_length if isinstance(task, PooledTask) else task.max_length
-    return replace(task, max_length=min(own, config.max_position_embeddings))
+    return kinds[0].from_config(folder.labels, {}).at_usual_length(folder.config)
 
 
 def _is_still(kind: type[TrainableTask], folder: ModelFolder) -> bool:
     """transformers keeps our settings even when it saves the model with another head."""
     for_each_label = folder.own.get("thresholds") or folder.own.get("class_weights")
-    return (
-        folder.architecture == kind.architecture
-        and (
-            kind.problem_type is None
-            or folder.stored.get("problem_type") in (None, kind.problem_type)
-        )
-        and (
-            kind.problem_type is None
-            or (kind.problem_type == "regression") == (len(folder.labels) == 1)
-            or kind is Multilabel
-        )
-        and (not for_each_label or len(for_each_label) == len(folder.labels))
-    )
+    if kind.problem_type and folder.stored.get("problem_type") not in (None, kind.problem_type):
+        return False
+    has_one_output = len(folder.labels) == 1
+    if kind.problem_type == ("single_label_classification" if has_one_output else "regression"):
+        return False
+    fits_labels = not for_each_label or len(for_each_label) == len(folder.labels)
+    return folder.architecture == kind.architecture and fits_labels
 
 
 def pretrained_task(folder: ModelFolder, name: str | None, records: Sequence[Record]) -> Task:
@@ -172,6 +157,6 @@ def apply_settings(task: AnyTask, settings: Settings, folder: ModelFolder) -> An
 
 def reading_conventions(folder: ModelFolder, task: Task) -> dict[str, Any]:
     """How the model's training file was read. One of its own classes never means "no label"."""
-    has_such_class = isinstance(task, PooledTask) and not {"-", "-1"}.isdisjoint(task.labels)
+    has_such_class = task.reads_whole_texts and not {"-", "-1"}.isdisjoint(folder.labels)
     default = {"missing_label": ""} if has_such_class else {}
     return default | dict(folder.own.get("conventions", {}))

@@ -10,23 +10,22 @@ from bertie.group import ALONE, Group
 from bertie.inference.batching import run_sequences
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
-from bertie.model.mean_layer import pooled_mean
 from bertie.outputs import Output
 from bertie.progress import Bar
-from bertie.settings import InferenceSettings, RunSettings
-from bertie.tasks.base import Arrays, Encoded
+from bertie.settings import RunSettings
+from bertie.tasks.base import Arrays, Encoded, TrainableTask
 from bertie.tasks.embed import STATES
 
 
 class MeanVectors:
     """Gives what a mean layer and its pooler would, without adding them to the model."""
 
-    def __init__(self, folder: ModelFolder, options: RunSettings, group: Group = ALONE) -> None:
-        settings = InferenceSettings(
-            device=group.device_name(options.device), token_budget=options.token_budget
-        )
+    def __init__(
+        self, folder: ModelFolder, task: TrainableTask, options: RunSettings, group: Group = ALONE
+    ) -> None:
+        settings = group.inference_settings(options)
         self._runner = Runners(folder).get((Output(name=STATES),), settings)
-        self._config, self._group = folder.config, group
+        self._config, self._task, self._group = folder.config, task, group
         self.tokens = 0
 
     def __call__(self, items: Sequence[Encoded]) -> Array:
@@ -47,7 +46,7 @@ class MeanVectors:
             nonlocal done
             done += len(sequences[index])
             bar.show(done / total, f"{done:,} of {total:,} tokens")
-            return {STATES: pooled_mean(arrays[STATES], self._config)}
+            return {STATES: self._task.frozen_features(arrays[STATES], self._config)}
 
         with Bar("Embedding") as bar:
             results = iter(run_sequences(self._runner, sequences, reduce))

@@ -7,10 +7,11 @@ from typing import Self
 
 from bertie.errors import counted
 from bertie.formats.tables.records import Record
-from bertie.inference.batching import Runner, Streams, start_sequences
+from bertie.inference.batching import Streams, start_sequences
 from bertie.model.tokenizer import Tokenizer
 from bertie.notes import warn
 from bertie.progress import Bar
+from bertie.runtimes.base import Runner
 from bertie.tasks.base import LOGITS, Arrays, Encoded, Prediction, Results, Task, TrainableTask
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.sequences.sharing import SharedWindows
@@ -105,6 +106,7 @@ def score_all(
 class Scored:
     """Labelled records, a model's predictions for them, and its metrics."""
 
+    task: TrainableTask
     records: Sequence[Record]
     predictions: Sequence[Prediction]
     metrics: Metrics
@@ -112,7 +114,7 @@ class Scored:
     @classmethod
     def of(cls, task: TrainableTask, items: Sequence[Encoded], results: Results) -> Self:
         records, predictions = [i.record for i in items], list(decode_all(task, items, results))
-        return cls(records, predictions, score_all(task, records, predictions))
+        return cls(task, records, predictions, score_all(task, records, predictions))
 
 
 def report_truncation(truncated: int, total: int, task: Task) -> None:

@@ -14,13 +14,13 @@ from bertie.errors import InputError, ModelError, listed, suggestion
 from bertie.formats.tables.labels import affirmative, spelt_as_in
 from bertie.formats.tables.records import Record
 from bertie.group import ALONE, Group
-from bertie.inference.batching import Runner
 from bertie.inference.model_tasks import embedding_task, trained_task
 from bertie.inference.nearest import BLOCK_ROWS, Nearest
 from bertie.inference.predictor import Predictor, encode_all
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
+from bertie.runtimes.base import Runner
 from bertie.settings import EmbedSettings, InferenceSettings, PathLike, Settings
 from bertie.tasks.base import Prediction
 from bertie.tasks.classify import Classify

@@ -4,24 +4,30 @@ import copy
 import shutil
 import threading
 from collections.abc import Callable, Hashable
+from dataclasses import replace
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 from bertie.errors import InputError, ModelError
-from bertie.inference.batching import Runner
 from bertie.inference.model_tasks import no_head
 from bertie.inference.predictor import Predictor
 from bertie.model.folder import ModelFolder
 from bertie.model.names import Tensors
 from bertie.outputs import Output
+from bertie.runtimes.base import Described, Runner, Runtime
 from bertie.settings import InferenceSettings
 from bertie.tasks.base import Task
 
 Outputs = tuple[Output, ...]
 
+# The quickest comes first. Each is imported only when it is tried, since torch takes seconds.
+RUNTIMES = {"onnx": "bertie.runtimes.onnx.runner", "torch": "bertie.nn.runner"}
+
 
 class Runners:
-    """Threads may share it."""
+    """The runners of one folder's model. Threads may share it."""
 
     def __init__(self, folder: ModelFolder, tensors: Tensors | None = None) -> None:
         """`tensors` stand in for the folder's own."""
@@ -47,14 +53,8 @@ class Runners:
         return f"heads.{output}.projection.bias" in self._weights()
 
     def get(self, outputs: Outputs, options: InferenceSettings) -> Runner:
-        key = (
-            outputs,
-            options.runtime,
-            options.device,
-            options.int8,
-            options.threads,
-            options.prepack,
-        )
+        engine = (options.runtime, options.device, options.int8, options.threads, options.prepack)
+        key = (outputs, engine)
         with self._lock:
             if key not in self._built:
                 self._built[key] = self._build(outputs, options)
@@ -77,22 +77,7 @@ class Runners:
             return self._exported(outputs, options)
         if not all(self.has_head(output.name) for output in outputs if output.size):
             raise no_head(folder)
-        if _takes_onnx(outputs, options):
-            from bertie.runtimes.onnx.runner import OnnxRunner
-
-            weights, engine = self._weights(), (options.int8, options.threads, options.prepack)
-            return OnnxRunner(folder, weights, outputs, *engine, self._is_intact)
-
-        from bertie.nn.device import pick_device
-        from bertie.nn.network import Network
-        from bertie.nn.precision import checked_precision
-        from bertie.nn.runner import TorchRunner
-
-        device = pick_device("cpu" if _is_cpu(options.device) else options.device)
-        if device.type != "cpu":
-            checked_precision("fp32", device)
-        network = Network.from_tensors(folder.config, outputs, self.copied_weights(), folder.name)
-        return TorchRunner(network.to(device).eval())
+        return build_runner(folder, self._weights(), outputs, options, self._is_intact)
 
     def _exported(self, outputs: Outputs, options: InferenceSettings) -> Runner:
         from bertie.runtimes.onnx.runner import ExportedRunner
@@ -110,15 +95,23 @@ class Runners:
         return ExportedRunner(folder.onnx_file(), folder.config, outputs, options.threads)
 
 
-def _takes_onnx(outputs: Outputs, options: InferenceSettings) -> bool:
-    insists = options.runtime == "onnx" or options.int8
-    if not insists and (options.runtime == "torch" or not _is_cpu(options.device)):
-        return False
-    from bertie.runtimes.onnx.network import covers
-
-    if insists and not covers(outputs):
-        raise InputError("A BiLSTM head runs only on torch. Leave out --runtime and --int8.")
-    return covers(outputs)
+def build_runner(
+    model: Described,
+    tensors: Tensors,
+    outputs: Outputs,
+    options: InferenceSettings,
+    is_intact: Callable[[], bool] = lambda: True,
+) -> Runner:
+    """A runner in the runtime that the settings name, or else in the first that can do the job."""
+    if options.int8 or options.runtime not in ("auto", "torch") or _is_cpu(options.device):
+        options = replace(options, device="cpu")
+    reasons = []
+    for name in RUNTIMES if options.runtime == "auto" else [options.runtime]:
+        runtime = cast(Runtime, import_module(RUNTIMES[name]))
+        reasons.append(runtime.refusal(outputs, options))
+        if reasons[-1] is None:
+            return runtime.build(model, tensors, outputs, options, is_intact)
+    raise InputError(reasons[0])
 
 
 def _is_cpu(device: str) -> bool:

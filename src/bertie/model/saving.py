@@ -26,6 +26,7 @@ from bertie.model.mean_layer import is_lifted, lifted
 from bertie.model.names import Names, Tensors
 from bertie.model.tokenizer import Tokenizer
 from bertie.model.weights import write_weights
+from bertie.notes import note
 from bertie.staging import files_in, staged_folder
 
 REPORT_NAME, LOG_NAME, CARD_NAMES = "report.html", "metrics.jsonl", ("README.md", "MODEL_CARD.md")
@@ -75,6 +76,12 @@ def write_folder(
     if task_config["bertie"].get("mean_layer") and is_lifted(config):
         tensors = lifted(config, tensors, 1)
         config = replace(config, pooler_act=family.fixed["pooler_act"])
+    if task_config["bertie"].get("mean_layer") and config.variations:
+        note(
+            f"transformers has no {config.model_type} classifier that reads the mean of the "
+            "tokens, so this folder is for bertie and its exports. For one that transformers "
+            "loads, use --method full."
+        )
     stored = {"model_type": config.model_type, **config.to_json(), "dtype": "float32"}
     stored |= task_config
     architecture = task_config["architectures"][0]

@@ -1,14 +1,40 @@
 """The torch runner: a batch in, named arrays out."""
 
+from collections.abc import Callable, Sequence
+
 import torch
 
 from bertie.batch import Array, Batch
 from bertie.errors import BatchTooLargeError
-from bertie.nn.device import free_cached_memory, is_out_of_memory, token_budget
+from bertie.model.names import Tensors
+from bertie.nn.device import free_cached_memory, is_out_of_memory, pick_device, token_budget
 from bertie.nn.network import Network
+from bertie.nn.precision import checked_precision
+from bertie.outputs import Output
+from bertie.runtimes.base import Described, Runner
+from bertie.settings import InferenceSettings
 
 
-class TorchRunner:
+def refusal(outputs: Sequence[Output], options: InferenceSettings) -> str | None:
+    return "--int8 does not run on torch. Leave it out." if options.int8 else None
+
+
+def build(
+    model: Described,
+    tensors: Tensors,
+    outputs: Sequence[Output],
+    options: InferenceSettings,
+    is_intact: Callable[[], bool],
+) -> Runner:
+    device = pick_device(options.device)
+    if device.type != "cpu":
+        checked_precision("fp32", device)
+    copies = {name: tensor.copy() for name, tensor in tensors.items()}
+    network = Network.from_tensors(model.config, outputs, copies, model.name)
+    return TorchRunner(network.to(device).eval())
+
+
+class TorchRunner(Runner):
     def __init__(self, network: Network, budget: int | None = None) -> None:
         self.network = network
         config = network.encoder.config

@@ -5,11 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from bertie.batch import Array, Example, TokenSequence
 from bertie.errors import InputError, ModelError
 from bertie.formats.tables.columns import choose_columns
 from bertie.formats.tables.records import Dataset, Record, Span, Table
 from bertie.model.config import OWN_MODEL_TYPE, EncoderConfig
+from bertie.model.folder import ModelFolder
+from bertie.model.mean_layer import pooled_mean
+from bertie.model.names import Tensors
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Combine, Output
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
@@ -22,6 +27,11 @@ Results = Sequence[Sequence[Arrays]]  # for each record, those of each of its se
 
 # The name of a task's output where it has one, stored as transformers' `classifier`.
 LOGITS = "logits"
+SCOPE = "scope"  # the output that gives a text's cosine with each label's mean vector
+# Beside its logits, a teacher gives a text's pooled vector, or the places of its words or pieces.
+VECTOR, OFFSETS = "vector", "offsets"
+SOFT_TEMPERATURE = 2.0  # which brings out what a teacher thinks of the wrong answers
+_LABEL_SHARE = 0.3  # of a student's target, where the row has a label
 
 
 @dataclass(slots=True)
@@ -60,6 +70,9 @@ class Task(LengthLimit, ABC):
     """All that is needed to run a model. The fields of a trained one are saved with it."""
 
     name: ClassVar[str]
+    architecture: ClassVar[str]  # the transformers class that computes the same
+    reads_whole_texts: ClassVar[bool] = False  # and gives one answer for each, with no places in it
+    ranks_classes: ClassVar[bool] = False  # and answers with the first
     long_text_options: ClassVar[tuple[LongText, ...]] = ("cut", "head-tail", "windows")
     top_k: int | None = None
 
@@ -87,6 +100,15 @@ class Task(LengthLimit, ABC):
                 f"--stride {self.stride} would skip tokens, as a window may hold only {room}. "
                 "Lower it, or raise --max-length."
             )
+
+    def at_usual_length(self, config: EncoderConfig) -> Self:
+        """The task with a length that the model can read."""
+        return replace(self, max_length=min(self.max_length, config.max_position_embeddings))
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The flags that its predictions may have, each of which is a column in a sheet."""
+        return ("truncated", "empty")
 
     @property
     def reads_documents(self) -> bool:
@@ -118,15 +140,47 @@ class Task(LengthLimit, ABC):
         """As `decode`, for a task that does it more quickly for many items at once."""
         return map(self.decode, items, results)
 
+    def to_config(self) -> dict[str, Any]:
+        """What config.json says of the task."""
+        return {"architectures": [self.architecture], "bertie": {}}
+
+    def files(self, config: EncoderConfig) -> dict[str, bytes]:
+        """Any files of its own in a model's folder."""
+        return {}
+
+    def head_tensors(self) -> Tensors:
+        """Any weights that the task holds itself, under the names that a network trains them by."""
+        return {}
+
+    def with_head_tensors(self, tensors: Tensors) -> Self:
+        """The task with those weights as training has left them."""
+        return self
+
+    def teaching_outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
+        """What a teacher computes. Any after the first is read at `[CLS]`."""
+        return self.outputs(config)[:1]
+
+    def soft_targets(self, item: Encoded, results: Sequence[Arrays]) -> Arrays:
+        """What a teacher says of a text, in a form that does not depend on its vocabulary."""
+        raise NotImplementedError
+
+    def soft_examples(self, item: Encoded, taught: Arrays) -> list[Example]:
+        """What a student learns from a teacher's soft targets, and from any label."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainableTask(Task):
-    architecture: ClassVar[str]  # the transformers class that computes the same
     problem_type: ClassVar[str | None] = None
     metric: ClassVar[str]  # picks the best checkpoint
     answer_key: ClassVar[str]  # the part of a prediction that is scored
     default_model: ClassVar[str] = "base"
     specific_settings: ClassVar[tuple[str, ...]] = ()  # fine-tuning settings that only it takes
+    extra_sources: ClassVar[tuple[str, ...]] = ()  # the other files that fine-tuning learns from
+    promises: ClassVar[tuple[str, ...]] = ()  # settings that carry over when a model is updated
+    fixed_at_start: ClassVar[tuple[str, ...]] = ()  # fields that a resumed run takes as they were
+    has_classes: ClassVar[bool] = False  # whose scores are probabilities
+    keeps_centroids: ClassVar[bool] = False  # with mean pooling, it gets the output `SCOPE`
     paper: ClassVar[PaperSettings] = PaperSettings()
     labels: tuple[str, ...] = ()
     head: str = "linear"
@@ -158,7 +212,6 @@ class TrainableTask(Task):
         return cls(labels=labels, **values)
 
     def to_config(self) -> dict[str, Any]:
-        """What config.json says of the task."""
         left_out = (*_NOT_OWN, *(_HEAD_FIELDS if self.has_plain_head else ()))
         own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
         return {
@@ -197,6 +250,11 @@ class TrainableTask(Task):
         check_layers(self.layers, config)
         self.outputs(config)
 
+    def suited_to(self, dataset: Dataset, folder: ModelFolder) -> Self:
+        """The task as it is best learnt by this model. A high limit costs short texts nothing."""
+        usual = self.at_usual_length(folder.config).max_length
+        return replace(self, max_length=min(usual, folder.trained_length))
+
     def continuing(self, earlier: "TrainableTask | None", config: EncoderConfig) -> Self | None:
         """This task in the label order of an earlier model, if that one's head can be kept."""
         if earlier is None or type(earlier) is not type(self):
@@ -217,6 +275,18 @@ class TrainableTask(Task):
 
     @abstractmethod
     def examples(self, item: Encoded) -> list[Example]: ...
+
+    def joined(self, examples: list[Example]) -> list[Example]:
+        """The examples, with any that read the same sequence made one."""
+        return examples
+
+    def with_centroids(self, present: bool) -> Self:
+        """The task for a model with the output `SCOPE`, or without it."""
+        return self
+
+    def with_scope(self, inside: Sequence[Prediction], outside: Sequence[Prediction]) -> Self:
+        """The task with a threshold that tells texts of its own kind from those `outside`."""
+        return self
 
     def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         """The task with its thresholds set from validation data."""
@@ -241,13 +311,44 @@ class TrainableTask(Task):
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
         """None for a prediction that is right."""
 
+    def frozen_features(self, states: Array, config: EncoderConfig) -> Array:
+        """What a probe reads of one sequence's last hidden states."""
+        return pooled_mean(states, config)
+
+    def row_score(self, record: Record, prediction: Prediction) -> float:
+        """One row's part in the metric, to tell whether two models differ by more than noise."""
+        return float(self.mistake(record, prediction) is None)
+
+    def row_losses(self, records: Sequence[Record], results: Results) -> Array | None:
+        """Each row's loss, where the task has one."""
+        return None
+
     def why_not_learnt(self, metrics: Metrics) -> str | None:
         """Why these scores show a model that has not learnt the task, if they do."""
         return None
 
+    @classmethod
+    def label_named(cls, name: str) -> Any:
+        """The label of a row that has just this class."""
+        return name
+
+    def as_label(self, prediction: Prediction) -> Any:
+        """A prediction in the form of a record's label."""
+        return prediction[self.answer_key]
+
+    def for_student(self, has_labels: bool) -> Self:
+        """The teacher's task as a student learns it. `has_labels` is true of the held-out rows."""
+        return replace(self, head="linear", layers=(-1,), combine="join")
+
 
 _NOT_OWN = ("labels", "top_k", "explain")
 _HEAD_FIELDS = ("head", "layers", "combine")
+
+
+def mixed_target(taught: Array, gold: Array | None) -> Array:
+    """A student's target: the teacher's answer, and a share of any label."""
+    mix = taught if gold is None else (1 - _LABEL_SHARE) * taught + _LABEL_SHARE * gold
+    return mix.astype(np.float32)
 
 
 def require_segments(config: EncoderConfig, tokenizer: Tokenizer) -> None:

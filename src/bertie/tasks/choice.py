@@ -154,6 +154,11 @@ class Choice(TrainableTask):
         expected, found = record.choices[record.label], record.choices[chosen]
         return Mistake(prediction["scores"][chosen], record.text, expected, found, record.pair)
 
+    def teaching_outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
+        raise InputError(
+            "A model for multiple choice cannot be distilled. Fine-tune a smaller one."
+        )
+
     def why_not_learnt(self, metrics: Metrics) -> str | None:
         guessing = metrics["accuracy"] <= metrics["chance_accuracy"]
         return "it does no better than guessing" if guessing else None

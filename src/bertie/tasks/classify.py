@@ -26,9 +26,10 @@ from bertie.formats.tables.records import BadRowError, Dataset, Record, is_empty
 from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings, ReadSettings
-from bertie.tasks.base import LOGITS, Arrays, Encoded, Mistake, Prediction, Results
+from bertie.tasks.base import LOGITS, SCOPE, Arrays, Encoded, Mistake, Prediction, Results
 from bertie.tasks.pooled import PooledTask, all_mean_logits, mean_logits
 from bertie.tasks.scoring.calibration import (
+    FEWEST_TO_CALIBRATE,
     calibration_error,
     fit_temperature,
     softmax,
@@ -36,8 +37,8 @@ from bertie.tasks.scoring.calibration import (
     wilson_interval,
 )
 from bertie.tasks.scoring.metrics import Metrics, class_scores
+from bertie.tasks.scoring.scope import scope_threshold
 
-SCOPE = "scope"  # the output that gives a text's cosine with each label's mean vector
 _PROBABILITY_SHARE = 0.25  # of `in_scope`
 
 
@@ -48,6 +49,9 @@ class Classify(PooledTask):
     loss = "softmax"
     answer_key = "label"
     specific_settings = ("class_weights", "min_precision", "calibrate", "in_scope_share")
+    extra_sources = ("label_descriptions", "unlabelled", "out_of_scope")
+    promises = ("min_precision", "in_scope_share")
+    has_classes = ranks_classes = keeps_centroids = True
     class_weights: Mapping[str, float] | None = None
     min_precision: float | None = None
     review_below: float | None = None  # rows that score no higher are flagged
@@ -58,6 +62,11 @@ class Classify(PooledTask):
     @property
     def metric(self) -> str:  # type: ignore[override]
         return "macro_f1" if self.class_weights else "accuracy"
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        thresholds = {"review": self.review_below, "out_of_scope": self.out_of_scope_below}
+        return (*(flag for flag, at in thresholds.items() if at is not None), *super().flags)
 
     @classmethod
     def label_reader(
@@ -120,6 +129,26 @@ class Classify(PooledTask):
         logits, gold = self._logits_and_gold(items, results)
         scores, right = softmax(logits).max(1), logits.argmax(1) == gold
         return replace(self, review_below=threshold_for(self.min_precision, scores, right))
+
+    def with_centroids(self, present: bool) -> Self:
+        return replace(self, centroids=present)
+
+    def with_scope(self, inside: Sequence[Prediction], outside: Sequence[Prediction]) -> Self:
+        if len(inside) < FEWEST_TO_CALIBRATE and not outside:
+            return self
+        known, unknown = (np.array([row["in_scope"] for row in rows]) for rows in (inside, outside))
+        threshold = scope_threshold(known, unknown, self.in_scope_share)
+        return replace(self, out_of_scope_below=threshold)
+
+    def for_student(self, has_labels: bool) -> Self:
+        task = replace(super().for_student(has_labels), centroids=False, out_of_scope_below=None)
+        # To agree with the teacher is not to be right, so that promises no precision.
+        return task if has_labels else replace(task, min_precision=None)
+
+    def uncertainty(self, logits: Array) -> Array:
+        """One minus the gap between the two likeliest labels."""
+        second, first = np.sort(softmax(logits), axis=1)[:, -2:].T
+        return 1 - (first - second)
 
     def _logits_and_gold(self, items: Sequence[Encoded], results: Results) -> tuple[Array, Array]:
         """A label that the model never saw is -1."""

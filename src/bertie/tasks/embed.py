@@ -3,22 +3,24 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from bertie.batch import Array
+from bertie.batch import UNIT_WEIGHT, Array, Example
 from bertie.errors import InputError, suggestion
 from bertie.formats.tables.records import Record
 from bertie.model.config import EncoderConfig
-from bertie.model.sentence import DenseModule, read_modules, read_reading
+from bertie.model.names import Tensors
+from bertie.model.sentence import DenseModule, read_modules, read_reading, sentence_files
 from bertie.model.tokenizer import Tokenizer
-from bertie.outputs import Output
+from bertie.outputs import Loss, Mixer, Output
 from bertie.settings import Pooling
-from bertie.tasks.base import Arrays, Encoded, Prediction, Task, check_layers
+from bertie.tasks.base import VECTOR, Arrays, Encoded, Prediction, Task, check_layers
 from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
 
 STATES = "states"
+_DENSE = f"heads.{STATES}.dense."
 # The names under which models keep their prompts for the two sides of a search.
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
@@ -26,6 +28,8 @@ _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpu
 @dataclass(frozen=True, kw_only=True)
 class Embed(Task):
     name = "embed"
+    architecture = "BertModel"
+    reads_whole_texts = True
     pooling: Pooling = "mean"
     layers: Sequence[int] = (-1,)
     combine: Literal["join", "sum"] = "join"
@@ -99,14 +103,8 @@ class Embed(Task):
             for sequence in sequences:
                 rows = np.arange(min(skipped, len(sequence) - 1), len(sequence))
                 sequence.rows = {STATES: rows[:1] if self.pooling == "cls" else rows}
-            items.append(
-                Encoded(
-                    record,
-                    sequences,
-                    truncated,
-                    empty=not (second or (first and record.text.strip())),
-                )
-            )
+            is_empty = not (second or (first and record.text.strip()))
+            items.append(Encoded(record, sequences, truncated, is_empty))
         return items
 
     def prompt_length(self, tokenizer: Tokenizer) -> int:
@@ -137,6 +135,43 @@ class Embed(Task):
             vectors = module(vectors)
         vectors = unit_length(vectors) if self.normalize else vectors
         return vectors[..., : self.dimensions].astype(np.float32)
+
+    def training_output(self, loss: Loss, widths: Sequence[int] = ()) -> Output:
+        """Its vector as a network in training computes it. The length is left to the loss."""
+        mixers: dict[str, Mixer] = {"mean": "mean", "max": "max"}
+        dense = tuple((len(m.weight), m.bias is not None, m.activation) for m in self.dense)
+        mixer = mixers.get(self.pooling)
+        return Output(name=STATES, mixer=mixer, dense=dense, loss=loss, widths=tuple(widths))
+
+    def head_tensors(self) -> Tensors:
+        return {
+            f"{_DENSE}{number}.{name}": tensor
+            for number, module in enumerate(self.dense)
+            for name, tensor in (("weight", module.weight), ("bias", module.bias))
+            if tensor is not None
+        }
+
+    def with_head_tensors(self, tensors: Tensors) -> Self:
+        dense = (
+            DenseModule(
+                tensors[f"{_DENSE}{n}.weight"], tensors.get(f"{_DENSE}{n}.bias"), m.activation
+            )
+            for n, m in enumerate(self.dense)
+        )
+        return replace(self, dense=tuple(dense))
+
+    def to_config(self) -> dict[str, Any]:
+        stored = {"task": self.name, "embedder": True, "max_length": self.max_length}
+        return super().to_config() | {"bertie": stored | {"long_text": "cut"}}
+
+    def files(self, config: EncoderConfig) -> dict[str, bytes]:
+        return sentence_files(vars(self), config.hidden_size)
+
+    def soft_targets(self, item: Encoded, results: Sequence[Arrays]) -> Arrays:
+        return {VECTOR: self.decode(item, results)["embedding"][None]}
+
+    def soft_examples(self, item: Encoded, taught: Arrays) -> list[Example]:
+        return [Example(item.sequences[:1], {STATES: taught[VECTOR]}, {STATES: UNIT_WEIGHT})]
 
 
 def unit_length(vectors: Array) -> Array:

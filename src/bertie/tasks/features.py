@@ -23,6 +23,7 @@ class Features(Embed):
     """Pooling `none` gives every token, special tokens included, and `words` every word."""
 
     name = "features"
+    reads_whole_texts = False
 
     @classmethod
     def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:

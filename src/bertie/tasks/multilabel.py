@@ -42,6 +42,8 @@ class Multilabel(PooledTask):
     metric = "f1"
     loss = "sigmoid"
     answer_key = "labels"
+    extra_sources = ("label_descriptions",)
+    has_classes = True
     thresholds: tuple[float, ...] = ()  # one a label; without them, 0.5
 
     @classmethod
@@ -124,6 +126,13 @@ class Multilabel(PooledTask):
             "labels": [self.labels[index] for index in ranked if chosen[index]],
             "scores": {self.labels[index]: float(scores[index]) for index in ranked[: self.top_k]},
         }
+
+    @classmethod
+    def label_named(cls, name: str) -> Any:
+        return (name,)
+
+    def as_label(self, prediction: Prediction) -> Any:
+        return sorted_names(prediction["labels"])
 
     def parse(self, answer: Any, record: Record) -> Any:
         return [spelt_as_in(self.labels, name) for name in label_set(answer)]

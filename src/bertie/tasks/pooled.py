@@ -2,40 +2,51 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from bertie.batch import FIRST_ROW, Array, Example, offsets_of
+from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Array, Example, offsets_of
 from bertie.errors import InputError, counted
 from bertie.formats.tables.columns import TextColumns, choose_columns
 from bertie.formats.tables.labels import label_key, missing_label
 from bertie.formats.tables.records import Dataset, Record, Table
 from bertie.model.config import EncoderConfig
+from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Loss, Output
 from bertie.settings import LongText, ReadSettings
 from bertie.tasks.base import (
     LOGITS,
+    SOFT_TEMPERATURE,
+    VECTOR,
     Arrays,
     Encoded,
     Prediction,
     Results,
     TrainableTask,
+    mixed_target,
     require_segments,
 )
+from bertie.tasks.scoring.calibration import sigmoid, softmax
+from bertie.tasks.scoring.losses import losses_and_slopes
+from bertie.tasks.scoring.noise import chances_of_slips
 from bertie.tasks.sequences.occlusion import occlusions
 from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
 
 _MOST_EVIDENCE = 10
+_LEAST_WRONG = 0.02  # the share of a file's labels, even where its rows show none
+_CHANCE_WORTH_A_LOOK = 0.25
+_WRONG_DEVIATIONS = 2.5  # of a number
 
 
 @dataclass(frozen=True, kw_only=True)
 class PooledTask(TrainableTask):
     architecture = "BertForSequenceClassification"
-    loss: ClassVar[Loss]
+    reads_whole_texts = True
+    loss: ClassVar[Loss]  # softmax for one class, sigmoid for a set of them, or squared
     long_text: LongText = "windows"
     paired: bool | None = None  # unknown for others' models
     explain: bool = False
@@ -59,10 +70,6 @@ class PooledTask(TrainableTask):
     @abstractmethod
     def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         """The prediction that one text's outputs come to."""
-
-    @abstractmethod
-    def row_score(self, record: Record, prediction: Prediction) -> float:
-        """One row's part in the metric, to tell whether two models differ by more than noise."""
 
     def logits(self, results: Sequence[Arrays]) -> Array:
         """One text's outputs, as transformers would give them."""
@@ -105,6 +112,13 @@ class PooledTask(TrainableTask):
         if settings.empty_labels is not None:
             dataset.conventions["empty_labels"] = settings.empty_labels
         return dataset
+
+    def at_usual_length(self, config: EncoderConfig) -> Self:
+        return replace(self, max_length=min(config.usual_length, config.max_position_embeddings))
+
+    def suited_to(self, dataset: Dataset, folder: ModelFolder) -> Self:
+        usual = super().suited_to(dataset, folder).max_length
+        return replace(self, max_length=min(usual, folder.longest_text))
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
@@ -175,12 +189,57 @@ class PooledTask(TrainableTask):
     def examples(self, item: Encoded) -> list[Example]:
         """Each window learns the text's label, and a text weighs the same however long it is."""
         targets = {LOGITS: self.target(item.record.label)}
-        weights = {
-            LOGITS: np.array(
-                [self.weight(item.record.label) / len(item.sequences)], dtype=np.float32
-            )
-        }
+        weight = self.weight(item.record.label) / len(item.sequences)
+        weights = {LOGITS: np.array([weight], dtype=np.float32)}
         return [Example([sequence], targets, weights) for sequence in item.sequences]
+
+    def row_losses(self, records: Sequence[Record], results: Results) -> Array:
+        logits = np.stack([mean_logits(result) for result in results])
+        weights = [self.weight(record.label) for record in records]
+        return losses_and_slopes(logits, self.target_matrix(records), self.loss)[0] * weights
+
+    def doubts(self, logits: Array, targets: Array) -> tuple[Array, Array]:
+        """How doubtful each row's label is, and whether it deserves a look.
+
+        That is the chance that the label is wrong, or a number's error in deviations.
+        """
+        if self.loss == "softmax":
+            scores = chances_of_slips(logits, targets, _LEAST_WRONG)
+            return scores, (scores > _CHANCE_WORTH_A_LOOK) & (logits.argmax(1) != targets.argmax(1))
+        if self.loss == "sigmoid":
+            # Each label of each row is a choice between two classes: off and on.
+            two_logits = np.column_stack([np.zeros(logits.size), logits.ravel()])
+            two_targets = np.column_stack([1 - targets.ravel(), targets.ravel()])
+            each = chances_of_slips(two_logits, two_targets, _LEAST_WRONG / targets.shape[1])
+            scores = 1 - np.prod(1 - each.reshape(targets.shape), axis=1)
+            return scores, (scores > _CHANCE_WORTH_A_LOOK) & (logits.max(1) > 0)
+        errors = np.abs(logits - targets).mean(1, dtype=np.float64)
+        scores = errors / max(np.sqrt(np.mean(errors**2)), 1e-12)
+        return scores, scores > _WRONG_DEVIATIONS
+
+    def uncertainty(self, logits: Array) -> Array | None:
+        """How unsure each unlabelled row's answer is, where the logits tell."""
+        return None
+
+    def teaching_outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
+        vector = [Output(name=VECTOR, mixer="pooler")] if self.has_plain_head else []
+        return (*super().teaching_outputs(config), *vector)
+
+    def soft_targets(self, item: Encoded, results: Sequence[Arrays]) -> Arrays:
+        return {name: mean_logits(results, name)[None].astype(np.float32) for name in results[0]}
+
+    def soft_examples(self, item: Encoded, taught: Arrays) -> list[Example]:
+        answer = taught[LOGITS]
+        gold = None if item.record.label is None else self.target_matrix([item.record])
+        if self.loss == "softmax":
+            answer = softmax(answer / SOFT_TEMPERATURE)
+            gold = gold if gold is not None and gold.any() else None  # a label that it lacks
+        elif self.loss == "sigmoid":
+            answer = sigmoid(answer)
+        targets = {**taught, LOGITS: mixed_target(answer, gold)}
+        weights = dict.fromkeys(targets, UNIT_WEIGHT / len(item.sequences))
+        rows = dict.fromkeys(targets, FIRST_ROW)
+        return [Example([replace(one, rows=rows)], targets, weights) for one in item.sequences]
 
 
 def mean_logits(results: Sequence[Arrays], name: str = LOGITS) -> Array:

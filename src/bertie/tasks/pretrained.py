@@ -29,6 +29,7 @@ def has_mask(record: Record) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class FillMask(Task):
     name = "fill-mask"
+    architecture = "BertForMaskedLM"
     long_text_options = ("windows",)
     long_text: LongText = "windows"
     top_k: int | None = 5
@@ -91,6 +92,7 @@ class FillMask(Task):
 @dataclass(frozen=True, kw_only=True)
 class NextSentence(Task):
     name = "next-sentence"
+    architecture = "BertForPreTraining"
     long_text_options = ("cut", "head-tail")
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:

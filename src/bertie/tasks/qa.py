@@ -8,7 +8,7 @@ import numpy as np
 
 from bertie.batch import UNIT_WEIGHT, Array, Example
 from bertie.errors import InputError, Problem
-from bertie.formats.squad import holds_questions, is_lost, read_questions
+from bertie.formats.squad import Answer, holds_questions, is_lost, read_questions
 from bertie.formats.tables.records import Dataset, Record, Span, Table, cell_text
 from bertie.model.config import EncoderConfig
 from bertie.model.tokenizer import Tokenizer
@@ -16,6 +16,9 @@ from bertie.notes import note
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
 from bertie.tasks.base import (
+    LOGITS,
+    OFFSETS,
+    SOFT_TEMPERATURE,
     Arrays,
     Encoded,
     Mistake,
@@ -23,6 +26,7 @@ from bertie.tasks.base import (
     Prediction,
     Results,
     TrainableTask,
+    mixed_target,
     require_segments,
 )
 from bertie.tasks.scoring.calibration import softmax
@@ -163,6 +167,49 @@ class QuestionAnswering(TrainableTask):
             target = np.array([places], dtype=np.int64)
             examples.append(Example([window], {SPAN: target}, {SPAN: UNIT_WEIGHT}))
         return examples
+
+    def soft_targets(self, item: Encoded, results: Sequence[Arrays]) -> Arrays:
+        """Each piece of the passage from its best window, and last the logits of "no answer"."""
+        offsets, starts, room, shift = item.layout
+        owners = best_windows(len(offsets), starts, room).tolist()
+        rows = [results[w][SPAN][piece - starts[w] + shift] for piece, w in enumerate(owners)]
+        nothing = min((result[SPAN][0] for result in results), key=sum)
+        return {LOGITS: np.array([*rows, nothing]), OFFSETS: offsets.astype(np.int64)}
+
+    def soft_examples(self, item: Encoded, taught: Arrays) -> list[Example]:
+        """Whatever probability lies outside a window goes to its `[CLS]`."""
+        (offsets, starts, room, shift), theirs = item.layout, taught[OFFSETS]
+        if not len(offsets):
+            return []
+        chances = softmax(taught[LOGITS].T / SOFT_TEMPERATURE)[
+            :, :-1
+        ]  # [start or end, the teacher's pieces]
+        firsts = np.searchsorted(offsets[:, 1], theirs[:, 0], "right")
+        lasts = np.searchsorted(offsets[:, 0], theirs[:, 1]) - 1
+        shares = np.stack(
+            [
+                np.bincount(pieces.clip(0, len(offsets) - 1), weights, len(offsets))
+                for pieces, weights in zip((firsts, lasts), chances, strict=True)
+            ],
+            1,
+        )
+        has_gold = item.record.label is not None and not is_lost(item.record)
+        golds, examples = self.examples(item) if has_gold else [], []
+        for number, (start, window) in enumerate(zip(starts, item.sequences, strict=True)):
+            inside, target, gold = shares[start : start + room], np.zeros((len(window), 2)), None
+            target[shift : shift + len(inside)] = inside
+            target[0] = (1 - inside.sum(0)).clip(min=0)
+            if golds:
+                gold = np.zeros_like(target)
+                gold[golds[number].targets[SPAN][0], [0, 1]] = 1
+            examples.append(
+                Example([window], {SPAN: mixed_target(target, gold)}, {SPAN: UNIT_WEIGHT})
+            )
+        return examples
+
+    def as_label(self, prediction: Prediction) -> Any:
+        answer = prediction["answer"]
+        return [] if answer is None else [Answer(answer, prediction["start"])]
 
     def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         """The threshold with the best F1. It needs questions both with and without answers."""

@@ -77,6 +77,10 @@ class Regress(PooledTask):
             task, target_mean=float(values.mean()) - offset, target_deviation=float(values.std())
         )
 
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return ()
+
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         (output,) = super().outputs(config)
         return (replace(output, scale=self.target_deviation, shift=self.target_mean),)

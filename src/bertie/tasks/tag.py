@@ -3,14 +3,15 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, Self
 
 import numpy as np
 
-from bertie.batch import Array, Example, TokenSequence
+from bertie.batch import Array, Example, TokenSequence, offsets_of
 from bertie.errors import InputError
 from bertie.formats.tables.labels import match_names, report_rare, sorted_names
 from bertie.formats.tables.records import Dataset, Record, Span, Table
@@ -18,21 +19,26 @@ from bertie.formats.tables.spans import SpanReader
 from bertie.formats.tables.tagged import holds_tagged_text, read_tagged
 from bertie.formats.tables.tags import OUTSIDE, chunks_of, has_prefix, split_tag, tags_of
 from bertie.model.config import EncoderConfig
+from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.notes import warn
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
 from bertie.tasks.base import (
     LOGITS,
+    OFFSETS,
+    SOFT_TEMPERATURE,
     Arrays,
     Encoded,
     Mistake,
     PaperSettings,
     Prediction,
     TrainableTask,
+    mixed_target,
 )
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.scoring.metrics import Metrics, micro_scores
+from bertie.tasks.sequences.sharing import SharedWindows
 from bertie.tasks.sequences.windows import best_windows, window_starts
 from bertie.tasks.sequences.words import (
     Words,
@@ -56,6 +62,7 @@ class Tag(TrainableTask):
     default_model = "base-cased"
     paper = PaperSettings(lr=5e-5, max_length=512)
     specific_settings = ("document_context",)
+    fixed_at_start = ("one_by_one", "shared_windows")
     long_text_options = ("windows",)
 
     long_text: LongText = "windows"
@@ -64,11 +71,11 @@ class Tag(TrainableTask):
     strict: bool = False
     compounds: bool = True  # raw text keeps `a-b` as one word, as the training corpus did
     document_context: bool = False
-    shared_windows: bool = False  # in release 0.1.0, each sentence had a window centred on it
+    shared_windows: bool = False  # or else each sentence has a window centred on it
     characters: bool = False  # in scripts that join words up, each character is a word
     # For tokenisers other than WordPiece, whose pieces depend on the spaces around them.
     one_by_one: bool = False  # each word is encoded alone, with a space before it
-    tokenizer_words: bool = False  # words are the tokeniser's own, as they were in release 0.1.0
+    tokenizer_words: bool = False  # words are the tokeniser's own
 
     @classmethod
     def recognises(cls, table: Table, settings: ReadSettings) -> bool:
@@ -115,10 +122,11 @@ class Tag(TrainableTask):
             labels, {"plain": plain, "tokenizer_words": "task" in own, **own}
         )
 
-    def suited_to(self, dataset: Dataset, tokenizer: Tokenizer) -> Self:
-        """The task with each word encoded alone, if a piece would reach across a span's edge."""
+    def suited_to(self, dataset: Dataset, folder: ModelFolder) -> Self:
+        """Each word is encoded alone, if a piece would reach across a span's edge."""
+        task, tokenizer = super().suited_to(dataset, folder), folder.tokenizer
         if self.one_by_one or tokenizer.is_wordpiece:
-            return self
+            return task
         split = split_words(dataset.records, tokenizer, self.compounds, self.characters)
         for record, words in zip(dataset.records, split, strict=True):
             for span in record.label:
@@ -129,8 +137,8 @@ class Tag(TrainableTask):
                         f"{record.text[span.start : span.end]!r} starts or ends inside one of the "
                         "model's pieces. So this tagger encodes each word alone."
                     )
-                    return replace(self, one_by_one=True)
-        return self
+                    return replace(task, one_by_one=True)
+        return task
 
     @property
     def label_names(self) -> tuple[str, ...]:
@@ -231,6 +239,44 @@ class Tag(TrainableTask):
             Example([sequence], {LOGITS: part}, {LOGITS: np.ones(len(part), dtype=np.float32)})
             for sequence, part in zip(item.sequences, parts, strict=False)
         ]
+
+    def joined(self, examples: list[Example]) -> list[Example]:
+        if not self.shared_windows:
+            return examples
+        return SharedWindows([one.sequences[0] for one in examples], LOGITS).joined(examples)
+
+    def soft_targets(self, item: Encoded, results: Sequence[Arrays]) -> Arrays:
+        no_rows = np.zeros((0, len(self.labels)), np.float32)
+        logits = np.concatenate([no_rows, *(result[LOGITS] for result in results)])
+        return {LOGITS: logits, OFFSETS: np.array(item.layout.offsets, np.int64).reshape(-1, 2)}
+
+    def soft_examples(self, item: Encoded, taught: Arrays) -> list[Example]:
+        """A word that does not start where one of the teacher's does is not learnt."""
+        starts, theirs = (
+            np.array([start for start, _ in item.layout.offsets]),
+            taught[OFFSETS][:, 0],
+        )
+        if not (len(starts) and len(theirs)):
+            return []
+        matches = np.searchsorted(theirs, starts).clip(max=len(theirs) - 1)
+        targets, gold = softmax(taught[LOGITS][matches] / SOFT_TEMPERATURE), None
+        # Labels become IOB2, which others' models may not use.
+        if item.record.label is not None and (self.strict or self.plain):
+            with suppress(KeyError):  # a type that the teacher lacks
+                tags = np.concatenate([example.targets[LOGITS] for example in self.examples(item)])
+                gold = np.eye(len(self.labels))[tags]
+        targets, weights = (
+            mixed_target(targets, gold),
+            (theirs[matches] == starts).astype(np.float32),
+        )
+        edges = offsets_of([len(sequence.rows[LOGITS]) for sequence in item.sequences])
+        return [
+            Example([sequence], {LOGITS: targets[start:end]}, {LOGITS: weights[start:end]})
+            for sequence, (start, end) in zip(item.sequences, pairwise(edges), strict=True)
+        ]
+
+    def as_label(self, prediction: Prediction) -> Any:
+        return [Span(e["start"], e["end"], e["label"]) for e in prediction["entities"]]
 
     def word_tags(self, results: Sequence[Arrays]) -> tuple[list[str], Array]:
         """Each word's tag, and its probability."""

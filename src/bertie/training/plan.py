@@ -1,7 +1,11 @@
 """The numbers that define a run, and the learning-rate schedule."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bertie.errors import counted
+from bertie.model.config import EncoderConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,13 @@ class Plan:
     validations: int = 1
     keep_best: bool = False
     patience: int = 0  # validations without a gain before stopping; 0 never stops
+
+    def in_words(self, examples: int) -> str:
+        steps = self.steps or 0
+        return (
+            f"in {self.precision}: {counted(steps, 'step')} of {self.batch_size} "
+            f"({steps * self.batch_size / examples:.3g} epochs), peak rate {self.lr:.2g}"
+        )
 
     def progress(self, steps: float, tokens: float = 0, seconds: float = 0) -> float:
         """The share of the budget that has been spent."""
@@ -60,3 +71,13 @@ class Plan:
         if self.validate_every:
             return done % self.validate_every == 0 or after == 1
         return math.floor(after * self.validations) > math.floor(before * self.validations)
+
+
+def with_dropout(config: EncoderConfig, rate: float | None) -> EncoderConfig:
+    if rate is None:
+        return config
+    # The rates that are None follow the hidden one.
+    rates: dict[str, Any] = dict.fromkeys(
+        ("classifier_dropout", "embedding_dropout", "span_dropout")
+    )
+    return replace(config, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate, **rates)

@@ -6,9 +6,10 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,7 +17,9 @@ from safetensors import SafetensorError, safe_open
 from bertie.batch import Array
 from bertie.errors import InputError, NotFiniteError, listed
 from bertie.files import unwritable, write_json
+from bertie.formats.tables.records import Record
 from bertie.group import ALONE, Group, is_launched
+from bertie.model.config import EncoderConfig
 from bertie.model.folder import RUN_FORMAT_VERSION, RUN_NAME, read_run
 from bertie.model.saving import LOG_NAME, REPORT_NAME, claim_folder, model_files, snapshot_files
 from bertie.notes import note
@@ -24,6 +27,9 @@ from bertie.settings import PathLike, TrainSettings
 from bertie.staging import locked, mend, publish
 from bertie.training.log import MetricsLog, is_our_log
 from bertie.training.plan import Plan
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Run:
@@ -33,6 +39,7 @@ class Run:
         self.out, self.group, self.options = out, group, options
         self.checkpoint = out / "checkpoint" / "state.safetensors"
         self.draft = self.checkpoint.with_name("model")
+        self.recipe: str = getattr(options, "recipe", "default")
         self.resuming = options.resume or group.restarted
         if options.tensorboard and find_spec("tensorboard") is None:
             raise InputError("--tensorboard needs the tensorboard package: pip install tensorboard")
@@ -76,6 +83,24 @@ class Run:
             return has_model or (self.options.overwrite and bool(snapshot_files(self.out)))
         is_interim = read_run(self.out).get("finished") is False
         return (self.draft / LOG_NAME).exists() or (has_model and not is_interim)
+
+    @cached_property
+    def device(self) -> "torch.device":
+        from bertie.nn.device import pick_device  # late, as a probe needs no torch
+
+        return pick_device(self.group.device_name(self.options.device))
+
+    @cached_property
+    def precision(self) -> Any:
+        from bertie.nn.precision import pick_precision
+
+        return pick_precision(self.options.precision, self.device)
+
+    def token_budget(self, config: EncoderConfig, **how: Any) -> int:
+        """The most tokens that the device trains on at a time."""
+        from bertie.nn.device import token_budget
+
+        return token_budget(config, self.device, self.options.checkpoint_activations, **how)
 
     @property
     def progress_folder(self) -> Path:
@@ -121,17 +146,17 @@ class Run:
         events = self.out / "tensorboard" if self.options.tensorboard else None
         return MetricsLog(self.progress_folder, events) if self.group.is_main else None
 
-    def keep_interim(self, recipe: str, summary: Mapping[str, Any]) -> Path:
+    def keep_interim(self, summary: Mapping[str, Any]) -> Path:
         """Makes the draft a model to fall back on. Returns the folder that holds it."""
-        self._record(recipe, summary, finished=False)
+        self._record(summary, finished=False)
         if self.replaces_model:
             return self.draft
         self.group.on_main(self._publish)
         return self.out
 
-    def end(self, recipe: str, summary: Mapping[str, Any]) -> None:
+    def end(self, summary: Mapping[str, Any]) -> None:
         """Puts the draft in place of any model in `out`, and removes the checkpoint."""
-        self._record(recipe, summary, finished=True)
+        self._record(summary, finished=True)
         self.group.on_main(self._publish)
         self.group.on_main(self.drop_checkpoint)
         note(f"Saved the model to {self.out}.")
@@ -144,14 +169,14 @@ class Run:
         if not any(self.checkpoint.parent.iterdir()):
             self.checkpoint.parent.rmdir()
 
-    def _record(self, recipe: str, summary: Mapping[str, Any], finished: bool) -> None:
+    def _record(self, summary: Mapping[str, Any], finished: bool) -> None:
         scores = [*(summary.get("valid") or {}).values(), *summary.get("test", {}).values()]
         if not np.isfinite(scores).all():
             raise NotFiniteError(
                 "The model's scores are not finite, so it is not saved. Check the labels for huge "
                 "numbers, or try a lower --lr."
             )
-        record = {"format": RUN_FORMAT_VERSION, "finished": finished, "recipe": recipe}
+        record = {"format": RUN_FORMAT_VERSION, "finished": finished, "recipe": self.recipe}
         record |= {"plan": self.plan, "identity": self.identity, "summary": summary}
         self.group.on_main(lambda: write_json(self.draft / RUN_NAME, record))
 
@@ -198,6 +223,18 @@ def digest(arrays: Iterable[Array]) -> str:
         total.update(len(array).to_bytes(8, "little"))
         total.update(np.ascontiguousarray(array).data)
     return total.hexdigest()[:32]
+
+
+def digest_of_text(values: Iterable[object]) -> str:
+    return digest(np.frombuffer(ascii(value).encode(), np.uint8) for value in values)
+
+
+def digest_of_records(records: Iterable[Record]) -> str:
+    return digest_of_text((record.content, record.label) for record in records)
+
+
+def digest_of_tensors(tensors: Mapping[str, Array]) -> str:
+    return digest(tensors[name] for name in sorted(tensors))
 
 
 def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], path: Path) -> None:

@@ -16,6 +16,9 @@ class Stream(Protocol):
     def tokens(self, steps: int) -> float:
         """About how many tokens a run of so many steps holds."""
 
+    def passes(self, steps: int) -> float:
+        """About how many times a run of so many steps reads its data."""
+
     def position(self) -> Any:
         """Plain data for a checkpoint, from which `seek` goes on without a replay."""
 
@@ -38,6 +41,9 @@ class ShuffledEpochs:
 
     def tokens(self, steps: int) -> float:
         return steps * self._batch_size * self._mean_tokens
+
+    def passes(self, steps: int) -> float:
+        return steps * self._batch_size / len(self._examples)
 
     def position(self) -> None:
         """The step says it all."""

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from bertie.datasets.checks import check_rows, label_names, repeats, report_findings, vocabulary_fit
-from bertie.datasets.pair_files import MOST_MADE_UP, is_beir, read_pairs
+from bertie.datasets.pair_files import MOST_MADE_UP, read_pairs
 from bertie.datasets.pairs import ScoredPairs
-from bertie.datasets.plausibility import EmbeddingPairsError
-from bertie.datasets.reading import read_with_problems
+from bertie.datasets.reading import opened_for_training, read_with_problems
 from bertie.errors import BadRowsError, InputError, Problem
 from bertie.formats.sources import Source
 from bertie.formats.tables.records import Span
@@ -27,14 +26,10 @@ _MOST_MEASURED = 20_000
 def check(data: Source, **settings: Any) -> dict[str, Any]:
     """Reads `data` as `finetune` would. Bad rows are listed under `problems`, not raised."""
     options = CheckSettings.of(settings)
-    if options.task == "embed" or (options.task is None and is_beir(data)):
+    data, is_for_embedding = opened_for_training(data, options)
+    if is_for_embedding:
         return _check_pairs(data, options)
-    try:
-        kind, dataset = read_with_problems(data, options)
-    except EmbeddingPairsError as pairs:
-        if options.task is not None:
-            raise
-        return _check_pairs(pairs.table, options)
+    kind, dataset = read_with_problems(data, options)
     problems, found = list(dataset.problems), dataset.records
     if not found:
         dataset.require_labels()

@@ -9,8 +9,7 @@ from typing import Any
 from bertie.inference.predictor import Scored
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
-from bertie.settings import FinetuneSettings, PretrainSettings, TrainSettings
-from bertie.tasks.base import TrainableTask
+from bertie.settings import PretrainSettings
 from bertie.tasks.objective import Objective
 from bertie.training.log import read_log
 from bertie.training.run import Run
@@ -26,50 +25,40 @@ _PRETRAINING_SHOWN = (
 )
 
 
-def describe_finetuning(
-    run: Run,
-    options: FinetuneSettings,
-    folder: ModelFolder,
-    task: TrainableTask,
-    summary: Mapping[str, Any],
-    part: str,
-    scored: Scored,
-    training_rows: int,
+def describe(
+    run: Run, start: ModelFolder, summary: Mapping[str, Any], data: str, scored: Scored | None
 ) -> None:
-    """`part` says which rows were `scored`: test, valid or training."""
-    pairs = list(zip(scored.records, scored.predictions, strict=True))
-    mistakes = [(record.line, wrong) for record, p in pairs if (wrong := task.mistake(record, p))]
-    own = {k: v for k, v in task.to_config()["bertie"].items() if isinstance(v, str | int | float)}
-    facts = replace(
-        _facts(run, options, folder, summary, {"recipe": options.recipe} | own),
-        task=task.name,
-        metric=task.metric,
-        data=f"{training_rows:,} rows",
-        part=part,
-        metrics=scored.metrics,
-        gold=[record.label for record in scored.records],
-        predictions=scored.predictions,
-        mistakes=heapq.nlargest(_MISTAKES_SHOWN, mistakes, lambda entry: entry[1].confidence),
-    )
-    _write(run, options, facts)
+    """Writes the card and the report of a model that learnt from `data`.
 
-
-def describe_embedder(
-    run: Run, options: TrainSettings, folder: ModelFolder, summary: Mapping[str, Any], data: str
-) -> None:
+    `scored` are the rows that a task with labels was judged on. An embedding model has none.
+    """
     part = next((name for name in ("test", "valid") if name in summary), "")
-    metrics = summary.get(part, {})
-    facts = replace(
-        _facts(run, options, folder, summary, {}),
-        task="embed",
-        metric=next(
-            (name for name in ("ndcg@10", "spearman") if name in metrics), summary["metric"]
-        ),
-        data=data,
-        part=part,
-        metrics=metrics,
-    )
-    _write(run, options, facts)
+    if scored is None:
+        metrics = summary.get(part, {})
+        metric = next((n for n in ("ndcg@10", "spearman") if n in metrics), summary["metric"])
+        facts = replace(_facts(run, start, summary, {}), task="embed", metric=metric)
+    else:
+        task, metrics, part = scored.task, scored.metrics, part or "training"
+        rows = zip(scored.records, scored.predictions, strict=True)
+        mistakes = [
+            (record.line, wrong) for record, p in rows if (wrong := task.mistake(record, p))
+        ]
+        stored = task.to_config()["bertie"]
+        settings = {k: v for k, v in stored.items() if isinstance(v, str | int | float)}
+        facts = replace(
+            _facts(run, start, summary, {"recipe": run.recipe} | settings),
+            task=task.name,
+            metric=task.metric,
+            gold=[record.label for record in scored.records],
+            predictions=scored.predictions,
+            mistakes=heapq.nlargest(_MISTAKES_SHOWN, mistakes, lambda entry: entry[1].confidence),
+        )
+    run.group.on_main(lambda: _write(run, replace(facts, data=data, part=part, metrics=metrics)))
+
+
+def public_name(folder: ModelFolder) -> str:
+    """A model's name without its path, since a card or a report is often published."""
+    return folder.path.resolve().name if Path(folder.name).expanduser().is_dir() else folder.name
 
 
 def describe_pretraining(
@@ -80,31 +69,25 @@ def describe_pretraining(
     manifest: Mapping[str, Any],
     summary: Mapping[str, Any],
 ) -> None:
-    own = {name: getattr(options, name) for name in ("recipe", *_PRETRAINING_SHOWN)}
-    own = {name: value for name, value in own.items() if value is not None}
-    own |= {"layers": shape.num_hidden_layers, "hidden_size": shape.hidden_size} | shape.variations
+    shown = {name: getattr(options, name) for name in ("recipe", *_PRETRAINING_SHOWN)}
+    shown = {name: value for name, value in shown.items() if value is not None}
+    shown |= {
+        "layers": shape.num_hidden_layers,
+        "hidden_size": shape.hidden_size,
+    } | shape.variations
     facts = replace(
-        _facts(run, options, folder, summary, own),
+        _facts(run, folder, summary, shown),
         metric=Objective(causal=shape.causal).metric,
         data=f"{manifest['documents']:,} documents of {manifest['tokens']:,} tokens",
         part="training" if summary["valid"]["optimistic"] else "held-out",
         metrics=summary["valid"],
     )
-    _write(run, options, facts)
+    run.group.on_main(lambda: _write(run, facts))
 
 
 def _facts(
-    run: Run,
-    options: TrainSettings,
-    folder: ModelFolder | None,
-    summary: Mapping[str, Any],
-    settings: Mapping[str, Any],
+    run: Run, start: ModelFolder | None, summary: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> RunFacts:
-    base, is_local = None, False
-    if folder is not None:
-        # A card is often published, so it names a local model without its path.
-        is_local = Path(folder.name).expanduser().is_dir()
-        base = folder.path.resolve().name if is_local else folder.name
     plan = {}
     if summary["steps"]:
         plan = {name: value for name, value in run.plan.items() if value is not None}
@@ -113,19 +96,19 @@ def _facts(
         del plan["validations" if plan["validate_every"] else "validate_every"]
     return RunFacts(
         name=run.out.resolve().name,
-        base_model=base,
-        base_is_on_hub=folder is not None and not is_local,
+        base_model=None if start is None else public_name(start),
+        base_is_on_hub=start is not None and not Path(start.name).expanduser().is_dir(),
         summary=summary,
         settings={**settings, **plan},
         log=read_log(run.progress_folder) if summary["steps"] else [],
     )
 
 
-def _write(run: Run, options: TrainSettings, facts: RunFacts) -> None:
+def _write(run: Run, facts: RunFacts) -> None:
     from bertie.workflows.reports.pages import card_name, write_card, write_mistakes, write_report
 
     if name := card_name(run.out):
         write_card(run.draft / name, facts)
-    if options.report:
+    if run.options.report:
         write_report(run.draft, facts)
         write_mistakes(run.out, facts)

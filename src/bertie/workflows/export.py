@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,6 @@ from bertie.staging import locked
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.pretrained import PRETRAINED_TASKS
-from bertie.tasks.regress import Regress
 from bertie.tasks.scoring.agreement import agreement
 
 _LARGEST_FILE = 2**31 - 2**20  # protobuf's limit
@@ -98,7 +96,7 @@ def export(
             "fp32_bytes": fp32_bytes,
         }
         if records:
-            report |= _compared(task, records, folder, ModelFolder(staging))
+            report |= _compared(options.task, records, folder, ModelFolder(staging))
             if report["loss"] > options.max_loss:
                 raise ExportError(
                     f"The export loses {report['loss']:.4f}, and --max-loss is "
@@ -157,23 +155,22 @@ def _records(
 
 
 def _compared(
-    task: Task, records: list[Record], original: ModelFolder, exported: ModelFolder
+    name: str | None, records: list[Record], original: ModelFolder, exported: ModelFolder
 ) -> dict[str, Any]:
-    """The loss is in the task's metric, or without labels in agreement."""
+    """What the export loses: in the task's metric, or without labels in agreement."""
     report: dict[str, Any] = {"examples": len(records)}
     answers, metric = [], None
-    if isinstance(task, TrainableTask) and records[0].label is not None:
-        task = task.for_scoring(records)
-        metric = task.metric
     for prefix, folder in (("fp32_", original), ("", exported)):
-        if isinstance(task, Regress):  # the export's graph adds it
-            task = replace(task, target_offset=folder.own.get("target_offset", 0))
+        labelled = None if records[0].label is None else trained_task(folder)
+        labelled = labelled and labelled.for_scoring(records)
+        task = labelled or _task(folder, name)
         predictor = Runners(folder).predictor(task, InferenceSettings(device="cpu"))
         started = time.perf_counter()
         answers.append(list(predictor.predict(records)))
         report[f"{prefix}rows_per_second"] = len(records) / (time.perf_counter() - started)
-        if metric and isinstance(task, TrainableTask):
-            report[prefix + metric] = score_all(task, records, answers[-1])[metric]
+        if labelled:
+            metric = labelled.metric
+            report[prefix + metric] = score_all(labelled, records, answers[-1])[metric]
     report["agreement"] = agreement(answers[0], answers[1])
     lost = report[f"fp32_{metric}"] - report[metric] if metric else 1 - report["agreement"]
     return report | {"loss": lost}

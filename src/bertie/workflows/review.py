@@ -10,7 +10,7 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.datasets.reading import read_labelled
-from bertie.datasets.splitting import k_folds
+from bertie.datasets.splitting import Fold, k_folds
 from bertie.errors import InputError, counted
 from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, write_rows
 from bertie.formats.sources import JSON_SUFFIXES, Source, read_table
@@ -25,18 +25,16 @@ from bertie.notes import note
 from bertie.settings import FinetuneSettings, PathLike, ReviewSettings
 from bertie.tasks.base import LOGITS, Encoded
 from bertie.tasks.pooled import PooledTask
-from bertie.tasks.scoring.calibration import fit_temperature, softmax
-from bertie.tasks.scoring.noise import chances_of_slips
-from bertie.training.probes.linear import Rows, losses_and_slopes
+from bertie.tasks.scoring.calibration import fit_temperature
+from bertie.tasks.scoring.losses import losses_and_slopes
+from bertie.training.choice import cross_validate
+from bertie.training.probes.linear import Rows
 from bertie.training.probes.probe import Probe, best_penalty
 from bertie.training.probes.selection import uncertain_and_varied
 from bertie.workflows.finetune.probing import labelled_rows
 
 _ROWS_TO_LABEL = 100
 _FEWEST_LABELLED = 10
-_LEAST_WRONG = 0.02  # the share of a file's labels, even where its rows show none
-_CHANCE_WORTH_A_LOOK = 0.25
-_WRONG_DEVIATIONS = 2.5  # of a number
 
 
 def review(data: Source, *, out: PathLike | None = None, **settings: Any) -> list[dict[str, Any]]:
@@ -66,7 +64,7 @@ def review(data: Source, *, out: PathLike | None = None, **settings: Any) -> lis
     task = kind.for_training(dataset, FinetuneSettings()) if can_learn else kind()
     task = replace(task, max_length=min(task.max_length, folder.longest_text))
     task = apply_settings(task, replace(options, top_k=None), folder)
-    embed = MeanVectors(folder, options)
+    embed = MeanVectors(folder, task, options)
     items = encode_all(task, [*dataset.records, *dataset.unlabelled], folder.tokenizer)
     labelled, unlabelled = items[: len(dataset.records)], items[len(dataset.records) :]
 
@@ -103,17 +101,21 @@ def _out_of_fold(
 
     @cache
     def at(penalty: float) -> tuple[Array, float]:
-        logits = np.zeros_like(rows.targets)
-        for train, held in folds:
-            logits[held] = Probe(task.loss, penalty).fit(rows.take(train))(rows.vectors[held])
-        is_softmax = task.loss == "softmax"
-        return logits, fit_temperature(logits, rows.targets.argmax(1)) if is_softmax else 1.0
+        def answer(fold: Fold) -> list[Array]:
+            return list(
+                Probe(task.loss, penalty).fit(rows.take(fold.train))(rows.vectors[fold.held])
+            )
+
+        order, answers = cross_validate(folds, answer)
+        logits = np.array(answers)[np.argsort(order)]
+        return logits, fit_temperature(
+            logits, rows.targets.argmax(1)
+        ) if task.ranks_classes else 1.0
 
     def loss_at(penalty: float) -> float:
         logits, temperature = at(penalty)
-        return float(
-            losses_and_slopes(logits / np.float64(temperature), rows.targets, task.loss)[0].mean()
-        )
+        losses, _ = losses_and_slopes(logits / np.float64(temperature), rows.targets, task.loss)
+        return float(losses.mean())
 
     penalty = best_penalty(loss_at)
     return Probe(task.loss, penalty), *at(penalty)
@@ -122,21 +124,7 @@ def _out_of_fold(
 def _likely_wrong(
     task: PooledTask, items: Sequence[Encoded], logits: Array, targets: Array
 ) -> list[dict[str, Any]]:
-    """A score is the chance that the label is wrong, or a number's error in deviations."""
-    if task.loss == "softmax":
-        scores = chances_of_slips(logits, targets, _LEAST_WRONG)
-        flagged = (scores > _CHANCE_WORTH_A_LOOK) & (logits.argmax(1) != targets.argmax(1))
-    elif task.loss == "sigmoid":
-        # Each label of each row is a choice between two classes: off and on.
-        two_logits = np.column_stack([np.zeros(logits.size), logits.ravel()])
-        two_targets = np.column_stack([1 - targets.ravel(), targets.ravel()])
-        each = chances_of_slips(two_logits, two_targets, _LEAST_WRONG / targets.shape[1])
-        scores = 1 - np.prod(1 - each.reshape(targets.shape), axis=1)
-        flagged = (scores > _CHANCE_WORTH_A_LOOK) & (logits.max(1) > 0)
-    else:
-        errors = np.abs(logits - targets)[:, 0].astype(np.float64)
-        scores = errors / max(np.sqrt(np.mean(errors**2)), 1e-12)
-        flagged = scores > _WRONG_DEVIATIONS
+    scores, flagged = task.doubts(logits, targets)
     order = [index for index in np.argsort(-scores, kind="stable") if flagged[index]]
     return [_entry(task, items[i], logits[i], scores[i], LIKELY_WRONG) for i in order]
 
@@ -148,11 +136,9 @@ def _label_next(
     logits: Array | None,
     options: ReviewSettings,
 ) -> list[dict[str, Any]]:
-    """A row's score is one minus the gap between its two likeliest labels."""
-    uncertainty = np.random.default_rng(options.seed).uniform(0.999, 1, len(items))
-    if logits is not None and task.loss == "softmax":
-        second, first = np.sort(softmax(logits), axis=1)[:, -2:].T
-        uncertainty = 1 - (first - second)
+    uncertainty = None if logits is None else task.uncertainty(logits)
+    if uncertainty is None:
+        uncertainty = np.random.default_rng(options.seed).uniform(0.999, 1, len(items))
     chosen = uncertain_and_varied(vectors, uncertainty, options.top_k or _ROWS_TO_LABEL)
     return [
         _entry(task, items[i], None if logits is None else logits[i], uncertainty[i], LABEL_NEXT)

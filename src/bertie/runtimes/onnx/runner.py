@@ -1,25 +1,26 @@
 """The ONNX Runtime runners: a batch in, named arrays out."""
 
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bertie.batch import Array, Batch
 from bertie.cpu import core_count
 from bertie.model.config import EncoderConfig
-from bertie.model.folder import ModelFolder
 from bertie.model.names import POOLER, Tensors
 from bertie.model.weights import check_tensors
 from bertie.outputs import Output
+from bertie.runtimes.base import Described, Runner, Work
 from bertie.runtimes.onnx.graph import Graph
 from bertie.runtimes.onnx.int8 import Int8, channel_sizes
 from bertie.runtimes.onnx.kernels import Fused, Standard
-from bertie.runtimes.onnx.network import NetworkWriter
+from bertie.runtimes.onnx.network import NetworkWriter, covers
 from bertie.runtimes.onnx.packed import packed_feeds, write_packed
 from bertie.runtimes.onnx.padded import output_names, padded_feeds, read_rows
 from bertie.runtimes.onnx.session import Session
 from bertie.runtimes.onnx.shapes import expected_shapes
+from bertie.settings import InferenceSettings
 
 # Hidden values in a batch. Beyond this the products gain nothing, and the rest leaves the cache.
 _BATCH_VALUES = 2**19
@@ -27,7 +28,10 @@ _MOST_ALWAYS_PACKED = 2**24  # weights; a copy of so few is not worth saving
 _MOST_STREAMS = 16  # with more cores, a chunk of texts has too few batches to keep all busy
 
 
-Work = Callable[[], dict[str, Array]]
+def refusal(outputs: Sequence[Output], options: InferenceSettings) -> str | None:
+    if not covers(outputs):
+        return "A BiLSTM head runs only on torch. Leave out --runtime and --int8."
+    return None if options.device == "cpu" else "ONNX Runtime runs on the CPU. Leave out --device."
 
 
 class _Sessions:
@@ -66,7 +70,7 @@ class _Sessions:
             return self._started[on_one_core]
 
 
-class _RuntimeRunner(ABC):
+class _RuntimeRunner(Runner):
     def __init__(
         self,
         sessions: _Sessions,
@@ -76,48 +80,40 @@ class _RuntimeRunner(ABC):
     ) -> None:
         self._sessions, self._config, self._outputs = sessions, config, outputs
         self.token_budget = min(_BATCH_VALUES // config.hidden_size, 4096)
-        self._cores, self._may_stream = core_count(threads), True
+        cores, self._is_settled = core_count(threads), False
+        self.streams = cores if cores <= _MOST_STREAMS else 1
 
     def __call__(self, batch: Batch) -> dict[str, Array]:
         return self._prepared(batch, self._sessions.get(on_one_core=False))()
 
     def on_one_core(self, batch: Batch) -> Work:
-        """The batch's work, ready for a thread of its own, in which it needs no Python."""
         return self._prepared(batch, self._sessions.get(on_one_core=True))
 
     def settle(self) -> None:
-        """Loads the model now and for good, so that its files and arrays are not needed again."""
-        if self._may_stream:
-            self._may_stream = False
+        if not self._is_settled:
+            self._is_settled, self.streams = True, 1
             self._sessions.keep_only_shared()
-
-    @property
-    def streams(self) -> int:
-        return self._cores if self._may_stream and self._cores <= _MOST_STREAMS else 1
 
     @abstractmethod
     def _prepared(self, batch: Batch, session: Session) -> Work: ...
 
 
 class OnnxRunner(_RuntimeRunner):
-    """The graph is written anew at each load, so no cached copy can be stale."""
+    """Runs a graph that is written anew at each load, so that no cached copy can be stale."""
 
     def __init__(
         self,
-        folder: ModelFolder,
+        model: Described,
         tensors: Tensors,
         outputs: Sequence[Output],
-        int8: bool,
-        threads: int | None,
-        prepack: bool = True,
+        options: InferenceSettings,
         is_intact: Callable[[], bool] = lambda: True,
     ) -> None:
-        writer = network_writer(folder, tensors, outputs, int8)
+        writer = network_writer(model, tensors, outputs, options.int8)
         write_packed(writer, outputs)
-        prepack = prepack or folder.config.dense_weights < _MOST_ALWAYS_PACKED
-        super().__init__(
-            _Sessions(writer.graph, threads, prepack, is_intact), folder.config, outputs, threads
-        )
+        prepack = options.prepack or model.config.dense_weights < _MOST_ALWAYS_PACKED
+        sessions = _Sessions(writer.graph, options.threads, prepack, is_intact)
+        super().__init__(sessions, model.config, outputs, options.threads)
 
     def _prepared(self, batch: Batch, session: Session) -> Work:
         feeds = packed_feeds(batch, self._config, self._outputs)
@@ -155,18 +151,21 @@ class ExportedRunner(_RuntimeRunner):
         return work
 
 
+build = OnnxRunner
+
+
 def network_writer(
-    folder: ModelFolder,
+    model: Described,
     tensors: Tensors,
     outputs: Sequence[Output],
     int8: bool,
     portable: bool = False,
 ) -> NetworkWriter:
-    config = folder.config
+    config = model.config
     optional = () if any(map(config.uses_pooler, outputs)) else (POOLER,)
-    check_tensors(expected_shapes(config, outputs), tensors, optional, folder.name, config)
+    check_tensors(expected_shapes(config, outputs), tensors, optional, model.name, config)
     if int8:
         return NetworkWriter(
-            Int8(Graph(), config, channel_sizes(config, tensors, folder.tokenizer)), tensors
+            Int8(Graph(), config, channel_sizes(config, tensors, model.tokenizer)), tensors
         )
     return NetworkWriter((Standard if portable else Fused)(Graph(), config), tensors)

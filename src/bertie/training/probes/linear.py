@@ -8,7 +8,7 @@ from threadpoolctl import ThreadpoolController
 
 from bertie.batch import Array
 from bertie.outputs import Loss
-from bertie.tasks.scoring.calibration import sigmoid
+from bertie.tasks.scoring.losses import losses_and_slopes
 
 _MOST_ITERATIONS = 300
 _BIAS_PENALTY = 1e-4  # only to bound the bias of a label that has no rows
@@ -90,18 +90,6 @@ def _fit(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
     weight = solution[:, :-1] / length
     bias = solution[:, -1] - weight @ centre + shift
     return LinearHead(weight.astype(np.float32), bias.astype(np.float32))
-
-
-def losses_and_slopes(logits: Array, targets: Array, loss: Loss) -> tuple[Array, Array]:
-    """Each row's loss, and its gradient with respect to the logits."""
-    if loss == "squared":
-        return np.square(logits - targets).sum(1) / 2, logits - targets
-    if loss == "sigmoid":
-        return (np.logaddexp(0, logits) - targets * logits).sum(1), sigmoid(logits) - targets
-    logits = logits - logits.max(1, keepdims=True)
-    exponentials = np.exp(logits.clip(min=-40))  # products of denormal numbers are slow
-    totals = exponentials.sum(1, keepdims=True)
-    return np.log(totals[:, 0]) - (targets * logits).sum(1), exponentials / totals - targets
 
 
 def centroids(rows: Rows) -> LinearHead:

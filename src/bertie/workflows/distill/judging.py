@@ -1,140 +1,139 @@
-"""Scoring and timing the teacher and its students on the same rows, and saving a student."""
+"""Training, scoring and timing students, on the same rows as their teacher."""
 
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from bertie.datasets.pairs import Pairs
 from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Predictor, Scored, score_all
 from bertie.inference.retrieval import Embedder, metric_of, score_pairs
-from bertie.inference.runners import Runners
+from bertie.inference.trained import TrainedModel
+from bertie.model.folder import ModelFolder
 from bertie.notes import quiet
-from bertie.settings import DistillSettings, FinetuneSettings, InferenceSettings
-from bertie.tasks.base import Prediction, Task, TrainableTask
-from bertie.tasks.classify import Classify
+from bertie.settings import InferenceSettings
+from bertie.tasks.base import SCOPE, Arrays, Prediction, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.scoring.agreement import agreement
 from bertie.tasks.scoring.metrics import Metrics
+from bertie.training.calibration import HeldOut, calibrated
 from bertie.training.run import Run
-from bertie.workflows.distill.fitting import Student
-from bertie.workflows.distill.material import Material
-from bertie.workflows.distill.teacher import Teacher, as_label
-from bertie.workflows.finetune.calibration import HeldOut
-from bertie.workflows.finetune.candidate import Candidate, Weights, save_model
-from bertie.workflows.finetune.embedder.fitting import save_embedder
-from bertie.workflows.finetune.job import Job
+from bertie.workflows.distill.teacher import Teacher
+from bertie.workflows.distill.teaching import teach_answers, teach_vectors
+from bertie.workflows.distill.texts import Texts
+
+Student = TrainedModel[Any]
 
 # In seconds. A first pass also starts the runtime, which matters unless the pass is long.
 _SHORTEST_TIMING, _LONG_PASS = 0.2, 10.0
 
 
-class Judge:
-    """Without held-out labels, the teacher's answers stand in for them."""
+class Judge(ABC):
+    """Teaches and scores one kind of student."""
 
-    def __init__(self, teacher: Teacher, material: Material, options: DistillSettings) -> None:
-        self._teacher, self._material, self._options = teacher, material, options
-        task, self._held = teacher.task, material.held
-        predictor = teacher.runners.predictor(task, teacher.settings)
-        self._answers = list(predictor.predict(self._held))
-        self.metric = "agreement" if material.held_pairs is None else metric_of(material.held_pairs)
-        if isinstance(task, TrainableTask):
-            self.metric = task.metric
-            if not material.has_held_labels:
-                pairs = zip(self._held, self._answers, strict=True)
-                self._held = [replace(record, label=as_label(task, own)) for record, own in pairs]
+    metric: str
 
-    def measure_teacher(self) -> dict[str, Any]:
-        teacher = self._teacher
-        return {"model": "the teacher"} | self._measure(teacher.task, teacher.runners)
+    def __init__(self, teacher: Teacher, texts: Texts, run: Run) -> None:
+        self._teacher, self._texts, self._run, self._held = teacher, texts, run, texts.held
+        self._answers = list(teacher.predictor().predict(texts.held))
 
-    def measure(self, student: Student) -> dict[str, Any]:
-        task = student.task
-        if isinstance(task, TrainableTask):
-            task = self._calibrated(student)[1].task
-        return self._measure(task, Runners(student.folder, student.tensors))
+    @abstractmethod
+    def taught(
+        self, start: ModelFolder, targets: Sequence[Arrays]
+    ) -> tuple[Student, dict[str, Any], Scored | None]:
+        """A finished student, the start of its summary, and any held-out rows with labels."""
 
-    def _measure(self, task: Task, runners: Runners) -> dict[str, Any]:
-        """The score and the speed on a CPU, in fp32 and in int8."""
+    @abstractmethod
+    def test(self, model: Teacher | Student) -> tuple[Metrics, Scored | None]:
+        """The scores on the test file, and its rows if they have labels."""
+
+    @abstractmethod
+    def _held_scores(self, predictor: Predictor, answers: Sequence[Prediction]) -> Metrics: ...
+
+    def measure(self, model: Teacher | Student) -> dict[str, Any]:
+        """The held-out score and the speed on a CPU, in fp32 and in int8."""
         found: dict[str, Any] = {}
-        for prefix in ("", "int8_") if getattr(task, "head", None) != "bilstm" else ("",):
-            predictor = runners.predictor(task, InferenceSettings(device="cpu", int8=bool(prefix)))
+        for prefix in ("", "int8_") if getattr(model.task, "head", None) != "bilstm" else ("",):
+            predictor = model.predictor(InferenceSettings(device="cpu", int8=bool(prefix)))
             with quiet(logging.ERROR):
                 answers, speed = _timed(predictor, self._held)
-                scores = self._scores(predictor, self._held, self._material.held_pairs, answers)
+                scores = self._held_scores(predictor, answers)
             scores["agreement"] = agreement(self._answers, answers)
             found[f"{prefix}score"] = scores[self.metric]
             found[f"{prefix}rows_per_second"] = speed
             found.setdefault("valid", scores)
         return found
 
-    def _scores(
-        self,
-        predictor: Predictor,
-        records: Sequence[Record],
-        pairs: Pairs | None,
-        answers: Sequence[Prediction],
-    ) -> Metrics:
-        task = predictor.task
-        if isinstance(task, TrainableTask):
-            return score_all(task, records, answers)
-        assert isinstance(task, Embed)
-        embedder = Embedder(task, predictor.tokenizer, predictor.runner)
-        return {"examples": len(records)} if pairs is None else score_pairs(embedder, pairs)
 
-    def test(self, task: Task, runners: Runners) -> tuple[Metrics, list[Prediction]]:
-        material = self._material
-        if isinstance(task, TrainableTask):
-            task = task.for_scoring(material.tested)
-        predictor = runners.predictor(task, self._teacher.settings)
-        answers = list(predictor.predict(material.tested))
-        return self._scores(predictor, material.tested, material.tested_pairs, answers), answers
+class _AnswerJudge(Judge):
+    """For a task with labels. Where no held-out row has one, the teacher's answers stand in."""
 
-    def _calibrated(self, student: Student) -> tuple[Job, HeldOut]:
-        """The student as a fine-tuning job's outcome, with its own temperature and thresholds."""
-        task, own, has_labels = (
-            student.task,
-            self._teacher.folder.own,
-            self._material.has_held_labels,
-        )
-        assert isinstance(task, TrainableTask)
-        if isinstance(task, Classify) and not has_labels:
-            task = replace(task, min_precision=None)  # agreeing with the teacher is not being right
-        items = task.encode(self._held, student.folder.tokenizer)
-        job = Job(
-            options=FinetuneSettings.shared_with(self._options, "layers", calibrate=has_labels),
-            method="full",
-            folder=student.folder,
-            task=task,
-            columns=own.get("columns", {}),
-            conventions=own.get("conventions", {}),
-            items=items,
-            training=np.arange(0),
-        )
-        predictor = Runners(student.folder, student.tensors).predictor(task, self._teacher.settings)
-        return job, HeldOut.of(job, items, predictor.run(items))
+    def __init__(self, task: TrainableTask, teacher: Teacher, texts: Texts, run: Run) -> None:
+        super().__init__(teacher, texts, run)
+        self._task, self.metric = task, task.metric
+        if not texts.has_held_labels:
+            pairs = zip(texts.held, self._answers, strict=True)
+            self._held = [replace(record, label=task.as_label(answer)) for record, answer in pairs]
 
-    def save(self, student: Student, run: Run) -> tuple[dict[str, Any], Scored | None]:
-        """Returns the summary, and for a task with labels the validation rows."""
-        if isinstance(student.task, Embed):
-            save_embedder(student.folder, student.task, student.tensors, run)
-            return {"method": "full", "metric": self.metric, **student.facts}, None
-        job, held = self._calibrated(student)
-        weights = Weights(
-            student.folder.config,
-            student.tensors,
-            lambda items: [],
-            job.training,
-            student.folder.has_mean_layer,
+    def taught(
+        self, start: ModelFolder, targets: Sequence[Arrays]
+    ) -> tuple[Student, dict[str, Any], Scored | None]:
+        has_labels, stored = self._texts.has_held_labels, self._teacher.folder.own
+        longest = min(self._task.max_length, start.trained_length)
+        task = replace(self._task.for_student(has_labels), max_length=longest)
+        student, facts = teach_answers(task, start, self._texts.training, targets, self._run)
+        items = student.task.encode(self._held, student.tokenizer)
+        held = HeldOut.of(student.task, items, student.run(items), calibrates=has_labels)
+        student, calibration = calibrated(student, held, flags_scope=student.has_head(SCOPE))
+        remembered = {name: stored.get(name, {}) for name in ("columns", "conventions")}
+        return (
+            replace(student, remembered=remembered),
+            facts | calibration,
+            replace(held.scored, task=student.task),
         )
-        _, summary = save_model(
-            job, Candidate("full", held, weights, student.facts, steered=False), run
-        )
-        return summary, held.scored
+
+    def test(self, model: Teacher | Student) -> tuple[Metrics, Scored | None]:
+        task: Any = model.task
+        records = self._texts.tested
+        predictor = replace(model.predictor(), task=task.for_scoring(records))
+        answers = list(predictor.predict(records))
+        metrics = score_all(task, records, answers)
+        return metrics, Scored(task, records, answers, metrics)
+
+    def _held_scores(self, predictor: Any, answers: Sequence[Prediction]) -> Metrics:
+        return score_all(predictor.task, self._held, answers)
+
+
+class _VectorJudge(Judge):
+    """For an embedding model. It is judged on pairs, or without any by its agreement."""
+
+    def __init__(self, task: Embed, teacher: Teacher, texts: Texts, run: Run) -> None:
+        super().__init__(teacher, texts, run)
+        self._task = task
+        self.metric = "agreement" if texts.held_pairs is None else metric_of(texts.held_pairs)
+
+    def taught(
+        self, start: ModelFolder, targets: Sequence[Arrays]
+    ) -> tuple[Student, dict[str, Any], Scored | None]:
+        task = replace(self._task, max_length=min(self._task.max_length, start.trained_length))
+        return *teach_vectors(task, start, self._texts.training, targets, self._run), None
+
+    def test(self, model: Teacher | Student) -> tuple[Metrics, Scored | None]:
+        assert self._texts.tested_pairs is not None
+        return score_pairs(Embedder(**vars(model.predictor())), self._texts.tested_pairs), None
+
+    def _held_scores(self, predictor: Predictor, answers: Sequence[Prediction]) -> Metrics:
+        if self._texts.held_pairs is None:
+            return {"examples": len(answers)}
+        return score_pairs(Embedder(**vars(predictor)), self._texts.held_pairs)
+
+
+def judge_for(teacher: Teacher, texts: Texts, run: Run) -> Judge:
+    if isinstance(teacher.task, Embed):
+        return _VectorJudge(teacher.task, teacher, texts, run)
+    return _AnswerJudge(teacher.task, teacher, texts, run)
 
 
 def _timed(predictor: Predictor, records: Sequence[Record]) -> tuple[list[Prediction], float]:

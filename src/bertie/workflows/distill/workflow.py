@@ -8,26 +8,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bertie.errors import DistillError, InputError
 from bertie.files import read_json_object, write_json
 from bertie.formats.sources import Source
-from bertie.inference.model import Model, trained_model
-from bertie.inference.model_tasks import embedding_task, trained_task
-from bertie.inference.predictor import Scored
-from bertie.inference.runners import Runners
+from bertie.inference.model import Model, saved_model
 from bertie.model.folder import ModelFolder, read_run
 from bertie.notes import note, warn
-from bertie.settings import DistillSettings, EmbedSettings, FinetuneSettings, PathLike
-from bertie.tasks.base import TrainableTask
+from bertie.settings import DistillSettings, PathLike
 from bertie.tasks.scoring.wording import title
-from bertie.training.run import Run, digest, require_same_run, started_run
-from bertie.workflows.describing import describe_embedder, describe_finetuning
-from bertie.workflows.distill.material import Material, read_material, with_variations
+from bertie.training.choice import Margin, Standing, choose
+from bertie.training.run import (
+    Run,
+    digest_of_records,
+    digest_of_text,
+    require_same_run,
+    started_run,
+)
+from bertie.workflows.describing import describe, public_name
 from bertie.workflows.distill.students import ladder
 from bertie.workflows.distill.teacher import Teacher
-from bertie.workflows.finetune.start import digest_of_records
+from bertie.workflows.distill.texts import Texts, read_distill_texts, with_variations
 
 _FILE_NAME = re.compile(r"hf:\S+|\S+\.(csv|tsv|txt|jsonl?|parquet|xlsx|conllu?|gz)")
 # These change how a run goes, and not what it comes to.
@@ -55,105 +55,94 @@ def distill(
     """
     options = DistillSettings.of(settings, config)
     with started_run(out, options) as run:
-        # Read, check and split.
-        folder = ModelFolder(
-            teacher.name if isinstance(teacher, Model) else teacher,
-            options.subfolder,
-            options.revision,
-        )
+        name = teacher.name if isinstance(teacher, Model) else teacher
+        folder = ModelFolder(name, options.subfolder, options.revision)
         if folder.path.resolve() == run.out.resolve():
             raise InputError(
                 f"The student would replace its teacher in {out}. Choose another --out."
             )
-        taught = Teacher(folder, options, run.group)
-        material = read_material(_sources(data), valid, test, folder, taught.task, options)
-        starts, own_rows = ladder(folder, material.training, options), len(material.training)
-        material = with_variations(material, taught.task, options)
-        if ended := run.begin(None, **_identity(folder, starts, material, options)):
-            return trained_model(run.out, options.device, ended)
-        cache, record = run.group.on_main(lambda: _kept_files(run))
+        summary = _distill(Teacher(folder, options, run.group), data, valid, test, options, run)
+    return saved_model(run.out, options.device, summary)
 
-        from bertie.workflows.distill.fitting import teach
-        from bertie.workflows.distill.judging import Judge
 
-        # Ask the teacher, once.
-        lessons = taught.lessons(material.training, cache)
-        judge = Judge(taught, material, options)
-        tried = read_json_object(record).get("tried") or [run.group.on_main(judge.measure_teacher)]
-        least = _bar(folder, tried[0]["score"], judge.metric, material, valid) - options.max_loss
+def _distill(
+    teacher: Teacher, data: Source, valid: Source, test: Source, options: DistillSettings, run: Run
+) -> dict[str, Any]:
+    """Writes a student to the run's folder, and returns the summary."""
+    # Read, check and split.
+    folder, on_main = teacher.folder, run.group.on_main
+    texts = read_distill_texts(_sources(data), valid, test, folder, teacher.task, options)
+    starts, given_rows = ladder(folder, texts.training, options), len(texts.training)
+    texts = with_variations(texts, teacher.task, options)
+    if ended := run.begin(None, **_identity(folder, starts, texts, options)):
+        return ended
 
-        # Train students until one is good enough.
-        for start in starts[len(tried) - 1 :]:
-            student = teach(taught, start, material.training, lessons, options, run)
-            measured = run.group.on_main(partial(judge.measure, student))
-            tried.append({"model": _name(start), "seconds": student.facts["seconds"]} | measured)
-            speedup = measured["rows_per_second"] / tried[0]["rows_per_second"]
-            note(
-                f"{_name(start)}: {title(judge.metric)} {measured['score']:.3f}, "
-                f"at {speedup:.1f} times the speed."
-            )
-            if measured["score"] >= least or start is starts[-1]:
-                break
-            run.group.on_main(lambda: _remove(run.checkpoint))
-            run.group.on_main(lambda: write_json(record, {"tried": tried}))
-        summary, scored = judge.save(student, run)
+    from bertie.workflows.distill.judging import judge_for  # late, as it needs torch
 
-        # Score, and report.
-        valid_scores = summary.get("valid", measured["valid"])
-        summary |= {
-            "valid": valid_scores
-            | {"optimistic": len(starts) > 1 or valid_scores.get("optimistic", False)},
-            "teacher": {"valid": tried[0]["valid"], "test": None},
-            "agreement": measured["valid"]["agreement"],
-            "speedup": speedup,
-            "student": _name(start),
-            "students": [{k: v for k, v in own.items() if k != "valid"} for own in tried],
-            "candidates": [
-                {"method": "full", **{k: own[k] for k in ("model", "seconds", "valid")}}
-                for own in tried[1:]
-            ],
-            "warnings": _warnings(least + options.max_loss, material),
-        }
-        saved = ModelFolder(run.draft)
-        task = trained_task(saved) or embedding_task(saved, EmbedSettings())
-        if test is not None:
-            summary["teacher"]["test"], _ = judge.test(taught.task, taught.runners)
-            summary["test"], answers = judge.test(task, Runners(saved))
-            scored = Scored(material.tested, answers, summary["test"])
-        if isinstance(task, TrainableTask) and scored:
-            part, scored = (
-                ("test", scored)
-                if test is not None
-                else ("valid", replace(scored, metrics=summary["valid"]))
-            )
-            describe = partial(
-                describe_finetuning,
-                run,
-                FinetuneSettings.shared_with(options, "layers"),
-                start,
-                task,
-                summary,
-                part,
-                scored,
-                own_rows,
-            )
-        else:
-            describe = partial(
-                describe_embedder, run, options, start, summary, f"{own_rows:,} texts"
-            )
-        run.group.on_main(describe)
-        run.group.on_main(lambda: _remove(cache, record))
-        if measured["score"] < least:
-            run.group.on_main(run.drop_checkpoint)
-            raise DistillError(
-                f"The student's {title(judge.metric)} is "
-                f"{least + options.max_loss - measured['score']:.3f} below the teacher's, and "
-                f"--max-loss is {options.max_loss:g}, so it is not saved to {run.out}. It lies in "
-                f"{run.draft}. More texts, even without labels, or a larger student would help.",
-                summary,
-            )
-        run.end("default", summary)
-    return trained_model(run.out, options.device, summary)
+    # Ask the teacher, once.
+    cache, record = on_main(lambda: _kept_files(run))
+    targets, judge = teacher.soft_targets(texts.training, cache), judge_for(teacher, texts, run)
+    tried = read_json_object(record).get("tried")
+    tried = tried or [{"model": "the teacher"} | on_main(lambda: judge.measure(teacher))]
+    bar = Standing(score=_bar(folder, tried[0]["score"], judge.metric, texts, valid))
+
+    # Train students until one is good enough.
+    for start in starts[len(tried) - 1 :]:
+        student, facts, scored = judge.taught(start, targets)
+        measured, name = on_main(partial(judge.measure, student)), public_name(start)
+        tried.append({"model": name, "seconds": facts["seconds"]} | measured)
+        score, speedup = (
+            measured["score"],
+            measured["rows_per_second"] / tried[0]["rows_per_second"],
+        )
+        note(f"{name}: {title(judge.metric)} {score:.3f}, at {speedup:.1f} times the speed.")
+        is_good = choose(Standing(score=score), bar, Margin(score=options.max_loss)) is not bar
+        if is_good or start is starts[-1]:
+            break
+        on_main(lambda: _remove(run.checkpoint))
+        on_main(lambda: write_json(record, {"tried": tried}))
+    student.save(run.draft)
+
+    # Score, and report.
+    summary = _summary(facts, tried, was_chosen=len(starts) > 1)
+    summary |= {"metric": judge.metric, "speedup": speedup, "warnings": _warnings(bar.score, texts)}
+    scored = scored and replace(scored, metrics=summary["valid"])
+    if test is not None:
+        summary["teacher"]["test"], _ = judge.test(teacher)
+        summary["test"], scored = judge.test(student)
+    describe(run, start, summary, f"{given_rows:,} {'rows' if scored else 'texts'}", scored)
+    on_main(lambda: _remove(cache, record))
+    if not is_good:
+        on_main(run.drop_checkpoint)
+        raise DistillError(
+            f"The student's {title(judge.metric)} is {bar.score - score:.3f} below the teacher's, "
+            f"and --max-loss is {options.max_loss:g}, so it is not saved to {run.out}. It lies in "
+            f"{run.draft}. More texts, even without labels, or a larger student would help.",
+            summary,
+        )
+    run.end(summary)
+    return summary
+
+
+def _summary(
+    facts: Mapping[str, Any], tried: Sequence[Mapping[str, Any]], was_chosen: bool
+) -> dict[str, Any]:
+    """What is said of the last student. `tried` has the teacher's measures, then each student's."""
+    teacher, *students = tried
+    valid = facts.get("valid", students[-1]["valid"])
+    return {
+        "method": "full",
+        **facts,
+        "valid": valid | {"optimistic": was_chosen or valid.get("optimistic", False)},
+        "teacher": {"valid": teacher["valid"], "test": None},
+        "agreement": students[-1]["valid"]["agreement"],
+        "student": students[-1]["model"],
+        "students": [{k: v for k, v in model.items() if k != "valid"} for model in tried],
+        "candidates": [
+            {"method": "full", **{k: model[k] for k in ("model", "seconds", "valid")}}
+            for model in students
+        ],
+    }
 
 
 def _sources(data: Source) -> list[Source]:
@@ -167,18 +156,13 @@ def _sources(data: Source) -> list[Source]:
     return list(data) if is_source else [data]
 
 
-def _name(folder: ModelFolder) -> str:
-    """A report is often shared, so it names a local model without its path."""
-    return folder.path.resolve().name if Path(folder.name).expanduser().is_dir() else folder.name
-
-
 def _identity(
     teacher: ModelFolder,
     starts: Sequence[ModelFolder],
-    material: Material,
+    texts: Texts,
     options: DistillSettings,
 ) -> dict[str, Any]:
-    records = (*material.training, *material.held, *material.tested)
+    records = (*texts.training, *texts.held, *texts.tested)
     given = {
         name: str(value) for name, value in asdict(options).items() if name not in _FREE_SETTINGS
     }
@@ -194,12 +178,11 @@ def _kept_files(run: Run) -> tuple[Path, Path]:
     # As the run began, since a later release may have more settings.
     identity = run.earlier_identity() or run.identity
     require_same_run(identity, run.identity, run.checkpoint)
-    key, folder = digest([np.frombuffer(ascii(identity).encode(), np.uint8)]), run.checkpoint.parent
-    own = folder / f"distill-{key}.safetensors", folder / f"distill-{key}.json"
-    _remove(
-        *(p for p in folder.glob(f"distill-{'?' * len(key)}.*") if not (run.resuming and p in own))
-    )
-    return own
+    key, folder = digest_of_text([identity]), run.checkpoint.parent
+    kept = folder / f"distill-{key}.safetensors", folder / f"distill-{key}.json"
+    earlier = folder.glob(f"distill-{'?' * len(key)}.*")
+    _remove(*(path for path in earlier if not (run.resuming and path in kept)))
+    return kept
 
 
 def _remove(*paths: Path) -> None:
@@ -207,23 +190,21 @@ def _remove(*paths: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _bar(
-    teacher: ModelFolder, score: float, metric: str, material: Material, valid: Source
-) -> float:
+def _bar(teacher: ModelFolder, score: float, metric: str, texts: Texts, valid: Source) -> float:
     """The teacher's score, unless it has learnt the held-out rows and so does too well on them."""
-    own = (read_run(teacher.path).get("summary", {}).get("valid") or {}).get(metric)
-    if valid is not None or not material.has_held_labels or own is None or own >= score:
+    earlier = (read_run(teacher.path).get("summary", {}).get("valid") or {}).get(metric)
+    if valid is not None or not texts.has_held_labels or earlier is None or earlier >= score:
         return score
     note(
         f"The teacher scores {score:.3f} on the held-out rows, which it may have learnt. Students "
-        f"are held to the {own:.3f} of its own validation. For a fair comparison, add --valid."
+        f"are held to the {earlier:.3f} of its own validation. For a fair comparison, add --valid."
     )
-    return own
+    return earlier
 
 
-def _warnings(teachers_score: float, material: Material) -> list[str]:
+def _warnings(teachers_score: float, texts: Texts) -> list[str]:
     warnings = []
-    if not (material.has_held_labels or material.held_pairs):
+    if not (texts.has_held_labels or texts.held_pairs):
         warnings.append(
             "No held-out row has a label, so the validation scores say only how well the student "
             "matches the teacher. To measure its accuracy and calibrate it, add a labelled --valid."

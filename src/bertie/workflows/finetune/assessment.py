@@ -10,24 +10,24 @@ from bertie.notes import note, warn
 from bertie.progress import duration
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.classify import Classify
-from bertie.tasks.multilabel import Multilabel
 from bertie.tasks.scoring.calibration import FEWEST_TO_CALIBRATE, wilson_interval
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.wording import title
-from bertie.workflows.finetune.candidate import Candidate
+from bertie.workflows.finetune.job import Candidate
 
 
 def announcement(probe: Candidate, folder: Path, out: Path) -> str:
     """What to say of a probe as soon as it is saved to `folder`."""
     saved = f"Saved a probe to {folder} after {duration(probe.facts['seconds'])}"
     if probe.held is not None:
-        saved += f": held-out {title(probe.held.task.metric)} {probe.held.score:.3f}"
+        saved += f": held-out {title(probe.held.scored.task.metric)} {probe.held.score:.3f}"
     return f"{saved}." if folder == out else f"{saved}. {out} keeps its model until this run ends."
 
 
 def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) -> list[str]:
     """Gives the warnings that the final scores call for, and returns them."""
     warnings, valid = [], summary.get("valid")
+    classifier = task if isinstance(task, Classify) else None
     if summary.get("zero_shot"):
         warnings.append(
             "This is a zero-shot model: it has seen only the labels' descriptions, and no example. "
@@ -38,22 +38,18 @@ def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) ->
             "--method full" if summary.get("method") == "probe" else "a lower --lr, more --epochs"
         )
         warnings.append(f"The model has not learnt the task: {reason}. Try {remedy} or more rows.")
-    elif isinstance(task, Classify):
-        warnings += _classifier_warnings(task, metrics)
-    if (
-        valid
-        and valid["examples"] < FEWEST_TO_CALIBRATE
-        and isinstance(task, Classify | Multilabel)
-    ):
+    elif classifier:
+        warnings += _classifier_warnings(classifier, metrics)
+    if valid and valid["examples"] < FEWEST_TO_CALIBRATE and task.has_classes:
         note(
             f"With only {counted(valid['examples'], 'validation row')}, the scores are not "
             f"calibrated, and any threshold is rough. That takes {FEWEST_TO_CALIBRATE} rows."
         )
     if summary.get("test", {}).get("optimistic"):
         warnings.append("Some test rows also served in training, so their score is optimistic.")
-    if isinstance(task, Classify) and valid:
-        _describe_scope(task, valid)
-        warnings += _precision_warnings(task, valid)
+    if classifier and valid:
+        _describe_scope(classifier, valid)
+        warnings += _precision_warnings(classifier, valid)
     for warning in warnings:
         warn(warning)
     return warnings

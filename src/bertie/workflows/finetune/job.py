@@ -1,9 +1,8 @@
 """From the user's files and settings to a `Job`: read, checked, split and encoded."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,17 +24,17 @@ from bertie.formats.tables.labels import sorted_names, spelt_as_in
 from bertie.formats.tables.records import Dataset, Record
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import encode_all
+from bertie.inference.trained import TrainedModel
 from bertie.model.folder import ModelFolder
 from bertie.model.mean_layer import takes_mean_layer
-from bertie.model.names import Tensors
 from bertie.notes import note, warn
 from bertie.settings import FinetuneSettings, Method, flag
-from bertie.tasks.base import Encoded, TrainableTask
-from bertie.tasks.classify import Classify
-from bertie.tasks.multilabel import Multilabel
-from bertie.tasks.pooled import PooledTask
-from bertie.tasks.tag import Tag
-from bertie.workflows.finetune.recipes import held_out_share
+from bertie.tasks.base import Encoded, Results, TrainableTask
+from bertie.training.calibration import HeldOut, Supervised
+from bertie.training.migrations import migrated_identity
+from bertie.training.plan import Plan, with_dropout
+from bertie.training.run import Run, digest, digest_of_records, digest_of_tensors
+from bertie.workflows.finetune.recipes import held_out_share, plan_finetuning
 from bertie.workflows.finetune.task import as_update, build_task, with_freezing
 
 _FEWEST_HELD_OUT = 5
@@ -52,16 +51,19 @@ class Sources(NamedTuple):
     unlabelled: Source = None
     label_descriptions: Source = None
     out_of_scope: Source = None
+    corpus: Source = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """The rows, the task and the starting model of one fine-tuning run."""
+
+    run: Run
     options: FinetuneSettings
     method: Method
     folder: ModelFolder
     task: TrainableTask
-    columns: Mapping[str, Any]
-    conventions: Mapping[str, Any]
+    remembered: Mapping[str, Any]  # how the file was read, for the model to keep
     items: list[Encoded]  # the training file's rows, then those of any validation file
     training: Array  # the indices of the former
     folds: Sequence[Fold] = ()
@@ -69,15 +71,16 @@ class Job:
     unlabelled: Sequence[Record] = ()
     descriptions: Sequence[Record] = ()
     out_of_scope: Sequence[Record] = ()
-    keeps_overlap: bool = False
 
     def rows(self, indices: Array) -> list[Encoded]:
         return [self.items[index] for index in indices]
 
     @cached_property
-    def tensors(self) -> Tensors:
-        """The starting weights, read once, since the run may write over their folder."""
-        return self.folder.tensors(mapped=True)
+    def start(self) -> Supervised:
+        """The starting model, read once, since the run may write over its folder."""
+        heads = [self.task.outputs(self.folder.config)[0].name] if self.keeps_head else []
+        model = TrainedModel.of(self.folder, self.task, self.options, self.run.group, heads)
+        return replace(model, remembered=self.remembered)
 
     @property
     def flatters_test(self) -> bool:
@@ -99,33 +102,78 @@ class Job:
         return self.folds[0].train if len(self.folds) == 1 else self.training
 
     @property
+    def steering_rows(self) -> Array:
+        return self.folds[0].held if len(self.folds) == 1 else np.arange(0)
+
+    @property
     def starts_from_probe(self) -> bool:
         """On pairs, or with a model that was not trained to embed, a probe is a poor start."""
-        is_fresh = not self.task.continuing(trained_task(self.folder), self.folder.config)
-        is_paired = getattr(self.task, "paired", False)
-        return self.method == "auto" and self.folder.is_embedder and is_fresh and not is_paired
+        is_suited = self.folder.is_embedder and not (self.keeps_head or self.is_paired)
+        return self.method == "auto" and is_suited
+
+    @property
+    def is_paired(self) -> bool:
+        return any(item.record.pair is not None for item in self.items[:1])
+
+    @cached_property
+    def keeps_head(self) -> bool:
+        """Whether the starting model has a head for these very labels."""
+        return bool(self.task.continuing(trained_task(self.folder), self.folder.config))
+
+    def held_out(self, task: TrainableTask, indices: Array, results: Results) -> HeldOut:
+        wanted = self.options.calibrate
+        calibrates = self.options.recipe == "default" if wanted is None else wanted
+        return HeldOut.of(task, self.rows(indices), results, calibrates)
+
+    def plan(self, indices: Array) -> Plan:
+        """The plan by which a network learns these rows."""
+        options, config = replace(self.options, precision=self.run.precision), self.folder.config
+        examples = sum(len(self.task.examples(item)) for item in self.rows(indices))
+        budget = self.run.token_budget(config)
+        return plan_finetuning(options, self.task, config, examples, budget, self.starts_from_probe)
+
+    def begin(self) -> dict[str, Any] | None:
+        """Records what defines the run. Returns its summary if it has already ended."""
+        options, items = self.options, self.rows(self.fine_tuned_rows)
+        held = self.rows(self.steering_rows)
+        examples = [example for item in items for example in self.task.examples(item)]
+        return self.run.begin(
+            None if self.method == "probe" else self.plan(self.fine_tuned_rows),
+            data=digest(sequence.ids for item in (*items, *held) for sequence in item.sequences),
+            labels=digest(a for e in examples for a in (*e.targets.values(), *e.weights.values())),
+            validation=digest_of_records(item.record for item in held),
+            test=digest_of_records(self.tested),
+            extras=digest_of_records([*self.unlabelled, *self.descriptions, *self.out_of_scope]),
+            model=digest_of_tensors(self.start.tensors),
+            task=self.task.to_config(),
+            method=self.method,
+            folds=len(self.folds),
+            **{n: getattr(options, n) for n in ("keep_overlap", "seed", "label_names", "freeze")},
+            **asdict(with_dropout(self.folder.config, options.dropout)),
+        )
 
 
-def prepare_jobs(
-    sources: Sources, options: FinetuneSettings, resumed: Mapping[str, Any], out: Path
-) -> list[Job]:
-    """Reads and checks all input, before weights load, and gives a job for each model named.
+@dataclass(frozen=True)
+class Candidate:
+    """A model that the run has tried."""
 
-    `resumed` is a stopped run's identity.
-    """
+    method: str  # probe or full
+    model: Supervised | None  # before calibration; None if it lost before it was finished
+    held: HeldOut | None  # None without validation
+    rows: Array  # those that it learnt from
+    facts: dict[str, Any]  # steps, seconds and the like, for the run's summary
+
+
+def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[Job]:
+    """Reads and checks all input, before weights load, and gives a job for each model named."""
     descriptions = []
     if sources.label_descriptions is not None:
         descriptions = read_descriptions(sources.label_descriptions, options.encoding)
     kind, data = _read_training(sources.data, options, bool(descriptions))
-    if descriptions and kind not in (Classify, Multilabel):
-        raise InputError(f"--label-descriptions does not apply to {kind.name}. Leave it out.")
-    if sources.out_of_scope is not None and kind is not Classify:
-        raise InputError(f"--out-of-scope is for classify, not {kind.name}. Leave it out.")
+    for name in ("label_descriptions", "out_of_scope", "corpus"):
+        if getattr(sources, name) is not None and name not in kind.extra_sources:
+            raise InputError(f"{flag(name)} does not apply to {kind.name}. Leave it out.")
 
-    if resumed and options.long_text is None:  # it goes on as it began, whatever the default is now
-        options = replace(options, long_text=resumed["task"]["bertie"].get("long_text"))
-    if resumed and options.max_length is None and "method" not in resumed:
-        options = replace(options, max_length=resumed["task"]["bertie"]["max_length"])
     valid_set, test_set = (
         None
         if source is None
@@ -135,11 +183,11 @@ def prepare_jobs(
         for source, split in ((sources.valid, "valid"), (sources.test, "test"))
     )
     valid, tested = (own.records if own else [] for own in (valid_set, test_set))
-    if not keeps_overlap(options, resumed):
+    if not options.keep_overlap:
         data.records = apart_from(apart_from(data.records, tested, "--test"), valid, "--valid")
     described = _with_described_labels(data, descriptions, kind)
     starts = [
-        _start(kind, described, replace(options, model=model), resumed, out)
+        _start(kind, described, replace(options, model=model), run)
         for model in options.models or [kind.default_model]
     ]
     options, method, _, task = starts[0]
@@ -158,15 +206,15 @@ def prepare_jobs(
     task.check_records(unlabelled, "the --unlabelled file")
     task.check_records(out_of_scope, "the --out-of-scope file")
     known = {record.content for record in (*data.records, *valid)}
-    if not keeps_overlap(options, resumed):
+    if not options.keep_overlap:
         known |= {record.content for record in tested}
     unlabelled = [r for r in (*data.unlabelled, *unlabelled) if r.content not in known]
-    if unlabelled and (method == "full" or kind is not Classify):
+    if unlabelled and (method == "full" or "unlabelled" not in kind.extra_sources):
         warn(
             f"Only a classifier's probe learns from unlabelled rows: left out {len(unlabelled):,}."
         )
         unlabelled = []
-    if descriptions and (method == "full" or getattr(task, "paired", False)):
+    if descriptions and (method == "full" or any(r.pair is not None for r in data.records)):
         raise InputError(
             "Only a probe on single texts learns from --label-descriptions. Leave it out."
         )
@@ -182,12 +230,12 @@ def prepare_jobs(
         )
     return [
         Job(
+            run=run,
             options=options,
             method=method if data.records else "probe",
             folder=folder,
             task=task,
-            columns=data.columns,
-            conventions=data.conventions,
+            remembered={"columns": dict(data.columns), "conventions": dict(data.conventions)},
             items=encode_all(task, [*data.records, *valid], folder.tokenizer),
             training=np.arange(len(data.records)),
             folds=folds,
@@ -195,47 +243,43 @@ def prepare_jobs(
             unlabelled=list(spread(unlabelled, _MOST_UNLABELLED)),
             descriptions=descriptions,
             out_of_scope=out_of_scope,
-            keeps_overlap=keeps_overlap(options, resumed),
         )
         for options, method, folder, task in starts
     ]
 
 
-def keeps_overlap(options: FinetuneSettings, resumed: Mapping[str, Any]) -> bool:
-    """Whether scored rows stay in training: in published splits, and in a run that began so."""
-    began_so = bool(resumed) and resumed.get("keep_overlap", True)
-    return options.keep_overlap or options.recipe == "paper" or began_so
+def as_resumed(options: FinetuneSettings, run: Run) -> FinetuneSettings:
+    """The settings by which a stopped run began, whatever the defaults are now."""
+    resumed = migrated_identity(run.earlier_identity())
+    began = {"long_text": _resumed_task(run).get("long_text"), **resumed.get("settings", {})}
+    options = replace(options, **{k: v for k, v in began.items() if getattr(options, k) is None})
+    # Published splits stay as they are.
+    keeps = options.keep_overlap or options.recipe == "paper" or resumed.get("keep_overlap", False)
+    return replace(options, keep_overlap=keeps)
+
+
+def _resumed_task(run: Run) -> Mapping[str, Any]:
+    """The fields of a stopped run's task. Empty if no such run is being resumed."""
+    task = migrated_identity(run.earlier_identity()).get("task")
+    return task["bertie"] if isinstance(task, dict) else {}
 
 
 def _start(
-    kind: type[TrainableTask],
-    data: Dataset,
-    options: FinetuneSettings,
-    resumed: Mapping[str, Any],
-    out: Path,
+    kind: type[TrainableTask], data: Dataset, options: FinetuneSettings, run: Run
 ) -> tuple[FinetuneSettings, Method, ModelFolder, TrainableTask]:
     """All of a job that depends on its model."""
     folder = ModelFolder(options.models[0], options.subfolder, options.revision)
-    options = as_update(options, kind, data, folder, resumed, out)
+    began = _resumed_task(run)
+    options = as_update(options, kind, data, folder, began, run.out)
     task = build_task(kind, data, options, folder)
-    if isinstance(task, Tag) and resumed:
-        task = replace(
-            task, one_by_one=resumed["task"]["bertie"].get("one_by_one", task.one_by_one)
-        )
-    if isinstance(task, Tag) and resumed and "shared_windows" not in resumed["task"]["bertie"]:
-        task = replace(task, shared_windows=False)
+    task = replace(task, **{name: began[name] for name in task.fixed_at_start if name in began})
     if not task.continuing(trained_task(folder), folder.config):
         folder = folder.without_mean_layer()
-    return (
-        with_freezing(options, folder.config),
-        _method(options, task, folder, resumed),
-        folder,
-        task,
-    )
+    return with_freezing(options, folder.config), _method(options, task, folder), folder, task
 
 
 def _can_probe(task: TrainableTask, folder: ModelFolder) -> bool:
-    return isinstance(task, PooledTask) and takes_mean_layer(folder.without_mean_layer().config)
+    return task.reads_whole_texts and takes_mean_layer(folder.without_mean_layer().config)
 
 
 def _read_training(
@@ -269,7 +313,7 @@ def _with_described_labels(
     new = []
     for record in descriptions:
         name = spelt_as_in(known, record.label)
-        record.label = (name,) if kind is Multilabel else name
+        record.label = kind.label_named(name)
         if name not in known:
             new.append(record)
     if new and known:
@@ -278,9 +322,7 @@ def _with_described_labels(
     return replace(data, records=[*data.records, *new]) if new else data
 
 
-def _method(
-    options: FinetuneSettings, task: TrainableTask, folder: ModelFolder, resumed: Mapping[str, Any]
-) -> Method:
+def _method(options: FinetuneSettings, task: TrainableTask, folder: ModelFolder) -> Method:
     asked = [flag(name) for name in _FINE_TUNING_SETTINGS if getattr(options, name) is not None]
     if options.recipe == "paper":
         asked.append("--recipe paper")
@@ -291,14 +333,11 @@ def _method(
         raise InputError(
             f"{folder.name} departs from BERT in {listed(folder.config.variations)}, so no probe "
             "can be built on it. Leave out --method, or use another --model."
-            if isinstance(task, PooledTask)
+            if task.reads_whole_texts
             else f"A probe is for classes, sets of labels and numbers, not for {task.name}. Leave "
             "out --method."
         )
-    began_before_probes = resumed and "method" not in resumed
-    if asked or not can_probe or began_before_probes:
-        return options.method if options.method == "probe" else "full"
-    return options.method or "auto"
+    return "full" if asked or not can_probe else options.method or "auto"
 
 
 def _folds(

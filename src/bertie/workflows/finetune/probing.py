@@ -12,19 +12,17 @@ from bertie.batch import Array
 from bertie.datasets.descriptions import name_as_words
 from bertie.datasets.splitting import Fold, hold_out
 from bertie.formats.tables.records import Record
-from bertie.group import Group
 from bertie.inference.pooling import MeanVectors
-from bertie.model.mean_layer import with_mean_layer
+from bertie.inference.trained import TrainedModel
 from bertie.notes import note
-from bertie.tasks.base import LOGITS, Arrays, Encoded, Results, TrainableTask
-from bertie.tasks.classify import SCOPE, Classify
+from bertie.tasks.base import LOGITS, SCOPE, Encoded, Results
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.scoring.wording import title
+from bertie.training.calibration import HeldOut
+from bertie.training.choice import choose, cross_validate
 from bertie.training.probes.linear import LinearHead, Rows, centroids
 from bertie.training.probes.probe import Probe, best_penalty
-from bertie.workflows.finetune.calibration import HeldOut
-from bertie.workflows.finetune.candidate import Candidate, Weights, head_tensors
-from bertie.workflows.finetune.job import Job
+from bertie.workflows.finetune.job import Candidate, Job
 
 # With more rows than this for each label, a name or an unlabelled text has nothing to add.
 _PLENTY_A_LABEL = 100
@@ -32,35 +30,32 @@ _CURVE_SHARES = (0.25, 0.5)
 
 
 class Probing:
-    def __init__(self, job: Job, group: Group) -> None:
+    """The probe on one job's rows."""
+
+    def __init__(self, job: Job) -> None:
         assert isinstance(job.task, PooledTask)
         self._started = time.perf_counter()
-        self._job, self._task, self._group = job, job.task, group
+        self.job, self._task, self._group = job, job.task, job.run.group
         self._folder = job.folder.without_mean_layer()
-        self._embed = MeanVectors(self._folder, job.options, group)
+        self._embed = MeanVectors(self._folder, job.task, job.options, self._group)
         self.rows = labelled_rows(self._task, job.items, self._embed(job.items))
         self.probe = Probe(self._task.loss)
 
     @cached_property
     def candidate(self) -> Candidate:
         """Chooses the penalty and the extras on held-out rows, then fits a head on all rows."""
-        job, extras = self._job, self._extras()
+        job, extras = self.job, self._extras()
         self.probe, held, used = self._group.on_main(lambda: self._choose(extras))
-        rows = self.rows.take(job.training)
-        head = self._group.on_main(lambda: self.probe.fit(rows))
-        heads = {LOGITS: head, **scope_head(self._task, rows.join(*self.probe.extra_rows))}
-        config, tensors = with_mean_layer(self._folder.config, self._folder.tensors())
-        for name, own in heads.items():
-            tensors |= head_tensors(name, own)
-        weights = Weights(
-            config, tensors, lambda items: applied(heads, self._embed(items)), job.training, True
-        )
+        heads = self._group.on_main(lambda: self._heads(self.probe, job.training))
+        encoder = TrainedModel.of(self._folder, job.task, job.options, self._group)
+        model = replace(encoder.with_mean_pooling().with_heads(heads), remembered=job.remembered)
+        model = replace(model, task=job.task.with_centroids(SCOPE in heads))
         seconds, tokens = time.perf_counter() - self._started, self._embed.tokens
         facts: dict[str, Any] = {"steps": 0, "kept_step": 0, "tokens": tokens, "seconds": seconds}
         facts |= {"tokens_per_second": tokens / seconds, "extras": used}
         if not len(job.training):
             facts["zero_shot"] = True
-        return Candidate("probe", held, weights, facts, steered=True)
+        return Candidate("probe", model, held, job.training, facts)
 
     def head_for(self, indices: Array) -> LinearHead:
         """The chosen probe on some of the rows, for fine-tuning to start from."""
@@ -68,7 +63,7 @@ class Probing:
 
     def learning_curve(self, held: HeldOut) -> list[dict[str, float]]:
         """The held-out score after learning from a quarter, a half and all of the rows."""
-        job, plain = self._job, replace(self.probe, unlabelled=None)
+        job, plain = self.job, replace(self.probe, unlabelled=None)
         points: list[tuple[Sequence[Fold], HeldOut]] = []
         for share in _CURVE_SHARES:
             folds = []
@@ -80,16 +75,16 @@ class Probing:
                 folds.append(Fold(train[kept], rest))
             points.append((folds, self._validate(plain, folds)))
         points.append((job.folds, held if self.probe.unlabelled is None else self._validate(plain)))
-        return [{"rows": len(folds[0].train), "score": own.score} for folds, own in points]
+        return [{"rows": len(folds[0].train), "score": scored.score} for folds, scored in points]
 
     def _extras(self) -> dict[str, Rows | Array]:
         """What else there is to learn from, embedded."""
-        job, task, tokenizer = self._job, self._task, self._folder.tokenizer
+        job, task, tokenizer = self.job, self._task, self._folder.tokenizer
         is_short = len(job.training) < _PLENTY_A_LABEL * len(task.labels)
         texts = {"label descriptions": job.descriptions}
-        if job.options.label_names and is_short and not task.paired and task.loss != "squared":
+        if job.options.label_names and is_short and not task.paired and task.has_classes:
             texts["label names"] = [
-                Record(words, label=(label,) if task.loss == "sigmoid" else label)
+                Record(words, label=task.label_named(label))
                 for label in task.labels
                 if (words := name_as_words(label))
             ]
@@ -107,7 +102,7 @@ class Probing:
         self, extras: Mapping[str, Rows | Array]
     ) -> tuple[Probe, HeldOut | None, dict[str, bool]]:
         """Returns the probe, its held-out answers, and which extras it uses."""
-        job, probe, used = self._job, self.probe, dict.fromkeys(extras, True)
+        job, probe, used = self.job, self.probe, dict.fromkeys(extras, True)
         given = tuple(rows for rows in extras.values() if isinstance(rows, Rows))
         if not (job.folds and len(job.training)):
             probe = replace(probe, extra_rows=given)
@@ -119,7 +114,7 @@ class Probing:
             is_unseen = ~self.rows.targets[job.training].any(0)
             probe = replace(probe, extra_rows=(described.take(described.targets @ is_unseen > 0),))
         at_penalty = cache(lambda penalty: self._validate(replace(probe, penalty=penalty)))
-        penalty = best_penalty(lambda penalty: float(at_penalty(penalty).losses.mean()))
+        penalty = best_penalty(lambda penalty: at_penalty(penalty).loss)
         probe, held = replace(probe, penalty=penalty), at_penalty(penalty)
         for name, extra in extras.items():
             if isinstance(extra, Rows):
@@ -127,7 +122,7 @@ class Probing:
             else:
                 trial = replace(probe, unlabelled=extra)
             with_extra = self._validate(trial)
-            used[name] = not held.lead_over(with_extra).is_real
+            used[name] = choose(with_extra, held) is with_extra
             verdict = "kept" if used[name] else "left out, as that is worse beyond noise"
             if used[name] and with_extra.score < held.score:
                 verdict = "kept, as that is within noise"
@@ -139,53 +134,43 @@ class Probing:
                 probe, held = trial, with_extra
         return probe, held, used
 
+    def _heads(self, probe: Probe, indices: Array) -> dict[str, LinearHead]:
+        rows = self.rows.take(indices)
+        heads = {LOGITS: probe.fit(rows)}
+        if self._task.keeps_centroids:
+            heads[SCOPE] = centroids(rows.join(*probe.extra_rows))
+        return heads
+
     def _validate(self, probe: Probe, folds: Sequence[Fold] = ()) -> HeldOut:
-        items: list[Encoded] = []
-        results: list[Sequence[Arrays]] = []
-        for train, held in folds or self._job.folds:
-            rows = self.rows.take(train)
-            heads = {
-                LOGITS: probe.fit(rows),
-                **scope_head(self._task, rows.join(*probe.extra_rows)),
-            }
-            items += self._job.rows(held)
-            results += applied(heads, self.rows.vectors[held])
-        return HeldOut.of(self._job, items, results)
+        def answer(fold: Fold) -> Results:
+            heads, vectors = self._heads(probe, fold.train), self.rows.vectors[fold.held]
+            outputs = {name: head(vectors) for name, head in heads.items()}
+            return [[{name: x[[n]] for name, x in outputs.items()}] for n in range(len(vectors))]
+
+        return self.job.held_out(self._task, *cross_validate(folds or self.job.folds, answer))
 
 
-def best_start(jobs: Sequence[Job], group: Group) -> tuple[Job, Probing, list[dict[str, Any]]]:
+def best_start(jobs: Sequence[Job]) -> tuple[Probing, list[dict[str, Any]]]:
     """Probes each job's model on the same rows. Gives the best, and what each one scored.
 
     A larger model has to beat the smaller ones by more than noise.
     """
-    best: tuple[Job, Probing, HeldOut] | None = None
+    best: tuple[Probing, HeldOut] | None = None
     tried = {}
-    for place, job in sorted(enumerate(jobs), key=lambda own: own[1].folder.config.dense_weights):
-        probing = Probing(job, group)
+    for place, job in sorted(enumerate(jobs), key=lambda pair: pair[1].folder.config.dense_weights):
+        probing = Probing(job)
         held, seconds = probing.candidate.held, probing.candidate.facts["seconds"]
         assert held is not None
         tried[place] = {"model": job.folder.name, "score": held.score, "seconds": seconds}
         note(f"A probe on {job.folder.name}: held-out {title(job.task.metric)} {held.score:.3f}.")
-        if best is None or held.lead_over(best[2]).is_real:
-            best = job, probing, held
+        if best is None or choose(best[1], held) is held:
+            best = probing, held
     assert best is not None
-    note(f"Going on with {best[0].folder.name}, which no other beats by more than noise.")
-    return best[0], best[1], [tried[place] for place in sorted(tried)]
+    note(f"Going on with {best[0].job.folder.name}, which no other beats by more than noise.")
+    return best[0], [tried[place] for place in sorted(tried)]
 
 
 def labelled_rows(task: PooledTask, items: Sequence[Encoded], vectors: Array) -> Rows:
     records = [item.record for item in items]
     weights = np.array([task.weight(record.label) for record in records])
     return Rows(vectors, task.target_matrix(records), weights)
-
-
-def scope_head(task: TrainableTask, rows: Rows) -> dict[str, LinearHead]:
-    return {SCOPE: centroids(rows)} if isinstance(task, Classify) else {}
-
-
-def applied(heads: Mapping[str, LinearHead], vectors: Array) -> Results:
-    """The heads' outputs, in the shape in which a runner gives them."""
-    outputs = {name: head(vectors) for name, head in heads.items()}
-    return [
-        [{name: x[row : row + 1] for name, x in outputs.items()}] for row in range(len(vectors))
-    ]

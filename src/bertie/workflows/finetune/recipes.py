@@ -9,6 +9,7 @@ from bertie.model.config import EncoderConfig
 from bertie.settings import FinetuneSettings, TrainSettings
 from bertie.tasks.base import TrainableTask
 from bertie.training.plan import Plan
+from bertie.training.run import Run
 
 _BASE = EncoderConfig.of_size("base")
 _DIRECT_SETTINGS = (
@@ -35,16 +36,6 @@ QUICKER_MODELS = {
 def size_ratio(config: EncoderConfig) -> float:
     """How many times less arithmetic a token takes than in base."""
     return _BASE.dense_weights / config.dense_weights
-
-
-def with_dropout(config: EncoderConfig, rate: float | None) -> EncoderConfig:
-    if rate is None:
-        return config
-    # The rates that are None follow the hidden one.
-    rates: dict[str, Any] = dict.fromkeys(
-        ("classifier_dropout", "embedding_dropout", "span_dropout")
-    )
-    return replace(config, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate, **rates)
 
 
 def quicker_choices(config: EncoderConfig, from_scratch: bool = False) -> str:
@@ -135,18 +126,9 @@ def plan_finetuning(
     )
 
 
-def plan_of(
-    settings: TrainSettings,
-    device: Any,
-    steps: int,
-    batch_size: int,
-    rate: float,
-    token_budget: int,
-) -> Plan:
+def plan_of(run: Run, steps: int, batch_size: int, rate: float, token_budget: int) -> Plan:
     """A plan that keeps its last weights. The user's settings beat the `steps` and `rate` given."""
-    from bertie.nn.precision import pick_precision  # late, as a probe needs no torch
-
-    settings = replace(settings, precision=pick_precision(settings.precision, device))
+    settings = replace(run.options, precision=run.precision)
     recipe: dict[str, Any] = {"bias_correction": True}
     if settings.max_steps:
         steps = min(steps, settings.max_steps) if settings.epochs else settings.max_steps

@@ -9,34 +9,25 @@ from bertie.datasets.checks import label_names
 from bertie.errors import InputError, counted, listed
 from bertie.formats.tables.labels import label_key
 from bertie.formats.tables.records import Dataset
-from bertie.inference.model_tasks import apply_settings, at_usual_length, trained_task
+from bertie.inference.model_tasks import apply_settings, trained_task
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, PairSettings, flag
 from bertie.tasks import TASKS
 from bertie.tasks.base import TrainableTask
-from bertie.tasks.classify import Classify
-from bertie.tasks.pooled import PooledTask
-from bertie.tasks.tag import Tag
 
 
 def build_task(
     kind: type[TrainableTask], data: Dataset, options: FinetuneSettings, folder: ModelFolder
 ) -> TrainableTask:
     """The task that the data, the settings and the starting model come to."""
-    task = task_of_data(kind, data, options)
-    # Without padding, a high limit costs nothing on short texts.
-    limit = min(at_usual_length(task, folder.config).max_length, folder.trained_length)
-    if isinstance(task, PooledTask):
-        limit = min(limit, folder.longest_text)
+    task = task_of_data(kind, data, options).suited_to(data, folder)
     if options.recipe == "paper":
-        limit = min(limit, task.paper.max_length)
+        task = replace(task, max_length=min(task.max_length, task.paper.max_length))
         if "cut" in task.long_text_options:
             task = replace(task, long_text="cut")
-    task = apply_settings(replace(task, max_length=limit), options, folder)
-    if isinstance(task, Tag):
-        task = task.suited_to(data, folder.tokenizer)
+    task = apply_settings(task, options, folder)
     return task.continuing(trained_task(folder), folder.config) or task
 
 
@@ -51,15 +42,10 @@ def as_update(
     """The settings, with the promises of a starting model that has some of the file's labels.
 
     Such a model is being updated, as is one that the run replaces. It must not lose its other
-    labels unasked.
+    labels unasked. `resumed` has the fields of a stopped run's task.
     """
     earlier = trained_task(folder)
-    if (
-        earlier is None
-        or options.forget_labels
-        or earlier.architecture != kind.architecture
-        or earlier.name == "regress"
-    ):
+    if earlier is None or options.forget_labels or earlier.architecture != kind.architecture:
         return options
     old = {label_key(name): name for name in earlier.label_names}
     new = {label_key(name) for record in data.records for name in label_names(record)}
@@ -71,14 +57,11 @@ def as_update(
             f"{len(lost)} of the {len(old)} labels of {folder.name}. To keep them, put the rows of "
             "both files, the earlier and this, in one file. To start afresh, add --forget-labels."
         )
-    if not (isinstance(earlier, Classify) and kind is Classify):
-        return options
-    promised = resumed["task"]["bertie"] if resumed else vars(earlier)
+    promised = resumed or vars(earlier)
     carried = {
         name: promised[name]
-        for name in ("min_precision", "in_scope_share")
-        if getattr(options, name) is None
-        and promised.get(name) not in (None, getattr(Classify, name))
+        for name in kind.promises
+        if getattr(options, name) is None and promised.get(name) not in (None, getattr(kind, name))
     }
     for name, value in carried.items():
         note(f"{folder.name} was trained with {flag(name)} {value:g}, which carries over.")

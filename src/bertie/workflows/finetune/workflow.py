@@ -5,21 +5,20 @@ from typing import Any
 
 from bertie.batch import spread
 from bertie.datasets.baselines import baseline_scores
-from bertie.datasets.pair_files import is_beir
-from bertie.datasets.plausibility import EmbeddingPairsError
-from bertie.errors import InputError
+from bertie.datasets.reading import opened_for_training
 from bertie.formats.sources import Source
-from bertie.inference.model import Model, trained_model
+from bertie.inference.model import Model, saved_model
+from bertie.inference.predictor import Scored, encode_all
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, PathLike
-from bertie.training.run import started_run
-from bertie.workflows.describing import describe_finetuning
+from bertie.tasks.base import SCOPE
+from bertie.training.calibration import Supervised, calibrated
+from bertie.training.run import Run, started_run
+from bertie.workflows.describing import describe
 from bertie.workflows.finetune.assessment import announcement, assess
-from bertie.workflows.finetune.candidate import save_model
-from bertie.workflows.finetune.embedder.workflow import train_embedder
-from bertie.workflows.finetune.job import Sources, prepare_jobs
+from bertie.workflows.finetune.embedding import train_embedder
+from bertie.workflows.finetune.job import Candidate, Job, Sources, as_resumed, prepare_jobs
 from bertie.workflows.finetune.probing import Probing, best_start
-from bertie.workflows.finetune.start import begin
 
 _SELF_CHECK_ROWS = 1000
 
@@ -46,85 +45,96 @@ def finetune(
     returned model's `summary` holds the scores.
     """
     options = FinetuneSettings.of(settings, config)
-    sources = Sources(data, valid, test, unlabelled, label_descriptions, out_of_scope)
     with started_run(out, options) as run:
-        # Read, check, split and encode. An embedding model goes its own way.
-        try:
-            is_implied = options.task is None and (corpus is not None or is_beir(data))
-            is_embedding = options.task == "embed" or is_implied
-            jobs = (
-                []
-                if is_embedding
-                else prepare_jobs(sources, options, run.earlier_identity(), run.out)
-            )
-        except EmbeddingPairsError as found:
-            if options.task is not None:
-                raise
-            sources, jobs = sources._replace(data=found.table), []
-        if not jobs:
-            return trained_model(
-                run.out, options.device, train_embedder(sources, corpus, options, run)
-            )
-        if corpus is not None:
-            raise InputError(f"--corpus is for embed, not {options.task}. Leave it out.")
-        job, *others = jobs
-        probing, models = None, None
-        if others:
-            job, probing, models = best_start([job, *others], run.group)
-        if ended := begin(job, run):
-            return trained_model(run.out, options.device, ended)
+        is_for_embedding = corpus is not None and options.task is None
+        # With descriptions of the labels, the file needs no label, and even no row.
+        if not is_for_embedding and (label_descriptions is None or options.task):
+            data, is_for_embedding = opened_for_training(data, options)
+        sources = Sources(data, valid, test, unlabelled, label_descriptions, out_of_scope, corpus)
+        train = train_embedder if is_for_embedding else _train
+        summary = train(sources, as_resumed(options, run), run)
+    return saved_model(run.out, options.device, summary)
 
-        # Probe. If fine-tuning follows, save that at once, so that a model exists whatever happens.
-        # Without validation there is no telling which is better, and the likelier winner is taken.
-        is_trying = job.method == "auto" and (job.folds or not job.starts_from_probe)
-        candidates, rival = [], None
-        if job.method != "full":
-            probing = probing or Probing(job, run.group)
-            kept = probing.candidate
-            candidates, rival = [kept], kept.held
-        if is_trying:
-            _, summary = save_model(job, kept, run)
-            note(announcement(kept, run.keep_interim(options.recipe, summary), run.out))
 
-        # Fine-tune.
-        if job.method == "full" or is_trying:
-            from bertie.workflows.finetune.fitting import fine_tune
+def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, Any]:
+    """Writes a model for a task with labels to the run's folder, and returns the summary."""
+    # Read, check and split. Of several starting models, the rows choose one.
+    jobs = prepare_jobs(sources, options, run)
+    probing, models = best_start(jobs) if len(jobs) > 1 else (None, [])
+    job = probing.job if probing else jobs[0]
+    if ended := job.begin():
+        return ended
 
-            candidates.append(fine_tune(job, run, probing, rival))
-            if candidates[-1].weights is not None:
-                kept = candidates[-1]
-        task, summary = save_model(job, kept, run)
-        summary["candidates"] = [candidate.summary(rival) for candidate in candidates]
-        if models:
-            summary |= {"model": job.folder.name, "models": models}
+    # Probe. If fine-tuning follows, save that at once, so that a model exists whatever happens.
+    # Without validation there is no telling which is better, and the likelier winner is taken.
+    probing = None if job.method == "full" else probing or Probing(job)
+    candidates = [probing.candidate] if probing else []
+    is_trying = job.method == "auto" and (job.folds or not job.starts_from_probe)
+    if is_trying:
+        _, summary = _saved(job, candidates[0])
+        note(announcement(candidates[0], run.keep_interim(summary), run.out))
 
-        # Score, and report.
-        assert kept.weights is not None
-        learnt = job.records(kept.weights.rows)
-        if job.tested:
-            part, scored = "test", kept.score(job, task, job.tested)
-            summary["test"] = scored.metrics
-            if job.flatters_test:
-                summary["test"]["optimistic"] = True
-            splits = [(learnt, job.tested)]
-        elif kept.held is not None:
-            part, scored = "valid", replace(kept.held.scored, metrics=summary["valid"])
-            splits = [
-                (job.records(train), job.records(held))
-                for train, held in job.folds_of(len(scored.records))
-            ]
-        else:
-            part, splits = "training", []
-            scored = kept.score(job, task, spread(learnt or job.descriptions, _SELF_CHECK_ROWS))
-        if options.baseline and splits:
-            scored.metrics.update(run.group.on_main(lambda: baseline_scores(task, splits)))
-        if probing and rival and learnt and options.report:
-            summary["learning_curve"] = run.group.on_main(lambda: probing.learning_curve(rival))
-        summary["warnings"] = assess(task, scored.metrics, summary)
-        run.group.on_main(
-            lambda: describe_finetuning(
-                run, job.options, job.folder, task, summary, part, scored, len(learnt)
-            )
-        )
-        run.end(options.recipe, summary)
-    return trained_model(run.out, options.device, summary)
+    # Fine-tune, and keep the last candidate that has not lost.
+    if job.method == "full" or is_trying:
+        from bertie.workflows.finetune.tuning import Tuning  # late, as a probe needs no torch
+
+        candidates.append(Tuning(job, probing).candidate())
+    kept = [candidate for candidate in candidates if candidate.model][-1]
+    model, summary = _saved(job, kept)
+    summary["candidates"] = [_listed(candidate, candidates[0]) for candidate in candidates]
+    if models:
+        summary |= {"model": job.folder.name, "models": models}
+
+    # Score, and report.
+    scored = _scored(job, kept, model, summary)
+    if probing and (held := probing.candidate.held) and len(kept.rows) and options.report:
+        summary["learning_curve"] = run.group.on_main(lambda: probing.learning_curve(held))
+    summary["warnings"] = assess(model.task, scored.metrics, summary)
+    describe(run, job.folder, summary, f"{len(kept.rows):,} rows", scored)
+    run.end(summary)
+    return summary
+
+
+def _saved(job: Job, candidate: Candidate) -> tuple[Supervised, dict[str, Any]]:
+    """The candidate's model, calibrated and written as the run's draft, and its summary."""
+    model, options = candidate.model, job.options
+    assert model is not None
+    summary = {"method": candidate.method, "metric": job.task.metric, **candidate.facts}
+    if candidate.held is not None:
+        # The top probability alone does not tell foreign texts, so it flags them only on request.
+        is_usual = options.recipe == "default" and model.has_head(SCOPE)
+        flags_scope = is_usual or bool(options.in_scope_share)
+        model, calibration = calibrated(model, candidate.held, flags_scope, job.out_of_scope)
+        summary |= calibration | ({"folds": len(job.folds)} if len(job.folds) > 1 else {})
+        summary["valid"]["optimistic"] |= options.recipe != "paper"  # where the rows steer training
+    model.save(job.run.draft)
+    return model, summary
+
+
+def _listed(candidate: Candidate, first: Candidate) -> dict[str, Any]:
+    """A candidate's line in the summary, beside the probe's score on the same rows."""
+    line = {"method": candidate.method, "seconds": candidate.facts["seconds"], "valid": None}
+    if candidate.held is not None:
+        line["valid"] = {k: v for k, v in candidate.held.scored.metrics.items() if "/" not in k}
+        if candidate is not first and first.held is not None:
+            line["probe_score"] = first.held.score_on_first(len(candidate.held.items))
+    return line
+
+
+def _scored(job: Job, kept: Candidate, model: Supervised, summary: dict[str, Any]) -> Scored:
+    """The test rows, or else held-out or training rows. Their scores also go in the summary."""
+    learnt, splits = job.records(kept.rows), []
+    if job.tested or kept.held is None:
+        records = job.tested or spread(learnt or job.descriptions, _SELF_CHECK_ROWS)
+        items = encode_all(model.task, records, model.tokenizer)
+        scored = Scored.of(model.task, items, model.run(items))
+    else:
+        scored = replace(kept.held.scored, task=model.task, metrics=summary["valid"])
+        folds = job.folds_of(len(scored.records))
+        splits = [(job.records(train), job.records(held)) for train, held in folds]
+    if job.tested:
+        scored.metrics.update({"optimistic": True} if job.flatters_test else {})
+        summary["test"], splits = scored.metrics, [(learnt, list(job.tested))]
+    if job.options.baseline and splits:
+        scored.metrics.update(job.run.group.on_main(lambda: baseline_scores(model.task, splits)))
+    return scored

@@ -12,7 +12,7 @@ from bertie.datasets.corpus.shards import Corpus
 from bertie.datasets.corpus.writing import tokenise
 from bertie.errors import InputError
 from bertie.inference.corpus_scoring import prepared_corpus, why_no_pairs
-from bertie.inference.model import Model, trained_model
+from bertie.inference.model import Model, saved_model
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder, load_tokenizer
 from bertie.settings import PAIRED_FORMATS, PathLike, PretrainSettings
@@ -42,9 +42,7 @@ def pretrain(
         )
         given = _as_it_began(given, run.earlier_identity())
         if leaves_size_open(given):
-            from bertie.nn.device import pick_device
-
-            given = sized_to_budget(given, pick_device(run.group.device_name(given.device)).type)
+            given = sized_to_budget(given, run.device.type)
         options, shape = resolve_recipe(given, folder.config if folder else None)
         prepared = _corpus(as_sources(corpus), folder, options, run, scratch)
         require_suitable(prepared, options)
@@ -52,10 +50,10 @@ def pretrain(
             require_segments(shape, prepared.tokenizer)
         shape = shape if folder else replace(shape, vocab_size=prepared.tokenizer.size)
 
-        from bertie.workflows.pretrain.fitting import Pretraining
+        from bertie.workflows.pretrain.training import Pretraining
 
         summary = Pretraining(shape, folder, prepared, options, run).train()
-    return trained_model(run.out, options.device, summary)
+    return saved_model(run.out, options.device, summary)
 
 
 def _as_it_began(given: PretrainSettings, resumed: Mapping[str, Any]) -> PretrainSettings:

@@ -185,7 +185,7 @@ class Runs:
         return _at(folder, share)
 
     def _write_untrained(self, trial: Trial, folder: Path) -> None:
-        from bertie.workflows.pretrain.fitting import new_network
+        from bertie.workflows.pretrain.training import new_network
 
         config, tokenizer = trial.arm.config, self.start.tokenizer
         if isinstance(self.start, Corpus):

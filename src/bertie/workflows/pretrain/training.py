@@ -1,7 +1,6 @@
-"""The part of pre-training that needs torch: building the network, training it and saving it."""
+"""The part of pre-training that needs torch: its starting model, and the run from there."""
 
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,34 +9,32 @@ import torch
 from bertie.datasets.corpus.shards import Corpus
 from bertie.errors import counted
 from bertie.inference.corpus_scoring import FixedExamples
+from bertie.inference.trained import TrainedModel
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
-from bertie.model.names import POOLER, Tensors
-from bertie.model.saving import write_folder
-from bertie.nn.device import pick_device, seeded, token_budget
+from bertie.model.names import Tensors
+from bertie.nn.device import seeded
 from bertie.nn.encoder import Encoder
 from bertie.nn.neighbours import start_on_neighbours
 from bertie.nn.network import Network
 from bertie.nn.parts import initialise
-from bertie.nn.precision import pick_precision
-from bertie.nn.runner import TorchRunner
 from bertie.notes import note, warn
 from bertie.outputs import Output
+from bertie.runtimes.base import Runner
 from bertie.settings import MASKING, PretrainSettings
+from bertie.tasks.base import Task
 from bertie.tasks.objective import IS_NEXT, WORDS, Objective, achieved_masking
+from bertie.tasks.pretrained import FillMask, NextSentence
 from bertie.tasks.scoring.metrics import Metrics
-from bertie.training.loop import Validation, train
+from bertie.training.fit import fit, network_of
+from bertie.training.loop import Validation
 from bertie.training.monitor import Monitor
-from bertie.training.run import Run, digest, snapshot_folder
-from bertie.training.state import Checkpoints
+from bertie.training.plan import with_dropout
+from bertie.training.run import Run, digest_of_tensors
 from bertie.workflows.describing import describe_pretraining
-from bertie.workflows.finetune.recipes import quicker_choices, with_dropout
+from bertie.workflows.finetune.recipes import quicker_choices
 from bertie.workflows.pretrain.budget import selected_share
-from bertie.workflows.pretrain.plan import (
-    phase_shares,
-    plan_pretraining,
-    scoring_length,
-)
+from bertie.workflows.pretrain.plan import phase_shares, plan_pretraining, scoring_length
 
 _STREAM_SETTINGS = ("sentence_loss", "input_format", "short_share", "dupe_factor", "batch_ramp")
 _WORDS_BIAS, _SENTENCE_HEAD = f"heads.{WORDS}.projection.bias", f"heads.{IS_NEXT}."
@@ -57,6 +54,8 @@ def new_network(
 
 
 class Pretraining:
+    """One run on a corpus, from a new model or a folder's."""
+
     def __init__(
         self,
         shape: EncoderConfig,
@@ -65,17 +64,14 @@ class Pretraining:
         options: PretrainSettings,
         run: Run,
     ) -> None:
-        self._device = device = pick_device(run.group.device_name(options.device))
-        options = replace(options, precision=pick_precision(options.precision, device))
+        options = replace(options, precision=run.precision)
         self._shape, self._folder, self._corpus = shape, folder, corpus
         self._options, self._run = options, run
         self._objective = Objective(options.sentence_loss or "none", shape.causal)
         self._shares = phase_shares(options, shape.max_position_embeddings)
         self._tensors = {} if folder is None else _starting_tensors(folder, self._objective)
-        budget = token_budget(
-            shape, device, options.checkpoint_activations, selected_share(options)
-        )
-        self._stream, self._plan = plan_pretraining(options, shape, corpus, device.type, budget)
+        budget = run.token_budget(shape, selected_share=selected_share(options))
+        self._stream, self._plan = plan_pretraining(options, shape, corpus, run.device.type, budget)
 
     def train(self) -> dict[str, Any]:
         options, corpus, run, folder = self._options, self._corpus, self._run, self._folder
@@ -93,39 +89,36 @@ class Pretraining:
             str(options.input_format),
             options.max_examples,
         )
-        network = self._network(config)
-        runner = TorchRunner(network, options.token_budget)
-        latest: Metrics = {}
+        outputs, latest = self._objective.outputs(config), Metrics()
+        start = self._start(outputs)
 
-        def validate() -> Validation:
+        def validate(runner: Runner) -> Validation:
             latest.update(fixed.score(runner, run.group))
             return Validation(-latest[metric], latest)
 
-        def save_snapshots(before: float, after: float) -> None:
-            for share in options.snapshots or ():
-                if before < share <= after:
-                    self._save(network, snapshot_folder(run.progress_folder, share))
-
         note(f"Pre-training {self._described()}.")
-        before = fixed.score(runner, run.group)
-        advice = quicker_choices(self._shape, folder is None) if self._device.type == "cpu" else ""
-        outcome = train(
-            network,
+        before = fixed.score(start.runner(outputs), run.group)
+        advice = quicker_choices(self._shape, folder is None) if run.device.type == "cpu" else ""
+        model, summary = fit(
+            start,
+            outputs,
             self._stream,
             self._plan,
+            run,
             Monitor(run.log(), metric, advice, before),
-            validate,
-            Checkpoints(run),
-            run.group,
-            save_snapshots,
+            dropout=options.dropout,
+            validate=validate,
+            snapshots=options.snapshots or (),
         )
-        after = (latest or fixed.score(runner, run.group)) | {"optimistic": not len(held)}
-        summary = asdict(outcome) | {"valid_before": before, "valid": after}
+        after = latest or fixed.score(model.runner(outputs), run.group)
+        summary |= {"valid_before": before, "valid": after | {"optimistic": not len(held)}}
         if not config.causal:
             sample = self._stream.sample(_MEASURED_EXAMPLES)
             summary["masking"] = achieved_masking(sample, corpus.tokenizer.mask_id)
         summary["warnings"] = _assess(before, after, metric)
-        self._conclude(network, summary)
+        model.save(run.draft)
+        describe_pretraining(run, options, folder, self._shape, corpus.manifest, summary)
+        run.end(summary)
         return summary
 
     def _identity(self, config: EncoderConfig) -> dict[str, Any]:
@@ -136,44 +129,41 @@ class Pretraining:
             **{name: getattr(self._options, name) for name in ("init", "edition", "sampled_words")},
             "snapshots": self._options.snapshots,
             "data": self._corpus.manifest["digest"],
-            "model": digest(tensors[name] for name in sorted(tensors)),
+            "model": digest_of_tensors(tensors),
             "phases": [[length, phase.share, phase.batch_size] for length, phase in phases],
         }
 
-    def _network(self, config: EncoderConfig) -> Network:
-        options, outputs = self._options, self._objective.outputs(config)
-        if self._folder is None:
-            network = new_network(config, outputs, options.seed, options.init)
+    def _start(self, outputs: tuple[Output, ...]) -> TrainedModel[Task]:
+        """The model before its first step, with all its heads."""
+        options, run, folder = self._options, self._run, self._folder
+        # A sentence head that is not trained is carried along, like its pooler.
+        kept = ("encoder.", f"heads.{WORDS}.", _SENTENCE_HEAD)
+        tensors = {name: x for name, x in self._tensors.items() if name.startswith(kept)}
+        judges_pairs = len(outputs) > 1 or _SENTENCE_HEAD + "projection.bias" in tensors
+        model = TrainedModel[Task](
+            name=folder.name if folder else "the new model",
+            config=self._shape,
+            tokenizer=self._corpus.tokenizer,
+            task=NextSentence() if judges_pairs else FillMask(),
+            tensors=tensors,
+            remembered={"pretraining": self._remembered()},
+            sentence_files=folder.sentence_files if folder else {},
+            settings=replace(run.group.inference_settings(options), runtime="torch"),
+            group=run.group,
+        )
+        if folder is None:
+            tensors = new_network(self._shape, outputs, options.seed, options.init).to_tensors()
         else:
-            with seeded(self._device, options.seed):
-                network = Network.from_tensors(
-                    config, outputs, self._tensors, self._folder.name, ("heads.", POOLER)
-                )
+            tensors = tensors | network_of(model, outputs, run).to_tensors()
         knows_frequencies = options.recipe == "default" or options.init == "neighbours"
         if knows_frequencies and _WORDS_BIAS not in self._tensors:
             # Learning them costs much of a small budget, and wipes out a start on the neighbours.
-            bias, unigram = (
-                network.get_parameter(_WORDS_BIAS).detach().numpy(),
-                self._corpus.unigram,
-            )
+            bias, unigram = tensors[_WORDS_BIAS], self._corpus.unigram
             bias[:] = np.pad(unigram, (0, len(bias) - len(unigram)), "minimum") - unigram.mean()
-        network.encoder.checkpoint_activations = options.checkpoint_activations
-        return network.to(self._device)
+        return replace(model, tensors=tensors)
 
-    def _conclude(self, network: Network, summary: dict[str, Any]) -> None:
-        options, run = self._options, self._run
-        shape, manifest = self._shape, self._corpus.manifest
-        self._save(network, run.draft)
-        run.group.on_main(
-            lambda: describe_pretraining(run, options, self._folder, shape, manifest, summary)
-        )
-        run.end(options.recipe, summary)
-
-    def _save(self, network: Network, out: Path) -> None:
-        # A sentence head that was not trained is carried along, like its pooler.
-        carried = {name: t for name, t in self._tensors.items() if name.startswith(_SENTENCE_HEAD)}
-        tensors, tokenizer = carried | network.to_tensors(), self._corpus.tokenizer
-        has_sentence_head = _SENTENCE_HEAD + "projection.bias" in tensors
+    def _remembered(self) -> dict[str, Any]:
+        """What the folder says of its pre-training."""
         trained = {name: getattr(self._options, name) for name in ("sentence_loss", "input_format")}
         trained["sentence_head"] = self._objective.sentence_loss
         if self._folder and self._objective.sentence_loss == "none":
@@ -181,14 +171,7 @@ class Pretraining:
         if not self._shape.sinusoidal_positions:
             earlier = self._folder.trained_length if self._folder else 0
             trained["trained_length"] = max(earlier, *self._shares)
-        stored = {
-            "architectures": ["BertForPreTraining" if has_sentence_head else "BertForMaskedLM"],
-            "bertie": {"pretraining": trained | {"scoring_length": scoring_length(self._shares)}},
-        }
-        kept = self._folder.sentence_files if self._folder else {}
-        self._run.group.on_main(
-            lambda: write_folder(out, self._shape, stored, tokenizer, tensors, kept)
-        )
+        return trained | {"scoring_length": scoring_length(self._shares)}
 
     def _described(self) -> str:
         plan, shape, options = self._plan, self._shape, self._options
@@ -200,10 +183,10 @@ class Pretraining:
         ]
         lengths = ", then ".join(f"{n} for {share:.0%}" for n, share in self._shares.items())
         return (
-            f"{self._folder.name if self._folder else new} on {self._device} in {plan.precision}, "
-            f"on {options.input_format} with sentence loss {options.sentence_loss}: "
-            f"{' or '.join(str(part) for part in budgets if part)}, batches of {plan.batch_size}, "
-            f"peak rate {plan.lr:.2g}, length {lengths}"
+            f"{self._folder.name if self._folder else new} on {self._run.device} in "
+            f"{plan.precision}, on {options.input_format} with sentence loss "
+            f"{options.sentence_loss}: {' or '.join(str(part) for part in budgets if part)}, "
+            f"batches of {plan.batch_size}, peak rate {plan.lr:.2g}, length {lengths}"
         )
 
 

@@ -24,9 +24,7 @@ from bertie.notes import note, quiet
 from bertie.settings import DistillSettings, ReadSettings
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
-from bertie.tasks.qa import QuestionAnswering
-from bertie.tasks.tag import Tag
-from bertie.workflows.finetune.embedder.examples import quick_to_score
+from bertie.workflows.finetune.pairs import quick_to_score
 
 _MOST_HELD_OUT, _FEWEST_HELD_OUT = 2000, 5
 _ENOUGH_TEXTS, _MOST_VARIATIONS_A_TEXT = 10_000, 12
@@ -34,7 +32,9 @@ _CHANGED_WORDS = 0.2
 
 
 @dataclass(frozen=True)
-class Material:
+class Texts:
+    """The rows that a student learns from, is judged on, and is tested on."""
+
     training: list[Record]  # with labels or without
     held: list[Record]
     tested: list[Record] = field(default_factory=list)
@@ -52,17 +52,16 @@ class Material:
         return self.held[0].label is not None
 
 
-def read_material(
+def read_distill_texts(
     sources: Sequence[Source],
     valid: Source,
     test: Source,
     folder: ModelFolder,
-    task: Task,
+    task: TrainableTask | Embed,
     options: DistillSettings,
-) -> Material:
+) -> Texts:
     sources, valid = [_opened(source, options) for source in sources], _opened(valid, options)
-    if not isinstance(task, TrainableTask):
-        assert isinstance(task, Embed)
+    if isinstance(task, Embed):
         return _for_embedding(sources, valid, test, task, options)
     columns, conventions = folder.own.get("columns", {}), reading_conventions(folder, task)
 
@@ -99,7 +98,7 @@ def read_material(
         pool = with_labels if enough else [record for record in records if record.label is None]
         held = _held_out(pool, task.strata(pool) if enough else [""] * len(pool), options)
         records = _without(held, records)
-    return Material(apart_from(records, tested, "--test"), held, tested)
+    return Texts(apart_from(records, tested, "--test"), held, tested)
 
 
 def _opened(source: Source, options: ReadSettings) -> Source:
@@ -129,11 +128,8 @@ def _lines(source: Source, task: Task, options: ReadSettings) -> list[Record]:
         document.text
         for document in read_documents(source, ReadSettings(encoding=options.encoding))
     ]
-    if (
-        isinstance(task, Tag)
-        and texts
-        and all(text.isascii() and " " not in text for text in texts)
-    ):
+    are_words = texts and all(text.isascii() and " " not in text for text in texts)
+    if are_words and not task.reads_whole_texts:
         raise InputError(
             "The text has one word on each line. If it is CoNLL, end its name in .conll."
         )
@@ -161,7 +157,7 @@ def _without(held: Sequence[Record], records: Sequence[Record]) -> list[Record]:
 
 def _for_embedding(
     sources: Sequence[Source], valid: Source, test: Source, task: Embed, options: DistillSettings
-) -> Material:
+) -> Texts:
     def read(source: Source, split: str) -> tuple[Pairs | None, list[str]]:
         try:
             found = read_pairs_or_documents(source, options, split)
@@ -198,20 +194,20 @@ def _for_embedding(
         prompts = dict.fromkeys(task.for_side(side).prompt for side in ("query", "document"))
         records = as_records(prompt + record.text for record in records for prompt in prompts)
     tested = None if test is None else read_pairs(test, options, "test")
-    return Material(records, judged, [], held and quick_to_score(held, options.seed), tested)
+    return Texts(records, judged, [], held and quick_to_score(held, options.seed), tested)
 
 
-def with_variations(material: Material, task: Task, options: DistillSettings) -> Material:
+def with_variations(texts: Texts, task: Task, options: DistillSettings) -> Texts:
     """A few texts show little of what the teacher knows, so it answers changed copies too."""
-    records, count = material.training, options.variations
-    if isinstance(task, Tag | QuestionAnswering):
+    records, count = texts.training, options.variations
+    if not task.reads_whole_texts:
         if count:
             raise InputError(f"variations does not apply to {task.name}. Leave it out.")
-        return material
+        return texts
     if count is None:
         count = min(_ENOUGH_TEXTS - len(records), _MOST_VARIATIONS_A_TEXT * len(records))
     if count < len(records) / 2 and options.variations is None:
-        return material
+        return texts
     random = Random(options.seed)
     words = [word for record in records for word in record.text.split()]
 
@@ -231,4 +227,4 @@ def with_variations(material: Material, task: Task, options: DistillSettings) ->
     ]
     if copies:
         note(f"Adding {counted(count, 'variation')} of the texts, for the teacher to answer.")
-    return replace(material, training=[*records, *copies])
+    return replace(texts, training=[*records, *copies])

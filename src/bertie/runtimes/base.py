@@ -1,0 +1,59 @@
+"""What every runtime offers. The table of them is in `inference/runners.py`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
+
+from bertie.batch import Array, Batch
+from bertie.model.config import EncoderConfig
+from bertie.model.names import Tensors
+from bertie.model.tokenizer import Tokenizer
+from bertie.outputs import Output
+from bertie.settings import InferenceSettings
+
+Work = Callable[[], dict[str, Array]]
+
+
+class Described(Protocol):
+    """All of a model but its tensors, whether it is in a folder or in memory."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def config(self) -> EncoderConfig: ...
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+
+class Runner(Protocol):
+    """A model in one runtime: a batch in, named arrays out."""
+
+    token_budget: int
+    streams: int = 1  # how many batches it can run side by side
+
+    def __call__(self, batch: Batch) -> dict[str, Array]: ...
+
+    def on_one_core(self, batch: Batch) -> Work:
+        """The batch's work, ready for a thread of its own."""
+        return partial(self, batch)
+
+    def settle(self) -> None:
+        """Loads the model now and for good, so that its files and arrays are not needed again."""
+        return
+
+
+class Runtime(Protocol):
+    """A module that builds runners."""
+
+    def refusal(self, outputs: Sequence[Output], options: InferenceSettings) -> str | None:
+        """Why it cannot compute these outputs under these settings, if it cannot."""
+
+    def build(
+        self,
+        model: Described,
+        tensors: Tensors,
+        outputs: Sequence[Output],
+        options: InferenceSettings,
+        is_intact: Callable[[], bool],
+    ) -> Runner:
+        """A runner. `is_intact` says whether the tensors, which may be mapped, are unchanged."""

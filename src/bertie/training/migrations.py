@@ -1,0 +1,20 @@
+"""What a fine-tuning run from an earlier release went by, written out in today's terms."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def migrated_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored run's identity, with the defaults of its release for what it does not state."""
+    task = identity.get("task")
+    if task is None:
+        return dict(identity)
+    # Release 0.2.0 left scored rows in training.
+    migrated = {"keep_overlap": True, **identity}
+    if isinstance(task, dict) and "method" not in identity:
+        # Release 0.1.0 had no probes, and lower limits on the length.
+        migrated["settings"] = {"method": "full", "max_length": task["bertie"]["max_length"]}
+    if isinstance(task, dict) and task["bertie"]["task"] == "tag":
+        # There, each sentence had a window centred on it.
+        migrated["task"] = task | {"bertie": {"shared_windows": False, **task["bertie"]}}
+    return migrated

@@ -1,1 +1,0 @@
-"""Training an embedding model. `workflow.py` reads from top to bottom."""
