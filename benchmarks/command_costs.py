@@ -18,9 +18,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from contest import BERTIE, print_row
+
 from bertie.model.folder import ModelFolder
 
-BERTIE = [sys.executable, "-m", "bertie"]
 PIPELINE = "import sys, transformers; print(transformers.pipeline(*sys.argv[1:3])(sys.argv[3]))"
 
 BULK = """
@@ -46,7 +47,7 @@ def measured(*command):
 
 
 def show(name, seconds, megabytes):
-    print(f"| {name} | {seconds:.2f} s | {megabytes:,.0f} MB |", flush=True)
+    print_row(name, f"{seconds:.2f} s", f"{megabytes:,.0f} MB")
 
 
 def start(work, model):

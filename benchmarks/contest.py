@@ -1,6 +1,13 @@
-"""Timing rivals fairly: a process each, for its own peak memory, taking turns step by step."""
+"""What the benchmarks share: their command lines, output and data, and a fair timing of rivals.
 
+Each rival has a process, for its own peak memory, and they take turns step by step. Anything heavy
+is imported where it is used, since an import here would count in every rival's time and memory.
+"""
+
+import argparse
 import itertools
+import json
+import logging
 import math
 import multiprocessing
 import platform
@@ -8,7 +15,92 @@ import random
 import resource
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+BERTIE = [sys.executable, "-m", "bertie"]
+NO_EXTRAS = {"baseline": False, "report": False}
+
+
+def parser_for(docstring):
+    """A parser whose help keeps the lines of the script's docstring."""
+    return argparse.ArgumentParser(
+        description=docstring, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+
+
+def start_quietly():
+    """Gives this process the malloc setting of the bertie command, and shows only errors."""
+    from bertie.cli.process import keep_freed_memory
+
+    logging.getLogger("bertie").setLevel(logging.ERROR)
+    keep_freed_memory()
+
+
+def print_json(row):
+    print(json.dumps(row), flush=True)
+
+
+def print_row(*cells):
+    """One row of a Markdown table."""
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_header(*names):
+    print_row(*names)
+    print("|---" * len(names) + "|", flush=True)
+
+
+def labelled_table(file):
+    from bertie.formats.sources import read_table
+    from bertie.settings import ReadSettings
+
+    return read_table(file, ReadSettings(), labelled=True)
+
+
+def sampled_table(file, count, seed=0):
+    table = labelled_table(file)
+    return replace(table, rows=random.Random(seed).sample(table.rows, count))
+
+
+def records_of(file):
+    from bertie.datasets.reading import read_labelled
+    from bertie.settings import ReadSettings
+
+    return read_labelled(file, ReadSettings())[1].records
+
+
+def as_rows(records):
+    """The records as `bertie.finetune` takes them."""
+    return [
+        {"text": record.text}
+        | ({} if record.pair is None else {"text_pair": record.pair})
+        | {"label": list(record.label) if isinstance(record.label, tuple) else record.label}
+        for record in records
+    ]
+
+
+def task_and_records(file):
+    """The task that `finetune` would make of the file by default, and the file's records."""
+    from bertie.datasets.reading import read_labelled
+    from bertie.settings import FinetuneSettings
+
+    settings = FinetuneSettings()
+    kind, dataset = read_labelled(file, settings)
+    return kind.for_training(dataset, settings), dataset.records
+
+
+def encoded(task, records, tokenizer):
+    """One example for each record: its first window."""
+    return [task.examples(item)[0] for item in task.encode(records, tokenizer)]
+
+
+def batched(items, size):
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def peak_bytes(usage):
+    """From a process's resource usage, which macOS gives in bytes and Linux in KiB."""
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @dataclass
@@ -26,8 +118,7 @@ def _serve(pipe, make_steps, arguments):
         started = time.perf_counter()
         next(steps)
         pipe.send(time.perf_counter() - started)
-    unit = 1 if sys.platform == "darwin" else 1024
-    pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit)
+    pipe.send(peak_bytes(resource.getrusage(resource.RUSAGE_SELF)))
 
 
 _PRODUCT = (2000, 768, 3072)
@@ -120,6 +211,15 @@ def for_model(inputs, model):
     return inputs
 
 
+def transformers_classifier(path, task):
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    classes = transformers.AutoModelForSequenceClassification
+    return classes.from_pretrained(path, num_labels=len(task.labels))
+
+
 def bertie_updates(network, plan, batches):
     """What the training loop does in a step."""
     from bertie.training.loop import Stepper
@@ -164,13 +264,11 @@ def report(results, amount, unit, useful_operations, ceiling):
         f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}, "
         f"transformers {transformers.__version__}\n"
     )
-    print(f"| | {unit}/s | bertie's speed-up | peak memory |\n|---|---|---|---|")
+    print_header("", f"{unit}/s", "bertie's speed-up", "peak memory")
     ours = results["bertie"].seconds
     for name, result in results.items():
-        print(
-            f"| {name} | {amount / result.seconds:,.1f} | {result.seconds / ours:.2f} "
-            f"| {result.peak_bytes / 2**30:.2f} GiB |"
-        )
+        speed, memory = amount / result.seconds, result.peak_bytes / 2**30
+        print_row(name, f"{speed:,.1f}", f"{result.seconds / ours:.2f}", f"{memory:.2f} GiB")
     rate = useful_operations / ours
     print(
         f"\nbertie's useful arithmetic: {rate / 1e9:.0f} GFLOP/s, {rate / ceiling:.0%} of the "

@@ -3,21 +3,19 @@
 python benchmarks/family_checks.py DATA agreement|models|whole|languages [--models ...]
 """
 
-import argparse
 import csv
 import gzip
 import json
-import logging
 import random
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from contest import NO_EXTRAS, parser_for, print_json, start_quietly
 
 import bertie
-from bertie.cli.process import keep_freed_memory
 
-QUICKLY = {"method": "probe", "baseline": False, "report": False, "overwrite": True}
+QUICKLY = NO_EXTRAS | {"method": "probe", "overwrite": True}
 
 
 def column(path, name, delimiter=","):
@@ -97,16 +95,15 @@ CHECKS = {"agreement": agreement, "models": ten_shots, "whole": whole, "language
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("check", choices=CHECKS)
     parser.add_argument("--models", nargs="+", default=["minilm"])
     arguments = parser.parse_args()
-    logging.getLogger("bertie").setLevel(logging.ERROR)
-    keep_freed_memory()
+    start_quietly()
     with tempfile.TemporaryDirectory() as out:
         for result in CHECKS[arguments.check](arguments.data, arguments.models, out):
-            print(json.dumps(result), flush=True)
+            print_json(result)
 
 
 if __name__ == "__main__":

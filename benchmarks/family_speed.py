@@ -7,20 +7,29 @@ sorted by length, in which the peer pads almost nothing. The peer has our malloc
 --length, the file's texts are joined into texts of exactly that many tokens.
 """
 
-import argparse
 import itertools
-import logging
 import random
 from dataclasses import replace
 
-from contest import compete, for_model, padded_inputs, spread_batches
+from contest import (
+    batched,
+    compete,
+    encoded,
+    for_model,
+    padded_inputs,
+    parser_for,
+    print_header,
+    print_row,
+    spread_batches,
+    start_quietly,
+    task_and_records,
+    transformers_classifier,
+)
 from finetune_speed import bertie_steps, transformers_steps
 
 from bertie.cli.process import keep_freed_memory
-from bertie.datasets.reading import read_labelled
 from bertie.inference.batching import run_sequences
 from bertie.model.folder import ModelFolder
-from bertie.settings import FinetuneSettings
 
 
 def bertie_passes(model, task, batches):
@@ -28,8 +37,7 @@ def bertie_passes(model, task, batches):
     from bertie.nn.network import Network
     from bertie.runtimes.onnx.runner import OnnxRunner
 
-    logging.getLogger("bertie").setLevel(logging.ERROR)
-    keep_freed_memory()
+    start_quietly()
     folder = ModelFolder(model)
     outputs, new = task.outputs(folder.config), ["heads.", POOLER]
     network = Network.from_tensors(folder.config, outputs, folder.tensors(), model, new)
@@ -41,13 +49,9 @@ def bertie_passes(model, task, batches):
 
 def transformers_passes(path, task, batches):
     import torch
-    import transformers
 
     keep_freed_memory()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    classes = transformers.AutoModelForSequenceClassification
-    model = classes.from_pretrained(path, num_labels=len(task.labels)).eval()
+    model = transformers_classifier(path, task).eval()
     for batch in itertools.cycle(batches):
         yield
         with torch.inference_mode():
@@ -55,7 +59,7 @@ def transformers_passes(path, task, batches):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("file")
     parser.add_argument("--models", nargs="+", default=["base", "distilbert", "roberta", "mpnet"])
     parser.add_argument("--steps", type=int, default=3)
@@ -65,22 +69,21 @@ def main():
     arguments = parser.parse_args()
     size, steps, length = arguments.batch_size, arguments.steps, arguments.length
 
-    settings = FinetuneSettings()
-    kind, dataset = read_labelled(arguments.file, settings)
-    task, records = kind.for_training(dataset, settings), dataset.records
+    task, records = task_and_records(arguments.file)
     if length:
         task, texts = replace(task, max_length=length), [record.text for record in records]
         records = [
             replace(record, text=" ".join(random.Random(number).choices(texts, k=length // 4)))
             for number, record in enumerate(records[: 2 * steps * size])
         ]
-    print("| model | work | bertie, rows/s | transformers | ratio | peak GiB, ours and theirs |")
+    print_header(
+        "model", "work", "bertie, rows/s", "transformers", "ratio", "peak GiB, ours and theirs"
+    )
     for model in arguments.models:
         folder = ModelFolder(model)
         folder.tensors()  # downloads them
-        examples = [task.examples(item)[0] for item in task.encode(records, folder.tokenizer)]
-        order = random.Random(0).sample(examples, steps * size)
-        drawn = [order[start : start + size] for start in range(0, len(order), size)]
+        examples = encoded(task, records, folder.tokenizer)
+        drawn = batched(random.Random(0).sample(examples, steps * size), size)
         by_length = spread_batches(examples, steps, size)
         contests = {
             "fine-tuning": {
@@ -94,11 +97,13 @@ def main():
         }
         for work, rivals in contests.items():
             ours, theirs = compete(rivals, steps, arguments.warmup)[0].values()
-            print(
-                f"| {model} | {work} | {steps * size / ours.seconds:.3g} "
-                f"| {steps * size / theirs.seconds:.3g} | {theirs.seconds / ours.seconds:.2f} "
-                f"| {ours.peak_bytes / 2**30:.1f}, {theirs.peak_bytes / 2**30:.1f} |",
-                flush=True,
+            print_row(
+                model,
+                work,
+                f"{steps * size / ours.seconds:.3g}",
+                f"{steps * size / theirs.seconds:.3g}",
+                f"{theirs.seconds / ours.seconds:.2f}",
+                f"{ours.peak_bytes / 2**30:.1f}, {theirs.peak_bytes / 2**30:.1f}",
             )
 
 

@@ -3,33 +3,21 @@
 python benchmarks/few_labels.py DATA_DIR [CHECK...] [--model minilm]
 """
 
-import argparse
-import json
-import logging
 import random
 import re
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from contest import NO_EXTRAS, as_rows, parser_for, print_json, records_of, start_quietly
 
 import bertie
-from bertie.cli.process import keep_freed_memory
-from bertie.datasets.reading import read_labelled
-from bertie.notes import quiet
-from bertie.settings import ReadSettings
 
 SAMPLES = ("sst2-200", "sst2-1000", "goemotions-1000", "mrpc-600")
 
 
-def rows_of(path, **settings):
-    records = read_labelled(path, ReadSettings(**settings))[1].records
-    pair = [{} if r.pair is None else {"text_pair": r.pair} for r in records]
-    labels = [list(r.label) if isinstance(r.label, tuple) else r.label for r in records]
-    return [
-        {"text": r.text, **p, "label": label}
-        for r, p, label in zip(records, pair, labels, strict=True)
-    ]
+def rows_of(path):
+    return as_rows(records_of(path))
 
 
 def shots(data, train):
@@ -149,28 +137,23 @@ CHECKS = {check.__name__: check for check in (shots, methods, flips, rounds, evi
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("checks", nargs="*", default=list(CHECKS), help=", ".join(CHECKS))
     parser.add_argument("--model", default="minilm")
     parser.add_argument("--samples", nargs="+", default=SAMPLES, help="for methods: a set and rows")
     arguments = parser.parse_args()
-    keep_freed_memory()
-    with tempfile.TemporaryDirectory() as out, quiet(logging.ERROR):
+    start_quietly()
+    with tempfile.TemporaryDirectory() as out:
 
         def train(rows, **settings):
-            settings |= {
-                "model": arguments.model,
-                "overwrite": True,
-                "report": False,
-                "baseline": False,
-            }
+            settings |= NO_EXTRAS | {"model": arguments.model, "overwrite": True}
             return bertie.finetune(rows, out, **settings)
 
         train.model, train.samples = arguments.model, arguments.samples
         for name in arguments.checks:
             for line in CHECKS[name](arguments.data, train):
-                print(json.dumps({"check": name, **line}), flush=True)
+                print_json({"check": name, **line})
 
 
 if __name__ == "__main__":

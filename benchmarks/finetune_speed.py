@@ -9,27 +9,29 @@ sorted by length, which is that peer's best case: almost no padding.
 The peer runs as it comes, with our malloc setting, and if asked with that and torch.compile.
 """
 
-import argparse
 import itertools
-import logging
 import random
 
 from contest import (
+    batched,
     bertie_updates,
     compete,
+    encoded,
     encoder_operations,
     for_model,
     labelled_inputs,
+    parser_for,
     report,
     spread_batches,
+    start_quietly,
+    task_and_records,
+    transformers_classifier,
     transformers_updates,
 )
 
 from bertie.cli.process import keep_freed_memory
-from bertie.datasets.reading import read_labelled
 from bertie.model.folder import ModelFolder
 from bertie.model.names import POOLER
-from bertie.settings import FinetuneSettings
 
 RATE = 2e-5
 PEERS = ("padded", "sorted")
@@ -42,8 +44,7 @@ def bertie_steps(model, task, batches, every_example, precision):
     from bertie.training.plan import Plan
     from bertie.training.word_rows import narrowed_word_table
 
-    logging.getLogger("bertie").setLevel(logging.ERROR)
-    keep_freed_memory()
+    start_quietly()
     folder = ModelFolder(model)
     outputs = task.outputs(folder.config)
     network = Network.from_tensors(
@@ -57,21 +58,15 @@ def bertie_steps(model, task, batches, every_example, precision):
 
 
 def transformers_steps(path, task, batches, precision, tuning):
-    import transformers
-
     if tuning != "stock":
         keep_freed_memory()  # as the bertie command does
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        path, num_labels=len(task.labels)
-    )
+    model = transformers_classifier(path, task)
     inputs = [for_model(labelled_inputs(batch), model) for batch in batches]
     yield from transformers_updates(model, inputs, RATE, tuning == "compiled", precision)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("file")
     parser.add_argument("--model", default="base")
     parser.add_argument("--steps", type=int, default=16)
@@ -84,20 +79,17 @@ def main():
     arguments = parser.parse_args()
     size, steps, precision = arguments.batch_size, arguments.steps, arguments.precision
 
-    settings = FinetuneSettings()
-    kind, dataset = read_labelled(arguments.file, settings)
-    task = kind.for_training(dataset, settings)
+    task, records = task_and_records(arguments.file)
     folder = ModelFolder(arguments.model)
     folder.tensors()  # downloads them
-    items = task.encode(dataset.records, folder.tokenizer)
-    examples = [task.examples(item)[0] for item in items]
+    examples = encoded(task, records, folder.tokenizer)
     sample = random.Random(0).sample
     for peer in arguments.peers:
         by_length = spread_batches(examples, steps, size)
         chosen = sample(
             examples if peer == "padded" else list(itertools.chain(*by_length)), steps * size
         )
-        shuffled = [chosen[start : start + size] for start in range(0, len(chosen), size)]
+        shuffled = batched(chosen, size)
         theirs = (folder.path, task, shuffled if peer == "padded" else by_length, precision)
         rivals = {"bertie": (bertie_steps, (arguments.model, task, shuffled, examples, precision))}
         for tuning in arguments.tunings:

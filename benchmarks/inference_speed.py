@@ -8,7 +8,6 @@ core, which is their quickest way. NNCF calibrates on 300 training rows. It need
 extra.
 """
 
-import argparse
 import itertools
 import os
 import tempfile
@@ -17,17 +16,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from contest import compete, padded_inputs
+from contest import (
+    batched,
+    compete,
+    encoded,
+    padded_inputs,
+    parser_for,
+    print_header,
+    print_row,
+    records_of,
+)
 
 from bertie.batch import spread
 from bertie.cli.process import keep_freed_memory
-from bertie.datasets.reading import read_labelled
 from bertie.inference.batching import run_sequences
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
 from bertie.outputs import Output
-from bertie.settings import InferenceSettings, ReadSettings
+from bertie.settings import InferenceSettings
 from bertie.tasks.base import LOGITS
 
 os.environ["CI"] = "true"  # switches off the telemetry of OpenVINO and NNCF
@@ -51,8 +58,7 @@ def in_batches(run_batch, streams=CORES):
     pool = ThreadPoolExecutor(streams)
 
     def run(examples):
-        batches = [examples[n : n + BATCH_SIZE] for n in range(0, len(examples), BATCH_SIZE)]
-        return np.concatenate(list(pool.map(run_batch, batches)))
+        return np.concatenate(list(pool.map(run_batch, batched(examples, BATCH_SIZE))))
 
     return run
 
@@ -179,10 +185,10 @@ def convert_for_peers(folder, work, calibration):
 
 
 def examples_of(file, folder, most):
-    task, records = trained_task(folder), read_labelled(file, ReadSettings())[1].records
+    task, records = trained_task(folder), records_of(file)
     task.check_records(records, file)
-    items = task.encode(spread(records, most + 1), folder.tokenizer)
-    return sorted((task.examples(item)[0] for item in items), key=lambda example: -example.tokens)
+    examples = encoded(task, spread(records, most + 1), folder.tokenizer)
+    return sorted(examples, key=lambda example: -example.tokens)
 
 
 def compare(examples, folder, work, names):
@@ -196,15 +202,16 @@ def compare(examples, folder, work, names):
         return np.concatenate([np.load(work / f"{name}-{turn}.npy") for turn in range(TURNS)])
 
     exact = vectors(names[0])
-    print(f"\n| {len(gold)} rows | rows/s | accuracy | relative error |\n|---|---|---|---|")
+    print()
+    print_header(f"{len(gold)} rows", "rows/s", "accuracy", "relative error")
     for name, result in results.items():
         error = np.linalg.norm(vectors(name) - exact) / np.linalg.norm(exact)
         accuracy = np.mean((vectors(name) @ weight.T + bias).argmax(1) == gold)
-        print(f"| {name} | {len(gold) / result.seconds:.1f} | {accuracy:.4f} | {error:.2g} |")
+        print_row(name, f"{len(gold) / result.seconds:.1f}", f"{accuracy:.4f}", f"{error:.2g}")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("model")
     parser.add_argument("train")
     parser.add_argument("test")

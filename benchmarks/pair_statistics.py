@@ -3,11 +3,11 @@
 python benchmarks/pair_statistics.py SENTENCES_FILE [--passes 200]
 """
 
-import argparse
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from contest import parser_for
 
 import bertie
 from bertie.datasets.corpus.excerpts import InputShape
@@ -20,7 +20,7 @@ LENGTH = 128
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("file")
     parser.add_argument("--passes", type=int, default=200)
     arguments = parser.parse_args()

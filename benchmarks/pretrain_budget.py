@@ -6,16 +6,17 @@ Each model is fine-tuned on train.txt and scored on testa.txt. The control has t
 weights and no pre-training. Models that WORK_FOLDER already holds are not trained again.
 """
 
-import argparse
 import logging
 import tempfile
 from pathlib import Path
+
+from contest import NO_EXTRAS, parser_for, print_header, print_row
 
 import bertie
 from bertie.cli.process import prepare_process
 from bertie.notes import quiet
 
-FINETUNING = {"max_steps": 500, "lr": 2e-3, "valid_share": 0, "baseline": False, "report": False}
+FINETUNING = NO_EXTRAS | {"max_steps": 500, "lr": 2e-3, "valid_share": 0}
 ARMS = {
     "default": {},
     "release": {"edition": 1},
@@ -32,7 +33,7 @@ def entity_f1(model, conll, seed, rate):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     for name in ("corpus", "conll", "work"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--minutes", type=float, default=7)
@@ -44,7 +45,7 @@ def main():
     given = parser.parse_args()
     prepare_process()
 
-    print("| recipe | seed | tokens | loss on [MASK] | entity F1 |\n|---|---|---|---|---|")
+    print_header("recipe", "seed", "tokens", "loss on [MASK]", "entity F1")
     for seed in range(given.seeds):
         for arm in given.arms:
             out = given.work / f"{given.size}-{given.minutes:g}-{arm}-{seed}"
@@ -55,7 +56,7 @@ def main():
                 scores = [entity_f1(model, given.conll, own, given.tuning_rate) for own in seeds]
             tokens, loss = model.summary["tokens"], model.summary["valid"]["mask_loss"]
             shown = ", ".join(f"{score:.3f}" for score in scores)
-            print(f"| {arm} | {seed} | {tokens:,} | {loss:.3f} | {shown} |", flush=True)
+            print_row(arm, seed, f"{tokens:,}", f"{loss:.3f}", shown)
 
 
 if __name__ == "__main__":

@@ -6,19 +6,17 @@
 A rate or a number of steps of 0 leaves that choice to the recipe. Prints a JSON line a run.
 """
 
-import argparse
 import itertools
 import json
-import logging
 import multiprocessing
 import os
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from contest import NO_EXTRAS, as_rows, parser_for, print_json, start_quietly
 
 import bertie
-from bertie.cli.process import keep_freed_memory
 from bertie.datasets.reading import read_labelled
 from bertie.datasets.splitting import hold_out
 from bertie.settings import ReadSettings
@@ -34,8 +32,7 @@ HELD_OUT = 800
 
 def run(job):
     data, model, rows, name, rate, steps, seed = job
-    logging.getLogger("bertie").setLevel(logging.ERROR)
-    keep_freed_memory()
+    start_quietly()
     kind, dataset = read_labelled(data / FILES[name], ReadSettings())
     records = dataset.records
     fold = hold_out(records, kind().strata(records), HELD_OUT / len(records), seed=0)
@@ -43,22 +40,15 @@ def run(job):
     if rows:
         kept = [kept[index] for index in np.random.default_rng(seed).permutation(len(kept))[:rows]]
 
-    def as_dicts(part):
-        return [
-            {"text": r.text, "label": r.label} | ({} if r.pair is None else {"text_pair": r.pair})
-            for r in part
-        ]
-
     with tempfile.TemporaryDirectory() as out:
         settings = {"lr": rate or None, "max_steps": steps or None, "seed": seed, "task": kind.name}
         trained = bertie.finetune(
-            as_dicts(kept),
+            as_rows(kept),
             out,
-            test=as_dicts(held),
+            test=as_rows(held),
             model=model,
-            report=False,
-            baseline=False,
             method="full",
+            **NO_EXTRAS,
             **settings,
         )
         plan = json.loads(Path(out, "run.json").read_text())["plan"]
@@ -79,7 +69,7 @@ def run(job):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="tiny")
     parser.add_argument("--sets", default=",".join(FILES))
@@ -98,7 +88,7 @@ def main():
     os.environ["OMP_NUM_THREADS"] = "1"  # small runs are quicker side by side than threaded
     with multiprocessing.get_context("spawn").Pool() as pool:
         for result in pool.imap_unordered(run, jobs):
-            print(json.dumps(result), flush=True)
+            print_json(result)
 
 
 if __name__ == "__main__":

@@ -6,14 +6,12 @@ The clients share the machine with the server, so their own share of it is shown
 served folder is overwritten by that model while the requests go on.
 """
 
-import argparse
 import asyncio
 import itertools
 import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -23,19 +21,18 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import uvloop
+from contest import BERTIE, batched, parser_for, records_of
 
 import bertie
 from bertie.cli.process import keep_freed_memory
-from bertie.datasets.reading import read_labelled
 from bertie.model.folder import ModelFolder
-from bertie.settings import ReadSettings
 
 TURNS = 4
 
 
 @contextmanager
 def served(model, *flags):
-    command = [sys.executable, "-m", "bertie", "serve", model, "--port", "0", *map(str, flags)]
+    command = [*BERTIE, "serve", model, "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield next(line for line in process.stderr if line.startswith("Serving")).split()[-1]
@@ -46,8 +43,7 @@ def served(model, *flags):
 async def send(address, texts, size, clients):
     """Each request's headers, body and seconds. Bare sockets keep the clients' own cost low."""
     bodies = [
-        json.dumps({"inputs": [[text] for text in texts[start : start + size]]}).encode()
-        for start in range(0, len(texts), size)
+        json.dumps({"inputs": [[text] for text in part]}).encode() for part in batched(texts, size)
     ]
     replies, waiting, place = {}, iter(enumerate(bodies)), urlsplit(address)
     opening = b"POST /predict HTTP/1.1\r\nhost: here\r\ncontent-type: application/json\r\n"
@@ -114,7 +110,7 @@ def across_a_reload(old, new, texts, arguments):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("model")
     parser.add_argument("file")
     parser.add_argument("--clients", type=int, default=32)
@@ -124,7 +120,7 @@ def main():
     parser.add_argument("--then")
     arguments = parser.parse_args()
     keep_freed_memory()
-    records = read_labelled(arguments.file, ReadSettings())[1].records
+    records = records_of(arguments.file)
     texts = [record.text for record in itertools.islice(itertools.cycle(records), arguments.rows)]
     np.random.default_rng(0).shuffle(texts)
     model = bertie.load(arguments.model)

@@ -3,16 +3,13 @@
 python benchmarks/task_scores.py DATA_DIR OUT_DIR [NAME...] [--model tiny]
 """
 
-import argparse
-import json
 from pathlib import Path
 
 import numpy as np
+from contest import labelled_table, parser_for, print_json
 
 import bertie
 from bertie.cli.process import keep_freed_memory
-from bertie.formats.sources import read_table
-from bertie.settings import ReadSettings
 
 RUNS = {
     "conll": ("conll2003/train.txt", "conll2003/testa.txt", {}),
@@ -30,7 +27,7 @@ RUNS = {
 
 def split_by_article(path):
     """Seven articles to score on, five to tune the threshold on, and the rest to train on."""
-    table = read_table(path, ReadSettings(), labelled=True)
+    table = labelled_table(path)
     rows = [dict(zip(table.columns, row.cells, strict=True)) for row in table.rows]
     titles = np.random.default_rng(0).permutation(sorted({row["title"] for row in rows}))
     parts = {"test": titles[:7], "valid": titles[7:12], "data": titles[12:]}
@@ -38,7 +35,7 @@ def split_by_article(path):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("names", nargs="*", default=list(RUNS), help=", ".join(RUNS))
@@ -52,7 +49,7 @@ def main():
         model = bertie.finetune(
             out=arguments.out / name, model=arguments.model, **files, **settings
         )
-        print(json.dumps({"name": name, **model.summary}), flush=True)
+        print_json({"name": name, **model.summary})
 
 
 if __name__ == "__main__":

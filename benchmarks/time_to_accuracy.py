@@ -7,12 +7,13 @@ included, and leaves out the scoring of the test file. transformers has no stopp
 so it is scored after each epoch, which flatters it.
 """
 
-import argparse
 import csv
 import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+
+from contest import batched, parser_for, print_header, print_row
 
 from bertie.cli.process import keep_freed_memory
 from bertie.model.hub import SHORT_NAMES
@@ -86,7 +87,7 @@ def with_transformers(arguments, scratch):
 
     @torch.no_grad()
     def predict(texts):
-        parts = (padded(texts[start : start + batch]) for start in range(0, len(texts), batch))
+        parts = map(padded, batched(texts, batch))
         return [names[n] for part in parts for n in model.eval()(**part).logits.argmax(1)]
 
     lengths = [len(ids) for ids in tokenizer(texts)["input_ids"]]
@@ -118,12 +119,12 @@ def run(name, arguments):
         for predict in RIVALS[name](arguments, scratch):
             seconds += time.perf_counter() - started
             right = sum(a == b for a, b in zip(predict(texts), labels, strict=True))
-            print(f"| {name} | {seconds:.1f} | {right / len(labels):.4f} |", flush=True)
+            print_row(name, f"{seconds:.1f}", f"{right / len(labels):.4f}")
             started = time.perf_counter()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("train")
     parser.add_argument("test")
     parser.add_argument("rivals", nargs="*", default=list(RIVALS), help=", ".join(RIVALS))
@@ -131,7 +132,7 @@ def main():
     parser.add_argument("--epochs", type=int, default=5, help="for transformers")
     parser.add_argument("--lr", type=float, default=3e-4, help="for transformers")
     arguments = parser.parse_args()
-    print("| | seconds | test accuracy |\n|---|---|---|", flush=True)
+    print_header("", "seconds", "test accuracy")
     for name in arguments.rivals:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             process.submit(run, name, arguments).result()
