@@ -1,4 +1,4 @@
-"""The default recipe for a new model: its size, its editions, and going on after a stop."""
+"""The default recipe for a new model: its size, and going on after a stop."""
 
 import json
 
@@ -10,10 +10,13 @@ import bertie
 from bertie.settings import PretrainSettings
 from bertie.training.loop import Stepper
 from bertie.workflows.pretrain.budget import leaves_size_open, sized_to_budget
+from bertie.workflows.pretrain.migrations import migrated_settings
 from bertie.workflows.pretrain.workflow import resolve_recipe
 
 SHORT = {"size": "tiny", "max_steps": 8, "batch_size": 4, "max_examples": 4, "save_every": 3}
 SHORT["lengths"] = [16, 32]
+FIRST_RECIPE = {"init": "paper", "sampled_words": 0, "mask_rate": 0.15, "schedule": "linear"}
+FIRST_RECIPE |= {"warmup": 0.06, "lr": 2e-4 * 216**0.45}  # base has 216 times tiny's dense weights
 
 
 def weights(folder):
@@ -22,8 +25,8 @@ def weights(folder):
 
 @pytest.fixture
 def killed(corpus, tmp_path, monkeypatch):
-    def run(**settings):
-        start, steps = Stepper.start, iter(range(5))
+    def run(after=5, **settings):
+        start, steps = Stepper.start, iter(range(after))
         with monkeypatch.context() as patch:
             patch.setattr(Stepper, "start", lambda *given: (next(steps), start(*given))[1])
             with pytest.raises((StopIteration, RuntimeError)):
@@ -49,9 +52,7 @@ def test_a_larger_budget_gets_a_larger_model(budget, device, size, lengths):
     assert (chosen.size, chosen.lengths) == (size, lengths)
 
 
-@pytest.mark.parametrize(
-    "said", [{"size": "base"}, {"hidden_size": 96}, {"recipe": "paper"}, {"edition": 1}]
-)
+@pytest.mark.parametrize("said", [{"size": "base"}, {"hidden_size": 96}, {"recipe": "paper"}])
 def test_a_size_that_is_given_or_implied_stands(said):
     assert leaves_size_open(PretrainSettings(max_tokens=100))
     assert not leaves_size_open(PretrainSettings(max_tokens=100, **said))
@@ -64,7 +65,7 @@ def test_a_budget_is_enough_to_ask_for(cli, corpus, tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["hidden_size"] == 128
 
 
-@pytest.mark.parametrize("others", [{"recipe": "paper"}, {"edition": 1}, {"size": "base"}])
+@pytest.mark.parametrize("others", [{"recipe": "paper"}, {"size": "base"}])
 def test_only_small_models_of_todays_default_sample_their_words(others):
     options, _ = resolve_recipe(PretrainSettings(**{"size": "tiny"} | others))
     assert (options.sampled_words, options.mask_rate, options.schedule) == (None, 0.15, None)
@@ -79,15 +80,37 @@ def test_a_killed_run_resumes_bit_for_bit(killed, corpus, tmp_path):
     assert weights(out) == weights(tmp_path / "whole") != weights(tmp_path / "unsampled")
 
 
-def test_a_run_from_before_the_editions_resumes_as_it_began(killed, corpus, tmp_path):
-    bertie.pretrain(corpus.folder, tmp_path / "whole", edition=1, **SHORT)
-    out = killed(edition=1)
+@pytest.mark.parametrize(
+    "recorded",
+    [{}, {"edition": 1, "init": "paper", "sampled_words": None}],
+    ids=["0.1.0", "0.2.0 with the first edition"],
+)
+def test_an_old_run_resumes_as_it_began_after_every_stop(
+    recorded, killed, corpus, tmp_path, capsys
+):
+    bertie.pretrain(corpus.folder, tmp_path / "whole", **FIRST_RECIPE, **SHORT)
+    out = killed(**FIRST_RECIPE)
     path = out / "checkpoint/state.safetensors"
     with safe_open(path, "np") as file:
         facts = json.loads(file.metadata()["bertie"])
-    for name in ("edition", "init", "sampled_words"):
-        del facts["identity"][name]
+    del facts["identity"]["init"], facts["identity"]["sampled_words"]
+    facts["identity"] |= recorded
     tensors = {name: tensor.copy() for name, tensor in load_file(path).items()}
     save_file(tensors, path, {"bertie": json.dumps(facts)})
+
+    killed(after=4, resume=True)
+    with pytest.raises(bertie.InputError, match="changed since: sampled_words"):
+        bertie.pretrain(corpus.folder, out, resume=True, sampled_words=30, **SHORT)
     bertie.pretrain(corpus.folder, out, resume=True, **SHORT)
+    assert "after step 6" in capsys.readouterr().err
     assert weights(out) == weights(tmp_path / "whole")
+    bertie.pretrain(corpus.folder, out, resume=True, **SHORT)
+    assert "already ended" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("stored", "size"),
+    [({"seed": 0}, "base"), ({"sampled_words": 2047, "edition": 2}, None), ({}, None)],
+)
+def test_an_old_run_is_not_sized_to_its_budget(stored, size):
+    assert migrated_settings(PretrainSettings(max_tokens=100), stored).size == size

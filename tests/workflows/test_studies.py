@@ -14,6 +14,8 @@ import bertie
 from bertie.workflows.studies.arms import Arm, arms_of
 from bertie.workflows.studies.comparison import compare
 from bertie.workflows.studies.definition import read_study, shipped_studies
+from bertie.workflows.studies.migrations import Migration
+from bertie.workflows.studies.runs import trials_of
 
 STUDY = """
 seeds = 2
@@ -243,10 +245,37 @@ def test_a_files_own_values_beat_a_scales_usual_ones(write):
     definition = read_study(write("own.toml", text), "laptop", {}).definition
     tiny, mini, *_ = arms_of(definition)
     assert (definition.seeds, definition.tokens) == (5, 1_000_000)
-    assert read_study(write("own.toml", text), "laptop", {}, edition=1).definition.tokens == 2.5e6
     assert (tiny.config.hidden_size, mini.config.hidden_size) == (128, 256)
     assert (tiny.finetune["epochs"], tiny.finetune.get("max_steps")) == (3, None)
     assert read_study(write("own.toml", text), "smoke", {}).definition.seeds == 2
+
+
+@pytest.mark.parametrize(
+    ("mark", "grid", "keys", "rates"),
+    [
+        ("", "recipe = ['default', 'paper']", "992cfe5fa7c4 a7b96268ec0c", [0.15, None]),
+        ("", "edition = [1, 2]", "037cc872148a 5466c3e714f8", [0.15, None]),
+        ('{"format": 1}', "recipe = ['default', 'paper']", "18f6d9b573b4 330d5138708b", [None] * 2),
+        ('{"format": 1}', "edition = [1, 2]", "d65aa413f49f b6b6d260d194", [0.15, None]),
+    ],
+)
+def test_an_old_study_keeps_its_keys_and_its_recipe(mark, grid, keys, rates, write):
+    """The keys are those that release 0.2.0 gave."""
+    migration = Migration.of(write("mark", mark))
+    path = write("old.toml", f"seeds = 1\n[grid]\n{grid}")
+    definition = read_study(path, "laptop", {}, migration).definition
+    arms = arms_of(definition, migration)[:2]
+    assert [trial.key for trial in trials_of(definition, arms, "corpus")] == keys.split()
+    assert [arm.pretrain.get("mask_rate") for arm in arms] == rates
+
+
+def test_only_an_old_study_may_name_an_edition(files, tmp_path):
+    path = variation(files, tmp_path, "[pretrain]", "[pretrain]\nedition = 1")
+    with pytest.raises(bertie.InputError, match="no setting 'edition'"):
+        bertie.study(path, tmp_path, dry_run=True)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/.study").write_text('{"format": 1}')
+    assert bertie.study(path, tmp_path, dry_run=True)["runs"]
 
 
 def test_a_changed_model_is_run_again_and_any_axis_name_will_do(

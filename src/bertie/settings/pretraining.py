@@ -53,7 +53,6 @@ class PretrainSettings(TrainSettings, PrepareSettings):
     recipe: Recipe = option("An architecture and a way to train.", "default")
     architecture: Recipe | None = option("Take the architecture from another recipe.")
     init: Literal["neighbours", "paper"] | None = option("A new model's first weights.")
-    edition: Literal[1, 2] | None = setting("Of the default recipe: 1 is that of release 0.1.0.")
     sampled_words: int | None = setting("How many rivals a word has in training; 0 for all.", ge=0)
 
     num_hidden_layers: int | None = setting("Changes the size's depth.", ge=1)

@@ -37,8 +37,8 @@ def leaves_size_open(given: PretrainSettings) -> bool:
     """Whether the settings ask for a new model by its budget alone."""
     names = ("model", "size", "architecture", "embedding_size", *SHAPE)
     is_described = any(getattr(given, name) is not None for name in names)
-    is_todays = given.recipe == "default" and given.edition != 1
-    return is_todays and not is_described and bool(given.max_tokens or given.max_minutes)
+    has_budget = bool(given.max_tokens or given.max_minutes)
+    return given.recipe == "default" and has_budget and not is_described
 
 
 def sized_to_budget(given: PretrainSettings, device: str) -> PretrainSettings:

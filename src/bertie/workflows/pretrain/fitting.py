@@ -33,6 +33,7 @@ from bertie.training.state import Checkpoints
 from bertie.workflows.describing import describe_pretraining
 from bertie.workflows.finetune.recipes import quicker_choices, with_dropout
 from bertie.workflows.pretrain.budget import selected_share
+from bertie.workflows.pretrain.migrations import migrated_identity
 from bertie.workflows.pretrain.plan import (
     phase_shares,
     plan_pretraining,
@@ -80,7 +81,8 @@ class Pretraining:
     def train(self) -> dict[str, Any]:
         options, corpus, run, folder = self._options, self._corpus, self._run, self._folder
         config, metric = with_dropout(self._shape, options.dropout), self._objective.metric
-        if (summary := run.begin(self._plan, **self._identity(config))) is not None:
+        identity = migrated_identity(self._identity(config), run.earlier_identity())
+        if (summary := run.begin(self._plan, **identity)) is not None:
             return summary
         held = corpus.held_out
         if not len(held):
@@ -133,7 +135,7 @@ class Pretraining:
         return {
             **{name: getattr(self._options, name) for name in (*_STREAM_SETTINGS, *MASKING)},
             **asdict(config),
-            **{name: getattr(self._options, name) for name in ("init", "edition", "sampled_words")},
+            **{name: getattr(self._options, name) for name in ("init", "sampled_words")},
             "snapshots": self._options.snapshots,
             "data": self._corpus.manifest["digest"],
             "model": digest(tensors[name] for name in sorted(tensors)),

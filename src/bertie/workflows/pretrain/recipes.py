@@ -96,15 +96,13 @@ def _training(given: PretrainSettings, config: EncoderConfig) -> dict[str, Any]:
     if given.model is not None or given.recipe != "default":
         return tables["training"]
     training = tables["training"] | tables["new"]
-    if given.edition == 1:
-        return training | {"init": "paper"}
     # In a narrower model, the position would take too much of the words' room.
     suits = config.can_start_on_neighbours and config.hidden_size >= 4 * POSITION_DIMENSIONS
     if suits and config.dense_weights <= _LARGEST_SMALL_MODEL.dense_weights:
         training |= tables["small"] | {"lr": _SMALL_MODELS_FACTOR * usual_rate(config, True)}
         if given.schedule not in (None, training["schedule"]):
             training["warmup"] = tables["training"]["warmup"]
-    return training | {"init": "neighbours" if suits else "paper", "edition": 2}
+    return training | {"init": "neighbours" if suits else "paper"}
 
 
 def usual_rate(config: EncoderConfig, is_new: bool) -> float:

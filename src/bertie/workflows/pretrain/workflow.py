@@ -1,7 +1,7 @@
 """Pre-training, from raw text or a prepared corpus to a model folder."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from bertie.tasks.base import require_segments
 from bertie.training.run import Run, started_run
 from bertie.workflows.prepare import DEFAULT_VOCABULARY
 from bertie.workflows.pretrain.budget import leaves_size_open, sized_to_budget
+from bertie.workflows.pretrain.migrations import migrated_settings
 from bertie.workflows.pretrain.plan import phase_shares
 from bertie.workflows.pretrain.recipes import architecture_of, with_recipe
 
@@ -40,7 +41,7 @@ def pretrain(
             if given.model is None
             else ModelFolder(given.model, given.subfolder, given.revision)
         )
-        given = _as_it_began(given, run.earlier_identity())
+        given = migrated_settings(given, run.earlier_identity())
         if leaves_size_open(given):
             from bertie.nn.device import pick_device
 
@@ -56,13 +57,6 @@ def pretrain(
 
         summary = Pretraining(shape, folder, prepared, options, run).train()
     return trained_model(run.out, options.device, summary)
-
-
-def _as_it_began(given: PretrainSettings, resumed: Mapping[str, Any]) -> PretrainSettings:
-    """A run from before the default recipe had editions goes on with the first."""
-    if not resumed or "edition" in resumed:
-        return given
-    return replace(given, edition=1, init=given.init or resumed.get("init"))
 
 
 def resolve_recipe(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bertie.errors import InputError
@@ -13,6 +13,7 @@ from bertie.workflows.finetune.task import with_freezing
 from bertie.workflows.pretrain.recipes import overridden
 from bertie.workflows.pretrain.workflow import resolve_recipe
 from bertie.workflows.studies.definition import Definition, Table, within
+from bertie.workflows.studies.migrations import NO_MIGRATION, Migration
 
 CONTROL = "no pre-training"
 _OURS = ("seed", "model", "vocab", "resume", "overwrite", "snapshots")
@@ -28,14 +29,21 @@ class Arm:
     is_control: bool = False
     compared_with: str | None = None
     init: str | None = None  # its first weights, which its control has too
-    edition: int | None = None  # of the default recipe, where it has that
+    stated: Table | None = None  # `pretrain` before any migration
+    key_extras: Table = field(default_factory=dict)
+
+    @property
+    def identity(self) -> tuple[Table, Table | None]:
+        """The model and its pre-training, as the keys of the arm's runs hold them."""
+        start = {"init": self.init} if self.init == "neighbours" else {}
+        return self.config.to_json() | self.config.variations | start | self.key_extras, self.stated
 
     def finetuning(self, task_settings: Table) -> Table:
         return overridden(self.finetune, task_settings)
 
 
-def arms_of(study: Definition, edition: int | None = None) -> list[Arm]:
-    """`edition` is that of the default recipe, for a study that began with an earlier one."""
+def arms_of(study: Definition, migration: Migration = NO_MIGRATION) -> list[Arm]:
+    """An arm for each combination of the grid's levels, and then the controls."""
     axes = {axis: _levels(axis, values) for axis, values in study.grid.items() if values != []}
     given = ModelFolder(study.model).config if study.model else None
     arms = []
@@ -44,17 +52,19 @@ def arms_of(study: Definition, edition: int | None = None) -> list[Arm]:
         with within(f"the arm {name!r}"):
             settings = [axes[axis][label] for axis, label in zip(axes, labels, strict=True)]
             levels = dict(zip(axes, labels, strict=True))
-            arms.append(_arm(study, name, levels, settings, given, edition))
+            arm = _arm(study, name, levels, settings, given, migration)
+            with_freezing(FinetuneSettings.of(arm.finetune), arm.config)
+        arms.append(arm)
     arms = [replace(arm, compared_with=_reference(arm, arms)) for arm in arms]
     return [*arms, *(_controls(arms) if study.control else ())]
 
 
-def check_spelling(study: Definition) -> None:
+def check_spelling(study: Definition, migration: Migration) -> None:
     """Every setting's name and type, without loading a model."""
     levels = [v for axis, values in study.grid.items() for v in _levels(axis, values).values()]
     for level in (study.pretrain | {"finetune": study.finetune}, *levels):
         pretrain, finetune = _split(level)
-        PretrainSettings.of(pretrain)
+        PretrainSettings.of(migration.without_removed(pretrain))
         FinetuneSettings.of(finetune)
         refuse_own_settings(pretrain | finetune)
 
@@ -95,27 +105,34 @@ def _arm(
     levels: Mapping[str, str],
     settings: Sequence[Table],
     given: EncoderConfig | None,
-    edition: int | None,
+    migration: Migration,
 ) -> Arm:
     budget = {"max_tokens": study.tokens and int(study.tokens), "max_minutes": study.minutes}
-    pretrain = overridden(study.pretrain, {k: v for k, v in budget.items() if v})
+    stated = overridden(study.pretrain, {k: v for k, v in budget.items() if v})
     finetune = study.finetune
-    for own_pretrain, own_finetune in map(_split, settings):
-        if given and own_pretrain:
+    for level_pretrain, level_finetune in map(_split, settings):
+        if given and level_pretrain:
             raise InputError(
-                f"With a model nothing is pre-trained, so {min(own_pretrain)} cannot vary."
+                f"With a model nothing is pre-trained, so {min(level_pretrain)} cannot vary."
             )
-        pretrain, finetune = overridden(pretrain, own_pretrain), overridden(finetune, own_finetune)
-    config, init = given, None
-    if config is None:
-        options, config = resolve_recipe(PretrainSettings.of({"edition": edition} | pretrain))
-        init, edition = options.init, options.edition
-        has_batch = options.batch_size or options.batch_tokens
-        if not (options.max_tokens or options.max_minutes or (options.max_steps and has_batch)):
-            raise InputError("It has no budget. Give the study tokens or minutes.")
-    with_freezing(FinetuneSettings.of(finetune), config)
+        stated, finetune = overridden(stated, level_pretrain), overridden(finetune, level_finetune)
+    if given:
+        return Arm(name, levels, given, None, finetune)
+    pretrain = migration.settings(stated)
+    options, config = resolve_recipe(PretrainSettings.of(pretrain))
+    has_batch = options.batch_size or options.batch_tokens
+    if not (options.max_tokens or options.max_minutes or (options.max_steps and has_batch)):
+        raise InputError("It has no budget. Give the study tokens or minutes.")
+    extras = migration.key_extras(stated)
     return Arm(
-        name, levels, config, None if given else pretrain, finetune, init=init, edition=edition
+        name,
+        levels,
+        config,
+        pretrain,
+        finetune,
+        init=options.init,
+        stated=stated,
+        key_extras=extras,
     )
 
 

@@ -12,6 +12,7 @@ from bertie.model.hub import SHORT_NAMES
 from bertie.settings import PathLike, Settings, read_toml
 from bertie.settings.base import setting
 from bertie.workflows.pretrain.recipes import overridden
+from bertie.workflows.studies.migrations import NO_MIGRATION, Migration
 
 Table = dict[str, Any]
 
@@ -80,7 +81,10 @@ def shipped_studies() -> list[str]:
 
 
 def read_study(
-    study: PathLike, scale: str | None, changes: Mapping[str, Any], edition: int | None = None
+    study: PathLike,
+    scale: str | None,
+    changes: Mapping[str, Any],
+    migration: Migration = NO_MIGRATION,
 ) -> StudyFile:
     """The scale's usual values, then the file's, then the file's for that scale, then `changes`.
 
@@ -92,10 +96,8 @@ def read_study(
     elif not path.is_file():
         hint = suggestion(str(study), shipped_studies())
         raise InputError(f"{study} is neither a file nor a shipped study. {hint}")
-    stored, usual = read_toml(path), read_toml(_SCALES)
-    earlier, scales = usual.pop("first-edition"), stored.pop("scale", {})
-    if edition == 1:
-        usual |= earlier
+    stored, usual = read_toml(path), read_toml(_SCALES) | migration.scales
+    scales = stored.pop("scale", {})
     if not isinstance(scales, dict) or not all(isinstance(s, dict) for s in scales.values()):
         raise InputError(f"{path}: a scale is a table, such as [scale.laptop].")
     scale = scale or ("laptop" if "laptop" in scales else None)

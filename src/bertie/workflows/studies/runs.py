@@ -44,18 +44,12 @@ class Trial:
 
 def trials_of(study: Definition, arms: Sequence[Arm], source: str) -> Iterator[Trial]:
     """Seed by seed, so that an unfinished study has every arm. `source` names corpus or model."""
-    shares = sorted({*(study.checkpoints or ()), 1.0})
+    shares = sorted({*map(float, study.checkpoints or ()), 1.0})
     for seed in range(study.seeds):
         for arm in arms:
-            own = shares if arm.pretrain is not None else [0.0 if arm.is_control else 1.0]
-            shape = arm.config.to_json() | arm.config.variations
-            # What release 0.1.0 could run has the keys that it had there.
-            if arm.init == "neighbours":
-                shape["init"] = arm.init
-            if arm.edition == 2:
-                shape["edition"] = arm.edition
-            key = fingerprint(source, seed, shape, arm.pretrain, list(map(float, own)))
-            yield Trial(arm, seed, key, list(map(float, own)))
+            checkpoints = shares if arm.pretrain is not None else [0.0 if arm.is_control else 1.0]
+            key = fingerprint(source, seed, *arm.identity, checkpoints)
+            yield Trial(arm, seed, key, checkpoints)
 
 
 def read_result(out: Path, key: str) -> Table:
@@ -113,7 +107,6 @@ class Runs:
         assert isinstance(self.start, Corpus)
         assert trial.arm.pretrain is not None
         settings: Table = {"device": self.device, "report": False} | trial.arm.pretrain
-        settings["edition"] = trial.arm.edition
         if leaves_size_open(PretrainSettings.of(settings)):
             settings["size"] = DEFAULT_SIZE  # an arm's size must not vary with its budget
         settings |= {"seed": trial.seed, "snapshots": trial.checkpoints[:-1] or None}

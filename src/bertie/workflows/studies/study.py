@@ -19,9 +19,11 @@ from bertie.workflows.studies.arms import Arm, arms_of, check_spelling
 from bertie.workflows.studies.comparison import compare, is_inconclusive
 from bertie.workflows.studies.data import Downstream, StudyCorpus, model_identity, read_downstream
 from bertie.workflows.studies.definition import Definition, StudyFile, Table, read_study, within
+from bertie.workflows.studies.migrations import MARK_VERSION, Migration
 from bertie.workflows.studies.outputs import PAGE, RESULTS, TABLE, write_outputs
 from bertie.workflows.studies.runs import FORMAT_VERSION, Runs, trials_of
 
+_MARK = "runs/.study"
 _HELD_OUT_METRICS = ("mlm_loss", "lm_loss", "nsp_accuracy", "sop_accuracy")
 
 
@@ -43,15 +45,15 @@ def study(
     Runs that `out` already holds are not repeated. With `dry_run`, it only lists their costs.
     """
     out = Path(out).expanduser()
-    edition = 1 if _began_with_the_first_edition(out) else None
+    migration = Migration.of(out / _MARK)
     changes = {"seeds": seeds, "tokens": max_tokens}
-    file = read_study(study, scale, {k: v for k, v in changes.items() if v is not None}, edition)
+    file = read_study(study, scale, {k: v for k, v in changes.items() if v is not None}, migration)
     definition = file.definition
     device = RunSettings(device=device).device
     with within(file.path.name):
         for each in (definition, *file.other_scales.values()):
-            check_spelling(each)
-        arms = arms_of(definition, edition)
+            check_spelling(each, migration)
+        arms = arms_of(definition, migration)
     data = read_downstream(_downstream_entries(file, downstream), arms)
     text = _corpus(file, corpus, out, dry_run)
     if not data and definition.model and not dry_run:
@@ -135,17 +137,12 @@ def _source(definition: Definition, text: StudyCorpus | None) -> str:
 
 
 def _claim(out: Path) -> None:
+    if (out / _MARK).exists():
+        return
     ours = [name for name in (RESULTS, TABLE, PAGE, "plots", "finetuning") if (out / name).exists()]
-    if ours and not (out / "runs" / ".study").exists():
+    if ours:
         raise InputError(f"{out} holds {listed(ours)}, but no study. Choose another --out.")
-    if not (out / "runs" / ".study").exists():
-        write_json(out / "runs" / ".study", {"format": FORMAT_VERSION})
-
-
-def _began_with_the_first_edition(out: Path) -> bool:
-    """Release 0.1.0 left its mark empty. Its results must not be mixed with a later recipe's."""
-    mark = out / "runs" / ".study"
-    return mark.exists() and not mark.stat().st_size
+    write_json(out / _MARK, {"format": MARK_VERSION})
 
 
 def _described(start: Corpus | ModelFolder) -> str:
