@@ -99,7 +99,7 @@ def test_an_old_run_resumes_as_it_began_after_every_stop(
     save_file(tensors, path, {"bertie": json.dumps(facts)})
 
     killed(after=4, resume=True)
-    with pytest.raises(bertie.InputError, match="changed since: sampled_words"):
+    with pytest.raises(bertie.InputError, match="changed since: 'sampled_words'"):
         bertie.pretrain(corpus.folder, out, resume=True, sampled_words=30, **SHORT)
     bertie.pretrain(corpus.folder, out, resume=True, **SHORT)
     assert "after step 6" in capsys.readouterr().err
