@@ -67,7 +67,7 @@ class ExcerptMaker:
         self.part_tokens = corpus.sentence_starts[self._ends] - corpus.sentence_starts[self._firsts]
 
     def excerpts(self, parts: Iterable[int], random: Random) -> Iterator[Excerpt]:
-        """One pass over some documents, or parts of very long ones."""
+        """The excerpts of one pass over some documents, or parts of very long ones."""
         shape = self._shape
         if shape.format in ("full-sentences", "packed"):
             yield from _across(map(self._starts, parts), shape.room, shape.format == "packed")
@@ -99,7 +99,7 @@ class ExcerptMaker:
     def _pairs(
         self, starts: list[int], target: int, owner: int, random: Random
     ) -> Iterator[Excerpt]:
-        """The original's procedure."""
+        """Next-sentence pairs, by the original's procedure."""
         sentence = 0
         while sentence < len(starts) - 1:
             split, end = self._gathered(starts, sentence, target, 1, random)
@@ -131,7 +131,7 @@ class ExcerptMaker:
             sentence = end
 
     def _random_run(self, owner: int, wanted: int, random: Random) -> Range:
-        """At least one sentence, from another document."""
+        """A range of at least one sentence, from another document."""
         other = random.randrange(len(self._documents) - 1)
         document = self._documents[other + (other >= owner)]
         first, end = self._corpus.document_starts[document : document + 2].tolist()
@@ -142,7 +142,7 @@ class ExcerptMaker:
 
 
 def _trimmed(first: Range, second: Range, room: int, random: Random) -> tuple[Range, Range]:
-    """Each token that has to go is taken from the front or the back at random."""
+    """The pair, cut to fit. Each token that goes is taken from the front or back at random."""
 
     def trim(start: int, end: int, kept: int) -> Range:
         start += random.getrandbits(end - start - kept).bit_count()
@@ -153,7 +153,7 @@ def _trimmed(first: Range, second: Range, room: int, random: Random) -> tuple[Ra
 
 
 def _within(starts: list[int], target: int, room: int) -> Iterator[Excerpt]:
-    """As many whole sentences as fit. One that is too long alone is cut, and nothing is lost."""
+    """Excerpts of as many whole sentences as fit. A longer sentence is split among several."""
     place = starts[0]
     while place < starts[-1]:
         following = bisect_right(starts, place)
@@ -163,7 +163,7 @@ def _within(starts: list[int], target: int, room: int) -> Iterator[Excerpt]:
 
 
 def _across(documents: Iterable[list[int]], room: int, cuts: bool) -> Iterator[Excerpt]:
-    """Goes on into the next document, after a separator. With `cuts`, it ends mid-sentence."""
+    """Excerpts that span documents, with separators. With `cuts`, they may end mid-sentence."""
     ranges: list[Range] = []
     free = room
     for starts in documents:

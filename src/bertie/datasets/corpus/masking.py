@@ -22,7 +22,7 @@ class Masker:
             raise ModelError("The vocabulary has no [MASK], so it cannot be used for pre-training.")
 
     def apply(self, ids: Array, generator: np.random.Generator) -> tuple[Array, Array]:
-        """Changes `ids` in place. Returns the selected positions, ascending, and their tokens."""
+        """Masks `ids` in place. Returns the selected positions, ascending, and their tokens."""
         tokenizer = self.tokenizer
         candidates = np.flatnonzero((ids != tokenizer.cls_id) & (ids != tokenizer.sep_id))
         # As in the original, [CLS] and [SEP] count towards the length. Here nothing caps the count.

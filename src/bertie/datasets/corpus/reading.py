@@ -32,7 +32,7 @@ _TABLE_PART_ROWS = 2000
 
 
 def as_sources(corpus: Any) -> list[Source]:
-    """A path, a pattern, a frame or a list of dicts is one source. A list of paths is many."""
+    """The corpus as a list of sources. A path, a pattern, a frame or a list of dicts is one."""
     is_list = isinstance(corpus, list | tuple) and not any(isinstance(x, Mapping) for x in corpus)
     if is_list and not corpus:
         raise InputError("No corpus was given. Name a file, a folder or a pattern.")
@@ -40,10 +40,11 @@ def as_sources(corpus: Any) -> list[Source]:
 
 
 class RawCorpus:
+    """A corpus's text before tokenising. Files under `out` are our output, and are not read."""
+
     def __init__(
         self, sources: Sequence[Source], settings: CorpusSettings, out: Path | None = None
     ) -> None:
-        """Files under `out` are our own output, and are never read."""
         self._settings = settings
         self.sources = [found for source in sources for found in _expanded(source, out)]
         self._said: set[str] = set()
@@ -115,7 +116,7 @@ class RawCorpus:
             line += stretch.endswith("\n")
 
     def _from_table(self, source: Source) -> Iterator[Passage]:
-        """Each row is a document."""
+        """A table's passages. Each row is a document."""
         settings, columns, problems = self._settings, None, []
         table = open_table(source, settings, labelled=False)
         from_wikiextractor = {"url", "title", "text"} <= set(table.columns)

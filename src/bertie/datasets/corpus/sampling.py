@@ -14,8 +14,9 @@ _STREAM = 2**32  # keeps these draws apart from those of the examples
 
 
 class RivalSampler:
+    """Draws `count` words a step, fewer than all. `unigram` holds their log-probabilities."""
+
     def __init__(self, unigram: Array, count: int, seed: int) -> None:
-        """`unigram` holds each word's log-probability, and `count` is less than their number."""
         chances = _chances(np.exp(_FLATTENING * unigram), count)
         self._log_chances = np.log(chances).astype(np.float32)
         self._certain, self._others = np.flatnonzero(chances == 1), np.flatnonzero(chances < 1)
@@ -23,7 +24,8 @@ class RivalSampler:
         self._draws, self._seed = count - len(self._certain), seed
 
     def draw(self, step: int) -> Rivals:
-        """With the chances laid end to end, points 1 apart always hit as many distinct words."""
+        """The words for one step."""
+        # With the chances laid end to end, points 1 apart always hit as many distinct words.
         offset = np.random.default_rng([self._seed, _STREAM, step]).random()
         hit = np.searchsorted(self._starts, offset + np.arange(self._draws), "right") - 1
         drawn = np.union1d(self._certain, self._others[hit])
@@ -31,7 +33,7 @@ class RivalSampler:
 
 
 def _chances(weights: Array, count: int) -> Array:
-    """In proportion to the weights but at most 1, and `count` in all."""
+    """Each word's chance: in proportion to its weight but at most 1, and `count` in all."""
     ordered = np.sort(weights)[::-1]
     remaining = np.cumsum(ordered[::-1])[::-1]
     # The factor for the others, if the first 0, 1, 2... are certain.

@@ -41,8 +41,7 @@ class ExampleSource:
         self._seed, self._copies = seed, copies
         self._maker = ExcerptMaker(corpus, documents, shape)
         sizes = self._maker.part_tokens
-        self.corpus_tokens = int(sizes.sum())
-        rough_count = self.corpus_tokens / shape.room + len(sizes)
+        rough_count = int(sizes.sum()) / shape.room + len(sizes)
         self._blocks_a_pass = min(math.ceil(rough_count / _BLOCK_EXCERPTS), len(sizes))
         # Where each block starts. They can be worked out again, but a long run need not wait.
         self.landmarks = [0]
@@ -88,7 +87,7 @@ class ExampleSource:
 
     @cached_property
     def examples_a_pass(self) -> int:
-        """About how many."""
+        """The number of examples in one pass, estimated from its first block."""
         return len(self._block(0)) * self._blocks_a_pass
 
     def _keys(self, block: int) -> tuple[int, ...]:
@@ -96,7 +95,8 @@ class ExampleSource:
         return self._seed, self._shape.room, sweep % self._copies if self._copies else sweep, place
 
     def _block(self, block: int) -> list[tuple[int, Excerpt]]:
-        """An lru_cache would hold `self` in a cycle, and so keep the corpus mapped after a run."""
+        """A block's excerpts, shuffled, each with its place before the shuffle."""
+        # An lru_cache would hold `self` in a cycle, and so keep the corpus mapped after a run.
         if block not in self._latest_blocks:
             last = list(self._latest_blocks.items())[-1:]
             self._latest_blocks = dict([*last, (block, self._plan_block(block))])
@@ -120,12 +120,14 @@ class Phase:
 
 
 class PhasedStream:
-    """Phases in turn, such as the paper's length 128 and then 512."""
+    """Phases in turn, such as the paper's length 128 and then 512.
+
+    Over the first share `ramp` of the budget, the batch grows to its full size.
+    """
 
     def __init__(
         self, phases: Sequence[Phase], ramp: float = 0.0, sampler: RivalSampler | None = None
     ) -> None:
-        """Over the first share `ramp` of the budget, the batch grows to its full size."""
         self.phases, self._ramp, self._sampler = phases, ramp, sampler
         self._begins = np.cumsum([0, *(phase.share for phase in phases[:-1])]) - 1e-9
         self._first_steps: dict[int, int] = {}  # under a time budget, known only once reached
@@ -154,8 +156,8 @@ class PhasedStream:
         counts = np.ceil(count * drawn / drawn.sum()).astype(int)
         return [
             phase.source.example(number)
-            for phase, own in zip(self.phases, counts, strict=True)
-            for number in range(own)
+            for phase, phase_count in zip(self.phases, counts, strict=True)
+            for number in range(phase_count)
         ]
 
     def tokens(self, steps: int) -> float:

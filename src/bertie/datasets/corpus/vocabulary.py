@@ -22,7 +22,7 @@ _WORD = re.compile(r"\b[^\W\u2e80-\u9fff]+\b")
 
 
 def learn_pieces(texts: Iterable[str], size: int, options: Mapping[str, Any]) -> list[str]:
-    """At most `size` entries, the specials first. `options` are as for `wordpiece`."""
+    """A vocabulary of at most `size` pieces, specials first. `options` are `wordpiece`'s."""
     specials = list(SPECIAL_TOKENS.values())
     learner = wordpiece({special: index for index, special in enumerate(specials)}, options)
     normalise, split = learner.normalizer.normalize_str, learner.pre_tokenizer.pre_tokenize_str

@@ -102,7 +102,7 @@ def _write_corpus(raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float)
 def _tokenised(
     raw: RawCorpus, tokenizer: Tokenizer
 ) -> Iterator[tuple[list[_Sentence], list[list[int]]]]:
-    """The tokeniser works through one batch on all cores while the next is read."""
+    """Batches of sentences with their token ids. One is tokenised while the next is read."""
 
     def sentences() -> Iterator[_Sentence]:
         for passage in raw.passages():
@@ -168,7 +168,7 @@ class _Writer:
 
 
 def _hold_out(corpus: Corpus, share: float) -> Array:
-    """Whole documents, and at least the two that next-sentence pairs need."""
+    """The documents to hold out: none, or at least the two that next-sentence pairs need."""
     documents = corpus.manifest["documents"]
     if documents < _FEWEST_TO_HOLD_OUT_FROM or not share:
         return np.zeros(0, dtype=np.int64)

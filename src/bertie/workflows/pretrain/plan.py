@@ -58,7 +58,7 @@ def plan_pretraining(
     batch_size = settings.batch_size or max(round(tokens_a_step / main.mean_tokens), 1)
 
     def batch_for(source: ExampleSource) -> int:
-        """Without a batch size, the tokens of a step are the same in every phase."""
+        """A phase's batch size. Unless one is given, every phase has the same tokens a step."""
         same_tokens = max(round(batch_size * main.mean_tokens / source.mean_tokens), 1)
         return settings.batch_size or same_tokens
 
@@ -125,7 +125,7 @@ def _source(settings: PretrainSettings, corpus: Corpus, length: int) -> ExampleS
 def _default_step(
     settings: PretrainSettings, config: EncoderConfig, device: str, source: ExampleSource
 ) -> float:
-    """A step's tokens grow as the budget's root: 2,000 for 10 million, 32,000 for 2.5 billion."""
+    """A step's tokens, by the budget's root: 2,000 for 10 million, 32,000 for 2.5 billion."""
     if settings.max_steps and not (settings.max_tokens or settings.max_minutes or settings.epochs):
         tokens = 0.4 * settings.max_steps  # the same rule, solved for a number of steps
     else:

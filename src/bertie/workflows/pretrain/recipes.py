@@ -35,16 +35,15 @@ def read_recipe(name: str) -> dict[str, dict[str, Any]]:
 def architecture_of(given: PretrainSettings, existing: EncoderConfig | None) -> EncoderConfig:
     """The model to train: `existing`, or a new one. Its vocabulary is not known yet."""
     named = read_recipe(given.architecture or given.recipe)["architecture"]
-    own = {n: value for n in (*SHAPE, *_SWITCHES) if (value := getattr(given, n)) is not None}
+    changed = {n: value for n in (*SHAPE, *_SWITCHES) if (value := getattr(given, n)) is not None}
     if existing is None:
         sized = {name: value for name, value in named.items() if not (given.size and name in SHAPE)}
-        changes = sized | own | {"causal": given.objective == "left-to-right"}
-        changes["embedding_size"] = changes.get("embedding_size") or None
-        return EncoderConfig.of_size(given.size or DEFAULT_SIZE, **changes)
-    if own or given.architecture:
-        raise InputError(
-            f"--model has its own architecture. Leave out {flag(min(own, default='architecture'))}."
-        )
+        architecture = sized | changed | {"causal": given.objective == "left-to-right"}
+        architecture["embedding_size"] = architecture.get("embedding_size") or None
+        return EncoderConfig.of_size(given.size or DEFAULT_SIZE, **architecture)
+    if changed or given.architecture:
+        name = min(changed, default="architecture")
+        raise InputError(f"--model has its own architecture. Leave out {flag(name)}.")
     if given.objective and existing.causal != (given.objective == "left-to-right"):
         kind = "left-to-right" if existing.causal else "masked"
         raise InputError(f"--model is a {kind} model, and stays one. Leave out --objective.")
@@ -55,8 +54,8 @@ def architecture_of(given: PretrainSettings, existing: EncoderConfig | None) -> 
 
 def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSettings:
     """The settings, with the recipe's wherever the user gave none."""
-    own = {name: value for name, value in asdict(given).items() if value is not None}
-    recipe = _unless_given(_BERT | _training(given, config), own)
+    stated = {name: value for name, value in asdict(given).items() if value is not None}
+    recipe = _unless_given(_BERT | _training(given, config), stated)
     if config.causal:
         recipe = {name: value for name, value in recipe.items() if name not in MASKING}
         recipe |= {"objective": "left-to-right", "sentence_loss": "none"}
@@ -110,6 +109,7 @@ def usual_rate(config: EncoderConfig, is_new: bool) -> float:
 
 
 def overridden(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
+    """Two tables of settings as one. One from `upper` replaces its whole group in `lower`."""
     return _unless_given(lower, upper) | upper
 
 

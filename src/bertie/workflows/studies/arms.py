@@ -16,11 +16,13 @@ from bertie.workflows.studies.definition import Definition, Table, within
 from bertie.workflows.studies.migrations import NO_MIGRATION, Migration
 
 CONTROL = "no pre-training"
-_OURS = ("seed", "model", "vocab", "resume", "overwrite", "snapshots")
+_RESERVED = ("seed", "model", "vocab", "resume", "overwrite", "snapshots")
 
 
 @dataclass(frozen=True)
 class Arm:
+    """One combination of the grid's levels, or a control, with its settings."""
+
     name: str
     levels: Mapping[str, str]  # for each axis of the grid
     config: EncoderConfig
@@ -60,18 +62,18 @@ def arms_of(study: Definition, migration: Migration = NO_MIGRATION) -> list[Arm]
 
 
 def check_spelling(study: Definition, migration: Migration) -> None:
-    """Every setting's name and type, without loading a model."""
+    """Checks every setting's name and type, without loading a model."""
     levels = [v for axis, values in study.grid.items() for v in _levels(axis, values).values()]
     for level in (study.pretrain | {"finetune": study.finetune}, *levels):
         pretrain, finetune = _split(level)
         PretrainSettings.of(migration.without_removed(pretrain))
         FinetuneSettings.of(finetune)
-        refuse_own_settings(pretrain | finetune)
+        refuse_reserved_settings(pretrain | finetune)
 
 
-def refuse_own_settings(settings: Table) -> None:
-    if ours := [name for name in _OURS if name in settings]:
-        raise InputError(f"The study sets {ours[0]} itself. Leave it out.")
+def refuse_reserved_settings(settings: Table) -> None:
+    if reserved := [name for name in _RESERVED if name in settings]:
+        raise InputError(f"The study sets {reserved[0]} itself. Leave it out.")
 
 
 def _levels(axis: str, values: Any) -> dict[str, Table]:
@@ -146,12 +148,11 @@ def _reference(arm: Arm, arms: Sequence[Arm]) -> str | None:
 
 
 def _controls(arms: Sequence[Arm]) -> list[Arm]:
-    """One for each architecture and start, fine-tuned like the first arm that has them."""
+    """A control for each architecture and start, fine-tuned like the first arm that has them."""
     groups: dict[tuple[EncoderConfig, bool], list[Arm]] = {}
     for arm in arms:
-        groups.setdefault((replace(arm.config, causal=False), arm.init == "neighbours"), []).append(
-            arm
-        )
+        start = replace(arm.config, causal=False), arm.init == "neighbours"
+        groups.setdefault(start, []).append(arm)
     controls: list[Arm] = []
     for first, *others in groups.values():
         shared = {

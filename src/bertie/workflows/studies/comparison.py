@@ -33,14 +33,14 @@ def compare(rows: Sequence[Table], arms: Sequence[Arm], metric: str) -> list[Tab
     lines = []
     for arm in arms:
         for share in sorted({share for name, share in scores | lost if name == arm.name}):
-            own = scores.get((arm.name, share), {})
+            by_seed = scores.get((arm.name, share), {})
             # A control stands at 0, and is compared with the finished model.
             other = scores.get((arm.compared_with or "", share or 1.0), {})
-            mean, margin = interval(list(own.values()))
+            mean, margin = interval(list(by_seed.values()))
             line = {"arm": arm.name, "checkpoint": share, "mean": mean, "margin": margin}
-            line |= {"values": list(own.values()), "diverged": lost.get((arm.name, share), 0)}
+            line |= {"values": list(by_seed.values()), "diverged": lost.get((arm.name, share), 0)}
             # Arms share their seeds' initial weights and data order, so differences are paired.
-            if differences := [own[seed] - other[seed] for seed in own if seed in other]:
+            if differences := [by_seed[seed] - other[seed] for seed in by_seed if seed in other]:
                 line |= {"compared_with": arm.compared_with, **_judged(differences)}
             lines.append(line)
     # Where pre-training does no better than none, differences between its kinds mean nothing.

@@ -23,7 +23,7 @@ from bertie.tasks.base import TrainableTask, check_layers
 from bertie.training.run import digest
 from bertie.workflows.finetune.task import task_of_data
 from bertie.workflows.prepare import DEFAULT_VOCABULARY, prepare, vocab
-from bertie.workflows.studies.arms import Arm, refuse_own_settings
+from bertie.workflows.studies.arms import Arm, refuse_reserved_settings
 from bertie.workflows.studies.definition import Definition, Table, within
 
 _CHARACTERS_A_TOKEN = 3.5
@@ -52,13 +52,13 @@ class Downstream:
 
 
 def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downstream]:
-    """Reads every file now, so that a fault in one does not wait for hours of pre-training."""
+    """The downstream tasks, read now so that a fault does not wait for hours of pre-training."""
     found: list[Downstream] = []
     for entry in entries:
         settings = {k: v for k, v in entry.items() if k not in ("name", "train", "test")}
         with within("[[downstream]]"):
             options = FinetuneSettings.of(settings)
-            refuse_own_settings(settings)
+            refuse_reserved_settings(settings)
             if not all(isinstance(entry.get(k), str | os.PathLike) for k in ("train", "test")):
                 raise InputError("Each needs two files, train and test.")
         train, test = Path(entry["train"]).expanduser(), Path(entry["test"]).expanduser()
@@ -69,8 +69,8 @@ def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downs
         )
         for arm in arms:
             with within(f"the arm {arm.name!r} on {train}"):
-                own = FinetuneSettings.of(arm.finetuning(settings))
-                check_layers(task.with_head(own).outputs(arm.config)[0].layers, arm.config)
+                arm_options = FinetuneSettings.of(arm.finetuning(settings))
+                check_layers(task.with_head(arm_options).outputs(arm.config)[0].layers, arm.config)
         name = str(entry.get("name") or _name_of(train))
         if any(other.name == name for other in found):
             name += f" {len(found) + 1}"

@@ -86,8 +86,9 @@ def read_study(
     changes: Mapping[str, Any],
     migration: Migration = NO_MIGRATION,
 ) -> StudyFile:
-    """The scale's usual values, then the file's, then the file's for that scale, then `changes`.
+    """A study's file at one scale.
 
+    Later values win: the scale's usual ones, the file's, the file's for that scale, `changes`.
     The smoke scale is there to shrink any study, so its usual values go over the file's.
     """
     path = Path(study).expanduser()
@@ -125,7 +126,7 @@ def within(place: str) -> Iterator[None]:
 
 
 def _local(file: Path, model: str | None) -> str | None:
-    """A folder beside the study's file comes before a model of that name elsewhere."""
+    """A model's path or name. A folder beside the study's file comes before one elsewhere."""
     is_local = model and model not in SHORT_NAMES and (file.parent / model).exists()
     return str(file.parent / model) if model and is_local else model
 

@@ -46,38 +46,34 @@ def estimates(
         rate = speed * 0.85 * config.hidden_size / (config.hidden_size + 100)
         tokens = seconds = size = 0.0
         if arm.pretrain is not None and is_new(trial.key):
-            tokens, seconds = _pretraining(
-                resolve_recipe(PretrainSettings.of(arm.pretrain))[0], config, rate
-            )
+            options, _ = resolve_recipe(PretrainSettings.of(arm.pretrain))
+            tokens, seconds = _pretraining_cost(options, config, rate)
             size = 4 * _parameters(config) * len(trial.checkpoints)
         for share in trial.checkpoints:
             for data in downstream:
                 if is_new(trial.finetuning_key(share, data)):
-                    seconds += (
-                        _finetuning(arm.finetuning(data.settings), data, config) / rate
-                        + _OVERHEAD_SECONDS
-                    )
+                    operations = _finetuning_operations(arm.finetuning(data.settings), data, config)
+                    seconds += operations / rate + _OVERHEAD_SECONDS
         costs = {"tokens": round(tokens), "seconds": seconds, "bytes": round(size)}
         scratch = 24 * _parameters(config)  # two checkpoints, for a moment
         rows.append({"arm": arm.name, "seed": trial.seed, **costs, "scratch_bytes": scratch})
     return rows
 
 
-def _pretraining(
+def _pretraining_cost(
     options: PretrainSettings, config: EncoderConfig, rate: float
 ) -> tuple[float, float]:
     speed = rate / operations_a_token(options, config)
-    length = sum(
-        n * share for n, share in phase_shares(options, config.max_position_embeddings).items()
-    )
+    shares = phase_shares(options, config.max_position_embeddings)
+    length = sum(n * share for n, share in shares.items())
     step = options.batch_tokens or (options.batch_size or 0) * length
     by_time = options.max_minutes and 60 * options.max_minutes * speed
     tokens = min(n for n in (options.max_tokens, (options.max_steps or 0) * step, by_time) if n)
     return tokens, tokens / speed + _OVERHEAD_SECONDS
 
 
-def _finetuning(settings: Table, data: Downstream, config: EncoderConfig) -> float:
-    """Operations. A frozen layer runs forward once."""
+def _finetuning_operations(settings: Table, data: Downstream, config: EncoderConfig) -> float:
+    """The operations that one fine-tuning takes. A frozen layer runs forward once."""
     options = with_freezing(FinetuneSettings.of(settings), config)
     plan = plan_finetuning(options, data.task, config, data.rows, 1)
     frozen = (options.freeze or 0) / config.num_hidden_layers
@@ -85,11 +81,11 @@ def _finetuning(settings: Table, data: Downstream, config: EncoderConfig) -> flo
     if options.head == "bilstm":
         joined = len(options.layers or [-1]) if options.combine in (None, "join") else 1
         weights += 2 * (8 + 4 * joined) * config.hidden_size**2  # twice: its products are small
-    rows = (
+    operations = (
         6 * weights * (plan.steps or 0) * plan.batch_size
         + 2 * frozen * config.dense_weights * data.rows
     )
-    return rows * data.tokens_a_row
+    return operations * data.tokens_a_row
 
 
 def _parameters(config: EncoderConfig) -> int:

@@ -68,7 +68,7 @@ def _plot(metric: str, lines: Sequence[Table]) -> str:
 def _masking(rows: Sequence[Table], arms: Sequence[Arm]) -> list[list[object]]:
     table: list[list[object]] = []
     for arm in arms:
-        if own := [row for row in rows if row["arm"] == arm.name and "masking_rate" in row]:
-            means = (interval([row[f"masking_{name}"] for row in own])[0] for name in _MASKING)
+        if masked := [row for row in rows if row["arm"] == arm.name and "masking_rate" in row]:
+            means = (interval([row[f"masking_{name}"] for row in masked])[0] for name in _MASKING)
             table.append([arm.name, *means])
     return table

@@ -43,7 +43,10 @@ class Trial:
 
 
 def trials_of(study: Definition, arms: Sequence[Arm], source: str) -> Iterator[Trial]:
-    """Seed by seed, so that an unfinished study has every arm. `source` names corpus or model."""
+    """Every trial, seed by seed, so that an unfinished study has every arm.
+
+    `source` is a digest of the corpus or the model that the arms start from.
+    """
     shares = sorted({*map(float, study.checkpoints or ()), 1.0})
     for seed in range(study.seeds):
         for arm in arms:
@@ -53,7 +56,7 @@ def trials_of(study: Definition, arms: Sequence[Arm], source: str) -> Iterator[T
 
 
 def read_result(out: Path, key: str) -> Table:
-    """Empty for a run that has not ended."""
+    """A run's stored result, which is empty if the run has not ended."""
     result = read_json_object(out / "runs" / f"{key}.json")
     if result.get("format", 0) > FORMAT_VERSION:
         raise InputError(f"{out} was written by a newer bertie. Upgrade to go on with it.")
@@ -69,7 +72,7 @@ class Runs:
     group: Group
 
     def rows(self, trial: Trial) -> list[Table]:
-        """Runs what is missing. Gives a row for each checkpoint."""
+        """A row of results for each checkpoint, after running what is missing."""
         arm, folder = trial.arm, self.out / "models" / trial.key
         model: Table = {"status": FINISHED}
         if arm.pretrain is not None:
@@ -79,15 +82,15 @@ class Runs:
             levels = {f"grid.{axis}": label for axis, label in arm.levels.items()}
             row = {"arm": arm.name, **levels, "seed": trial.seed, "checkpoint": share}
             row |= {"status": model["status"], **model.get("checkpoints", {}).get(f"{share:g}", {})}
-            remarks = list(model.get("warnings", ()))
+            warnings = list(model.get("warnings", ()))
             tasks = self.downstream if model["status"] == FINISHED else []
             for data in tasks:
                 result = self._finetuning(trial, share, data, folder)
                 row[f"{data.name} {data.task.metric}"] = result.get("score")
                 row["status"] = DIVERGED if result["status"] == DIVERGED else row["status"]
-                remarks += [f"{data.name}: {warning}" for warning in result["warnings"]]
+                warnings += [f"{data.name}: {warning}" for warning in result["warnings"]]
             place = f"models/{trial.key}" if arm.pretrain is not None else None
-            rows.append(row | {"model": place, "warnings": " ".join(remarks) or None})
+            rows.append(row | {"model": place, "warnings": " ".join(warnings) or None})
         if arm.is_control:
             self.group.on_main(lambda: shutil.rmtree(folder, ignore_errors=True))
         return rows
@@ -131,7 +134,7 @@ class Runs:
         return {"checkpoints": checkpoints, "warnings": summary["warnings"]}
 
     def _held_out(self, trial: Trial, folder: Path) -> Table:
-        """One input format and one set of masks, whatever the arm was trained on."""
+        """Scores on held-out text, with one input format and one set of masks for all arms."""
         assert isinstance(self.start, Corpus)
         scores = Model(
             folder, runtime="torch", device=self.group.device_name(self.device)

@@ -83,7 +83,7 @@ def study(
             rows += runs.rows(trial)
         order = [arm.name for arm in arms]
         rows.sort(key=lambda row: (order.index(row["arm"]), row["checkpoint"], row["seed"]))
-        metrics = [f"{own.name} {own.task.metric}" for own in data]
+        metrics = [f"{dataset.name} {dataset.task.metric}" for dataset in data]
         metrics += [name for name in _HELD_OUT_METRICS if any(name in row for row in rows)]
         results: Table = facts | {
             "corpus": _described(start),
@@ -112,14 +112,14 @@ def _downstream_entries(file: StudyFile, given: Sequence[Any] | None) -> list[Ta
 
 
 def _beside(file: StudyFile, path: Any) -> Any:
-    """Paths in a study's file start from its own folder."""
+    """A path from a study's file, which is relative to that file's folder."""
     return file.path.parent / Path(path).expanduser() if isinstance(path, str) else path
 
 
 def _corpus(file: StudyFile, given: Any, out: Path, dry_run: bool) -> StudyCorpus | None:
     definition = file.definition
-    own = [definition.corpus] if isinstance(definition.corpus, str) else definition.corpus or []
-    sources = given or [_beside(file, path) for path in own]
+    paths = [definition.corpus] if isinstance(definition.corpus, str) else definition.corpus or []
+    sources = given or [_beside(file, path) for path in paths]
     if definition.model:
         if sources:
             note(f"This study starts from {definition.model}, so the corpus is not used.")
@@ -139,9 +139,9 @@ def _source(definition: Definition, text: StudyCorpus | None) -> str:
 def _claim(out: Path) -> None:
     if (out / _MARK).exists():
         return
-    ours = [name for name in (RESULTS, TABLE, PAGE, "plots", "finetuning") if (out / name).exists()]
-    if ours:
-        raise InputError(f"{out} holds {listed(ours)}, but no study. Choose another --out.")
+    outputs = (RESULTS, TABLE, PAGE, "plots", "finetuning")
+    if found := [name for name in outputs if (out / name).exists()]:
+        raise InputError(f"{out} holds {listed(found)}, but no study. Choose another --out.")
     write_json(out / _MARK, {"format": MARK_VERSION})
 
 
