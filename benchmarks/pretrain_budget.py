@@ -1,8 +1,8 @@
-"""What some minutes of pre-training buy, with today's default recipe and that of release 0.1.0.
+"""What some minutes of pre-training buy, with the default recipe.
 
     python benchmarks/pretrain_budget.py PREPARED_CORPUS CONLL_FOLDER WORK_FOLDER --minutes 7
 
-Each model is fine-tuned on train.txt and scored on testa.txt. The control has today's first
+Each model is fine-tuned on train.txt and scored on testa.txt. The control has the same first
 weights and no pre-training. Models that WORK_FOLDER already holds are not trained again.
 """
 
@@ -19,7 +19,6 @@ from bertie.notes import quiet
 FINETUNING = NO_EXTRAS | {"max_steps": 500, "lr": 2e-3, "valid_share": 0}
 ARMS = {
     "default": {},
-    "release": {"edition": 1},
     # One step at a rate that is too low to move a weight.
     "control": {"max_steps": 1, "lr": 1e-30, "max_examples": 1},
 }

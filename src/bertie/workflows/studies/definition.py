@@ -12,6 +12,7 @@ from bertie.model.hub import SHORT_NAMES
 from bertie.settings import PathLike, Settings, read_toml
 from bertie.settings.base import setting
 from bertie.workflows.pretrain.recipes import overridden
+from bertie.workflows.studies.migrations import NO_MIGRATION, Migration
 
 Table = dict[str, Any]
 
@@ -80,10 +81,14 @@ def shipped_studies() -> list[str]:
 
 
 def read_study(
-    study: PathLike, scale: str | None, changes: Mapping[str, Any], edition: int | None = None
+    study: PathLike,
+    scale: str | None,
+    changes: Mapping[str, Any],
+    migration: Migration = NO_MIGRATION,
 ) -> StudyFile:
-    """The scale's usual values, then the file's, then the file's for that scale, then `changes`.
+    """A study's file at one scale.
 
+    Later values win: the scale's usual ones, the file's, the file's for that scale, `changes`.
     The smoke scale is there to shrink any study, so its usual values go over the file's.
     """
     path = Path(study).expanduser()
@@ -92,10 +97,8 @@ def read_study(
     elif not path.is_file():
         hint = suggestion(str(study), shipped_studies())
         raise InputError(f"{study} is neither a file nor a shipped study. {hint}")
-    stored, usual = read_toml(path), read_toml(_SCALES)
-    earlier, scales = usual.pop("first-edition"), stored.pop("scale", {})
-    if edition == 1:
-        usual |= earlier
+    stored, usual = read_toml(path), read_toml(_SCALES) | migration.scales
+    scales = stored.pop("scale", {})
     if not isinstance(scales, dict) or not all(isinstance(s, dict) for s in scales.values()):
         raise InputError(f"{path}: a scale is a table, such as [scale.laptop].")
     scale = scale or ("laptop" if "laptop" in scales else None)
@@ -123,7 +126,7 @@ def within(place: str) -> Iterator[None]:
 
 
 def _local(file: Path, model: str | None) -> str | None:
-    """A folder beside the study's file comes before a model of that name elsewhere."""
+    """A model's path or name. A folder beside the study's file comes before one elsewhere."""
     is_local = model and model not in SHORT_NAMES and (file.parent / model).exists()
     return str(file.parent / model) if model and is_local else model
 

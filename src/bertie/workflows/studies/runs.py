@@ -43,23 +43,20 @@ class Trial:
 
 
 def trials_of(study: Definition, arms: Sequence[Arm], source: str) -> Iterator[Trial]:
-    """Seed by seed, so that an unfinished study has every arm. `source` names corpus or model."""
-    shares = sorted({*(study.checkpoints or ()), 1.0})
+    """Every trial, seed by seed, so that an unfinished study has every arm.
+
+    `source` is a digest of the corpus or the model that the arms start from.
+    """
+    shares = sorted({*map(float, study.checkpoints or ()), 1.0})
     for seed in range(study.seeds):
         for arm in arms:
-            own = shares if arm.pretrain is not None else [0.0 if arm.is_control else 1.0]
-            shape = arm.config.to_json() | arm.config.variations
-            # What release 0.1.0 could run has the keys that it had there.
-            if arm.init == "neighbours":
-                shape["init"] = arm.init
-            if arm.edition == 2:
-                shape["edition"] = arm.edition
-            key = fingerprint(source, seed, shape, arm.pretrain, list(map(float, own)))
-            yield Trial(arm, seed, key, list(map(float, own)))
+            checkpoints = shares if arm.pretrain is not None else [0.0 if arm.is_control else 1.0]
+            key = fingerprint(source, seed, *arm.identity, checkpoints)
+            yield Trial(arm, seed, key, checkpoints)
 
 
 def read_result(out: Path, key: str) -> Table:
-    """Empty for a run that has not ended."""
+    """A run's stored result, which is empty if the run has not ended."""
     result = read_json_object(out / "runs" / f"{key}.json")
     if result.get("format", 0) > FORMAT_VERSION:
         raise InputError(f"{out} was written by a newer bertie. Upgrade to go on with it.")
@@ -75,7 +72,7 @@ class Runs:
     group: Group
 
     def rows(self, trial: Trial) -> list[Table]:
-        """Runs what is missing. Gives a row for each checkpoint."""
+        """A row of results for each checkpoint, after running what is missing."""
         arm, folder = trial.arm, self.out / "models" / trial.key
         model: Table = {"status": FINISHED}
         if arm.pretrain is not None:
@@ -85,15 +82,15 @@ class Runs:
             levels = {f"grid.{axis}": label for axis, label in arm.levels.items()}
             row = {"arm": arm.name, **levels, "seed": trial.seed, "checkpoint": share}
             row |= {"status": model["status"], **model.get("checkpoints", {}).get(f"{share:g}", {})}
-            remarks = list(model.get("warnings", ()))
+            warnings = list(model.get("warnings", ()))
             tasks = self.downstream if model["status"] == FINISHED else []
             for data in tasks:
                 result = self._finetuning(trial, share, data, folder)
                 row[f"{data.name} {data.task.metric}"] = result.get("score")
                 row["status"] = DIVERGED if result["status"] == DIVERGED else row["status"]
-                remarks += [f"{data.name}: {warning}" for warning in result["warnings"]]
+                warnings += [f"{data.name}: {warning}" for warning in result["warnings"]]
             place = f"models/{trial.key}" if arm.pretrain is not None else None
-            rows.append(row | {"model": place, "warnings": " ".join(remarks) or None})
+            rows.append(row | {"model": place, "warnings": " ".join(warnings) or None})
         if arm.is_control:
             self.group.on_main(lambda: shutil.rmtree(folder, ignore_errors=True))
         return rows
@@ -113,7 +110,6 @@ class Runs:
         assert isinstance(self.start, Corpus)
         assert trial.arm.pretrain is not None
         settings: Table = {"device": self.device, "report": False} | trial.arm.pretrain
-        settings["edition"] = trial.arm.edition
         if leaves_size_open(PretrainSettings.of(settings)):
             settings["size"] = DEFAULT_SIZE  # an arm's size must not vary with its budget
         settings |= {"seed": trial.seed, "snapshots": trial.checkpoints[:-1] or None}
@@ -138,7 +134,7 @@ class Runs:
         return {"checkpoints": checkpoints, "warnings": summary["warnings"]}
 
     def _held_out(self, trial: Trial, folder: Path) -> Table:
-        """One input format and one set of masks, whatever the arm was trained on."""
+        """Scores on held-out text, with one input format and one set of masks for all arms."""
         assert isinstance(self.start, Corpus)
         scores = Model(
             folder, runtime="torch", device=self.group.device_name(self.device)

@@ -19,9 +19,11 @@ from bertie.workflows.studies.arms import Arm, arms_of, check_spelling
 from bertie.workflows.studies.comparison import compare, is_inconclusive
 from bertie.workflows.studies.data import Downstream, StudyCorpus, model_identity, read_downstream
 from bertie.workflows.studies.definition import Definition, StudyFile, Table, read_study, within
+from bertie.workflows.studies.migrations import MARK_VERSION, Migration
 from bertie.workflows.studies.outputs import PAGE, RESULTS, TABLE, write_outputs
 from bertie.workflows.studies.runs import FORMAT_VERSION, Runs, trials_of
 
+_MARK = "runs/.study"
 _HELD_OUT_METRICS = ("mlm_loss", "lm_loss", "nsp_accuracy", "sop_accuracy")
 
 
@@ -43,15 +45,15 @@ def study(
     Runs that `out` already holds are not repeated. With `dry_run`, it only lists their costs.
     """
     out = Path(out).expanduser()
-    edition = 1 if _began_with_the_first_edition(out) else None
+    migration = Migration.of(out / _MARK)
     changes = {"seeds": seeds, "tokens": max_tokens}
-    file = read_study(study, scale, {k: v for k, v in changes.items() if v is not None}, edition)
+    file = read_study(study, scale, {k: v for k, v in changes.items() if v is not None}, migration)
     definition = file.definition
     device = RunSettings(device=device).device
     with within(file.path.name):
         for each in (definition, *file.other_scales.values()):
-            check_spelling(each)
-        arms = arms_of(definition, edition)
+            check_spelling(each, migration)
+        arms = arms_of(definition, migration)
     data = read_downstream(_downstream_entries(file, downstream), arms)
     text = _corpus(file, corpus, out, dry_run)
     if not data and definition.model and not dry_run:
@@ -81,7 +83,7 @@ def study(
             rows += runs.rows(trial)
         order = [arm.name for arm in arms]
         rows.sort(key=lambda row: (order.index(row["arm"]), row["checkpoint"], row["seed"]))
-        metrics = [f"{own.name} {own.task.metric}" for own in data]
+        metrics = [f"{dataset.name} {dataset.task.metric}" for dataset in data]
         metrics += [name for name in _HELD_OUT_METRICS if any(name in row for row in rows)]
         results: Table = facts | {
             "corpus": _described(start),
@@ -110,14 +112,14 @@ def _downstream_entries(file: StudyFile, given: Sequence[Any] | None) -> list[Ta
 
 
 def _beside(file: StudyFile, path: Any) -> Any:
-    """Paths in a study's file start from its own folder."""
+    """A path from a study's file, which is relative to that file's folder."""
     return file.path.parent / Path(path).expanduser() if isinstance(path, str) else path
 
 
 def _corpus(file: StudyFile, given: Any, out: Path, dry_run: bool) -> StudyCorpus | None:
     definition = file.definition
-    own = [definition.corpus] if isinstance(definition.corpus, str) else definition.corpus or []
-    sources = given or [_beside(file, path) for path in own]
+    paths = [definition.corpus] if isinstance(definition.corpus, str) else definition.corpus or []
+    sources = given or [_beside(file, path) for path in paths]
     if definition.model:
         if sources:
             note(f"This study starts from {definition.model}, so the corpus is not used.")
@@ -135,17 +137,12 @@ def _source(definition: Definition, text: StudyCorpus | None) -> str:
 
 
 def _claim(out: Path) -> None:
-    ours = [name for name in (RESULTS, TABLE, PAGE, "plots", "finetuning") if (out / name).exists()]
-    if ours and not (out / "runs" / ".study").exists():
-        raise InputError(f"{out} holds {listed(ours)}, but no study. Choose another --out.")
-    if not (out / "runs" / ".study").exists():
-        write_json(out / "runs" / ".study", {"format": FORMAT_VERSION})
-
-
-def _began_with_the_first_edition(out: Path) -> bool:
-    """Release 0.1.0 left its mark empty. Its results must not be mixed with a later recipe's."""
-    mark = out / "runs" / ".study"
-    return mark.exists() and not mark.stat().st_size
+    if (out / _MARK).exists():
+        return
+    outputs = (RESULTS, TABLE, PAGE, "plots", "finetuning")
+    if found := [name for name in outputs if (out / name).exists()]:
+        raise InputError(f"{out} holds {listed(found)}, but no study. Choose another --out.")
+    write_json(out / _MARK, {"format": MARK_VERSION})
 
 
 def _described(start: Corpus | ModelFolder) -> str:
