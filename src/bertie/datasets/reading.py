@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from bertie.datasets.checks import drop_total
-from bertie.datasets.pair_files import is_beir
 from bertie.datasets.plausibility import check_plausible, embedding_sides
 from bertie.errors import InputError, Problem, counted, listed, suggestion
 from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
@@ -80,16 +79,6 @@ def read_with_problems(
     drop_total(dataset)
     check_plausible(kind.name, dataset, is_named=settings.task is not None)
     return kind, dataset
-
-
-def opened_for_training(source: Source, settings: ReadSettings) -> tuple[Source, bool]:
-    """The source, as a table if it had to be read, and whether it is for an embedding model."""
-    if settings.task is not None or source is None:
-        return source, settings.task == "embed"
-    if is_beir(source):
-        return source, True
-    table = read_table(source, settings, labelled=True)
-    return table, embedding_sides(table, settings) is not None
 
 
 def read_for(

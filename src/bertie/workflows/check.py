@@ -10,7 +10,7 @@ import numpy as np
 from bertie.datasets.checks import check_rows, label_names, repeats, report_findings, vocabulary_fit
 from bertie.datasets.pair_files import MOST_MADE_UP, read_pairs
 from bertie.datasets.pairs import ScoredPairs
-from bertie.datasets.reading import opened_for_training, read_with_problems
+from bertie.datasets.reading import read_with_problems
 from bertie.errors import BadRowsError, InputError, Problem
 from bertie.formats.sources import Source
 from bertie.formats.tables.records import Span
@@ -18,7 +18,7 @@ from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.settings import CheckSettings, FinetuneSettings
 from bertie.tasks.base import Encoded
-from bertie.workflows.finetune.task import build_task
+from bertie.workflows.finetune.task import build_task, opened_for_training
 
 _MOST_MEASURED = 20_000
 

@@ -6,16 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from bertie.datasets.checks import label_names
+from bertie.datasets.pair_files import is_beir
+from bertie.datasets.plausibility import embedding_sides
 from bertie.errors import InputError, counted, listed
+from bertie.formats.sources import Source, read_table
 from bertie.formats.tables.labels import label_key
 from bertie.formats.tables.records import Dataset
 from bertie.inference.model_tasks import apply_settings, trained_task
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
-from bertie.settings import FinetuneSettings, PairSettings, flag
+from bertie.settings import FinetuneSettings, PairSettings, ReadSettings, flag
 from bertie.tasks import TASKS
 from bertie.tasks.base import TrainableTask
+
+
+def opened_for_training(source: Source, settings: ReadSettings) -> tuple[Source, bool]:
+    """The source, as a table if it had to be read, and whether it is for an embedding model."""
+    if settings.task is not None or source is None:
+        return source, settings.task == "embed"
+    if is_beir(source):
+        return source, True
+    table = read_table(source, settings, labelled=True)
+    return table, embedding_sides(table, settings) is not None
 
 
 def build_task(

@@ -5,7 +5,6 @@ from typing import Any
 
 from bertie.batch import spread
 from bertie.datasets.baselines import baseline_scores
-from bertie.datasets.reading import opened_for_training
 from bertie.formats.sources import Source
 from bertie.inference.model import Model, saved_model
 from bertie.inference.predictor import Scored, encode_all
@@ -19,6 +18,7 @@ from bertie.workflows.finetune.assessment import announcement, assess
 from bertie.workflows.finetune.embedding import train_embedder
 from bertie.workflows.finetune.job import Candidate, Job, Sources, as_resumed, prepare_jobs
 from bertie.workflows.finetune.probing import Probing, best_start
+from bertie.workflows.finetune.task import opened_for_training
 
 _SELF_CHECK_ROWS = 1000
 
