@@ -22,11 +22,11 @@ from bertie.model.hub import (
     SCOPE_FILE,
     SENTENCE_FILES,
     SMALL_FILES,
-    WEIGHT_FILES,
     Location,
     full_name,
 )
 from bertie.model.mean_layer import is_lifted, lifted, without_mean_layer
+from bertie.model.migrations import migrated_config
 from bertie.model.names import POOLER, Names, Tensors
 from bertie.model.tokenizer import Tokenizer
 from bertie.model.weights import read_weights, weight_files
@@ -56,7 +56,7 @@ class ModelFolder:
         if not (self.path / "config.json").exists():
             raise ModelError(f"{self.name} has no config.json. Name the folder that holds it.")
         self._stamp = _stamp(self.path)
-        self.stored = read_json_object(self.path / "config.json")
+        self.stored = migrated_config(read_json_object(self.path / "config.json"))
         self.own: dict[str, Any] = self.stored.get("bertie", {})
         if self.own.get("format", FORMAT_VERSION) > FORMAT_VERSION:
             raise ModelError(
@@ -70,6 +70,7 @@ class ModelFolder:
             self.config = replace(self.config, pooler_act="linear")
         self._left_out: tuple[str, ...] = ()  # prefixes of tensors
         self._reported_unused = False
+        self._shas: dict[Path, str] = {}
         self.tokenizer = Tokenizer.from_folder(self.path, self.name)
         if self.tokenizer.size > self.config.vocab_size:
             raise ModelError(
@@ -113,7 +114,7 @@ class ModelFolder:
         folder, total = self._location.fetch_weights(), hashlib.sha256()
         weights = [folder / ONNX_FILE] if self.exported else weight_files(folder)
         for path in sorted({*weights, *(p for name in SMALL_FILES for p in folder.glob(name))}):
-            total.update(bytes.fromhex(file_sha(path)) if path.exists() else b"")
+            total.update(bytes.fromhex(self._sha(path)) if path.exists() else b"")
         self._require_unchanged()
         return total.hexdigest()
 
@@ -121,16 +122,18 @@ class ModelFolder:
         """Refuses a folder whose files are not those that its config was written with."""
         if "transformers_version" in self.stored:  # which keeps our key, and not its truth
             return
-        shas = dict(self.own.get(FILE_SHAS, {}))
-        if stated := self.own.get("weights_sha"):  # all that release 0.2.0 recorded
-            shas[ONNX_FILE if self.exported else WEIGHT_FILES[0]] = stated
-        for name, sha in shas.items():
-            if not (self.path / name).is_file() or file_sha(self.path / name) != sha:
+        for name, sha in self.own.get(FILE_SHAS, {}).items():
+            if not (self.path / name).is_file() or self._sha(self.path / name) != sha:
                 raise ModelError(
                     f"{self.name} has a config.json that was written for another {name}."
                 )
         if self.own.get("centroids") and not (self.path / SCOPE_FILE).exists():
             raise ModelError(f"{self.name} lacks its {SCOPE_FILE}.")
+
+    def _sha(self, path: Path) -> str:
+        if path not in self._shas:
+            self._shas[path] = file_sha(path)
+        return self._shas[path]
 
     def weights_watch(self) -> Callable[[], bool]:
         """A function that says whether views of the weights' files still show today's weights."""
@@ -165,7 +168,7 @@ class ModelFolder:
 
     @property
     def longest_text(self) -> int:
-        """In tokens: its trained positions, or a sentence-transformers model's own lower limit."""
+        """The most tokens: its trained positions, or a sentence-transformers model's limit."""
         positions = self.trained_length
         if not (self.path / "modules.json").exists():
             return positions
@@ -178,9 +181,8 @@ class ModelFolder:
         """What makes it a sentence-transformers model, for a model that is trained from it."""
         if not (self.path / "modules.json").exists():
             return {}
-        kinds = {
-            module["type"].rpartition(".")[2] for module in read_json(self.path / "modules.json")
-        }
+        modules = read_json(self.path / "modules.json")
+        kinds = {module["type"].rpartition(".")[2] for module in modules}
         if not kinds <= {"Transformer", "Pooling", "Normalize"}:
             return {}  # the others have weights of their own, which training would leave behind
         return self.files(*SENTENCE_FILES, POOLING_FILES)
@@ -205,9 +207,8 @@ class ModelFolder:
         if (offset := self.own.get("target_offset")) and LOGITS_BIAS in tensors:
             whole, exact = tensors[LOGITS_BIAS][0], self.own[EXACT_BIAS]
             is_as_saved = whole == np.float32(offset + exact)
-            tensors[LOGITS_BIAS] = np.array(
-                [exact if is_as_saved else float(whole) - offset], np.float32
-            )
+            bias = exact if is_as_saved else float(whole) - offset
+            tensors[LOGITS_BIAS] = np.array([bias], np.float32)
         if unused and not self._reported_unused:
             self._reported_unused = True
             note(
@@ -252,7 +253,7 @@ class ModelFolder:
         return part
 
     def with_config(self, config: EncoderConfig, has_mean_layer: bool) -> Self:
-        """For running a model that was trained from this one, before it has a folder."""
+        """A copy under another config, to run a model that was trained from this one unsaved."""
         trained = copy.copy(self)
         trained.config, trained.own = config, self.own | {"mean_layer": has_mean_layer}
         return trained
