@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from functools import lru_cache, partial
 from importlib import metadata, resources
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pydantic_core
@@ -78,10 +78,9 @@ class Routes:
             raise RefusalError(424, "Reranking needs a model that gives one number for a pair.")
         predictor, records = self._service.prediction([(body.query, text) for text in body.texts])
         computed = await self._compute(predictor, records, body.truncate)
-        task = predictor.task
-        assert isinstance(task, PooledTask)
+        task = cast(PooledTask, predictor.task)
         # A long text is as relevant as its best window.
-        values = [max(float(task.logits([one])[0]) for one in own) for own in computed.results]
+        values = [max(float(task.logits([w])[0]) for w in windows) for windows in computed.results]
         # Ours predict a number, which no sigmoid fits. A sigmoid also ties large values.
         is_raw = body.raw_scores or not self._service.gives_label_list
         scores = values if is_raw else sigmoid(np.array(values)).tolist()
@@ -102,7 +101,7 @@ class Routes:
         return json_response(shapes.tokens(texts, tokenizer, body.add_special_tokens))
 
     async def hub(self, body: hub_client.Request) -> Response:
-        """For huggingface_hub's client. Here a list of texts is a batch."""
+        """The route that huggingface_hub's client posts to. Here a list of texts is a batch."""
         service, asked, is_batch = self._service, body.parameters, isinstance(body.inputs, list)
         if isinstance(body.inputs, dict) and "source_sentence" in body.inputs:
             texts = hub_client.sentences(body.inputs)
@@ -112,49 +111,42 @@ class Routes:
             return json_response(cosines, headers=_headers(computed, answers))
         inputs = body.inputs if is_batch else [body.inputs]
         are_texts = all(isinstance(value, str) for value in inputs)
-        fills = (
-            are_texts and "fill-mask" in service.predictors and any(map(ANY_MASK.search, inputs))
-        )
-        if service.task.name == EMBED and are_texts and not fills:
-            names = shapes.EmbedRequest.model_fields.keys()
-            options = body.model_dump(include=set(names))
-            return await self.embed(
-                shapes.EmbedRequest(
-                    **options | asked.model_dump(include=set(names), exclude_none=True)
-                )
-            )
+        has_mask = are_texts and any(map(ANY_MASK.search, inputs))
+        fills = has_mask and "fill-mask" in service.predictors
+        if EMBED in service.predictors and are_texts and not fills:
+            names = set(shapes.EmbedRequest.model_fields)
+            options = body.model_dump(include=names)
+            options |= asked.model_dump(include=names, exclude_none=True)
+            return await self.embed(shapes.EmbedRequest(**options))
 
         predictor, records = service.prediction(inputs if are_texts else as_batch(inputs)[0])
-        predictor = hub_client.with_parameters(predictor, asked, service.folder)
+        interface = hub_client.interface_of(predictor.task)
+        predictor = interface.applied(predictor, asked, service.folder)
         computed = await self._compute(predictor, records, body.truncate)
-        predictions, task = self._decoded(predictor, computed), predictor.task
-        answers = [
-            hub_client.answer(task, item, results, prediction, asked, service.gives_label_list)
+        predictions = self._decoded(predictor, computed)
+        outcomes = [
+            hub_client.Outcome(item, results, prediction, service.gives_label_list)
             for item, results, prediction in zip(*computed, predictions, strict=True)
         ]
-        nested = is_batch or isinstance(task, PooledTask)
-        return json_response(
-            answers if nested else answers[0], headers=_headers(computed, predictions)
-        )
+        answers = [interface.answer(predictor.task, outcome, asked) for outcome in outcomes]
+        reply = answers if is_batch or interface.is_pooled else answers[0]
+        return json_response(reply, headers=_headers(computed, predictions))
 
     async def info(self) -> Response:
         service, task = self._service, self._service.task
         options, exported = service.options, service.folder.exported or {}
         labels = getattr(task, "labels", ())
-        names = {
-            "id2label": dict(enumerate(labels)),
-            "label2id": {n: i for i, n in enumerate(labels)},
-        }
+        numbers = {label: number for number, label in enumerate(labels)}
+        names = {"id2label": dict(enumerate(labels)), "label2id": numbers}
         kind = "reranker" if service.is_reranker else "classifier"
+        embedding = {"pooling": getattr(task, "pooling", None)}
         return json_response(
             {
                 "model_id": self._name,
                 "model_sha": service.digest,
                 "served_model_name": self._name,
                 "model_dtype": "int8" if options.int8 or exported.get("int8") else "float32",
-                "model_type": {kind: names}
-                if labels
-                else {"embedding": {"pooling": getattr(task, "pooling", None)}},
+                "model_type": {kind: names} if labels else {"embedding": embedding},
                 "max_concurrent_requests": options.max_queue,
                 "max_input_length": task.max_length,
                 "max_batch_tokens": service.predictors[task.name].runner.token_budget,
@@ -241,7 +233,7 @@ def create_app(service: Service) -> FastAPI:
         await asyncio.to_thread(batcher.close)
 
     async def shortcut(scope: Scope, content: bytes) -> Response | None:
-        """With a small model, the framework would take longer than the model does."""
+        """Answers without the framework, which would take longer than a small model does."""
         is_json = (b"content-type", b"application/json") in scope["headers"]
         if not (is_json and scope["method"] == "POST" and scope["path"] in _POSTED):
             return None
@@ -290,7 +282,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def _headers(computed: Computed, predictions: list[Prediction]) -> dict[str, str]:
-    """A list of labels or a vector has no room for flags, so headers list the inputs with each."""
+    """Headers that list the inputs with each flag, for which labels and vectors have no room."""
     headers = {"x-compute-tokens": str(computed.tokens)}
     if "in_scope" in predictions[0]:
         headers["x-bertie-in-scope"] = ",".join(f"{row['in_scope']:.4f}" for row in predictions)

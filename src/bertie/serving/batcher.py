@@ -132,8 +132,8 @@ class Batcher:
             return turns
 
     def _attempt(self, turns: list[Turn]) -> None:
-        """After a failure each request runs alone, so that one cannot fail the others."""
-        pieces = [piece for _, own in turns for piece in own]
+        """Runs a round. After a failure each request runs alone, so one cannot fail the others."""
+        pieces = [piece for _, part in turns for piece in part]
         try:
             results = iter(turns[0][0].predictor.run(pieces))
         except Exception as error:
@@ -144,8 +144,8 @@ class Batcher:
                 self._attempt([turn])
             return
         self._on_round(len(pieces), count_tokens(pieces), self.waiting)
-        for job, own in turns:
-            job.outputs += [next(results)[0] for _ in own]
+        for job, part in turns:
+            job.outputs += [next(results)[0] for _ in part]
             if len(job.outputs) < len(job.pieces):
                 self._enqueue(job)
             else:
@@ -153,7 +153,7 @@ class Batcher:
 
 
 def failure(error: Exception) -> RefusalError:
-    """Logs where it arose but not its message, which may quote a user's text."""
+    """The refusal for an error. Its place is logged, but not its message, which may quote text."""
     places = "".join(traceback.format_tb(error.__traceback__))
     logger.error(f"A request failed with {type(error).__name__}:\n{places}")
     return RefusalError(424, f"The model failed on this request ({type(error).__name__}).")

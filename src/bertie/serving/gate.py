@@ -46,10 +46,8 @@ class Gate:
             if "status" in message:
                 status = message["status"]
                 if status != 401:
-                    message["headers"] = [
-                        *message["headers"],
-                        (b"x-bertie-model-sha", service.digest.encode()),
-                    ]
+                    sha = (b"x-bertie-model-sha", service.digest.encode())
+                    message["headers"] = [*message["headers"], sha]
             await send(message)
 
         try:

@@ -1,8 +1,8 @@
 """What huggingface_hub's `InferenceClient` posts to the root, and the answers that it parses."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -10,6 +10,7 @@ from bertie.errors import listed
 from bertie.formats.tables.tags import OUTSIDE
 from bertie.inference.predictor import Predictor
 from bertie.model.folder import ModelFolder
+from bertie.model.tokenizer import Tokenizer
 from bertie.serving import shapes
 from bertie.serving.refusals import RefusalError, refusing_faults
 from bertie.tasks.base import Arrays, Encoded, Prediction, Task
@@ -18,24 +19,6 @@ from bertie.tasks.pretrained import ANY_MASK, FillMask
 from bertie.tasks.qa import QuestionAnswering
 from bertie.tasks.sequences.words import splits_a_word
 from bertie.tasks.tag import Tag
-
-# The parameters that each task takes.
-_TAKEN = {
-    "classify": {"top_k", "function_to_apply"},
-    "multilabel": {"top_k", "function_to_apply"},
-    "regress": {"top_k", "function_to_apply"},
-    "tag": {"aggregation_strategy", "ignore_labels", "stride"},
-    "qa": {
-        "top_k",
-        "handle_impossible_answer",
-        "max_answer_len",
-        "max_seq_len",
-        "doc_stride",
-        "max_question_len",
-        "align_to_words",
-    },
-    "fill-mask": {"top_k", "targets"},
-}
 
 
 class Parameters(BaseModel):
@@ -73,75 +56,65 @@ def sentences(inputs: dict[str, Any]) -> list[str]:
     return [str(text) for text in texts]
 
 
-def with_parameters(predictor: Predictor, asked: Parameters, folder: ModelFolder) -> Predictor:
-    """The predictor under the parameters that change how its task reads or decodes."""
-    task = predictor.task
-    given = asked.model_dump(exclude_none=True).keys()
-    if foreign := sorted(given - _TAKEN.get(task.name, set())):
-        raise RefusalError(422, f"{listed(foreign)} does not apply to {task.name}.")
-    if not given or isinstance(task, PooledTask):
-        return predictor
-    if isinstance(task, QuestionAnswering):
-        task = replace(
-            task,
-            top_k=asked.top_k,
-            max_length=asked.max_seq_len or task.max_length,
-            max_answer_length=asked.max_answer_len or task.max_answer_length,
-            max_question_length=asked.max_question_len or task.max_question_length,
-        )
-        if asked.handle_impossible_answer is not None:
-            task = replace(task, always_answer=not asked.handle_impossible_answer)
-    if isinstance(task, FillMask):
-        # As in transformers, a target of several pieces stands for its first.
-        pieces = predictor.tokenizer.ids_after_space([word.strip() for word in asked.targets or []])
-        targets = tuple(dict.fromkeys(ids[0] for ids in pieces if ids))
-        task = replace(task, top_k=asked.top_k or task.top_k, targets=targets)
-    if (overlap := asked.stride if asked.doc_stride is None else asked.doc_stride) is not None:
-        room = task.window_room(predictor.tokenizer)
-        task = replace(task, stride=max(room - overlap, room // 4, 1))
-    with refusing_faults():
-        task.check(folder.config, folder.tokenizer)
-    return replace(predictor, task=task)
+class Outcome(NamedTuple):
+    """What the model made of one input."""
+
+    item: Encoded
+    results: Sequence[Arrays]
+    prediction: Prediction
+    is_scored: bool  # whether a single output is a logit, and not a number to give as it is
 
 
-def answer(
-    task: Task,
-    item: Encoded,
-    results: Sequence[Arrays],
-    prediction: Prediction,
-    asked: Parameters,
-    is_scored: bool,
-) -> Any:
-    """A prediction as the Hub's inference interface gives it. Ours, where it has no such task."""
-    if isinstance(task, PooledTask):
-        usual = {
-            "softmax": "softmax",
-            "sigmoid": "sigmoid",
-            "squared": "sigmoid" if is_scored else "none",
-        }
-        function = asked.function_to_apply or usual[task.loss]
-        return shapes.label_list(task.labels, task.logits(results), function)[: asked.top_k]
-    if isinstance(task, Tag):
-        return _entities(task, item, results, prediction, asked)
-    if isinstance(task, QuestionAnswering):
-        if (asked.top_k or 1) == 1:
-            return _span(item, prediction, asked)
-        return [_span(item, candidate, asked) for candidate in prediction["answers"]]
-    if isinstance(task, FillMask):
-        return _fillings(item.record.text, prediction["masks"])
-    return prediction
+@dataclass(frozen=True)
+class Interface:
+    """One shape of the Hub's inference interface."""
+
+    answer: Callable[[Any, Outcome, Parameters], Any]
+    parameters: tuple[str, ...] = ()
+    adjust: Callable[[Any, Parameters, Tokenizer], Task] | None = None  # the task, under those
+    is_pooled: bool = False  # one list of labels for a whole text
+    needs_passage: bool = False
+
+    def applied(self, predictor: Predictor, asked: Parameters, folder: ModelFolder) -> Predictor:
+        """The predictor under the parameters that change how its task reads or decodes."""
+        given = asked.model_dump(exclude_none=True).keys()
+        if foreign := sorted(given - set(self.parameters)):
+            raise RefusalError(422, f"{listed(foreign)} does not apply to {predictor.task.name}.")
+        if not given or self.adjust is None:
+            return predictor
+        task = self.adjust(predictor.task, asked, predictor.tokenizer)
+        with refusing_faults():
+            task.check(folder.config, folder.tokenizer)
+        return replace(predictor, task=task)
 
 
-def _entities(
-    task: Tag, item: Encoded, results: Sequence[Arrays], prediction: Prediction, asked: Parameters
-) -> list[dict[str, Any]]:
-    """Every strategy but `none` gives whole entities. That one gives a tag for each word."""
-    ignored, text = (
-        [OUTSIDE] if asked.ignore_labels is None else asked.ignore_labels,
-        item.record.text,
-    )
+def interface_of(task: Task) -> Interface:
+    """The entry of the nearest class that the task derives from."""
+    return next(_INTERFACES[kind] for kind in type(task).__mro__ if kind in _INTERFACES)
+
+
+def _labels(task: PooledTask, outcome: Outcome, asked: Parameters) -> list[dict[str, Any]]:
+    usual: str = task.loss
+    if usual == "squared":
+        usual = "sigmoid" if outcome.is_scored else "none"
+    function = asked.function_to_apply or usual
+    return shapes.label_list(task.labels, task.logits(outcome.results), function)[: asked.top_k]
+
+
+def _with_overlap(task: Task, asked: Parameters, tokenizer: Tokenizer) -> Task:
+    overlap = asked.stride if asked.doc_stride is None else asked.doc_stride
+    if overlap is None:
+        return task
+    room = task.window_room(tokenizer)
+    return replace(task, stride=max(room - overlap, room // 4, 1))
+
+
+def _entities(task: Tag, outcome: Outcome, asked: Parameters) -> list[dict[str, Any]]:
+    """Whole entities, or under the strategy `none` a tag for each word."""
+    ignored = [OUTSIDE] if asked.ignore_labels is None else asked.ignore_labels
     if asked.aggregation_strategy == "none":
-        words = zip(item.layout.offsets, *task.word_tags(results), strict=True)
+        text = outcome.item.record.text
+        words = zip(outcome.item.layout.offsets, *task.word_tags(outcome.results), strict=True)
         return [
             {
                 "entity": tag,
@@ -156,9 +129,28 @@ def _entities(
     return [
         {"entity_group": e["label"], "word": e["text"]}
         | {k: e[k] for k in ("score", "start", "end")}
-        for e in prediction["entities"]
+        for e in outcome.prediction["entities"]
         if e["label"] not in ignored
     ]
+
+
+def _with_limits(task: QuestionAnswering, asked: Parameters, tokenizer: Tokenizer) -> Task:
+    task = replace(
+        task,
+        top_k=asked.top_k,
+        max_length=asked.max_seq_len or task.max_length,
+        max_answer_length=asked.max_answer_len or task.max_answer_length,
+        max_question_length=asked.max_question_len or task.max_question_length,
+    )
+    if asked.handle_impossible_answer is not None:
+        task = replace(task, always_answer=not asked.handle_impossible_answer)
+    return _with_overlap(task, asked, tokenizer)
+
+
+def _spans(task: QuestionAnswering, outcome: Outcome, asked: Parameters) -> Any:
+    if (asked.top_k or 1) == 1:
+        return _span(outcome.item, outcome.prediction, asked)
+    return [_span(outcome.item, candidate, asked) for candidate in outcome.prediction["answers"]]
 
 
 def _span(item: Encoded, found: Prediction, asked: Parameters) -> dict[str, Any]:
@@ -171,8 +163,16 @@ def _span(item: Encoded, found: Prediction, asked: Parameters) -> dict[str, Any]
     return {"answer": passage[start:end], "score": found["score"], "start": start, "end": end}
 
 
-def _fillings(text: str, masks: list[list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    """The client parses one flat list, so the candidates of several masks follow one another."""
+def _with_targets(task: FillMask, asked: Parameters, tokenizer: Tokenizer) -> Task:
+    # As in transformers, a target of several pieces stands for its first.
+    pieces = tokenizer.ids_after_space([word.strip() for word in asked.targets or []])
+    targets = tuple(dict.fromkeys(ids[0] for ids in pieces if ids))
+    return replace(task, top_k=asked.top_k or task.top_k, targets=targets)
+
+
+def _fillings(task: FillMask, outcome: Outcome, asked: Parameters) -> list[dict[str, Any]]:
+    """The candidates of every mask, in the one flat list that the client parses."""
+    text = outcome.item.record.text
     places = [found.span() for found in ANY_MASK.finditer(text)]
     return [
         {
@@ -182,6 +182,20 @@ def _fillings(text: str, masks: list[list[dict[str, Any]]]) -> list[dict[str, An
             "sequence": text[: places[number][0]] + candidate["token"] + text[places[number][1] :],
             "mask": number,
         }
-        for number, candidates in enumerate(masks)
+        for number, candidates in enumerate(outcome.prediction["masks"])
         for candidate in candidates
     ]
+
+
+_QUESTION_PARAMETERS = ("top_k", "handle_impossible_answer", "align_to_words", "doc_stride")
+_QUESTION_LIMITS = ("max_answer_len", "max_seq_len", "max_question_len")
+_INTERFACES: dict[type[Task], Interface] = {
+    PooledTask: Interface(_labels, ("top_k", "function_to_apply"), is_pooled=True),
+    Tag: Interface(_entities, ("aggregation_strategy", "ignore_labels", "stride"), _with_overlap),
+    QuestionAnswering: Interface(
+        _spans, _QUESTION_PARAMETERS + _QUESTION_LIMITS, _with_limits, needs_passage=True
+    ),
+    FillMask: Interface(_fillings, ("top_k", "targets"), _with_targets),
+    # Where the Hub has no such task, the answer is our own prediction.
+    Task: Interface(lambda task, outcome, asked: outcome.prediction),
+}

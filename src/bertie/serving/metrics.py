@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from prometheus_client import (
@@ -19,21 +20,20 @@ from bertie.serving.workers import SHARED_METRICS
 
 class Metrics:
     def __init__(self) -> None:
-        own = self._registry = CollectorRegistry()
-        self.requests = Counter("bertie_requests", "Requests.", ["route", "status"], registry=own)
-        self.seconds = Histogram("bertie_request_seconds", "Their time.", ["route"], registry=own)
-        self.reloads = Counter("bertie_reloads", "Changes of model.", ["outcome"], registry=own)
-        self._tokens = Counter("bertie_tokens", "Tokens computed.", registry=own)
+        self._registry = CollectorRegistry()
+        counter = partial(Counter, registry=self._registry)
+        histogram = partial(Histogram, registry=self._registry)
+        gauge = partial(Gauge, registry=self._registry, multiprocess_mode="livesum")
+        self.requests = counter("bertie_requests", "Requests.", ["route", "status"])
+        self.seconds = histogram("bertie_request_seconds", "Their time.", ["route"])
+        self.reloads = counter("bertie_reloads", "Changes of model.", ["outcome"])
+        self._tokens = counter("bertie_tokens", "Tokens computed.")
         sizes = [2**power for power in range(11)]
-        self._inputs = Histogram(
-            "bertie_batch_inputs", "Inputs run together.", buckets=sizes, registry=own
-        )
-        self.waiting = Gauge(
-            "bertie_queue_inputs", "Inputs that wait.", registry=own, multiprocess_mode="livesum"
-        )
-        self._predictions = Counter("bertie_predictions", "Inputs answered.", registry=own)
-        self._labels = Counter("bertie_predicted_labels", "By label.", ["label"], registry=own)
-        self._flags = Counter("bertie_flagged", "Predictions with a flag.", ["flag"], registry=own)
+        self._inputs = histogram("bertie_batch_inputs", "Inputs run together.", buckets=sizes)
+        self.waiting = gauge("bertie_queue_inputs", "Inputs that wait.")
+        self._predictions = counter("bertie_predictions", "Inputs answered.")
+        self._labels = counter("bertie_predicted_labels", "By label.", ["label"])
+        self._flags = counter("bertie_flagged", "Predictions with a flag.", ["flag"])
         for flag in FLAGS:
             self._flags.labels(flag)  # a share needs its 0 too
 
@@ -43,7 +43,7 @@ class Metrics:
         self.waiting.set(waiting)
 
     def count_predictions(self, predictions: Sequence[Mapping[str, Any]]) -> None:
-        """Only the model's own labels are counted, and never a user's text."""
+        """Counts the model's labels and flags, and never a user's text."""
         self._predictions.inc(len(predictions))
         for prediction in predictions:
             for found in (prediction, *prediction.get("entities", ())):

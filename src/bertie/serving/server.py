@@ -42,7 +42,8 @@ def serve(model: Model | PathLike, *, config: PathLike | None = None, **settings
     if options.api_key and options.no_api_key:
         raise InputError("A key is set, so --no-api-key cannot hold. Leave one out.")
     name = model.name if isinstance(model, Model) else model
-    folder = ModelFolder(name, options.subfolder, options.revision)
+    open_folder = partial(ModelFolder, name, options.subfolder, options.revision)
+    folder = open_folder()
     if options.reload and not Path(folder.name).expanduser().is_dir():
         raise InputError(f"--reload watches a folder, and {folder.name} is none. Leave it out.")
 
@@ -52,17 +53,19 @@ def serve(model: Model | PathLike, *, config: PathLike | None = None, **settings
     with _bound(options) as listener:
         host, port = listener.getsockname()[:2]
         if options.workers == 1:
-            _run(name, options, listener, announce)
+            _run(lambda: folder, options, listener, announce)
         else:
-            own = replace(
-                options, threads=options.threads or max(core_count() // options.workers, 1)
-            )
+            threads = options.threads or max(core_count() // options.workers, 1)
+            work = partial(_run, open_folder, replace(options, threads=threads))
             with _shared(listener, options.workers) as listeners:
-                run_workers([partial(_run, name, own, each) for each in listeners], announce)
+                run_workers([partial(work, each) for each in listeners], announce)
 
 
 def _run(
-    model: PathLike, options: ServeSettings, listener: socket.socket, on_ready: Callable[[], None]
+    open_folder: Callable[[], ModelFolder],
+    options: ServeSettings,
+    listener: socket.socket,
+    on_ready: Callable[[], None],
 ) -> None:
     """Loads the model, and answers on the socket until told to stop."""
     import uvicorn
@@ -70,7 +73,7 @@ def _run(
     from bertie.serving.app import create_app
     from bertie.serving.service import Service
 
-    app = create_app(Service(ModelFolder(model, options.subfolder, options.revision), options))
+    app = create_app(Service(open_folder(), options))
     listener.listen(2048)
     # The access log would hold query strings, and so perhaps users' text.
     setup = uvicorn.Config(
@@ -88,7 +91,7 @@ def _run(
 
 
 def impatient_protocol(seconds: float) -> Any:
-    """uvicorn's own, but it closes a connection whose headers do not end in time."""
+    """uvicorn's HTTP protocol, but it closes a connection whose headers do not end in time."""
     from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
     class Impatient(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
@@ -114,7 +117,7 @@ def impatient_protocol(seconds: float) -> Any:
 
 
 def _bound(options: ServeSettings) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once."""
+    """The server's socket. It is bound first, so that a port in use is reported at once."""
     host, port = options.host, options.port
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -142,10 +145,10 @@ def _shared(listener: socket.socket, count: int) -> Iterator[list[socket.socket]
     address, family = listener.getsockname(), listener.family
     listener.close()
     with ExitStack() as stack:
-        own = [
+        listeners = [
             stack.enter_context(socket.create_server(address, family=family, reuse_port=True))
             for _ in range(count)
         ]
-        for each in own:
+        for each in listeners:
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        yield own
+        yield listeners

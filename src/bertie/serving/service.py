@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, cast
 
 from bertie.errors import InputError
 from bertie.formats.tables.records import Record
@@ -18,6 +18,7 @@ from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
 from bertie.runtimes.onnx.runner import OnnxRunner
 from bertie.serving.batcher import count_tokens
+from bertie.serving.hub_client import interface_of
 from bertie.serving.refusals import RefusalError, refusing_faults
 from bertie.settings import EmbedSettings, InferenceSettings, ReadSettings, ServeSettings
 from bertie.tasks.base import Encoded, Task
@@ -32,7 +33,7 @@ _INFER_ALL = ReadSettings()
 
 
 class Service:
-    """Loads everything at once, so that a fault in the model stops the start and no request."""
+    """A model that is served. It loads at once, so that a fault stops the start and no request."""
 
     def __init__(self, folder: ModelFolder, options: ServeSettings) -> None:
         self.folder, self.options = folder, options
@@ -47,9 +48,7 @@ class Service:
         if trained is not None and exported_for != EMBED:
             tasks.append(apply_settings(trained, options, folder))
         elif exported_for in (None, EMBED):
-            shared = {
-                field.name: getattr(options, field.name) for field in fields(InferenceSettings)
-            }
+            shared = {f.name: getattr(options, f.name) for f in fields(InferenceSettings)}
             embed = embedding_task(folder, EmbedSettings(**shared))
             tasks.append(replace(embed, normalize=False))
         for name, head in (("fill-mask", WORDS), ("next-sentence", IS_NEXT)):
@@ -66,16 +65,15 @@ class Service:
     def warm_up(self) -> None:
         """Runs one input, and so fails on weights that give no answer."""
         for predictor in self.predictors.values():
-            record = Record(
-                f"a {MASK}", "a" if predictor.task.name == "qa" else None, choices=("a", "b")
-            )
+            passage = "a" if interface_of(predictor.task).needs_passage else None
+            record = Record(f"a {MASK}", passage, choices=("a", "b"))
             predictor.run(predictor.task.encode([record], predictor.tokenizer))
 
     @property
     def purpose(self) -> str:
         """What its clients rely on: the task, and the shape of an input or a vector."""
-        if isinstance(self.task, Embed):
-            return f"vectors of {self.task.width(self.folder.config)} dimensions"
+        if EMBED in self.predictors:
+            return f"vectors of {cast(Embed, self.task).width(self.folder.config)} dimensions"
         return self.task.name + (" on pairs" if getattr(self.task, "paired", None) else "")
 
     @property
@@ -84,7 +82,7 @@ class Service:
 
     @property
     def gives_label_list(self) -> bool:
-        """Others' one-output models are rerankers. Ours predict a number, which no sigmoid fits."""
+        """Whether it answers with scored labels. Our one-output models give a number instead."""
         return self.task.name == "classify" or (self.is_reranker and "task" not in self.folder.own)
 
     def embedding(
@@ -96,9 +94,10 @@ class Service:
             )
         self.check_count(len(texts))
         predictor = self.predictors[EMBED]
-        if prompt_name is not None and isinstance(predictor.task, Embed):
+        if prompt_name is not None:
             with refusing_faults():
-                predictor = replace(predictor, task=predictor.task.with_prompt(prompt_name))
+                task = cast(Embed, predictor.task).with_prompt(prompt_name)
+            predictor = replace(predictor, task=task)
         return predictor, [Record(text) for text in texts]
 
     def encode(
@@ -107,9 +106,8 @@ class Service:
         task = predictor.task
         if getattr(task, "explain", False):
             # Each word costs a pass over its text, so this is counted before the copies are made.
-            lengths = map(
-                len, predictor.tokenizer.ids([f"{r.text} {r.pair or ''}" for r in records])
-            )
+            texts = [f"{record.text} {record.pair or ''}" for record in records]
+            lengths = map(len, predictor.tokenizer.ids(texts))
             most = task.max_length * (MOST_WINDOWS + 1) // 2  # beyond which no copy is made
             self.check_tokens(sum(n * min(n, MOST_SPANS) if n <= most else n for n in lengths))
         items = task.encode(records, predictor.tokenizer)
@@ -125,21 +123,19 @@ class Service:
             raise RefusalError(413, f"A request may hold {most:,} tokens. Split it.")
 
     def prediction(self, inputs: Sequence[Any]) -> tuple[Predictor, list[Record]]:
-        """Each input is a text, a tuple of two, or a dict of named fields."""
+        """The predictor and the records for some texts, tuples of two, or dicts of named fields."""
         self.check_count(len(inputs))
         pretrained = [name for name in PRETRAINED_TASKS if name in self.predictors]
-        if self.task.name == EMBED and not pretrained:
+        if EMBED in self.predictors and not pretrained:
             raise RefusalError(424, "This model gives embeddings. Use /embed.")
         kind = PRETRAINED_TASKS["fill-mask"] if pretrained else type(self.task)
         try:
             source = Inputs(list(inputs)).open(kind, _INFER_ALL, self.folder.own.get("columns", {}))
             records = [record for record, _ in source.checked_rows()]
-            name = self.task.name
-            if pretrained:
+            name = pretrained[0] if pretrained else self.task.name
+            if "next-sentence" in pretrained:
                 judges = records[0].pair is not None and not any(map(has_mask, records))
-                name = (
-                    "next-sentence" if judges and "next-sentence" in pretrained else pretrained[0]
-                )
+                name = "next-sentence" if judges else name
             self.predictors[name].task.check_records(records, "the request")
         except InputError as error:
             raise RefusalError(
@@ -148,9 +144,9 @@ class Service:
         return self.predictors[name], records
 
     def explaining(self, predictor: Predictor) -> Predictor:
-        if not isinstance(predictor.task, PooledTask):
+        if not interface_of(predictor.task).is_pooled:
             raise RefusalError(422, f"explain does not apply to {predictor.task.name}.")
-        return replace(predictor, task=replace(predictor.task, explain=True))
+        return replace(predictor, task=replace(cast(PooledTask, predictor.task), explain=True))
 
     def check_count(self, count: int) -> None:
         if not count:

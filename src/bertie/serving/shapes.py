@@ -17,7 +17,7 @@ from bertie.tasks.scoring.calibration import sigmoid, softmax
 
 
 class Request(BaseModel):
-    """An option that we do not have is refused, since ignoring it would change the answer."""
+    """A request's body. An unknown option is refused, since ignoring it would change the answer."""
 
     model_config = {"extra": "forbid"}
     truncate: bool | None = None
@@ -64,18 +64,17 @@ def as_texts(inputs: str | list[str]) -> list[str]:
 def label_lists(
     task: Any, computed: Computed, predictions: list[Prediction], raw: bool
 ) -> list[list[dict[str, Any]]]:
-    """A single output is put through a sigmoid."""
+    """Each input's scored labels. A single output is put through a sigmoid."""
     if raw or len(task.labels) == 1:
         function = "none" if raw else "sigmoid"
-        return [label_list(task.labels, task.logits(own), function) for own in computed.results]
+        return [label_list(task.labels, task.logits(each), function) for each in computed.results]
     return [[{"label": k, "score": v} for k, v in row["scores"].items()] for row in predictions]
 
 
 def label_list(labels: Sequence[str], logits: Array, function: str) -> list[dict[str, Any]]:
     """Each label with its score, the best first."""
-    scores = (
-        logits if function == "none" else {"softmax": softmax, "sigmoid": sigmoid}[function](logits)
-    )
+    functions = {"softmax": softmax, "sigmoid": sigmoid}
+    scores = logits if function == "none" else functions[function](logits)
     order, values = np.argsort(-logits, kind="stable").tolist(), scores.tolist()
     return [{"label": labels[n], "score": values[n]} for n in order]
 
@@ -89,19 +88,13 @@ def vectors(predictions: list[Prediction], normalize: bool, dimensions: int | No
 
 
 def openai_embeddings(matrix: Array, encoding: str, model: str, tokens: int) -> dict[str, Any]:
-    rows = (
-        matrix.tolist()
-        if encoding == "float"
-        else [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in matrix]
-    )
-    return {
-        "object": "list",
-        "model": model,
-        "data": [
-            {"object": "embedding", "embedding": row, "index": i} for i, row in enumerate(rows)
-        ],
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    }
+    if encoding == "float":
+        rows = matrix.tolist()
+    else:
+        rows = [base64.b64encode(row.astype("<f4").tobytes()).decode() for row in matrix]
+    data = [{"object": "embedding", "embedding": row, "index": i} for i, row in enumerate(rows)]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "model": model, "data": data, "usage": usage}
 
 
 def tokens(texts: list[str], tokenizer: Tokenizer, special: bool) -> list[list[dict[str, Any]]]:
@@ -111,9 +104,9 @@ def tokens(texts: list[str], tokenizer: Tokenizer, special: bool) -> list[list[d
     )
     lists: list[Any] = []
     for text, pieces in zip(texts, tokenizer.pieces(texts), strict=True):
-        own = [
+        inner = [
             {"id": index, "text": text[start:stop], "special": False, "start": start, "stop": stop}
             for index, (start, stop) in zip(pieces.ids, pieces.offsets, strict=True)
         ]
-        lists.append([first, *own, last] if special else own)
+        lists.append([first, *inner, last] if special else inner)
     return lists

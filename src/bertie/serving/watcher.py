@@ -15,7 +15,7 @@ _FILES = (*SMALL_FILES, *WEIGHT_FILES, ONNX_FILE, "model-*.safetensors")
 
 
 class Watcher:
-    """A new model is loaded beside the old one, which answers until the new one is whole."""
+    """Holds the service. A new model is loaded beside the old, which answers until it is whole."""
 
     def __init__(self, service: Service, on_reload: Callable[[str], None]) -> None:
         """`on_reload` is told whether each attempt was `loaded` or `failed`."""

@@ -19,7 +19,7 @@ Work = Callable[[Callable[[], None]], None]  # which calls what it is given once
 
 @contextmanager
 def on_stop_signal(stop: Callable[[], None]) -> Iterator[None]:
-    """uvicorn raises a signal again once it has stopped, which would look like a crash."""
+    """Calls `stop` on a signal. uvicorn raises one again once it has stopped, as if it crashed."""
     is_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
     previous = {number: signal.signal(number, lambda *_: stop()) for number in numbers}
@@ -31,7 +31,7 @@ def on_stop_signal(stop: Callable[[], None]) -> Iterator[None]:
 
 
 def run_workers(works: Sequence[Work], on_ready: Callable[[], None]) -> None:
-    """Returns when told to stop. If one worker dies, all stop, for a supervisor to start again."""
+    """Runs them until told to stop. If one dies, all stop, for a supervisor to start again."""
     context, stopping = multiprocessing.get_context("spawn"), threading.Event()
     workers, pipes = [], []
     with tempfile.TemporaryDirectory(prefix="bertie-") as counts, on_stop_signal(stopping.set):
