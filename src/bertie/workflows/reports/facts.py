@@ -2,10 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertie.tasks.base import Mistake, Prediction
 from bertie.tasks.scoring.metrics import Metrics
+
+
+class MistakeStyle(NamedTuple):
+    """How a task's mistakes are shown."""
+
+    heading: str = "most confident mistakes"
+    measure: str = "score"
+    has_labels: bool = False  # and not answers, choices or entities, which are the user's texts
+
+
+_MISTAKE_STYLES = {
+    "classify": MistakeStyle(has_labels=True),
+    "multilabel": MistakeStyle(has_labels=True),
+    "regress": MistakeStyle("largest errors", "off by", has_labels=True),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,3 +39,7 @@ class RunFacts:
     gold: Sequence[Any] = ()
     predictions: Sequence[Prediction] = ()
     mistakes: Sequence[tuple[int, Mistake]] = ()  # with their lines
+
+    @property
+    def mistake_style(self) -> MistakeStyle:
+        return _MISTAKE_STYLES.get(self.task, MistakeStyle())

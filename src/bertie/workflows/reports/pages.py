@@ -33,7 +33,7 @@ def write_report(folder: Path, facts: RunFacts) -> None:
         points = [(line["step"], line["valid"][name]) for line in checks]
         figures["Validation"] = plots.curve(points, title(name), kept, levels)
 
-    extras: dict[str, Any] = {}
+    extras: dict[str, Any] = {"figures": figures}
     if students := facts.summary.get("students"):
         extras["students"] = student_table(facts.summary)
         extras["speeds"] = plots.score_against_speed(title(facts.summary["metric"]), students)
@@ -42,21 +42,35 @@ def write_report(folder: Path, facts: RunFacts) -> None:
     if curve := facts.summary.get("learning_curve"):
         sizes = [(point["rows"], point["score"]) for point in curve]
         extras["learning_curve"] = plots.curve(sizes, title(facts.metric), along="labelled rows")
-    if facts.task == "classify":
-        guessed = [prediction["label"] for prediction in facts.predictions]
-        claimed = np.array([prediction["score"] for prediction in facts.predictions])
-        right = np.array([a == b for a, b in zip(facts.gold, guessed, strict=True)])
-        extras["confusions"] = tables.confusions(facts.gold, guessed)
-        extras["lookalikes"] = tables.lookalikes(facts.gold, guessed)
-        extras["review"] = tables.review_choices(claimed, right)
-        extras["calibration"] = plots.reliability(*reliability(claimed, right))
-    elif facts.task == "regress":
-        values = [prediction["value"] for prediction in facts.predictions]
-        figures["Predictions against labels"] = plots.scatter(facts.gold, values)
-    mistakes = tables.mistakes_by_line(facts)
-    _render(
-        "report.html", folder / REPORT_NAME, facts, figures=figures, mistakes=mistakes, **extras
-    )
+    if analyse := _ANALYSES.get(facts.task):
+        extras |= analyse(facts, figures)
+    extras["mistakes"] = tables.mistakes_by_line(facts)
+    _render("report.html", folder / REPORT_NAME, facts, **extras)
+
+
+def _of_classes(facts: RunFacts, figures: dict[str, str]) -> dict[str, Any]:
+    from bertie.workflows.reports import plots
+
+    guessed = [prediction["label"] for prediction in facts.predictions]
+    claimed = np.array([prediction["score"] for prediction in facts.predictions])
+    right = np.array([a == b for a, b in zip(facts.gold, guessed, strict=True)])
+    return {
+        "confusions": tables.confusions(facts.gold, guessed),
+        "lookalikes": tables.lookalikes(facts.gold, guessed),
+        "review": tables.review_choices(claimed, right),
+        "calibration": plots.reliability(*reliability(claimed, right)),
+    }
+
+
+def _of_numbers(facts: RunFacts, figures: dict[str, str]) -> dict[str, Any]:
+    from bertie.workflows.reports import plots
+
+    values = [prediction["value"] for prediction in facts.predictions]
+    return {"figures": figures | {"Predictions against labels": plots.scatter(facts.gold, values)}}
+
+
+# What a task's report shows of its predictions, as further values for the template.
+_ANALYSES = {"classify": _of_classes, "regress": _of_numbers}
 
 
 def write_mistakes(folder: Path, facts: RunFacts) -> None:

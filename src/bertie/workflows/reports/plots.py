@@ -37,7 +37,7 @@ class _Plot:
         self.axes = self._figure.add_subplot(xlabel=x_label, ylabel=y_label)
 
     def url(self, kind: str = "svg", fitted: bool = False) -> str:
-        """If `fitted`, the picture grows to hold its labels."""
+        """The picture as a data URL. If `fitted`, it grows to hold its labels."""
         content, box = io.BytesIO(), "tight" if fitted else None
         self._figure.savefig(
             content, format=kind, dpi=150, bbox_inches=box, metadata={"Date": None}
@@ -123,7 +123,7 @@ def lines(
     series: Mapping[str, Sequence[tuple[float, float, float]]],
     kind: str = "svg",
 ) -> str:
-    """Each point is x, y and the margin of y."""
+    """A line for each series. Each point is x, y and the margin of y."""
     with _plot(x_label, y_label) as plot:
         for name, points in series.items():
             x, y, margins = zip(*points, strict=True)
@@ -146,8 +146,7 @@ def attention_maps(maps: Array, tokens: Sequence[str]) -> str:
             names = [str(number + 1) for number in range(count)]
             axis.set_ticks(np.arange(count) * (size + gap) + size / 2, names)
         plot.axes.grid(False)
-        caption = "In each square a row attends to the columns; brighter is more. " + " ".join(
-            tokens
-        )
+        key = "In each square a row attends to the columns; brighter is more."
+        caption = f"{key} {' '.join(tokens)}"
         plot.axes.set_title(textwrap.fill(caption, round(13 * side * heads)), loc="left", size=9)
         return plot.url("png", fitted=True)

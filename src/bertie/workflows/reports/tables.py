@@ -73,7 +73,7 @@ def review_choices(claimed: Any, right: Any) -> list[list[float]]:
 
 def mistakes_by_line(facts: RunFacts) -> list[list[Any]]:
     """The worst mistakes without their texts. Answers, choices and entities are texts too."""
-    has_labels = facts.task in ("classify", "multilabel", "regress")
+    has_labels = facts.mistake_style.has_labels
     return [
         [line, wrong.confidence, *([wrong.expected, wrong.found] if has_labels else [])]
         for line, wrong in facts.mistakes
@@ -81,7 +81,7 @@ def mistakes_by_line(facts: RunFacts) -> list[list[Any]]:
 
 
 def mistake(line: int, wrong: Mistake) -> dict[str, Any]:
-    """Each side is plain words, or an excerpt of the text in parts, some of them marked."""
+    """One mistake. Each side is plain words, or an excerpt of the text in parts, some marked."""
     sides = (wrong.expected, wrong.found)
     marked = [set(side) for side in sides if not isinstance(side, str)]
     differing = marked[0] ^ marked[1] if len(marked) == 2 else set().union(*marked)
@@ -89,8 +89,8 @@ def mistake(line: int, wrong: Mistake) -> dict[str, Any]:
     def shown(side: str | Sequence[Span]) -> Any:
         if isinstance(side, str):
             return side
-        own = [span for span in side if span in differing] or differing
-        parts = _excerpt(wrong.text, side, min((span.start for span in own), default=0))
+        shown_spans = [span for span in side if span in differing] or differing
+        parts = _excerpt(wrong.text, side, min((span.start for span in shown_spans), default=0))
         return [(text, span and span.label, span in differing) for text, span in parts]
 
     return {
