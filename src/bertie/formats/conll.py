@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby, pairwise
 
-from bertie.errors import Problem, counted
+from bertie.errors import counted
 from bertie.formats.tables.columns import KNOWN_NAMES
 from bertie.formats.tables.records import Row, Table, column_key
 from bertie.formats.tables.tags import OUTSIDE, are_entity_tags, is_entity_tag
@@ -14,6 +14,7 @@ from bertie.formats.tables.tags import OUTSIDE, are_entity_tags, is_entity_tag
 CONLL = "CoNLL columns"
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _DOCUMENT_START = "-DOCSTART-"
+_SAMPLE_LINES = 2000
 _WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")  # also CoNLL-U's ranges and empty nodes
 
 Sentence = list[tuple[int, list[str]]]  # each word's line and fields
@@ -67,7 +68,7 @@ def read_conll(text_lines: Iterable[str], source: str) -> Table:
     for document, sentence in _sentences(lines, width, is_numbered):
         if odd := [(line, len(fields)) for line, fields in sentence if len(fields) != width]:
             fault = f"has {counted(odd[0][1], 'column')}, not {width}"
-            table.problems.append(Problem(odd[0][0], fault))
+            table.reject(odd[0][0], fault)
         else:
             columns = zip(*(fields for _, fields in sentence), strict=True)
             table.rows.append(Row(sentence[0][0], [*map(list, columns), str(document)]))
@@ -79,9 +80,7 @@ def read_conll(text_lines: Iterable[str], source: str) -> Table:
 
 def _counts_up(firsts: list[str]) -> bool:
     """Whether the first column numbers the words."""
-    numbers = [
-        int(first) for first in firsts if first.isascii() and first.isdecimal() and len(first) < 9
-    ]
+    numbers = [int(n) for n in firsts if n.isascii() and n.isdecimal() and len(n) < 9]
     in_step = sum(after in (0, 1, before + 1) for before, after in pairwise(numbers))
     is_number = sum(bool(_WORD_NUMBER.fullmatch(first)) for first in firsts)
     return is_number >= 0.9 * len(firsts) and in_step >= 0.9 * (len(numbers) - 1) > 0
@@ -106,9 +105,8 @@ def _sentences(
                 sentence.append((line, fields))
         else:
             # Here a word may start with #, but then it has the columns of a word.
-            is_comment = (
-                fields[0][0] == "#" and not sentence and (len(fields) != width or "=" in fields)
-            )
+            is_unlike_a_word = len(fields) != width or "=" in fields
+            is_comment = fields[0][0] == "#" and not sentence and is_unlike_a_word
             if not is_comment and fields[0] != " ":
                 sentence.append((line, fields))
 
@@ -131,6 +129,3 @@ def _is_nested(inner: list[str], outer: list[str]) -> bool:
     around = [b for a, b in zip(inner, outer, strict=True) if a != OUTSIDE]
     is_chunked = outer.count(OUTSIDE) < len(outer) / 3  # phrases cover nearly every word
     return not is_chunked and around.count(OUTSIDE) <= len(around) / 20
-
-
-_SAMPLE_LINES = 2000

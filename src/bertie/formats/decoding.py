@@ -80,9 +80,8 @@ class InputFile:
         doubled = b"\r\r\n" in self._start  # a CRLF that was converted twice is one line end
         with self.open_bytes() as file:
             try:
-                text = io.TextIOWrapper(
-                    file, self.encoding, "surrogateescape", "\n" if doubled else None
-                )
+                newline = "\n" if doubled else None
+                text = io.TextIOWrapper(file, self.encoding, "surrogateescape", newline)
                 while line := text.readline(longest):
                     # Files joined end to end have byte-order marks on later lines too.
                     yield line.replace("\r", "").lstrip("\ufeff")

@@ -43,9 +43,8 @@ def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[st
     literal = _quotes_are_text(sample, delimiter)
 
     padded = _has_spaces_after(sample, delimiter)
-    endings = {
-        line.rpartition(delimiter)[2] for line in sample if delimiter in line and '"' not in line
-    }
+    unquoted = (line for line in sample if delimiter in line and '"' not in line)
+    endings = {line.rpartition(delimiter)[2] for line in unquoted}
     warned: set[int] = set()
 
     def on_joined_rows(first: int, last: int) -> None:
@@ -59,31 +58,27 @@ def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[st
     is_ours = _is_our_own(sample[0] if sample else "", delimiter)
 
     def rows() -> Iterator[Row]:
-        found = (
-            split_literally(lines(), delimiter)
-            if literal
-            else _split_quoted(lines(), delimiter, file.name, padded, on_joined_rows, endings)
-        )
-        return (
-            (Row(n, [_GUARD.sub("", cell) for cell in cells]) for n, cells in found)
-            if is_ours
-            else found
-        )
+        if literal:
+            found = split_literally(lines(), delimiter)
+        else:
+            found = _split_quoted(lines(), delimiter, file.name, padded, on_joined_rows, endings)
+        if is_ours:
+            return (Row(n, [_GUARD.sub("", cell) for cell in cells]) for n, cells in found)
+        return found
 
     table = table_of_cells(file.name, rows, settings.header, names, delimiter)
-    return replace(
-        table, format=f"text separated by {_DELIMITER_NAMES.get(delimiter, repr(delimiter))}"
-    )
+    separator = _DELIMITER_NAMES.get(delimiter, repr(delimiter))
+    return replace(table, format=f"text separated by {separator}")
 
 
 def _is_our_own(header: str, delimiter: str) -> bool:
-    """`predict` and `review` put an apostrophe before a formula, which is no part of the text."""
+    """Whether `predict` or `review` wrote it, and so put an apostrophe before each formula."""
     names = {name.strip('"').rpartition("predicted_")[2] for name in header.split(delimiter)}
     return names >= {"truncated", "empty"} or names >= set(REVIEW_COLUMNS)
 
 
 def split_literally(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    """With no quoting, as in GLUE's files."""
+    """Each line's cells, with no quoting, as in GLUE's files."""
     return (Row(number, line.split(delimiter)) for number, line in enumerate(lines, 1))
 
 
@@ -96,9 +91,8 @@ def _quotes_are_text(lines: list[str], delimiter: str) -> bool:
 
 def _has_spaces_after(lines: list[str], delimiter: str) -> bool:
     """True for the style `a, b`. In any other file, a cell's spaces are its own."""
-    spaced = [
-        line.count(delimiter) == line.count(delimiter + " ") for line in lines if delimiter in line
-    ]
+    split = (line for line in lines if delimiter in line)
+    spaced = [line.count(delimiter) == line.count(delimiter + " ") for line in split]
     return delimiter in ",;" and sum(spaced) > 0.8 * len(spaced)
 
 
@@ -132,9 +126,8 @@ def _split_quoted(
 
     while True:
         try:
-            for cells in csv.reader(
-                feed(), delimiter=delimiter, strict=True, skipinitialspace=padded
-            ):
+            reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=padded)
+            for cells in reader:
                 if len(taken) > 1 and delimiter == "\t" and _are_rows(taken, len(cells)):
                     raise csv.Error
                 if len(taken) > 1 and _resemble_rows(taken, cells, delimiter):
@@ -173,12 +166,10 @@ def _split_broken(line: str, delimiter: str) -> list[str]:
     if delimiter == "\t" or quotes % 2 or quotes > _MOST_LOOSE_QUOTES:
         return line.split(delimiter)
     mark = re.escape(delimiter)
-    cells = re.finditer(
-        rf' *"(?P<quoted>.*?)" *{mark}|(?P<bare>[^{mark}]*){mark}', line + delimiter
-    )
+    pattern = rf' *"(?P<quoted>.*?)" *{mark}|(?P<bare>[^{mark}]*){mark}'
     return [
         cell["bare"] if cell["quoted"] is None else re.sub(r'[\\"]"', '"', cell["quoted"])
-        for cell in cells
+        for cell in re.finditer(pattern, line + delimiter)
     ]
 
 
@@ -191,9 +182,8 @@ def _guess_delimiter(lines: list[str], likely: str, names: Collection[str], sour
         rows = list(filter(is_filled, _split_quoted(lines, delimiter, source)))
         width = usual_width(rows) if rows else 1
         share = sum(len(row.cells) == width for row in rows) / max(len(rows), 1)
-        names_columns = any(
-            has_names(row, names) for row in rows[:10] if len(row.cells) == width > 1
-        )
+        whole_rows = (row for row in rows[:10] if len(row.cells) == width > 1)
+        names_columns = any(has_names(row, names) for row in whole_rows)
         names_columns |= bool(rows) and len(rows[0].cells) > 1 and has_names(rows[0], names)
         return names_columns, share if width > 1 and share > 0.5 else 0.0
 

@@ -11,7 +11,14 @@ from bertie.batch import spread
 from bertie.errors import InputError, NoLabelsError, counted
 from bertie.formats.json_fields import ENTITY_NAMES, Field, fields_of, values_at
 from bertie.formats.json_rows import Numbered, is_too_deep, table_of_objects
-from bertie.formats.tables.columns import ID_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES, as_list
+from bertie.formats.tables.columns import (
+    ID_NAMES,
+    LABEL_NAMES,
+    TEXT_NAMES,
+    as_list,
+    given_columns,
+    names_a_pair,
+)
 from bertie.formats.tables.records import OpenTable, column_key
 from bertie.notes import note
 from bertie.settings import ReadSettings
@@ -47,7 +54,7 @@ def flat_table(
     known_names: Collection[str],
     outer: Sequence[str] = (),
 ) -> OpenTable:
-    """`known_names` are columns that a model remembers, and `outer` is the path to the objects."""
+    """The objects as a table. A model remembers `known_names`, and `outer` is their own path."""
     flattening = _Flattening(source, read, settings, known_names, outer)
     flattening.find_text()
     flattening.find_named()
@@ -57,7 +64,7 @@ def flat_table(
 
 
 class _Flattening:
-    """Each step replaces `read`, so that a file of any size is still read a line at a time."""
+    """The steps to a flat table. Each replaces `read`, so a file is still read a line at a time."""
 
     def __init__(
         self,
@@ -76,9 +83,8 @@ class _Flattening:
     def _look(self, whole: bool = False) -> None:
         values = [value for _, value in islice(self.read(), None if whole else _SAMPLE_ROWS)]
         sample = spread(values, _SAMPLE_ROWS + 1)
-        self._fields = fields_of(
-            value for value in sample if isinstance(value, Mapping) and not is_too_deep(value)
-        )
+        objects = (value for value in sample if isinstance(value, Mapping))
+        self._fields = fields_of(value for value in objects if not is_too_deep(value))
 
     def find_text(self) -> None:
         if (parts := _parts_of_a_text(self._fields)) is not None:
@@ -99,54 +105,48 @@ class _Flattening:
         ]
         flat = [field for field in texts if field not in nested]
         names = list(map(str, as_list(self._settings.text)))[:1]
-        pool = (
-            texts
-            if names
-            else [field for field in texts if field.is_prose or field.key in _TEXT_KEYS]
-        )
+        pool = [field for field in texts if names or field.is_prose or field.key in _TEXT_KEYS]
         if named := [field for name in names or self._known_names for field in _called(pool, name)]:
             return named[0] if named[0] in nested else None
         if names or not nested:
             return None
         keys = {field.key for field in flat}
-        has_pair = any(keys >= set(map(column_key, pair)) for pair in PAIR_NAMES)
-        if has_pair or keys & {*_TEXT_KEYS, "tokens", "words"} - {"description"}:
+        if names_a_pair(keys) or keys & {*_TEXT_KEYS, "tokens", "words"} - {"description"}:
             return None
-        has_flat_text = any(field.is_prose and _varies(field) for field in flat)
+        has_flat_text = any(f.is_prose and 2 * f.distinct > len(f.values) for f in flat)
         examples = [field for field in nested if field.holds_examples]
         # Beside a text of the row's own, only such a name as `patterns` says that it is not that.
-        if examples := [
-            f for f in examples if not has_flat_text or _SURE_NAMES & {*map(column_key, f.path)}
-        ]:
-            return (
-                examples[0]
-                if len(examples) == 1 and self._is_by_class(examples[0])
-                else self._ask("text")
-            )
+        if has_flat_text:
+            examples = [f for f in examples if _SURE_NAMES & {*map(column_key, f.path)}]
+        if len(examples) == 1 and self._is_by_class(examples[0]):
+            return examples[0]
+        if examples:
+            self._ask("text")
         by_name = ([field for field in nested if field.key in group] for group in TEXT_NAMES)
         found = next(filter(None, by_name), [field for field in nested if field.is_prose])
         is_plainly_text = found and found[0].key in TEXT_NAMES[0] and not found[0].is_in_list
         if not found or (has_flat_text and ("description" in keys or not is_plainly_text)):
             return None
         # The items of another list may be the parts of one text, such as a conversation's turns.
-        is_listed = found[0].is_list or (
-            found[0].is_in_list and not self._has_label_beside(found[0])
-        )
+        text = found[0]
+        is_listed = text.is_list or (text.is_in_list and not self._has_label_beside(text))
         if has_flat_text or is_listed or len({field.path[:-1] for field in found}) > 1:
             self._ask("text")
-        return found[0]
+        return text
 
     def _is_by_class(self, texts: Field) -> bool:
         """Whether a list of texts is one class's examples, and not a pair or one text's parts."""
         if not texts.is_list or texts.key in _SURE_NAMES:
             return True
-        beside = [f for f in self._fields if f.path[:-1] == texts.path[:-1] and not f.is_list]
+        beside = [field for field in self._beside(texts) if not field.is_list]
         names = [field for field in beside if field.key in {*_LABEL_KEYS, "tag", "name", "key"}]
-        return any(len(set(map(repr, field.values))) == len(field.values) for field in names)
+        return any(field.distinct == len(field.values) for field in names)
 
     def _has_label_beside(self, text: Field) -> bool:
-        beside = (f for f in self._fields if f.path[:-1] == text.path[:-1])
-        return any(field.key in _LABEL_KEYS | _ANSWER_KEYS for field in beside)
+        return any(field.key in _LABEL_KEYS | _ANSWER_KEYS for field in self._beside(text))
+
+    def _beside(self, field: Field) -> list[Field]:
+        return [other for other in self._fields if other.path[:-1] == field.path[:-1]]
 
     def _spread_along(self, text: Field) -> None:
         """Makes a row of each item of the lists on the way to the text."""
@@ -164,21 +164,14 @@ class _Flattening:
         self._look()
         columns = [field.path[0] for field in self._fields]
         beside = ".".join(text.path[-2:-1]) + "."
-        self.aliases = {
-            c: c.rpartition(".")[2]
-            for c in columns
-            if beside in c and c.rpartition(".")[2] not in columns
-        }
+        ends = {column: column.rpartition(".")[2] for column in columns}
+        self.aliases = {c: end for c, end in ends.items() if beside in c and end not in columns}
         if text.is_list:
-            self.aliases |= {c: "text" for c in columns if c.rpartition(".")[2] == text.path[-1]}
+            self.aliases |= {c: "text" for c, end in ends.items() if end == text.path[-1]}
 
     def find_named(self) -> None:
         """Adds a column for each other path that the user or the model names."""
-        settings = self._settings
-        given = map(
-            str, (*as_list(settings.text), *as_list(settings.text_pair), *as_list(settings.label))
-        )
-        for name in (*given, *self._known_names):
+        for name in (*given_columns(self._settings), *self._known_names):
             for field in _called(self._fields, name):
                 if len(field.path) > 1:
                     self._add_column(field)
@@ -197,10 +190,8 @@ class _Flattening:
             f for f in self._fields if not any(_GUESSED.fullmatch(column_key(p)) for p in f.path)
         ]
         likely = [field for field in fields if _could_be_label(field, self.aliases)]
-        named, columns = (
-            list(filter(_is_named_as_label, fields)),
-            [f for f in likely if len(f.path) == 1],
-        )
+        named = list(filter(_is_named_as_label, fields))
+        columns = [field for field in likely if len(field.path) == 1]
         # In a flat row, what is nested under another name than a label's is only about the row.
         if columns and not self._is_reshaped and not any(map(_is_plainly_label, named)):
             return
@@ -220,11 +211,9 @@ class _Flattening:
 
     def _add_column(self, field: Field) -> None:
         """Several values in a row are its set of labels, or else the votes of its annotators."""
-        rows = (
-            [values_at(value, field.path) for _, value in self.read()] if field.is_in_list else []
-        )
-        beside = [f for f in self._fields if f.path[:-1] == field.path[:-1]]
-        annotators = [f.path for f in beside if _ANNOTATOR.fullmatch(f.key)]
+        objects = self.read() if field.is_in_list else ()
+        rows = [values_at(value, field.path) for _, value in objects]
+        annotators = [f.path for f in self._beside(field) if _ANNOTATOR.fullmatch(f.key)]
         are_votes = any(
             len(set(map(repr, values_at(value, path)))) > 1
             for path in annotators
@@ -245,9 +234,8 @@ class _Flattening:
             return max(reversed(values), key=lambda value: votes[repr(value)], default=None)
 
         # Under such a name, the objects themselves would be taken for the labels.
-        replaced = (
-            field.path[0] if column_key(field.path[0]) in {*_LABEL_KEYS, "annotations"} else None
-        )
+        is_label_name = column_key(field.path[0]) in {*_LABEL_KEYS, "annotations"}
+        replaced = field.path[0] if is_label_name else None
         self._map(
             lambda row: {k: v for k, v in row.items() if k != replaced} | {field.name: cell(row)}
         )
@@ -265,20 +253,9 @@ class _Flattening:
         lines = [f"  {self._whole_name(f)}: {f.values[0]!r:.60}" for f in fields[:_PATHS_SHOWN]]
         if len(fields) > _PATHS_SHOWN:
             lines.append(f"  and {len(fields) - _PATHS_SHOWN:,} more")
-        remedy = (
-            "Name its path with --text, and any label's with --label."
-            if role == "text"
-            else "Name its path with --label."
-        )
-        raise error(
-            "\n".join(
-                [
-                    f"{self._source}: it is not clear where the {role} is. The paths are:",
-                    *lines,
-                    remedy,
-                ]
-            )
-        )
+        fault = f"{self._source}: it is not clear where the {role} is. The paths are:"
+        flags = "--text, and any label's with --label" if role == "text" else "--label"
+        raise error("\n".join([fault, *lines, f"Name its path with {flags}."]))
 
 
 def _called(fields: Sequence[Field], name: str) -> list[Field]:
@@ -288,10 +265,6 @@ def _called(fields: Sequence[Field], name: str) -> list[Field]:
     return sorted(found, key=lambda field: -len(field.name))[:1]
 
 
-def _varies(field: Field) -> bool:
-    return 2 * len(set(map(repr, field.values))) > len(field.values)
-
-
 def _is_named_as_label(field: Field) -> bool:
     keys = [column_key(part) for part in field.path]
     is_value = keys[-1] in ("value", "values", "name") and not _LABEL_KEYS.isdisjoint(keys)
@@ -299,20 +272,16 @@ def _is_named_as_label(field: Field) -> bool:
 
 
 def _is_plainly_label(field: Field) -> bool:
-    return field.key in ENTITY_NAMES or any(
-        column_key(part) in LABEL_NAMES[0] for part in field.path
-    )
+    is_under_label = any(column_key(part) in LABEL_NAMES[0] for part in field.path)
+    return is_under_label or field.key in ENTITY_NAMES
 
 
 def _could_be_label(field: Field, aliases: Mapping[str, str]) -> bool:
     """Whether its values vary and repeat, as classes do."""
-    is_text = column_key(aliases.get(field.name, field.key)) in _TEXT_KEYS or (
-        field.is_list and field.is_prose
-    )
+    is_named_as_text = column_key(aliases.get(field.name, field.key)) in _TEXT_KEYS
+    is_text = is_named_as_text or (field.is_list and field.is_prose)
     is_id = field.key in (*ID_NAMES, "status") or field.path[-1].endswith("_id")
-    return not (is_text or is_id) and 1 < len(set(map(repr, field.values))) <= 0.9 * len(
-        field.values
-    )
+    return not (is_text or is_id) and 1 < field.distinct <= 0.9 * len(field.values)
 
 
 def _rows_of(
@@ -330,18 +299,10 @@ def _rows_of(
         yield from (row | {prefix + key: cell} for cell in cells)
         return
     is_list = isinstance(inner, list)
-    within = {
-        path[depth + 1]
-        for path in paths
-        if path[: depth + 1] == text.path[: depth + 1] and path[depth + 1 :]
-    }
-    outer = {
-        f"{prefix}{name} (outer)"
-        if is_list and f"{prefix}{name}" in within
-        else f"{prefix}{name}": cell
-        for name, cell in value.items()
-        if name != key
-    }
+    below = [path[depth + 1 :] for path in paths if path[: depth + 1] == text.path[: depth + 1]]
+    taken = {path[0] for path in below if path and is_list}
+    named = {f"{prefix}{name}": cell for name, cell in value.items() if name != key}
+    outer = {f"{name} (outer)" if name in taken else name: cell for name, cell in named.items()}
     for item in inner if isinstance(inner, list) else [inner or {}]:
         for row in _rows_of(item, text, depth + 1, "" if is_list else f"{prefix}{key}.", paths):
             yield outer | row if isinstance(row, Mapping) else row
@@ -361,9 +322,9 @@ def _parts_of_a_text(fields: Sequence[Field]) -> Field | None:
 def _joined(row: Mapping[str, Any], key: str, task: str | None) -> dict[str, Any]:
     text, entities = "", []
     for part in row.get(key) or ():
-        own = part if isinstance(part, Mapping) else {}
-        start, text = len(text), text + str(own.get("text") or "")
-        if label := next((own[name] for name in _ENTITY_KEYS if own.get(name)), None):
+        piece = part if isinstance(part, Mapping) else {}
+        start, text = len(text), text + str(piece.get("text") or "")
+        if label := next((piece[name] for name in _ENTITY_KEYS if piece.get(name)), None):
             entities.append({"start": start, "end": len(text), "label": label})
     others = {name: cell for name, cell in row.items() if name != key}
     return others | {"text": text} | ({"entities": entities} if task in (None, "tag") else {})

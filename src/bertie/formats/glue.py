@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bertie.errors import InputError, Problem, counted
+from bertie.errors import InputError, counted
 from bertie.files import whole_file
 from bertie.formats.decoding import InputFile
 from bertie.formats.delimited import split_literally
@@ -73,7 +73,7 @@ def read_glue(task: GlueTask, path: Path, labelled: bool) -> Table:
             table.rows.append(Row(line, [cells[column] for column in columns]))
         else:
             fault = f"has {counted(len(cells), 'cell')}, not {len(whole.columns)}"
-            table.problems.append(Problem(line, fault))
+            table.reject(line, fault)
     return table
 
 

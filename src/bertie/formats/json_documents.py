@@ -7,7 +7,13 @@ from typing import Any
 from bertie.batch import spread
 from bertie.errors import InputError, listed, suggestion
 from bertie.formats.json_fields import fields_of, is_one_value
-from bertie.formats.tables.columns import ID_NAMES, KNOWN_NAMES, LABEL_NAMES, PAIR_NAMES, TEXT_NAMES
+from bertie.formats.tables.columns import (
+    ID_NAMES,
+    KNOWN_NAMES,
+    LABEL_NAMES,
+    TEXT_NAMES,
+    names_a_pair,
+)
 from bertie.formats.tables.records import column_key
 from bertie.notes import note
 
@@ -39,11 +45,8 @@ class JsonDocument:
             return [value]
         splits = [key for key in holders if any(_is_split(key, role) for role in _SPLITS)]
         roles = [role for role in _SPLITS if any(_is_split(key, role) for key in splits)]
-        if (
-            2 * len(splits) > len(holders)
-            and len(roles) > (len(holders) > 1)
-            and not self.has_splits
-        ):
+        are_splits = 2 * len(splits) > len(holders) and len(roles) > (len(holders) > 1)
+        if are_splits and not self.has_splits:
             self.has_splits = True
             return self._rows(value[self._chosen(holders)])
         if (rows := _of_columns(value) or _of_keys(value)) is not None:
@@ -113,12 +116,10 @@ def _has_labelled_texts(value: Any) -> bool:
 
 def _of_columns(value: dict[str, Any]) -> list[Any] | None:
     """The rows of a table that is stored by column, as pandas and the datasets library do."""
-    names, cells = value.get("columns"), value.get("data")
-    if (
-        isinstance(names, list)
-        and isinstance(cells, list)
-        and all(isinstance(c, list) and len(c) == len(names) for c in cells)
-    ):
+    names: Any = value.get("columns")
+    cells: Any = value.get("data")
+    are_lists = isinstance(names, list) and isinstance(cells, list)
+    if are_lists and all(isinstance(row, list) and len(row) == len(names) for row in cells):
         return [dict(zip(map(str, names), row, strict=True)) for row in cells]
     columns = {k: dict(enumerate(c)) if isinstance(c, list) else c for k, c in value.items()}
     columns = {name: column for name, column in columns.items() if isinstance(column, dict)}
@@ -127,26 +128,16 @@ def _of_columns(value: dict[str, Any]) -> list[Any] | None:
     columns = {name: column for name, column in columns.items() if column.keys() == longest.keys()}
     rows = [{name: column[index] for name, column in columns.items()} for index in longest]
     fields = fields_of(spread(rows, 500))
-    if (
-        len(columns) < 2
-        or len(rows) < 2
-        or any(len(f.path) > 1 for f in fields)
-        or not any(f.is_prose for f in fields)
-    ):
+    is_flat = all(len(field.path) == 1 for field in fields)
+    if len(columns) < 2 or len(rows) < 2 or not is_flat or not any(f.is_prose for f in fields):
         return None
-    if isinstance(value[next(iter(columns))], dict) and not KNOWN_NAMES.isdisjoint(
-        column_key(str(k)) for k in longest
-    ):
+    inner_keys = {column_key(str(key)) for key in longest}
+    if isinstance(value[next(iter(columns))], dict) and inner_keys & KNOWN_NAMES:
         return None  # the inner keys are the names, so each object is a row
     # Lists of different texts under any other names are classes.
     keys = {field.key for field in fields}
-    are_named = any(keys >= set(map(column_key, pair)) for pair in PAIR_NAMES) or keys & {
-        *LABEL_NAMES[0],
-        *ID_NAMES,
-    }
-    has_labels = any(
-        not f.is_text or 2 * len(set(map(repr, f.values))) <= len(f.values) for f in fields
-    )
+    are_named = names_a_pair(keys) or keys & {*LABEL_NAMES[0], *ID_NAMES}
+    has_labels = any(not f.is_text or 2 * f.distinct <= len(f.values) for f in fields)
     return rows if are_named or has_labels else None
 
 
@@ -154,10 +145,7 @@ def _of_keys(value: dict[str, Any]) -> list[Any] | None:
     """The rows of an object whose keys are data: a list for each class, or a row for each id."""
     if len(value) < 2 or len({type(inner) for inner in value.values()}) > 1:
         return None
-    if not all(
-        isinstance(inner, dict | list) and not is_one_value(key, inner)
-        for key, inner in value.items()
-    ):
+    if any(not isinstance(v, dict | list) or is_one_value(k, v) for k, v in value.items()):
         return None
     groups = {k: _with_names(v if isinstance(v, list) else [v]) for k, v in value.items()}
     if not all(isinstance(row, dict) for rows in groups.values() for row in rows):
@@ -167,11 +155,8 @@ def _of_keys(value: dict[str, Any]) -> list[Any] | None:
     shapes = [set(rows[0]) for rows in groups.values() if rows]
     with_text = sum(_has_text(rows) for rows in list(groups.values())[:20])
     are_texts = all(shape == {"text"} for shape in shapes)
-    if not (
-        with_text
-        and set.intersection(*shapes)
-        and (are_texts or 2 * with_text > min(len(groups), 20))
-    ):
+    is_mostly_text = are_texts or 2 * with_text > min(len(groups), 20)
+    if not (with_text and set.intersection(*shapes) and is_mostly_text):
         return None
     return [{"key": key} | row for key, rows in groups.items() for row in rows]
 

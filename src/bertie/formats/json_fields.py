@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from bertie.formats.tables.columns import TEXT_NAMES
+from bertie.formats.tables.columns import ALL_TEXT_NAMES
 from bertie.formats.tables.records import column_key
 
 ENTITY_NAMES = ("entities", "spans", "ents", "ner")
@@ -43,8 +43,9 @@ class Field:
         return column_key(self.path[-1])
 
     @property
-    def is_nested(self) -> bool:
-        return len(self.path) > 1 or self.is_list
+    def distinct(self) -> int:
+        """How many different values it has."""
+        return len(set(map(repr, self.values)))
 
     @property
     def is_text(self) -> bool:
@@ -54,22 +55,18 @@ class Field:
     def is_prose(self) -> bool:
         texts = [value.strip() for value in self.values if isinstance(value, str)]
         # Scripts without spaces have no words to count.
-        wordy = [
-            t
-            for t in texts
-            if (" " in t or (len(t) > 5 and not t.isascii())) and any(map(str.isalpha, t))
-        ]
-        return 2 * len(wordy) > len(self.values)
+        wordy = [t for t in texts if " " in t or (len(t) > 5 and not t.isascii())]
+        return 2 * sum(any(map(str.isalpha, text)) for text in wordy) > len(self.values)
 
     @property
     def holds_examples(self) -> bool:
         """Whether its name says that each item of its list is an example of its own."""
-        is_named = any(column_key(part) in _EXAMPLE_NAMES for part in self.path)
+        if self.is_list and self.key == "text":
+            return self.is_prose
         if self.is_list:
-            return (self.key in _EXAMPLE_NAMES and self.is_text) or (
-                self.key == "text" and self.is_prose
-            )
-        return is_named and self.is_in_list and any(self.key in names for names in TEXT_NAMES)
+            return self.key in _EXAMPLE_NAMES and self.is_text
+        is_named = any(column_key(part) in _EXAMPLE_NAMES for part in self.path)
+        return is_named and self.is_in_list and self.key in ALL_TEXT_NAMES
 
     def is_called(self, name: str) -> bool:
         """Whether a user's name is its path, with or without that of the rows themselves."""
@@ -84,20 +81,15 @@ def is_one_value(key: str, value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     if isinstance(first, list):
         return len(first) == 3 and isinstance(first[0], int) and isinstance(first[1], int)
-    return (
-        isinstance(first, dict)
-        and not {"start", "start_offset", "span"}.isdisjoint(first)
-        and key in ("annotations", "labels", "label")
-    )
+    is_span = isinstance(first, dict) and not {"start", "start_offset", "span"}.isdisjoint(first)
+    return is_span and key in ("annotations", "labels", "label")
 
 
 def fields_of(objects: Iterable[Any]) -> list[Field]:
     """Every path at which some of the objects hold a value."""
     fields: dict[tuple[str, ...], Field] = {}
-    for value in objects:
-        for path, leaf, is_in_list in (
-            _leaves(value, (), False) if isinstance(value, Mapping) else ()
-        ):
+    for value in (value for value in objects if isinstance(value, Mapping)):
+        for path, leaf, is_in_list in _leaves(value, (), False):
             found = fields.setdefault(path, Field(path))
             is_list = isinstance(leaf, list) and not is_one_value(path[-1], leaf)
             found.values += leaf[:_MOST_ITEMS] if is_list else [leaf]

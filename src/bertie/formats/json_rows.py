@@ -15,7 +15,7 @@ _TOO_DEEP = f"is nested more than {DEEPEST_NESTING} deep"
 
 
 def table_of_objects(source: str, read: Callable[[], Numbered]) -> OpenTable:
-    """`read` gives each row's line and value. The columns are every field that any row has."""
+    """A column for each field that any row has. `read` gives each row's line and value."""
     keys: dict[Any, None] = {}
     for _, value in read():
         if isinstance(value, Mapping):
@@ -39,9 +39,8 @@ def table_of_objects(source: str, read: Callable[[], Numbered]) -> OpenTable:
 def is_json_lines(head: str, suffix: str) -> bool:
     """Whether a JSON file has an object on each line, whatever its name says."""
     first, _, rest = head.strip().partition("\n")
-    if first.strip() == "{" or (
-        first.startswith("[") and not (rest and re.match(r'\[\s*".*\]\s*$', first))
-    ):
+    has_list_rows = rest and re.match(r'\[\s*".*\]\s*$', first)
+    if first.strip() == "{" or (first.startswith("[") and not has_list_rows):
         return False
     return suffix in (".jsonl", ".ndjson") or bool(re.search(r"^\{.*\}\s*$", rest, re.MULTILINE))
 
@@ -70,20 +69,15 @@ def json_lines(file: InputFile) -> Numbered:
             except RecursionError:
                 yield line, Problem(line, _TOO_DEEP)
             except ValueError as error:
-                yield (
-                    line,
-                    Problem(line, f"is not valid JSON ({getattr(error, 'msg', error)})", content),
-                )
+                fault = f"is not valid JSON ({getattr(error, 'msg', error)})"
+                yield line, Problem(line, fault, content)
 
 
 def rows_of_frame(frame: Any) -> Iterable[Any]:
     """The rows of a pandas or polars frame or an Arrow table. Anything else is given back."""
     if hasattr(frame, "notna") and hasattr(frame, "columns"):
-        frame = (
-            frame.reset_index()
-            if set(frame.index.names).isdisjoint([None, *frame.columns])
-            else frame
-        )
+        if set(frame.index.names).isdisjoint([None, *frame.columns]):
+            frame = frame.reset_index()
         frame = frame.astype(object).where(frame.notna(), None).to_dict("records")
     for method in ("to_dicts", "to_pylist"):
         if hasattr(frame, method):
@@ -97,10 +91,8 @@ def rows_of_frame(frame: Any) -> Iterable[Any]:
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(DEEPEST_NESTING):
-        inner = (
-            x for item in level for x in (item.values() if isinstance(item, Mapping) else item)
-        )
-        if not (level := [x for x in inner if isinstance(x, dict | list)]):
+        contents = (item.values() if isinstance(item, Mapping) else item for item in level)
+        if not (level := [x for inner in contents for x in inner if isinstance(x, dict | list)]):
             return False
     return True
 

@@ -13,9 +13,8 @@ _WITHIN_WORDS = ("b", "i", "u", "em", "strong", "mark", "wbr")
 
 def visible_text(file: InputFile) -> str:
     """A file's text: for a web page, without its tags, styles and scripts."""
-    if file.suffix not in PAGE_SUFFIXES and not file.head.lstrip().lower().startswith(
-        ("<!doctype html", "<html")
-    ):
+    starts = ("<!doctype html", "<html")
+    if file.suffix not in PAGE_SUFFIXES and not file.head.lstrip().lower().startswith(starts):
         return file.text()
     import html_text
     from lxml.etree import strip_tags

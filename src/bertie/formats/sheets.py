@@ -64,9 +64,8 @@ class Survey:
 
     def check_fits(self, out: Path) -> None:
         """Refuses a workbook that could not hold the rows, before any work is done."""
-        if out.suffix.lower() == ".xlsx" and (
-            self.rows >= _SHEET_ROWS or self._longest_cell > _SHEET_CELL
-        ):
+        is_too_big = self.rows >= _SHEET_ROWS or self._longest_cell > _SHEET_CELL
+        if is_too_big and out.suffix.lower() == ".xlsx":
             raise _too_big_for_a_sheet()
 
 
@@ -168,7 +167,7 @@ def _write_workbook(path: Path, names: list[str], rows: Cells) -> None:
 
 
 def _is_sheet_time(value: Any) -> bool:
-    """A sheet has no time zones, and no day before 1900."""
+    """Whether a sheet can hold it: one has no time zones, and no day before 1900."""
     return getattr(value, "tzinfo", None) is None and getattr(value, "year", 1900) >= 1900
 
 
@@ -194,9 +193,8 @@ def _write_parquet(
     types = [known.get(kind) for kind in kinds]  # None for text, and for lists as JSON
     if kept is not None:
         types[: len(kept)] = kept.types
-    schema = pyarrow.schema(
-        zip(names, (pyarrow.string() if t is None else t for t in types), strict=True), metadata
-    )
+    stored_types = [pyarrow.string() if kind is None else kind for kind in types]
+    schema = pyarrow.schema(zip(names, stored_types, strict=True), metadata)
 
     def size(row: Sequence[Any]) -> int:
         return sum(cell.size if isinstance(cell, np.ndarray) else len(str(cell)) for cell in row)
@@ -207,9 +205,8 @@ def _write_parquet(
                 [v if kind is not None or v is None else _as_text(v) for v in column]
                 for column, kind in zip(zip(*group, strict=True), types, strict=True)
             ]
-            writer.write_batch(
-                pyarrow.record_batch(list(map(_typed, columns, schema)), schema=schema)
-            )
+            arrays = list(map(_typed, columns, schema))
+            writer.write_batch(pyarrow.record_batch(arrays, schema=schema))
 
 
 def _typed(values: list[Any], field: Any) -> Any:
@@ -240,5 +237,5 @@ def distinct_names(columns: list[str], added: list[str]) -> list[str]:
 
 
 def finite(cell: Any) -> Any:
-    """JSON has no NaN."""
+    """The cell, or None for NaN and infinity, which JSON lacks."""
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell

@@ -29,6 +29,7 @@ from bertie.formats.parquet import open_parquet
 from bertie.formats.tables.columns import (
     KNOWN_NAMES,
     as_list,
+    given_columns,
     with_labels_gathered,
     without_review_columns,
 )
@@ -83,8 +84,9 @@ def open_table(
     known_names: Collection[str] = (),
     split: str = "train",
 ) -> OpenTable:
-    """`known_names` are columns that a model remembers: they help to recognise a header.
+    """Any source as a table whose rows are read on demand.
 
+    `known_names` are columns that a model remembers: they help to recognise a header.
     Of a file with splits, `split` is the one to read unless the settings name another.
     """
     if isinstance(source, OpenTable):
@@ -104,9 +106,8 @@ def open_table(
     if not (source.kind == "text" and holds_json(source.head, source.suffix)):
         _refuse_split(source.name, settings)
 
-    given = [*as_list(settings.text), *as_list(settings.text_pair), *as_list(settings.label)]
-    names = (*map(str, given), *known_names)
-    expected = {column_key(name) for name in names if not name.isdecimal()}
+    given = given_columns(settings)
+    expected = {column_key(name) for name in (*given, *known_names) if not name.isdecimal()}
     if source.kind == "workbook":
         table = open_workbook(source, settings, KNOWN_NAMES | expected)
         return without_survey_headers(replace(table, format="a workbook"), labelled)
@@ -130,9 +131,8 @@ def open_table(
         return read_label_first(source).reopened()
     may_be_tagged = settings.task in (None, "tag", "features") and suffix != ".csv"
     is_said_to_be = labelled and settings.task == "tag" and not conll.starts_with_header(head)
-    if may_be_tagged and (
-        suffix in conll.SUFFIXES or is_said_to_be or conll.looks_like_conll(head)
-    ):
+    is_named_so = suffix in conll.SUFFIXES
+    if may_be_tagged and (is_named_so or is_said_to_be or conll.looks_like_conll(head)):
         return conll.read_conll(source.lines(), source.name).reopened()
     is_table = labelled or given or settings.delimiter or settings.header
     if not is_table and suffix in (".txt", "") and not _starts_with_header(head, expected):
@@ -140,9 +140,8 @@ def open_table(
         return OpenTable(
             source.name, ["text"], lambda: (Row(n, [x]) for n, x in enumerate(source.lines(), 1))
         )
-    return without_survey_headers(
-        open_delimited(source, settings, KNOWN_NAMES | expected), labelled
-    )
+    table = open_delimited(source, settings, KNOWN_NAMES | expected)
+    return without_survey_headers(table, labelled)
 
 
 def _read_folder(path: Path, settings: ReadSettings) -> Table:
@@ -183,17 +182,15 @@ def _open_json(
         def objects() -> Numbered:
             return ((line, as_object(value)) for line, value in json_lines(file))
 
-        return replace(
-            _of_objects(file.name, objects, settings, labelled, known_names), format="JSON Lines"
-        )
+        table = _of_objects(file.name, objects, settings, labelled, known_names)
+        return replace(table, format="JSON Lines")
     text = "".join(map(str, as_list(settings.text)[:1]))
     document = JsonDocument(parse_json(file), file.name, settings.split, split, text)
     if not document.has_splits:
         _refuse_split(file.name, settings)
     rows = partial(enumerate, document.rows, 1)
-    return replace(
-        _of_objects(file.name, rows, settings, labelled, known_names, document.path), format="JSON"
-    )
+    table = _of_objects(file.name, rows, settings, labelled, known_names, document.path)
+    return replace(table, format="JSON")
 
 
 def _of_objects(

@@ -37,9 +37,8 @@ def holds_questions(table: Table) -> bool:
 
 def read_questions(table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
     """A record's text is its question, its pair the passage, and its label a list of `Answer`."""
-    columns = {
-        role: _column(table, settings, role) for role in _ROLES if labelled or role != "label"
-    }
+    roles = [role for role in _ROLES if labelled or role != "label"]
+    columns = {role: _column(table, settings, role) for role in roles}
     identity, title = table.find("id", "qid"), table.find("title")
     start_column, impossible = table.find("answer_start"), table.find("is_impossible")
     repaired = 0
@@ -110,9 +109,8 @@ def _column(table: Table, settings: ReadSettings, role: str) -> int:
 def _given_answers(cell: Any, start: Any) -> list[Answer]:
     parsed = as_structure(cell)
     # An answer may itself look like JSON, as "[1]" does.
-    if isinstance(parsed, dict) or (
-        isinstance(parsed, list) and all(isinstance(a, str | dict) for a in parsed)
-    ):
+    are_answers = isinstance(parsed, list) and all(isinstance(a, str | dict) for a in parsed)
+    if are_answers or isinstance(parsed, dict):
         cell = parsed
     if isinstance(cell, dict):
         cell, start = cell.get("text", cell), cell.get("answer_start", cell.get("start"))

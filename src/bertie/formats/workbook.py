@@ -44,9 +44,8 @@ def open_workbook(file: InputFile, settings: ReadSettings, names: Collection[str
             return
         for line, cells in enumerate(sheets[name].iter_rows(), 1):
             # A sheet has only floats, but shows 7.0 as 7.
-            yield Row(
-                line, [int(c) if isinstance(c, float) and c.is_integer() else c for c in cells]
-            )
+            shown = [int(c) if isinstance(c, float) and c.is_integer() else c for c in cells]
+            yield Row(line, shown)
 
     tops = {name: list(islice(filter(is_filled, rows_of(name)), 20)) for name in sheets}
     filled = [name for name, top in tops.items() if top]
@@ -72,10 +71,8 @@ def _refuse_far_off_cells(stored: io.BytesIO, source: str) -> None:
             if not cells:
                 continue
             right = max(cells, key=lambda cell: (len(cell[0]), cell[0]))
-            rows, width = (
-                int(cells[-1][1]),
-                sum((c - 64) * 26**n for n, c in enumerate(right[0][::-1])),
-            )
+            rows = int(cells[-1][1])
+            width = sum((letter - 64) * 26**n for n, letter in enumerate(right[0][::-1]))
             if rows * width - 20 * len(cells) > _MOST_EMPTY_CELLS:
                 far = " and ".join(dict.fromkeys(b"".join(c).decode() for c in (right, cells[-1])))
     stored.seek(0)

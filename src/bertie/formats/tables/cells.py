@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
-from typing import Any
 
 from bertie.errors import NoRowsError, Problem, counted
 from bertie.formats.tables.limits import check_width
@@ -22,7 +21,7 @@ def table_of_cells(
     names: Collection[str],
     delimiter: str | None = None,
 ) -> OpenTable:
-    """`names` are the keys of words that mark a row as the header."""
+    """The table that the rows hold. `names` are the keys of words that mark a row as the header."""
     sample = list(islice(filter(is_filled, read_rows()), SAMPLE_ROWS))
     if not sample:
         raise NoRowsError(f"{source} is empty. Check that it is the right file.")
@@ -93,12 +92,8 @@ def _fitted(row: Row, width: int, delimiter: str | None) -> Row | Problem:
     return Problem(row.line, f"has {counted(len(row.cells), 'cell')}, not {width}{hint}", content)
 
 
-def _text(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip()
-
-
 def _texts(row: Row) -> list[str]:
-    return [_text(cell) for cell in row.cells]
+    return ["" if cell is None else str(cell).strip() for cell in row.cells]
 
 
 def _last_filled(row: Row) -> int:
@@ -129,7 +124,7 @@ def _first_table_row(rows: list[Row], names: Collection[str]) -> int:
 
 
 def _is_header(first: Row, rest: list[Row], names: Collection[str]) -> bool:
-    """Each column votes: is its first cell like the cells below it?"""
+    """Whether the first row is a header. Each column votes: is that cell like those below it?"""
     below = [_texts(row) for row in rest if len(row.cells) == len(first.cells)]
     votes = 0
     for index, cell in enumerate(_texts(first)):

@@ -43,20 +43,16 @@ LABEL_NAMES = (
     ("category", "class", "target", "intent", "sentiment", "topic", "is_duplicate", "quality"),
     ("score", "rating", "tags", "categories"),
 )
+ALL_TEXT_NAMES = tuple(name for names in TEXT_NAMES for name in names)
+ALL_LABEL_NAMES = tuple(name for names in LABEL_NAMES for name in names)
 ID_NAMES = ("id", "idx", "index", "guid", "uid")
 _TAGGED_NAMES = ("word", "words", "token", "tokens", "tag", "ner_tags", "sentence_id", "Sentence #")
 REVIEW_COLUMNS = ("line", "suggested", "score", "reason")  # which `review` adds to a sheet
 LIKELY_WRONG, LABEL_NEXT, BAD_ROW = REVIEW_REASONS = ("likely-wrong", "label-next", "bad-row")
+_OTHER_NAMES = ("context", "choices", "suggested", "anchor")
 KNOWN_NAMES = {
     column_key(name)
-    for group in (
-        *PAIR_NAMES,
-        *TEXT_NAMES,
-        *LABEL_NAMES,
-        ID_NAMES,
-        ("context", "choices", "suggested", "anchor"),
-        _TAGGED_NAMES,
-    )
+    for group in (*PAIR_NAMES, *TEXT_NAMES, *LABEL_NAMES, ID_NAMES, _TAGGED_NAMES, _OTHER_NAMES)
     for name in group
 }
 _SAMPLE_ROWS = 2000
@@ -93,6 +89,16 @@ def as_list(columns: Column | Sequence[Column] | None) -> list[Column]:
     return [] if columns is None else [columns] if isinstance(columns, str | int) else [*columns]
 
 
+def given_columns(settings: ReadSettings) -> list[str]:
+    """The names or numbers that the user gave for the text, the second text and the label."""
+    roles = (settings.text, settings.text_pair, settings.label)
+    return [str(column) for columns in roles for column in as_list(columns)]
+
+
+def names_a_pair(keys: set[str]) -> bool:
+    return any(keys >= set(map(column_key, pair)) for pair in PAIR_NAMES)
+
+
 def without_review_columns(table: Table) -> Table:
     """A sheet from `review` as the user's own columns, so that ours are never taken for labels."""
     names = [name.rpartition("predicted_")[2] for name in table.columns]
@@ -108,24 +114,24 @@ def without_review_columns(table: Table) -> Table:
 
 
 def _are_ours(table: Table, names: Sequence[str], end: int) -> bool:
-    """`line`, `score` and `reason` could also be the user's own columns."""
+    """Whether `review` added them. `line`, `score` and `reason` could also be the user's."""
     return "suggested" in names or all(c in REVIEW_REASONS for c in table.values(end - 1))
 
 
 def with_labels_gathered(table: Table, settings: ReadSettings) -> Table:
     """Columns of one name as one column of lists. Jira gives each of a row's labels its own."""
     given = [column_key(str(name)) for name in as_list(settings.label)]
-    for key in given or [column_key(name) for names in LABEL_NAMES for name in names]:
-        own = [index for index, known in enumerate(table.keys) if known == key]
-        if len(own) < 2:
+    for key in given or map(column_key, ALL_LABEL_NAMES):
+        copies = [index for index, known in enumerate(table.keys) if known == key]
+        if len(copies) < 2:
             continue
-        lists = [[cells[i] for i in own if not is_empty(cells[i])] for _, cells in table.rows]
+        lists = [[cells[i] for i in copies if not is_empty(cells[i])] for _, cells in table.rows]
         # Columns that are always full are more likely two people's labels.
-        if all(len(names) == len(own) for names in lists):
+        if all(len(names) == len(copies) for names in lists):
             continue
-        kept = [index for index in range(len(table.columns)) if index not in own[1:]]
+        kept = [index for index in range(len(table.columns)) if index not in copies[1:]]
         rows = [
-            Row(line, [names if index == own[0] else cells[index] for index in kept])
+            Row(line, [names if index == copies[0] else cells[index] for index in kept])
             for (line, cells), names in zip(table.rows, lists, strict=True)
         ]
         return replace(table, columns=[table.columns[index] for index in kept], rows=rows)
@@ -175,11 +181,8 @@ def is_prose(table: Table, column: int) -> bool:
         (" " in cell.strip() or not cell.isascii()) and any(map(str.isalpha, cell))
         for cell in cells
     )
-    return (
-        wordy > len(cells) / 2
-        and len(set(cells)) > len(cells) / 2
-        and not _holds_objects(table, column)
-    )
+    is_varied = len(set(cells)) > len(cells) / 2
+    return wordy > len(cells) / 2 and is_varied and not _holds_objects(table, column)
 
 
 def _holds_objects(table: Table, column: int) -> bool:
@@ -197,10 +200,9 @@ def _text_by_cells(table: Table, free: list[int]) -> int:
         # Canned texts repeat, and must not give way to a column of people's names.
         if not any(_holds_sentences(table, index) for index in prose):
             prose += [index for index in free if _holds_sentences(table, index)]
-        endings = tuple(name for names in TEXT_NAMES for name in names)
-        named = [i for i in prose if table.keys[i].endswith(endings) and _holds_sentences(table, i)]
-        is_sure = len(named) == 1 == sum(_holds_sentences(table, index) for index in prose)
-        free = named if is_sure else sorted(prose)
+        sentences = [index for index in prose if _holds_sentences(table, index)]
+        is_sure = len(sentences) == 1 and table.keys[sentences[0]].endswith(ALL_TEXT_NAMES)
+        free = sentences if is_sure else sorted(prose)
     return _only(table, free, "--text")
 
 
@@ -209,14 +211,14 @@ def _label_by_cells(table: Table, free: list[int]) -> list[int]:
     filled = [index for index in filled if not _holds_objects(table, index)]
     if len(filled) == 1:
         return filled
-    repeating = [
-        index
-        for index in filled
-        if 1 < len(set(map(str, table.values(index)))) <= 0.9 * len(table.values(index))
-    ]
+    repeating = [index for index in filled if _repeats(table.values(index))]
     if table.named and len(repeating) > 1 and all(is_flag_column(table, i) for i in repeating):
         return [index for index in filled if is_flag_column(table, index)]
     return [_only(table, repeating, "--label")]
+
+
+def _repeats(values: list[Any]) -> bool:
+    return 1 < len(set(map(str, values))) <= 0.9 * len(values)
 
 
 def _only(table: Table, candidates: list[int], flag: str) -> int:

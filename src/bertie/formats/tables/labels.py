@@ -28,6 +28,7 @@ _MATCHING = re.compile(
 )
 _MOST_RATINGS = 30
 _MERGES_SHOWN = 8
+_RARE = 5
 
 
 def label_key(name: str) -> str:
@@ -174,13 +175,9 @@ def kind_of_labels(table: Table, columns: list[int]) -> str:
         if len(names) < 0.8 * (max(wholes) - min(wholes) + 1) or len(values) < 2 * len(names):
             ask_for_task(f"has {len(names):,} different whole numbers", "regress", "classify")
 
-    if (
-        len(values) >= 20
-        and len(names) > 0.9 * len(values)
-        and not any(map(_SEPARATORS.search, names))
-    ):
-        ask_for_task("has a new label on almost every row; check --label", "classify")
     composite = [name for name in names if _SEPARATORS.search(name)]
+    if len(values) >= 20 and len(names) > 0.9 * len(values) and not composite:
+        ask_for_task("has a new label on almost every row; check --label", "classify")
     parts = Counter(part for name in names for part in set(label_set(name)))
     shared = [name for name in composite if any(parts[part] > 1 for part in label_set(name))]
     if any(all(parts[part] > 1 for part in label_set(name)) for name in shared):
@@ -199,15 +196,8 @@ def _is_decimal_only(name: str) -> bool:
     """`3,05`, `2,2`, `-1,5` and `1 200,5` cannot be two label ids."""
     whole, _, fraction = name.partition(",")
     grouped = re.fullmatch(r"\d{1,3}([ ']\d{3})+", whole)
-    return (
-        bool(grouped)
-        or whole == fraction
-        or name[0] in "-\u2212,"
-        or bool(re.fullmatch(r"0\d+", fraction))
-    )
-
-
-_RARE = 5
+    has_leading_zero = re.fullmatch(r"0\d+", fraction)
+    return bool(grouped or has_leading_zero) or whole == fraction or name[0] in "-\u2212,"
 
 
 def match_names(found: Iterable[str], labels: Sequence[str], source: str) -> dict[str, str]:

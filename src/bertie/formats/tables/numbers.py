@@ -48,9 +48,8 @@ def decimal_mark(table: Table, column: int, given: str | None = None) -> str:
     if not doubtful:
         return "."
     others = (c.strip() for _, row in table.rows[:2000] for c in row if isinstance(c, str))
-    elsewhere = set(
-        _shown_marks(c for c in others if _DECIMAL.fullmatch(c) and not _EITHER_MARK.fullmatch(c))
-    )
+    plain = (c for c in others if _DECIMAL.fullmatch(c) and not _EITHER_MARK.fullmatch(c))
+    elsewhere = set(_shown_marks(plain))
     # Spreadsheets separate with semicolons exactly where the comma is the decimal mark.
     if table.delimiter == ";" and ("," in doubtful[0] or elsewhere == {","}):
         return ","

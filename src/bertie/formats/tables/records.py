@@ -59,7 +59,7 @@ class Record:
 
     @property
     def characters(self) -> int:
-        """About its size. Even an empty record costs something."""
+        """Its rough size in characters. Even an empty record costs something."""
         return 20 + len(self.text) + len(self.pair or "") + sum(map(len, self.choices))
 
     @property
@@ -135,7 +135,7 @@ class Table:
             if found is not None:
                 return found
             # A path into JSON may begin with that of the rows themselves.
-            if ends := [own for own in self.columns if name.endswith(f".{own}")]:
+            if ends := [path for path in self.columns if name.endswith(f".{path}")]:
                 return self.columns.index(max(ends, key=len))
         if name.isdecimal() and 1 <= int(name) <= len(self.columns):
             return int(name) - 1
@@ -167,8 +167,12 @@ class Table:
         cells = [Row(line, [row.get(name) for name in columns]) for line, row in rows]
         return replace(self, columns=columns, rows=cells, named=True, format=format)
 
+    def reject(self, line: int, fault: str, content: str = "") -> None:
+        """Notes a line that cannot be a row."""
+        self.problems.append(Problem(line, fault, content))
+
     def require_whole(self) -> None:
-        """For a table from which no row may be skipped."""
+        """Refuses bad rows, in a table from which none may be skipped."""
         if self.problems:
             raise BadRowsError(self.source, self.problems, "Correct them.")
 
@@ -210,38 +214,29 @@ class OpenTable:
     def parts(self, most_rows: int | None = None) -> Iterator[Table]:
         """The rows as one table, or as many that stay within `most_rows` and a few megabytes."""
 
-        def empty() -> Table:
-            return Table(
-                self.source,
-                self.columns,
-                [],
-                [],
-                self.named,
-                self.delimiter,
-                self.format,
-                self.aliases,
-            )
-
-        part, size, found = empty(), 0, False
+        part, size, found = self._empty_part(), 0, False
         for row in self.rows():
             if isinstance(row, Problem):
                 part.problems.append(row)
                 continue
             if most_rows and (len(part.rows) >= most_rows or size > _PART_CHARACTERS):
                 yield part
-                part, size = empty(), 0
+                part, size = self._empty_part(), 0
             part.rows.append(row)
             found = True
-            size += (
-                sum(len(cell) for cell in row.cells if isinstance(cell, str)) if most_rows else 0
-            )
+            if most_rows:
+                size += sum(len(cell) for cell in row.cells if isinstance(cell, str))
         if not found and part.problems:
-            raise NoUsableRowsError(
-                self.source, part.problems, "No row is usable. Check the format."
-            )
+            remedy = "No row is usable. Check the format."
+            raise NoUsableRowsError(self.source, part.problems, remedy)
         if not found:
             raise NoRowsError(f"{self.source} has no rows. Check that it is the right file.")
         yield part
+
+    def _empty_part(self) -> Table:
+        return Table(
+            self.source, self.columns, [], [], self.named, self.delimiter, self.format, self.aliases
+        )
 
 
 def column_key(name: str) -> str:

@@ -47,9 +47,8 @@ class SpanReader:
 
     def spans(self, cell: Any, text: str) -> list[Span]:
         """The outermost spans, in order. Of two in the same place, the first counts."""
-        found = dict.fromkeys(
-            span for value in listed_entities(cell) for span in self._read(value, text)
-        )
+        entities = listed_entities(cell)
+        found = dict.fromkeys(span for value in entities for span in self._read(value, text))
         spans: list[Span] = []
         for span in sorted(found, key=lambda span: (span.start, -span.end)):
             if not spans or span.start >= spans[-1].end:
@@ -108,12 +107,7 @@ def entity_parts(value: Any) -> tuple[Any, Any, Any, str | None]:
     label = next((value[key] for key in _TYPE_KEYS if key in value), None)
     label = label[0] if isinstance(label, list) and len(label) == 1 else label
     pairs = [value.get(key) for key in ("span", "offsets", "offset", "pos")]
-    pairs.append(
-        [
-            value.get(key, value.get(f"{key}_offset", value.get(f"{key}_char")))
-            for key in ("start", "end")
-        ]
-    )
+    pairs.append([_edge(value, "start"), _edge(value, "end")])
     start, end = next(pair for pair in pairs if isinstance(pair, list | tuple) and len(pair) == 2)
     quoted = value.get("text")
     if quoted is None and (start is None or "span" in value):
@@ -121,8 +115,12 @@ def entity_parts(value: Any) -> tuple[Any, Any, Any, str | None]:
     return _offset(start), _offset(end), label, quoted if isinstance(quoted, str) else None
 
 
+def _edge(entity: dict[str, Any], key: str) -> Any:
+    return entity.get(key, entity.get(f"{key}_offset", entity.get(f"{key}_char")))
+
+
 def _offset(value: Any) -> Any:
-    """A data frame or a form may have turned 12 into 12.0 or "12"."""
+    """An offset as a number. A data frame or a form may have turned 12 into 12.0 or "12"."""
     digits = str(value).removesuffix(".0")
     return int(digits) if digits.isdecimal() and len(digits) < 10 else value
 
@@ -139,10 +137,8 @@ def _is_whole(text: str, start: int, end: int) -> bool:
     """Whether a span is whole words, with no space at either end."""
     if not 0 <= start < end <= len(text) or text[start].isspace() or text[end - 1].isspace():
         return False
-    return not any(
-        place and re.fullmatch(_IN_A_WORD * 2, text[place - 1 : place + 1])
-        for place in (start, end)
-    )
+    edges = (text[place - 1 : place + 1] for place in (start, end) if place)
+    return not any(re.fullmatch(_IN_A_WORD * 2, edge) for edge in edges)
 
 
 def _occurrences(name: str, label: str, text: str) -> list[Span]:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from bertie.errors import InputError, listed
-from bertie.formats.tables.columns import LABEL_NAMES, as_list, choose_columns
+from bertie.formats.tables.columns import ALL_LABEL_NAMES, as_list, choose_columns
 from bertie.formats.tables.records import (
     BadRowError,
     Dataset,
@@ -42,7 +42,7 @@ def holds_tagged_text(table: Table, settings: ReadSettings) -> bool:
         return True
     columns = [c for c in named or map(table.find, SPAN_NAMES) if c is not None]
     # Beside a column of labels, an object of names is something else, such as a tweet's hashtags.
-    if not named and table.find(*(name for names in LABEL_NAMES for name in names)) is not None:
+    if not named and table.find(*ALL_LABEL_NAMES) is not None:
         columns = [c for c in columns if not isinstance(next(iter(table.values(c)), None), dict)]
     return any(_holds_spans(table, column) for column in columns)
 
@@ -58,7 +58,7 @@ def _holds_spans(table: Table, column: int | None) -> bool:
 
 
 def read_tagged(table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
-    """Labels are lists of `Span`, whatever the form or the tagging scheme."""
+    """Tagged texts. Labels are lists of `Span`, whatever the form or the tagging scheme."""
     words = word_column(table, settings)
     names = SPAN_NAMES if words is None else _TAG_NAMES
     given = as_list(settings.label)
@@ -74,8 +74,7 @@ def read_tagged(table: Table, settings: ReadSettings, labelled: bool) -> Dataset
     if words is None:
         return _read_spans(table, settings, label)
     if label is not None and _holds_spans(table, label):
-        text = table.find("text")
-        if text in (None, words) or settings.text:
+        if table.find("text") in (None, words) or settings.text:
             return _read_word_spans(table, words, label)
         return _read_spans(table, settings, label)
     return _read_words(table, words, label)
@@ -155,11 +154,8 @@ def _read_word_spans(table: Table, words: int, label: int) -> Dataset:
         record, entities = words_record(cells[words]), []
         places = record.words or []
         for start, end, kind, _ in map(entity_parts, listed_entities(cells[label])):
-            if not (
-                isinstance(start, int)
-                and isinstance(end, int)
-                and 0 <= start < end + is_inclusive <= len(places)
-            ):
+            are_numbers = isinstance(start, int) and isinstance(end, int)
+            if not (are_numbers and 0 <= start < end + is_inclusive <= len(places)):
                 raise BadRowError(f"the span {start} to {end} lies outside its {len(places)} words")
             entities.append([places[start][0], places[end + is_inclusive - 1][1], kind])
         record.label = reader.spans(entities, record.text)

@@ -39,11 +39,8 @@ def as_word_lists(table: Table, settings: ReadSettings) -> Table:
 def _from_printed_lists(table: Table, settings: ReadSettings) -> Table | None:
     """Lists that a CSV or a workbook holds as text."""
     named = as_list(settings.text)
-    words = (
-        table.index(named[0], "--text")
-        if named
-        else table.find("tokens", "words", "text", "sentence")
-    )
+    usual = table.find("tokens", "words", "text", "sentence")
+    words = table.index(named[0], "--text") if named else usual
     cells = [] if words is None else table.values(words)[:_SAMPLE_ROWS]
     printed = sum(isinstance(cell, str) and isinstance(as_structure(cell), list) for cell in cells)
     if printed <= len(cells) / 2:
@@ -57,7 +54,7 @@ def _from_sentences(table: Table, settings: ReadSettings) -> Table | None:
     sample = table.rows[:_SAMPLE_ROWS]
     for tags in _candidates(table, settings.label, "--label", _TAG_NAMES):
         lists = [_split_tags(row.cells[tags]) for row in sample]
-        every = [tag for own in lists for tag in own]
+        every = [tag for row_tags in lists for tag in row_tags]
         if len(every) <= 1.5 * len(lists) or not (are_entity_tags(every) or settings.task == "tag"):
             continue
         for words in _candidates(table, settings.text, "--text", ()):
@@ -98,29 +95,18 @@ def _from_word_rows(table: Table, settings: ReadSettings) -> Table | None:
 
     if settings.task != "tag" and any(map(is_text_of_its_row, range(len(table.columns)))):
         return None
-    tag_columns = [
-        c for c in _candidates(table, settings.label, "--label", _TAG_NAMES) if is_single(c)
-    ]
+    tag_columns = list(filter(is_single, _candidates(table, settings.label, "--label", _TAG_NAMES)))
     tags = next((column for column in tag_columns if mark_entities(cells(column))), None)
     sentences = table.find(*_SENTENCE_NAMES)
     is_word_table = sentences is not None and table.find(*_WORD_NAMES) is not None
-    if (
-        tags is None
-        and (settings.task == "tag" or is_word_table)
-        and table.find(*_TAG_NAMES) is not None
-    ):
+    expects_tags = settings.task == "tag" or is_word_table
+    if tags is None and expects_tags and table.find(*_TAG_NAMES) is not None:
         tags = next(iter(tag_columns), None)
     if tags is None:
         return None
     word_columns = _candidates(table, settings.text, "--text", (*_WORD_NAMES, "text"))
-    words = next(
-        (
-            c
-            for c in word_columns
-            if c != tags and is_single(c) and not all(map(looks_numeric, cells(c)))
-        ),
-        None,
-    )
+    single = (column for column in word_columns if column != tags and is_single(column))
+    words = next((c for c in single if not all(map(looks_numeric, cells(c)))), None)
     if words is None:
         return None
     if sentences in (words, tags):
@@ -162,13 +148,12 @@ def _of_lists(
     rows: Sequence[tuple[int, list[str], list[str]]],
     shape: str,
 ) -> Table:
-    """Every column keeps its place, and one that the user named its name, for the flags' sake."""
+    """The table of lists. For the flags' sake, columns keep their places and any given names."""
     names = [f"({name})" for name in table.columns]
     names[words] = table.columns[words] if settings.text else "words"
     names[tags] = table.columns[tags] if settings.label else "tags"
     listed_rows = [
         Row(line, [{words: a, tags: b}.get(i) for i in range(len(names))]) for line, a, b in rows
     ]
-    return replace(
-        table, columns=names, rows=listed_rows, named=True, format=f"{table.format}, with {shape}"
-    )
+    described = f"{table.format}, with {shape}"
+    return replace(table, columns=names, rows=listed_rows, named=True, format=described)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bertie.errors import Problem
 from bertie.formats.decoding import InputFile
 from bertie.formats.tables.records import Table
 from bertie.settings import ReadSettings
@@ -27,19 +26,14 @@ def read_brat(source: str, annotations: Sequence[Path], settings: ReadSettings) 
             if not content.strip() or content[0] in _OTHER_KINDS:
                 continue
             if not (found := _ENTITY.fullmatch(content)):
-                table.problems.append(
-                    Problem(line, f"of {path.name} is not an entity as brat writes it")
-                )
+                table.reject(line, f"of {path.name} is not an entity as brat writes it")
                 continue
             spans = [tuple(map(int, part.split())) for part in found[2].split(";")]
-            fitting = [
-                t
-                for t in readings
-                if " ".join(t[a:b] for a, b in spans).split() == found[3].split()
-            ]
+            quoted = found[3].split()
+            fitting = [t for t in readings if " ".join(t[a:b] for a, b in spans).split() == quoted]
             if not fitting:
                 fault = f"of {path.name} has offsets at which the text is not {found[3]!r}"
-                table.problems.append(Problem(line, fault))
+                table.reject(line, fault)
                 continue
             readings = fitting
             entities += [{"start": start, "end": end, "label": found[1]} for start, end in spans]

@@ -13,7 +13,7 @@ _UNLABELLED = ("unsup", "unlabelled", "unlabeled")
 
 
 def read_class_folders(root: Path, settings: ReadSettings) -> Table:
-    """Rows are numbered in the order of the files' names. Files beside the folders are not read."""
+    """A row for each file, in the order of their names. Files beside the folders are not read."""
     folders = [path for path in _visible(root) if path.is_dir()]
     if not folders:
         raise InputError(
@@ -35,8 +35,7 @@ def read_class_folders(root: Path, settings: ReadSettings) -> Table:
             except NotTextError:
                 skipped.append(path.name)
                 continue
-            name = f"{folder.name}/{path.name}"
-            rows.append({"id": name, "text": text, "label": label})
+            rows.append({"id": f"{folder.name}/{path.name}", "text": text, "label": label})
     if skipped:
         warn(f"{root}: skipped {counted(len(skipped), 'file')} with no text: {listed(skipped, 3)}.")
     return Table(str(root), [], []).rebuilt("a folder for each class", list(enumerate(rows, 1)))
@@ -44,6 +43,4 @@ def read_class_folders(root: Path, settings: ReadSettings) -> Table:
 
 def _visible(folder: Path) -> list[Path]:
     litter = ("Thumbs.db", "desktop.ini", "__MACOSX")
-    return sorted(
-        p for p in folder.iterdir() if not p.name.startswith(".") and p.name not in litter
-    )
+    return sorted(p for p in folder.iterdir() if not (p.name.startswith(".") or p.name in litter))

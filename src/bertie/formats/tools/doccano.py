@@ -24,10 +24,8 @@ def read_doccano(table: Table, settings: ReadSettings) -> Table:
     if cells and all(isinstance(cell, list) for cell in cells):
         are_names = all(isinstance(name, str) for cell in cells for name in cell)
         is_doccano = is_marked or (table.columns[:1] == ["id"] and all(cells))
-        if (
-            not (are_names and is_doccano and any(cells))
-            or table.find("tokens", "words") is not None
-        ):
+        has_words = table.find("tokens", "words") is not None
+        if has_words or not (are_names and is_doccano and any(cells)):
             return table
         single_where_possible(rows, column, settings.task)
     elif settings.task != "classify" and _joins_labels(cells, is_marked):
@@ -35,11 +33,8 @@ def read_doccano(table: Table, settings: ReadSettings) -> Table:
             row[column] = None if is_empty(row[column]) else _SEPARATOR.split(str(row[column]))
     else:
         return table
-    renamed = "text" if table.columns[text] == "data" and not settings.text else table.columns[text]
-    rows = [
-        (line, {renamed if k == table.columns[text] else k: v for k, v in row.items()})
-        for line, row in rows
-    ]
+    if table.columns[text] == "data" and not settings.text:
+        rows = [(n, {"text" if k == "data" else k: v for k, v in row.items()}) for n, row in rows]
     return table.rebuilt("a doccano export", rows)
 
 

@@ -2,7 +2,6 @@
 
 import re
 
-from bertie.errors import Problem
 from bertie.formats.decoding import InputFile
 from bertie.formats.tables.records import Table
 from bertie.formats.tools.labels import single_where_possible
@@ -25,6 +24,6 @@ def read_fasttext(file: InputFile, settings: ReadSettings) -> Table:
         if labels:
             rows.append((line, {"text": _LABEL.sub("", content).strip(), "label": labels}))
         elif content.strip():
-            table.problems.append(Problem(line, f"has no word that starts with {PREFIX}", content))
+            table.reject(line, f"has no word that starts with {PREFIX}", content)
     single_where_possible(rows, "label", settings.task)
     return table.rebuilt("fastText's lines", rows)

@@ -2,7 +2,6 @@
 
 import re
 
-from bertie.errors import Problem
 from bertie.formats.decoding import InputFile
 from bertie.formats.tables.records import Table
 
@@ -25,5 +24,5 @@ def read_label_first(file: InputFile) -> Table:
         if found := _LINE.fullmatch(content.strip()):
             rows.append((line, {"text": found[2], "label": found[1]}))
         elif content.strip():
-            table.problems.append(Problem(line, "needs a label, a space and a text", content))
+            table.reject(line, "needs a label, a space and a text", content)
     return table.rebuilt("a label and a text on each line", rows)

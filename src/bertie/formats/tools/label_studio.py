@@ -4,8 +4,8 @@ from collections import defaultdict
 from itertools import compress
 from typing import Any
 
-from bertie.errors import InputError, Problem, counted, listed
-from bertie.formats.tables.columns import TEXT_NAMES
+from bertie.errors import InputError, counted, listed
+from bertie.formats.tables.columns import ALL_TEXT_NAMES
 from bertie.formats.tables.records import Table, as_structure, is_empty
 from bertie.formats.tools.labels import single_where_possible
 from bertie.notes import note
@@ -39,12 +39,12 @@ def read_label_studio(table: Table, settings: ReadSettings) -> Table:
             tasks[f"line {line}" if is_empty(row["id"]) else str(row["id"])].append((line, row))
     if cancelled:
         note(f"{table.source}: left out {counted(cancelled, 'cancelled annotation')}.")
-    if several := sum(len(own) > 1 for own in tasks.values()):
+    if several := sum(len(annotations) > 1 for annotations in tasks.values()):
         note(
             f"{table.source}: {counted(several, 'task')} with several annotations. Each is read "
             "by its ground truth, or else by its latest annotation."
         )
-    rows = [max(reversed(own), key=lambda entry: _precedence(entry[1])) for own in tasks.values()]
+    rows = [max(reversed(annotations), key=_precedence) for annotations in tasks.values()]
     return table.rebuilt("a Label Studio export", _unpacked(rows, table.source, settings))
 
 
@@ -61,7 +61,7 @@ def is_label_studio_task(value: Any) -> bool:
 def _is_whole_export(table: Table) -> bool:
     data = table.find("data")
     has_data = data is not None and isinstance(table.rows[0].cells[data], dict)
-    has_own_text = table.find(*(name for names in TEXT_NAMES for name in names if name != "data"))
+    has_own_text = table.find(*ALL_TEXT_NAMES)
     is_task = table.find("annotations", "completions", "id") is not None
     return has_data and is_task and has_own_text is None
 
@@ -73,10 +73,8 @@ def _flattened(table: Table) -> list[tuple[int, dict[str, Any]]]:
         try:
             for annotation in task.get("annotations") or task.get("completions") or [{}]:
                 row = {**task["data"], **{key: annotation.get(key) for key in _BOOKKEEPING}}
-                row |= {
-                    "id": line,
-                    "annotation_id": annotation.get("id", 0) if annotation else None,
-                }
+                row["id"] = line
+                row["annotation_id"] = annotation.get("id", 0) if annotation else None
                 results: dict[str, list[Any]] = defaultdict(list)
                 for result in annotation.get("result") or ():
                     if result.get("type") != "relation":
@@ -84,11 +82,12 @@ def _flattened(table: Table) -> list[tuple[int, dict[str, Any]]]:
                 # A label that was imported with the text gives way to the annotator's.
                 rows.append((line, row | results))
         except (AttributeError, KeyError, TypeError):
-            table.problems.append(Problem(line, "is not a Label Studio task"))
+            table.reject(line, "is not a Label Studio task")
     return rows
 
 
-def _precedence(row: dict[str, Any]) -> tuple[bool, str]:
+def _precedence(annotation: tuple[int, dict[str, Any]]) -> tuple[bool, str]:
+    _, row = annotation
     return bool(row.get("ground_truth")), str(row.get("updated_at") or "")
 
 
@@ -96,10 +95,10 @@ def _unpacked(
     rows: list[tuple[int, dict[str, Any]]], source: str, settings: ReadSettings
 ) -> list[tuple[int, dict[str, Any]]]:
     """Choices become names, and ratings numbers. Spans are already in a form that we read."""
-    own = [(line, {k: v for k, v in row.items() if k not in _BOOKKEEPING}) for line, row in rows]
+    kept = [(line, {k: v for k, v in row.items() if k not in _BOOKKEEPING}) for line, row in rows]
     controls = []
-    for column in dict.fromkeys(name for _, row in own for name in row):
-        regions = [_regions(row.get(column)) for _, row in own]
+    for column in dict.fromkeys(name for _, row in kept for name in row):
+        regions = [_regions(row.get(column)) for _, row in kept]
         if any("startOffset" in region for found in regions for region in found):
             raise InputError(
                 f"{source} has spans in HTML, which are not read. Label the pages' plain text, "
@@ -107,40 +106,33 @@ def _unpacked(
             )
         if any("start" in region for found in regions for region in found):
             controls.append((column, "entities"))
-            for (_, row), found in zip(own, regions, strict=True):
+            for (_, row), found in zip(kept, regions, strict=True):
                 row[column] = found or row.get(column) or []
         elif any(regions):
             controls.append((column, "label"))
-            for (_, row), found in zip(own, regions, strict=True):
+            for (_, row), found in zip(kept, regions, strict=True):
                 plain = [] if is_empty(row.get(column)) else [row[column]]
-                row[column] = (
-                    [name for region in found for name in _values(region)] if found else plain
-                )
-            single_where_possible(own, column, settings.task)
+                names = [name for region in found for name in _values(region)]
+                row[column] = names if found else plain
+            single_where_possible(kept, column, settings.task)
     if not settings.label:
         wanted = "entities" if settings.task == "tag" else "label"
         controls = [c for c in controls if c[1] == wanted and settings.task] or controls
         if len(controls) > 1:
-            names = listed(column for column, _ in controls)
-            raise InputError(f"{source} has annotations called {names}. Choose one with --label.")
+            called = listed(column for column, _ in controls)
+            raise InputError(f"{source} has annotations called {called}. Choose one with --label.")
         for column, role in controls:
-            own = [
-                (
-                    line,
-                    {
-                        **{k: v for k, v in row.items() if k not in (column, role)},
-                        role: row[column],
-                    },
-                )
-                for line, row in own
-            ]
+            for _, row in kept:
+                cell = row.pop(column)
+                row.pop(role, None)
+                row[role] = cell
     is_annotated = [not is_empty(row.get("annotation_id")) for _, row in rows]
-    has_sets = any(isinstance(cell, list) for _, row in own for cell in row.values())
+    has_sets = any(isinstance(cell, list) for _, row in kept for cell in row.values())
     if controls and has_sets and not all(is_annotated):
         # Such a row would be learnt as having no entity, or no label.
         note(f"{source}: left out {counted(is_annotated.count(False), 'task')} with no annotation.")
-        return list(compress(own, is_annotated))
-    return own
+        return list(compress(kept, is_annotated))
+    return kept
 
 
 def _regions(cell: Any) -> list[dict[str, Any]]:
@@ -151,9 +143,8 @@ def _regions(cell: Any) -> list[dict[str, Any]]:
 
 
 def _values(region: dict[str, Any]) -> list[Any]:
-    """A nested choice is a path, and is named by all of it."""
-    values = region.get(
-        "choices", region.get("taxonomy", [region.get("rating", region.get("number"))])
-    )
+    """A region's names or number. A nested choice is a path, and is named by all of it."""
+    number = region.get("rating", region.get("number"))
+    values = region.get("choices", region.get("taxonomy", [number]))
     values = values if isinstance(values, list) else [values]
     return ["/".join(map(str, value)) if isinstance(value, list) else value for value in values]

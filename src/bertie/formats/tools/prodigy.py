@@ -36,9 +36,7 @@ def read_prodigy(table: Table, settings: ReadSettings) -> Table:
 
     has_classes = labels or any(isinstance(row.get("accept"), list) for _, row in rows)
     if settings.task == "tag" or not has_classes:
-        spans = [
-            (line, {"text": row["text"], "spans": row.get("spans") or []}) for line, row in rows
-        ]
+        spans = [(n, {"text": row["text"], "spans": row.get("spans") or []}) for n, row in rows]
         return table.rebuilt("a Prodigy export", spans)
     # Each label of a text may have been asked in a row of its own.
     texts: dict[str, tuple[int, dict[str, Any]]] = {}

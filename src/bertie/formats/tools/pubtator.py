@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from bertie.errors import Problem
 from bertie.formats.decoding import InputFile
 from bertie.formats.tables.records import Table
 
@@ -29,9 +28,7 @@ def read_pubtator(file: InputFile) -> Table:
             entity = dict(zip(("start", "end", "text", "label"), cells[1:], strict=False))
             documents[cells[0]][1]["entities"].append(entity)
         elif content.strip() and not _is_relation(cells):
-            table.problems.append(
-                Problem(line, "is neither a passage nor an entity of one", content)
-            )
+            table.reject(line, "is neither a passage nor an entity of one", content)
     for _, row in documents.values():
         row["text"] = _joined(row["text"].split("\n"), row["entities"])
     return table.rebuilt("PubTator's text", list(documents.values()))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from bertie.errors import InputError, Problem
+from bertie.errors import InputError
 from bertie.formats.decoding import InputFile
 from bertie.formats.tables.records import Table
 from bertie.settings import ReadSettings
@@ -37,16 +37,11 @@ def read_rasa(file: InputFile, settings: ReadSettings) -> Table:
             continue  # synonyms, patterns and lookup tables hold no examples
         for line, example in _examples(block["examples"]):
             if example is None or block["intent"].id != "scalar":
-                table.problems.append(
-                    Problem(line, "is not an example of an intent, as in '- a text'")
-                )
+                table.reject(line, "is not an example of an intent, as in '- a text'")
                 continue
             text, entities = _without_markup(example)
-            answer = (
-                {"entities": entities}
-                if settings.task == "tag"
-                else {"intent": block["intent"].value}
-            )
+            intent = block["intent"].value
+            answer = {"entities": entities} if settings.task == "tag" else {"intent": intent}
             rows.append((line, {"text": text, **answer}))
     return table.rebuilt("Rasa's NLU data", rows)
 
@@ -57,7 +52,7 @@ def _fields(node: Any) -> dict[str, Any]:
 
 
 def _examples(node: Any) -> Iterator[tuple[int, str | None]]:
-    """They are the lines of one block of text, or a list of objects with a `text`."""
+    """An intent's examples: the lines of one block of text, or a list of objects with a `text`."""
     if node.id == "sequence":
         for item in node.value:
             text = _fields(item).get("text", item)

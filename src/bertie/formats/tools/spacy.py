@@ -1,6 +1,5 @@
 """spaCy's categories. Its entities need no reader of their own."""
 
-from bertie.errors import Problem
 from bertie.formats.tables.columns import as_list
 from bertie.formats.tables.records import Table, as_structure
 from bertie.formats.tools.labels import single_where_possible
@@ -8,7 +7,7 @@ from bertie.settings import ReadSettings
 
 
 def read_spacy(table: Table, settings: ReadSettings) -> Table:
-    """A category holds where its score is at least a half."""
+    """The table with a label for each category whose score is at least a half."""
     cats = table.find("cats")
     if cats is None or settings.task == "tag":
         return table
@@ -21,17 +20,13 @@ def read_spacy(table: Table, settings: ReadSettings) -> Table:
     column, rows = "label" if not settings.label else table.columns[cats], []
     for line, row in table.objects():
         scores = as_structure(row[table.columns[cats]]) or {}
-        if not isinstance(scores, dict) or not all(
-            isinstance(s, int | float | None) for s in scores.values()
-        ):
-            table.problems.append(Problem(line, "cats should give each category a number"))
+        is_object = isinstance(scores, dict)
+        if not (is_object and all(isinstance(s, int | float | None) for s in scores.values())):
+            table.reject(line, "cats should give each category a number")
             continue
-        own = {
-            key: cell
-            for key, cell in row.items()
-            if key not in ("cats", "ents", "entities", "spans")
-        }
-        rows.append((line, own | {column: [name for name, s in scores.items() if (s or 0) >= 0.5]}))
+        kept = {k: v for k, v in row.items() if k not in ("cats", "ents", "entities", "spans")}
+        kept[column] = [name for name, score in scores.items() if (score or 0) >= 0.5]
+        rows.append((line, kept))
     # A row with no true category is an example of none, not a row without a label.
     if all(row[column] for _, row in rows):
         single_where_possible(rows, column, settings.task)

@@ -44,12 +44,10 @@ def without_survey_headers(table: OpenTable, labelled: bool) -> OpenTable:
 
     def rows() -> Iterator[Row | Problem]:
         for row in table.rows():
-            if row.line > last:
-                yield (
-                    Row(row.line, [_answer(row.cells[q]) for q in questions])
-                    if isinstance(row, Row)
-                    else row
-                )
+            if row.line > last and isinstance(row, Row):
+                yield Row(row.line, [_answer(row.cells[q]) for q in questions])
+            elif row.line > last:
+                yield row
 
     return replace(table, columns=[table.columns[n] for n in starts], rows=rows)
 

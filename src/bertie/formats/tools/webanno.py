@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from bertie.errors import InputError, Problem, listed
+from bertie.errors import InputError, listed
 from bertie.formats.decoding import InputFile
 from bertie.formats.tables.columns import as_list
 from bertie.formats.tables.records import Table, column_key
@@ -31,18 +31,15 @@ def read_webanno(file: InputFile, settings: ReadSettings) -> Table:
         cells = content.split("\t")
         offsets = re.fullmatch(r"(\d+)-(\d+)", cells[1]) if len(cells) > column else None
         if not (offsets and (number := _WORD.fullmatch(cells[0]))):
-            table.problems.append(Problem(line, "is not a word as WebAnno writes it", content))
+            table.reject(line, "is not a word as WebAnno writes it", content)
             continue
         _, row = sentences.setdefault(number[1], (line, {"text": "", name: []}))
         word = _unescaped(cells[2])
         # The file's offsets count UTF-16 units, so they serve only to find the gaps.
         if not number[2]:
             row["text"] += " " * bool(row["text"] and int(offsets[1]) > last_offset)
-            word_start, word_offset, last_offset = (
-                len(row["text"]),
-                int(offsets[1]),
-                int(offsets[2]),
-            )
+            word_start = len(row["text"])
+            word_offset, last_offset = int(offsets[1]), int(offsets[2])
             row["text"] += word
         start = word_start + int(offsets[1]) - word_offset
         for label, key in _VALUE.findall(cells[column]):
