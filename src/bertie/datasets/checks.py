@@ -125,9 +125,8 @@ def vocabulary_fit(records: Sequence[Record], tokenizer: Tokenizer) -> Vocabular
         tokens += len(pieces)
         unknown += sum(piece == tokenizer.unknown_id for piece in pieces.ids)
         words += len(set(pieces.word_ids))
-    return VocabularyFit(
-        unknown / max(tokens, 1), tokens / max(words, 1), tokenizer.size > _MULTILINGUAL_SIZE
-    )
+    is_multilingual = tokenizer.size > _MULTILINGUAL_SIZE
+    return VocabularyFit(unknown / max(tokens, 1), tokens / max(words, 1), is_multilingual)
 
 
 def _similar_labels(records: Sequence[Record]) -> list[Problem]:
@@ -141,15 +140,8 @@ def _similar_labels(records: Sequence[Record]) -> list[Problem]:
         if len(key) < 3 or key.isdecimal():
             continue
         far_commoner = [k for k, other in commoner.items() if counts[other] >= 5 * count]
-        near = (
-            [key]
-            if key in commoner
-            else [
-                k
-                for k in get_close_matches(key, far_commoner, 3, 0.85)
-                if _is_slip(name, commoner[k])
-            ]
-        )
+        close = get_close_matches(key, far_commoner, 3, 0.85)
+        near = [key] if key in commoner else [k for k in close if _is_slip(name, commoner[k])]
         if near and _digits(near[0]) == _digits(key):
             other = commoner[near[0]]
             message = (
@@ -166,14 +158,10 @@ def _is_slip(name: str, other: str) -> bool:
     ours, theirs = (re.findall(r"[^\W_]+", label_key(each)) for each in (name, other))
     if len(ours) != len(theirs):
         return abs(len("".join(ours)) - len("".join(theirs))) < 2
-    negated = any(
-        a != b and a.removeprefix(p) == b.removeprefix(p)
-        for a, b in zip(ours, theirs, strict=True)
-        for p in ("un", "in", "non", "dis", "de")
-    )
-    return not negated and all(
-        get_close_matches(a, [b], 1, 0.7) for a, b in zip(ours, theirs, strict=True)
-    )
+    differing = [(a, b) for a, b in zip(ours, theirs, strict=True) if a != b]
+    negations = ("un", "in", "non", "dis", "de")
+    negated = any(a.removeprefix(p) == b.removeprefix(p) for a, b in differing for p in negations)
+    return not negated and all(get_close_matches(a, [b], 1, 0.7) for a, b in differing)
 
 
 def _digits(key: str) -> str:

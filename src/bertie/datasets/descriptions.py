@@ -25,9 +25,8 @@ def name_as_words(label: str) -> str | None:
 def read_descriptions(source: Source, encoding: str | None) -> list[Record]:
     """A table of labels and descriptions, or one object that maps each label to its own."""
     source = [source] if isinstance(source, Mapping) else source
-    table = read_table(
-        source, ReadSettings(encoding=encoding), True, _LABEL_COLUMNS + _TEXT_COLUMNS
-    )
+    settings = ReadSettings(encoding=encoding)
+    table = read_table(source, settings, True, _LABEL_COLUMNS + _TEXT_COLUMNS)
     label, text = table.find(*_LABEL_COLUMNS), table.find(*_TEXT_COLUMNS)
     if label is None and len(table.rows) == 1 and table.delimiter is None:
         ((line, cells),) = table.rows

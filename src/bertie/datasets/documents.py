@@ -73,21 +73,19 @@ def id_column(columns: Sequence[str]) -> int | None:
 
 
 def id_text(cell: Any) -> str:
-    """pandas writes a column of whole numbers with a gap as 101.0."""
+    """A cell as an id. pandas writes a column of whole numbers with a gap as 101.0."""
     return re.sub(r"^(\d+)\.0$", r"\1", str(cell).strip())
 
 
 def read_documents(
     source: Source, settings: ReadSettings, limit: PassageLimit | None = None
 ) -> Iterator[Document]:
-    """A row without an id has its number, from 0. Empty texts are left out."""
+    """A source's documents, except empty ones. A row without an id has its number, from 0."""
     source = beir_file(source, "corpus") or as_rows(source)
-    is_folder = isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir()
-    documents = (
-        _of_folder(Path(source).expanduser(), settings, limit)
-        if is_folder
-        else _of_table(source, settings)
-    )
+    if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
+        documents = _of_folder(Path(source).expanduser(), settings, limit)
+    else:
+        documents = _of_table(source, settings)
     empty = 0
     for document in documents:
         if document.text.strip():
@@ -113,7 +111,7 @@ def _of_table(source: Source, settings: ReadSettings) -> Iterator[Document]:
 
 
 def _rows_of_file(file: InputFile, settings: ReadSettings) -> list[Document] | None:
-    """None for a file that is no table of texts, such as a program's settings. It is read whole."""
+    """A table's documents. None for another file, such as a program's settings, to read whole."""
     if file.suffix not in _TABLE_SUFFIXES:
         return None
     try:
@@ -147,9 +145,8 @@ def _of_folder(
         try:
             file = InputFile(root / path, settings.encoding)
             rows = _rows_of_file(file, settings)
-            passages = (
-                split_passages(visible_text(file), limit) if rows is None and file.head else []
-            )
+            is_prose = rows is None and file.head
+            passages = split_passages(visible_text(file), limit) if is_prose else []
         except (NotTextError, NoTextError, NoRowsError):
             skipped.append(name)
             continue

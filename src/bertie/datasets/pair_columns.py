@@ -4,13 +4,7 @@ import re
 from typing import NamedTuple
 
 from bertie.errors import InputError
-from bertie.formats.tables.columns import (
-    LABEL_NAMES,
-    PAIR_NAMES,
-    as_list,
-    choose_columns,
-    is_prose,
-)
+from bertie.formats.tables.columns import LABEL_NAMES, PAIR_NAMES, as_list, choose_columns, is_prose
 from bertie.formats.tables.labels import polarity
 from bertie.formats.tables.numbers import looks_numeric
 from bertie.formats.tables.records import Table, column_key
@@ -28,6 +22,8 @@ _ID = re.compile(
 )
 _MOST_GRADES = 5
 _ANSWER = re.compile("answers?")
+_CHOICE = re.compile(r"(ending|choice|option|answer|sol)(\d+|[a-z])")
+_PASSAGE_NAMES = ("context", "passage", "paragraph", "text_pair", "choices", "options")
 _SIDES = (
     *PAIR_NAMES,
     *((first, second) for first in ("question", "questions") for second in ("answer", "answers")),
@@ -54,27 +50,19 @@ class PairColumns(NamedTuple):
 
 def matching_sides(table: Table) -> tuple[int, int] | None:
     """The columns whose names alone say that they hold texts which belong together."""
-    queries, positives, answers = (
-        _named(table, pattern) for pattern in (_QUERY, _POSITIVE, _ANSWER)
-    )
-    positives = [column for column in positives if not _is_flag(table, column)]
+    queries, answers = _named(table, _QUERY), _named(table, _ANSWER)
+    positives = [column for column in _named(table, _POSITIVE) if not _is_flag(table, column)]
     if queries and positives:
         return queries[0], positives[0]
-    has_passage = (
-        table.find("context", "passage", "paragraph", "text_pair", "choices", "options") is not None
-    )
-    has_choices = any(
-        re.fullmatch(r"(ending|choice|option|answer|sol)(\d+|[a-z])", key)
-        for key in table.keys
-        if key != "answers"
-    )
+    has_passage = table.find(*_PASSAGE_NAMES) is not None
+    has_choices = any(_CHOICE.fullmatch(key) for key in table.keys if key != "answers")
     if queries and answers and is_prose(table, answers[0]) and not (has_passage or has_choices):
         return queries[0], answers[0]
     return None
 
 
 def pair_columns(table: Table, settings: ReadSettings) -> PairColumns | None:
-    """None for a table that has no pairs. Any column that it does not use is reported."""
+    """A table's columns of pairs, or None. Any column that it does not use is reported."""
     if (sides := _sides(table, settings)) is None:
         return None
     others = [n for n, key in enumerate(table.keys) if n not in sides and key and table.values(n)]
@@ -85,11 +73,8 @@ def pair_columns(table: Table, settings: ReadSettings) -> PairColumns | None:
         if _NEGATIVE.fullmatch(table.keys[n]) or (not table.named and is_prose(table, n))
         if not _is_flag(table, n) and (is_id[sides[1]] or not is_id[n])
     ]
-    rest = [
-        n
-        for n in others
-        if n not in negatives and (not is_id[n] or _NEGATIVE.fullmatch(table.keys[n]))
-    ]
+    left = [n for n in others if n not in negatives]
+    rest = [n for n in left if not is_id[n] or _NEGATIVE.fullmatch(table.keys[n])]
     label = _label(table, settings, sides, rest, bool(negatives))
     if unused := [n for n in rest if n != label]:
         note(
@@ -186,10 +171,8 @@ def _rejects_some(table: Table, column: int) -> bool:
 
 def _grades_documents(table: Table, query: int, column: int) -> bool:
     """Whether it has a few values, and more than one for some query, or lists other documents."""
-    if any(
-        isinstance(cell, list) and cell and isinstance(cell[0], dict)
-        for cell in table.values(column)
-    ):
+    lists = [cell for cell in table.values(column) if isinstance(cell, list)]
+    if any(items and isinstance(items[0], dict) for items in lists):
         return True
     graded = {(str(cells[query]), str(cells[column])) for _, cells in table.rows}
     queries, grades = (len(set(side)) for side in zip(*graded, strict=True))

@@ -25,7 +25,7 @@ from bertie.datasets.passages import PassageLimit
 from bertie.errors import InputError, counted
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, read_table
-from bertie.formats.tables.columns import LABEL_NAMES
+from bertie.formats.tables.columns import ALL_LABEL_NAMES
 from bertie.formats.tables.labels import polarity
 from bertie.formats.tables.records import (
     BadRowError,
@@ -44,6 +44,7 @@ from bertie.tasks.regress import Regress
 
 MOST_MADE_UP = 4000
 _LIKE_AN_ID = re.compile(r"[\w-]*\d[\w-]*|[^.]+\.(md|txt|rst|html?|pdf|docx?)(#\d+)?", re.ASCII)
+_GRADE = re.compile(r"-?\d+(\.0*)?")
 _QRELS_COLUMNS = ("queryid", "corpusid", "score")
 
 
@@ -60,7 +61,7 @@ def read_pairs(
     corpus: Sequence[Document] = (),
     limit: PassageLimit | None = None,
 ) -> Pairs:
-    """`split` names a BEIR folder's qrels. With `most_made_up`, plain texts are made into pairs."""
+    """A source's pairs. `split` names BEIR's qrels. With `most_made_up`, plain texts give some."""
     found = read_pairs_or_documents(source, settings, split, corpus, limit)
     if corpus and not (isinstance(found, Retrieval) and found.has_corpus):
         raise InputError("--corpus goes with a table of queries and positives. Leave it out.")
@@ -89,22 +90,14 @@ def read_pairs_or_documents(
     limit: PassageLimit | None = None,
 ) -> Pairs | list[Document]:
     settings = replace(settings, task="embed")
-    return _as_beir(source, settings, split) or _as_table(source, settings, split, corpus, limit)
-
-
-def _as_table(
-    source: Source,
-    settings: ReadSettings,
-    split: str,
-    corpus: Sequence[Document],
-    limit: PassageLimit | None,
-) -> Pairs | list[Document]:
+    if beir := _as_beir(source, settings, split):
+        return beir
     if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
         return list(read_documents(source, settings, limit))
     table = read_table(as_rows(source), settings, labelled=False, split=split)
     columns = pair_columns(table, settings)
     if columns is None:
-        if not settings.label and table.find(*(n for names in LABEL_NAMES for n in names)) is None:
+        if not settings.label and table.find(*ALL_LABEL_NAMES) is None:
             return list(read_documents(table, settings))
         dataset = Classify.read(table, settings, labelled=True)
         dataset.require_labels()
@@ -136,10 +129,10 @@ def _triplets(
         if not (positives := _texts(cells[columns.second])):
             raise BadRowError("the positive text is empty")
         negatives = [text for column in columns.negatives for text in _texts(cells[column])]
-        if columns.verdict is not None and columns.matches_if != polarity(
-            required_text(cells[columns.verdict], "label")
-        ):
-            positives, negatives = [], [*positives, *negatives]
+        if columns.verdict is not None:
+            verdict = polarity(required_text(cells[columns.verdict], "label"))
+            if verdict != columns.matches_if:
+                positives, negatives = [], [*positives, *negatives]
         return Record(required_text(cells[columns.first], "anchor"), label=(positives, negatives))
 
     dataset = table.records(read_row)
@@ -156,9 +149,7 @@ def _check_ids(source: str, records: Sequence[Record], corpus: Sequence[Document
     ids = {name for document in corpus for name in names_of(document)}
     texts = {text_key(document.text) for document in corpus}
     cells = [(record.line, text) for record in records for side in record.label for text in side]
-    unknown = [
-        (line, text) for line, text in cells if text not in ids and text_key(text) not in texts
-    ]
+    unknown = [(n, text) for n, text in cells if text not in ids and text_key(text) not in texts]
     like_ids = [(line, text) for line, text in unknown if _LIKE_AN_ID.fullmatch(text)]
     if not corpus and len(like_ids) == len(cells):
         raise InputError(
@@ -205,14 +196,14 @@ def _as_beir(source: Source, settings: ReadSettings, split: str) -> Retrieval | 
     else:
         return None
 
-    own = ReadSettings(encoding=settings.encoding, skip_bad_rows=settings.skip_bad_rows)
+    reading = ReadSettings(encoding=settings.encoding, skip_bad_rows=settings.skip_bad_rows)
     with quiet():
-        documents = list(read_documents(folder, own))
-        queries = {q.id: q.text for q in read_documents(beir_file(folder, "queries"), own)}
+        documents = list(read_documents(folder, reading))
+        queries = {q.id: q.text for q in read_documents(beir_file(folder, "queries"), reading)}
     numbers = {document.id: number for number, document in enumerate(documents)}
     grades: dict[str, dict[int, int]] = {}
     absent = 0
-    for query, document, grade in _judgements(qrels, own):
+    for query, document, grade in _judgements(qrels, reading):
         absent += query not in queries or (grade > 0 and document not in numbers)
         if query in queries:
             # A right document that the corpus lacks can never be found, and still counts.
@@ -224,11 +215,9 @@ def _as_beir(source: Source, settings: ReadSettings, split: str) -> Retrieval | 
     for name, judged in grades.items():
         if relevant := {number: grade for number, grade in judged.items() if grade > 0}:
             twin = numbers.get(name)  # in some sets each query is in the corpus too
-            is_twin = (
-                twin is not None and twin not in relevant and queries[name] in documents[twin].text
-            )
+            is_other = twin is None or twin in relevant or queries[name] not in documents[twin].text
             wrong = tuple(number for number in judged if number not in relevant and number >= 0)
-            found.append(Query(queries[name], relevant, wrong, twin if is_twin else None))
+            found.append(Query(queries[name], relevant, wrong, None if is_other else twin))
     report_unanswered(str(qrels), len(grades) - len(found))
     if not any(max(query.relevant) >= 0 for query in found):
         raise InputError(f"{qrels} matches no query to a document of {folder}. Check their ids.")
@@ -239,15 +228,12 @@ def _judgements(qrels: Path, settings: ReadSettings) -> Iterator[tuple[str, str,
     """BEIR's three columns, with or without their header, or TREC's four."""
     query, document, grade = 0, -2, -1
     for line, text in enumerate(InputFile(qrels, settings.encoding).lines(), 1):
-        cells = [
-            cell.strip().strip('"') for cell in text.strip().split("\t" if "\t" in text else None)
-        ]
+        separator = "\t" if "\t" in text else None
+        cells = [cell.strip().strip('"') for cell in text.strip().split(separator)]
         keys = list(map(column_key, cells))
         if set(_QRELS_COLUMNS) <= set(keys):
             query, document, grade = map(keys.index, _QRELS_COLUMNS)
-        elif len(cells) > max(2, query, document, grade) and re.fullmatch(
-            r"-?\d+(\.0*)?", cells[grade]
-        ):
+        elif len(cells) > max(2, query, document, grade) and _GRADE.fullmatch(cells[grade]):
             yield id_text(cells[query]), id_text(cells[document]), int(float(cells[grade]))
         elif line > 1 and text.strip():
             raise InputError(

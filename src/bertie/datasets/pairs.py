@@ -67,21 +67,12 @@ class Retrieval:
         """The same queries over fewer documents. Right ones that are not kept no longer count."""
         order = sorted(kept)
         new: dict[int | None, int] = {old: number for number, old in enumerate(order)}
-        queries = [
-            Query(
-                q.text,
-                {new[d]: g for d, g in q.relevant.items() if d in new},
-                (),
-                new.get(q.itself),
-            )
-            for q in self.queries
-        ]
-        return replace(
-            self,
-            queries=queries,
-            documents=[self.documents[number] for number in order],
-            classes=None,
-        )
+        queries = []
+        for query in self.queries:
+            relevant = {new[old]: grade for old, grade in query.relevant.items() if old in new}
+            queries.append(Query(query.text, relevant, itself=new.get(query.itself)))
+        documents = [self.documents[number] for number in order]
+        return replace(self, queries=queries, documents=documents, classes=None)
 
 
 @dataclass(frozen=True)

@@ -18,23 +18,16 @@ class PassageLimit(NamedTuple):
     tokens: int
 
     def count(self, text: str) -> int:
-        """At a passage's start or within it, whichever takes more."""
-        return max(
-            map(
-                len,
-                self.tokenizer.ids([text, f" {text}"] if self.tokenizer.keeps_spaces else [text]),
-            )
-        )
+        """Its tokens at a passage's start or within it, whichever takes more."""
+        forms = [text, f" {text}"] if self.tokenizer.keeps_spaces else [text]
+        return max(map(len, self.tokenizer.ids(forms)))
 
     def fitting(self, text: str) -> list[str]:
         """The text, halved until each part fits."""
         if len(text) < 2 or self.count(text) <= self.tokens:
             return [text]
-        return [
-            part
-            for half in textwrap.wrap(text, (len(text) + 1) // 2)
-            for part in self.fitting(half)
-        ]
+        halves = textwrap.wrap(text, (len(text) + 1) // 2)
+        return [part for half in halves for part in self.fitting(half)]
 
 
 def split_sentences(text: str) -> list[str]:
@@ -43,15 +36,10 @@ def split_sentences(text: str) -> list[str]:
 
 def split_passages(text: str, limit: PassageLimit | None) -> list[str]:
     """Runs of whole sentences, each short enough to be read without being cut."""
-    parts = [
-        part
-        for sentence in split_sentences(text)
-        for part in textwrap.wrap(sentence, _MOST_CHARACTERS)
-    ]
+    sentences = split_sentences(text)
+    parts = [part for sentence in sentences for part in textwrap.wrap(sentence, _MOST_CHARACTERS)]
     runs = list(within_budget(parts, len, _MOST_CHARACTERS))
     if limit is not None:
         fitting = ([piece for part in run for piece in limit.fitting(part)] for run in runs)
-        runs = [
-            shorter for run in fitting for shorter in within_budget(run, limit.count, limit.tokens)
-        ]
+        runs = [short for run in fitting for short in within_budget(run, limit.count, limit.tokens)]
     return [" ".join(run) for run in runs]

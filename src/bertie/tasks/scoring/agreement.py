@@ -14,19 +14,16 @@ def agreement(first: Sequence[Prediction], second: Sequence[Prediction]) -> floa
         a, b = (np.array([row[key] for row in rows], np.float64) for rows in (first, second))
         if a.ndim == 1:
             return float(1 - np.abs(a - b).mean() / max(np.ptp(a), 1))
-        return float(
-            np.mean((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1))
-        )
+        cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+        return float(cosines.mean())
     return float(np.mean([_answer(a) == _answer(b) for a, b in zip(first, second, strict=True)]))
 
 
 def _answer(prediction: Prediction) -> Any:
+    entities = prediction.get("entities", ())
     return (
         [prediction.get(key) for key in ("label", "choice", "answer")],
         set(prediction.get("labels", ())),
-        [
-            (entity["start"], entity["end"], entity["label"])
-            for entity in prediction.get("entities", ())
-        ],
+        [(entity["start"], entity["end"], entity["label"]) for entity in entities],
         [candidates[0]["token"] for candidates in prediction.get("masks", ()) if candidates],
     )

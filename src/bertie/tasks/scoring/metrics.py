@@ -25,8 +25,8 @@ def class_scores(
     names = sorted_names([*gold, *guessed])
     scores: Metrics = {}
     for name in names:
-        own = precision_recall_f1(right[name], guessed[name], gold[name]) | {"support": gold[name]}
-        scores |= {f"{key}/{name}": value for key, value in own.items()}
+        row = precision_recall_f1(right[name], guessed[name], gold[name]) | {"support": gold[name]}
+        scores |= {f"{key}/{name}": value for key, value in row.items()}
     return sum(scores[f"f1/{name}"] for name in names) / max(len(names), 1), scores
 
 

@@ -16,13 +16,14 @@ _SHARPENING_COST = 10
 
 
 def chances_of_slips(logits: Array, targets: Array, least_share: float) -> Array:
-    """For each row of calibrated logits and one-hot targets [rows, classes]."""
+    """That chance for each row of calibrated logits and one-hot targets [rows, classes]."""
     from scipy.optimize import minimize
 
     def likelihoods(log_sharpness: float, log_share: float) -> tuple[Array, Array]:
         """Of each label: as the true class, and as a slip."""
-        own, share = (softmax(logits * np.exp(log_sharpness)) * targets).sum(1), np.exp(log_share)
-        return (1 - share) * own, share * (1 - own) / (targets.shape[1] - 1)
+        chance = (softmax(logits * np.exp(log_sharpness)) * targets).sum(1)
+        share = np.exp(log_share)
+        return (1 - share) * chance, share * (1 - chance) / (targets.shape[1] - 1)
 
     def loss(guess: Array) -> float:
         true, slip = likelihoods(*guess)

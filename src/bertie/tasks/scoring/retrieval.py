@@ -37,7 +37,7 @@ def ranking_scores(each: Array) -> Metrics:
 
 
 def correlations(gold: Array, guessed: Array) -> Metrics:
-    """A constant has no correlation, and is given 0."""
+    """Pearson's and Spearman's. A constant has no correlation, and is given 0."""
     from scipy import stats
 
     varies = np.ptp(gold) > 0 and np.ptp(guessed) > 0

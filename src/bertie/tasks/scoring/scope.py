@@ -19,7 +19,7 @@ def scope_threshold(inside: Array, outside: Array, share: float) -> float:
         return float(np.quantile(inside, 1 - share, method="lower"))
     scores = np.unique(np.concatenate([inside, outside, [0, 1]]))
     cuts = (scores[:-1] + scores[1:]) / 2
-    lost, caught = (np.searchsorted(np.sort(own), cuts) / len(own) for own in (inside, outside))
+    lost, caught = (np.searchsorted(np.sort(side), cuts) / len(side) for side in (inside, outside))
     return float(cuts[np.argmax(caught - lost)])
 
 

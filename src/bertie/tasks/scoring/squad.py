@@ -16,13 +16,12 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 def answer_words(answer: str | None) -> list[str]:
     """SQuAD's normalisation: lower case, without punctuation or articles."""
-    return re.sub(
-        r"\b(?:an?|the)\b", " ", (answer or "").lower().translate(_NO_PUNCTUATION)
-    ).split()
+    plain = (answer or "").lower().translate(_NO_PUNCTUATION)
+    return re.sub(r"\b(?:an?|the)\b", " ", plain).split()
 
 
 def gold_answers(record: Record, squad_1: bool) -> list[list[str]]:
-    """Only the 2.0 scorer drops answers that normalise to nothing."""
+    """The words of each right answer. Only the 2.0 scorer drops those that normalise to nothing."""
     answers = [answer_words(answer.text) for answer in record.label]
     return [words for words in answers if words or squad_1] or [[]]
 

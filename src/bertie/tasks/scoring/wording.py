@@ -60,9 +60,8 @@ def overall_scores(metrics: Mapping[str, Any]) -> dict[str, Any]:
     scores.pop("optimistic", None)
     for name in ("accuracy", "ndcg@10"):
         if f"{name}_low" in scores:
-            scores[f"{name}_low"] = (
-                f"{scores[f'{name}_low']:.3f} to {scores.pop(f'{name}_high'):.3f}"
-            )
+            low, high = scores[f"{name}_low"], scores.pop(f"{name}_high")
+            scores[f"{name}_low"] = f"{low:.3f} to {high:.3f}"
     first = ("examples", "accuracy", "accuracy_low", "majority_accuracy", "tfidf_accuracy")
     return {title(key): scores[key] for key in (*first, *scores) if key in scores}
 
@@ -89,12 +88,11 @@ def candidate_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[An
 def student_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]:
     """The titles and rows of a table of a teacher and its students."""
     rows = []
-    for own in summary["students"]:
-        int8 = (
-            [own["int8_score"], round(own["int8_rows_per_second"])]
-            if "int8_score" in own
-            else [None] * 2
-        )
-        outcome = "kept" if own is summary["students"][-1] else ""
-        rows.append([own["model"], own["score"], round(own["rows_per_second"]), *int8, outcome])
+    for model in summary["students"]:
+        fp32 = [model["score"], round(model["rows_per_second"])]
+        int8: list[Any] = [None, None]
+        if "int8_score" in model:
+            int8 = [model["int8_score"], round(model["int8_rows_per_second"])]
+        outcome = "kept" if model is summary["students"][-1] else ""
+        rows.append([model["model"], *fp32, *int8, outcome])
     return ["model", title(summary["metric"]), "rows/s", "in int8", "rows/s", ""], rows

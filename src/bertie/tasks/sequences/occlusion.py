@@ -28,7 +28,7 @@ class _Word(NamedTuple):
 
 
 def occlusions(record: Record, limit: LengthLimit, tokenizer: Tokenizer) -> list[Occlusion]:
-    """Only what the model reads is left out, and nothing that was cut takes its place."""
+    """A text's copies. Only what the model reads is left out, and nothing cut takes its place."""
     ids: list[int] = []
     words: list[_Word] = []
     numbered = []
@@ -40,9 +40,8 @@ def occlusions(record: Record, limit: LengthLimit, tokenizer: Tokenizer) -> list
         ]
         numbered.append(list(range(len(ids), len(ids) + len(split.ids))))
         ids += split.ids
-    windows, _ = fit_to_length(
-        (numbered[0], numbered[1] if numbered[1:] else None), limit, tokenizer
-    )
+    whole = (numbered[0], numbered[1] if numbered[1:] else None)
+    windows, _ = fit_to_length(whole, limit, tokenizer)
     if len(windows) > MOST_WINDOWS:
         return _by_window(record, words, windows)
 
@@ -78,8 +77,8 @@ def _by_window(record: Record, words: list[_Word], windows: list[Part]) -> list[
     owners = {piece: word for word in words for piece in word.pieces}
     found = []
     for number, window in enumerate(windows):
-        if own := [owners[piece] for piece in window[sliding] or () if piece in owners]:
-            found.append(Occlusion(_place(record, own[0], own[-1]), [], number))
+        if held := [owners[piece] for piece in window[sliding] or () if piece in owners]:
+            found.append(Occlusion(_place(record, held[0], held[-1]), [], number))
     return found
 
 

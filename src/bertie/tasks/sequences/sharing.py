@@ -18,7 +18,7 @@ class SharedWindows:
         groups: dict[int, list[int]] = {}
         for index, sequence in enumerate(sequences):
             groups.setdefault(id(sequence.ids), []).append(index)
-        self._groups = [sorted(own, key=lambda i: self._rows(i)[0]) for own in groups.values()]
+        self._groups = [sorted(group, key=lambda i: self._rows(i)[0]) for group in groups.values()]
         self.windows = [self._window(group) for group in self._groups]
 
     def joined(self, examples: Sequence[Example]) -> list[Example]:
@@ -35,8 +35,8 @@ class SharedWindows:
         parts: dict[int, Arrays] = {}
         for result, group in zip(results, self._groups, strict=True):
             ends = np.cumsum([len(self._rows(index)) for index in group])
-            for index, own in zip(group, np.split(result[self._output], ends[:-1]), strict=True):
-                parts[index] = {self._output: own}
+            for index, rows in zip(group, np.split(result[self._output], ends[:-1]), strict=True):
+                parts[index] = {self._output: rows}
         return [parts[index] for index in range(len(parts))]
 
     def _rows(self, index: int) -> Array:

@@ -94,10 +94,8 @@ def read_each_once(
     first, second = len(part[0]), len(part[1] or ())
     end = len(whole) - 1
     # Fitting positions in place of ids tells where each token of each window came from.
-    numbered = (
-        list(range(1, first + 1)),
-        None if part[1] is None else list(range(end - second, end)),
-    )
+    second_places = None if part[1] is None else list(range(end - second, end))
+    numbered = list(range(1, first + 1)), second_places
     parts, truncated = fit_to_length(numbered, limit, tokenizer)
     between = range(first + 1, end - second)
     windows = [np.array([0, *a, *between, *(b or ()), end]) for a, b in parts]

@@ -16,9 +16,7 @@ from bertie.model.tokenizer import Tokenizer, encodable
 Offsets = list[tuple[int, int]]
 
 # Three of BERT's words that a tagged corpus would hold as one: a-b, O'Neil, 3.5, U.S, amazon.com.
-_COMPOUND = re.compile(
-    r"\w+[-&_@]\w+|\w['\u2019]\w{3,}|\d+[.,:/]\d+|\w\.\w|\w+\.[a-z]+",
-)
+_COMPOUND = re.compile(r"\w+[-&_@]\w+|\w['\u2019]\w{3,}|\d+[.,:/]\d+|\w\.\w|\w+\.[a-z]+")
 # Thai, Lao, Myanmar, Khmer, kana and Hangul. BERT already takes each Chinese character alone.
 _JOINED_UP = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u31f0-\u31ff\uac00-\ud7af\uff66-\uff9f]"
@@ -148,10 +146,8 @@ def needs_characters(records: Sequence[Record]) -> bool:
                 return True
         elif _UNSPACED.search(text):
             edges = (place for span in record.label for place in (span.start, span.end))
-            if any(
-                0 < p < len(text) and text[p - 1 : p + 1].isalnum() and _is_character_edge(text, p)
-                for p in edges
-            ):
+            inner = (p for p in edges if 0 < p < len(text) and text[p - 1 : p + 1].isalnum())
+            if any(_is_character_edge(text, place) for place in inner):
                 return True
     return False
 
@@ -197,19 +193,13 @@ def _with_compounds(words: Words, text: str) -> Words:
     offsets = words.offsets
     joined = [False] * len(offsets)  # to the word before
     for index in range(1, len(offsets) - 1):
-        start, end = offsets[index]
-        if end - start == 1 and _COMPOUND.fullmatch(
-            text, offsets[index - 1][0], offsets[index + 1][1]
-        ):
+        (first, _), (start, end), (_, last) = offsets[index - 1 : index + 2]
+        if end - start == 1 and _COMPOUND.fullmatch(text, first, last):
             joined[index] = joined[index + 1] = True
     merged: Offsets = []
     for index, (start, end) in enumerate(offsets):
-        last_dot = (
-            text[start:end] == "."
-            and bool(merged)
-            and _INITIALS.fullmatch(text, merged[-1][0], end)
-        )
-        if joined[index] or last_dot:
+        is_dot = text[start:end] == "."
+        if joined[index] or (is_dot and merged and _INITIALS.fullmatch(text, merged[-1][0], end)):
             joined[index], merged[-1] = True, (merged[-1][0], end)
         else:
             merged.append((start, end))
