@@ -63,7 +63,7 @@ RELATIVE_REACH = 128  # all greater distances share a bucket
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderConfig:
-    """The defaults are BERT-base with the uncased vocabulary."""
+    """An encoder's shape and arithmetic. The defaults are BERT-base with the uncased vocabulary."""
 
     vocab_size: int = 30522
     hidden_size: int = 768
@@ -152,9 +152,9 @@ class EncoderConfig:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """Variations count only under our own key: others' configs use such names loosely."""
-        own, model_type = stored.get("bertie", {}), model_type_of(stored)
-        family, variations = FAMILIES[model_type], own.get("variations", {})
+        """Reads a config.json. Variations count only under our key: others use them loosely."""
+        settings, model_type = stored.get("bertie", {}), model_type_of(stored)
+        family, variations = FAMILIES[model_type], settings.get("variations", {})
         if unknown := variations.keys() - set(_ALL_VARIATIONS):
             raise ModelError(
                 f"The model varies {listed(sorted(unknown))}. Upgrade bertie to run it."
@@ -237,7 +237,7 @@ class EncoderConfig:
 
     @property
     def can_start_on_neighbours(self) -> bool:
-        """It needs a learned table of positions that the layers read as it is, and room."""
+        """Whether it has room, and a learned table of positions that the layers read as it is."""
         head_size = self.hidden_size // self.num_attention_heads
         has_room = head_size >= POSITION_DIMENSIONS and self.hidden_size >= 2 * POSITION_DIMENSIONS
         is_plain = not (self.sinusoidal_positions or self.embedding_size) and self.family is BERT
@@ -248,7 +248,7 @@ class EncoderConfig:
         return self.linear_biases if self.feed_forward_biases is None else self.feed_forward_biases
 
     def depth(self, layer: int) -> int:
-        """0 for the embeddings. A negative `layer` counts from the last."""
+        """A layer's depth: 0 for the embeddings. A negative `layer` counts from the last."""
         return range(self.num_hidden_layers + 1)[layer]
 
     @property
@@ -263,7 +263,7 @@ class EncoderConfig:
 
     @property
     def activation_width(self) -> int:
-        """A gate takes half of the feed-forward layer's width."""
+        """The feed-forward layer's width after its activation. A gate takes half."""
         return self.intermediate_size // (2 if self.gated_feed_forward else 1)
 
     @property

@@ -73,10 +73,8 @@ class Location:
             parts = SHORT_NAMES.get(place, place).split("/")
             self.name = "/".join(parts) + at + revision
             self._is_local, self._revision = False, revision or None
-            self._repository, self._prefix = (
-                "/".join(parts[:2]),
-                "".join(f"{p}/" for p in parts[2:]),
-            )
+            self._repository = "/".join(parts[:2])
+            self._prefix = "".join(f"{part}/" for part in parts[2:])
             self.path = self._small_files()
 
     def fetch_weights(self) -> Path:
@@ -143,10 +141,9 @@ class Location:
     def _cached(self, name: str) -> object:
         from huggingface_hub import try_to_load_from_cache
 
+        file = self._prefix + name
         try:
-            return try_to_load_from_cache(
-                self._repository, self._prefix + name, revision=self._revision
-            )
+            return try_to_load_from_cache(self._repository, file, revision=self._revision)
         except ValueError as error:
             raise self._not_found("it is no valid Hub name") from error
 
@@ -213,7 +210,7 @@ def _has_vocabulary(folder: Path) -> bool:
 
 
 def _has_weights(folder: Path) -> bool:
-    """A download that was interrupted leaves an index without all of its shards."""
+    """Whether all the weights are there. An interrupted download leaves shards missing."""
     if "export" in read_json_object(folder / "config.json").get("bertie", {}):
         return (folder / ONNX_FILE).exists()
     found = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)

@@ -50,7 +50,7 @@ class Names:
         return f"{found.format(*numbers)}.{leaf}"
 
     def ours(self, stored: str) -> str | None:
-        """None for tensors that no model of ours has, such as `position_ids`."""
+        """Our name for a tensor. None for one that no model of ours has, such as `position_ids`."""
         module, _, leaf = stored.rpartition(".")
         template, numbers = _NUMBER.sub("{}", module), [int(n) for n in _NUMBER.findall(module)]
         # An encoder that was saved without a head has no prefix.
@@ -66,8 +66,8 @@ class Names:
         for name, tensor in stored.items():
             ours = self.ours(name)
             if ours and _FUSED in ours:
-                for part, own in zip(_PARTS, np.array_split(tensor, 3), strict=True):
-                    tensors[ours.replace(_FUSED, part)] = own
+                for part, third in zip(_PARTS, np.array_split(tensor, 3), strict=True):
+                    tensors[ours.replace(_FUSED, part)] = third
             elif ours:
                 tensors[ours] = self._with_gate_moved(ours, tensor)
         return tensors

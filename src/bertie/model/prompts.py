@@ -18,15 +18,12 @@ _KNOWN = (
 
 
 def known_prompts(folder: ModelFolder) -> dict[str, str]:
-    """By side. Empty for a model that is not in the table, or that bertie has trained."""
+    """A model's prompts, by side. Empty for one that is not in the table, or that we trained."""
     if folder.exported or "task" in folder.own:
         return dict((folder.exported or {}).get("prompts", {}))
     # A copy in a folder is known by that folder's name, or by the one that its config recalls.
-    places = (
-        folder.name.partition("@")[0],
-        folder.path.resolve(),
-        folder.stored.get("_name_or_path"),
-    )
+    recalled = folder.stored.get("_name_or_path")
+    places = (folder.name.partition("@")[0], folder.path.resolve(), recalled)
     names = [Path(str(place)).name.lower() for place in places]
     for pattern, query, document in _KNOWN:
         if any(re.fullmatch(pattern, name) for name in names):

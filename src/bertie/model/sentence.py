@@ -61,11 +61,11 @@ def read_modules(folder: Path, name: str) -> dict[str, Any]:
         "dense": (),
     }
     for module in read_json(folder / "modules.json"):
-        kind, own = module["type"].rpartition(".")[2], folder / module["path"]
+        kind, path = module["type"].rpartition(".")[2], folder / module["path"]
         if kind == "Pooling":
-            found |= _read_pooling(read_json(own / "config.json"), name)
+            found |= _read_pooling(read_json(path / "config.json"), name)
         elif kind == "Dense" and "pooling" in found and "normalize" not in found:
-            found["dense"] += (_read_dense(own, name),)
+            found["dense"] += (_read_dense(path, name),)
         elif kind == "Normalize":
             found["normalize"] = True
         elif kind != "Transformer":
@@ -87,7 +87,7 @@ def _read_pooling(options: Mapping[str, Any], name: str) -> dict[str, Any]:
 def _read_dense(folder: Path, name: str) -> DenseModule:
     options = read_json(folder / "config.json")
     wanted = options.get("activation_function", "Tanh").rpartition(".")[2]
-    ours = [own for own, full in _ACTIVATIONS.items() if full.endswith(f".{wanted}")]
+    ours = [short for short, full in _ACTIVATIONS.items() if full.endswith(f".{wanted}")]
     reads_vector = options.get("module_input_name", "sentence_embedding") == "sentence_embedding"
     if not ours or options.get("use_residual") or not reads_vector:
         raise _unsupported(name, "an unusual Dense module")
@@ -107,14 +107,11 @@ def _unsupported(name: str, what: str) -> ModelError:
 def sentence_files(fields: Mapping[str, Any], hidden_size: int) -> dict[str, bytes]:
     """The files that say what the embedding task's `fields` do, in the form of every release."""
     dense: Sequence[DenseModule] = fields["dense"]
-    kinds = [
-        "Transformer",
-        "Pooling",
-        *["Dense"] * len(dense),
-        *["Normalize"] * fields["normalize"],
-    ]
+    kinds = ["Transformer", "Pooling"] + ["Dense"] * len(dense)
+    kinds += ["Normalize"] if fields["normalize"] else []
     prompts = dict(fields["prompts"] or {})
     default = [name for name, text in prompts.items() if text and text == fields["prompt"]]
+    modes = {f"pooling_mode_{long}": name == fields["pooling"] for name, long in _POOLINGS.items()}
     objects: dict[str, Any] = {
         "modules.json": [
             {"idx": number, "name": str(number), "path": f"{number}_{kind}" if number else ""}
@@ -135,10 +132,7 @@ def sentence_files(fields: Mapping[str, Any], hidden_size: int) -> dict[str, byt
         "1_Pooling/config.json": {
             "word_embedding_dimension": hidden_size,
             "include_prompt": fields["include_prompt"],
-            **{
-                f"pooling_mode_{long}": short == fields["pooling"]
-                for short, long in _POOLINGS.items()
-            },
+            **modes,
         },
     }
     files = {}

@@ -52,7 +52,7 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: Path, name: str, lowercase: bool | None = None) -> Self:
-        """`lowercase` is for a folder that does not state its case."""
+        """The folder's tokeniser. `lowercase` is for a folder that does not state its case."""
         return cls(*read_tokenizer(folder, name, lowercase))
 
     @property
@@ -133,9 +133,8 @@ class Tokenizer:
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's pieces, without markers."""
-        encodings = self._backend.encode_batch_fast(
-            list(map(encodable, texts)), add_special_tokens=False
-        )
+        texts = list(map(encodable, texts))
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
     def ids_after_space(self, texts: Sequence[str]) -> list[list[int]]:
@@ -144,9 +143,8 @@ class Tokenizer:
 
     def pieces(self, texts: Sequence[str]) -> list[Encoding]:
         """As `ids`, with each piece's word and its offsets in code points."""
-        return list(
-            self._backend.encode_batch(list(map(encodable, texts)), add_special_tokens=False)
-        )
+        texts = list(map(encodable, texts))
+        return list(self._backend.encode_batch(texts, add_special_tokens=False))
 
     def token(self, index: int) -> str:
         return self._backend.id_to_token(index) or f"[unassigned{index}]"

@@ -47,9 +47,8 @@ def read_tokenizer(
     model, normalizer = full.get("model", {}), full.get("normalizer") or {}
     is_wordpiece = isinstance(model.get("vocab"), dict) and "merges" not in model
     wanted = _tokenizer_class(folder, stored, name)
-    if not (is_wordpiece and normalizer.get("type") == "BertNormalizer") and (
-        full or not _BERT_CLASSES.fullmatch(wanted)
-    ):
+    is_berts = is_wordpiece and normalizer.get("type") == "BertNormalizer"
+    if not is_berts and (full or not _BERT_CLASSES.fullmatch(wanted)):
         backend = _as_shipped(folder, stored, name)
         return backend, _with_markers_of(backend, options) | _GENERIC_CLASS
 
@@ -99,9 +98,8 @@ def wordpiece(
         (last, vocabulary[last]), (first, vocabulary[first])
     )
     backend.decoder = decoders.WordPiece()
-    backend.add_special_tokens(
-        [options[key] for key in SPECIAL_TOKENS if options[key] in vocabulary]
-    )
+    special = [options[key] for key in SPECIAL_TOKENS if options[key] in vocabulary]
+    backend.add_special_tokens(special)
     return backend
 
 
@@ -114,13 +112,12 @@ def _tokenizer_class(folder: Path, stored: Mapping[str, Any], name: str) -> str:
     has_json = (folder / "tokenizer.json").exists()
     if wanted.startswith("Roberta") and all((folder / file).exists() for file in BPE_FILES):
         return wanted
-    is_described = has_json and not _OWN_SPLITTERS.match(wanted)
     if stored.get("word_tokenizer_type", "basic") != "basic" or _OWN_SPLITTERS.match(wanted):
         raise ModelError(
             f"{name} needs {wanted}, which bertie does not have. Use a model with BERT's own "
             "WordPiece tokeniser, such as 'multilingual'."
         )
-    if not (is_described or _BERT_CLASSES.fullmatch(wanted)):
+    if not (has_json or _BERT_CLASSES.fullmatch(wanted)):
         raise ModelError(
             f"{name} needs {wanted}, and has no tokenizer.json that describes it. Write one with "
             "transformers: AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
@@ -146,15 +143,14 @@ def _as_shipped(folder: Path, stored: Mapping[str, Any], name: str) -> tokenizer
             backend.add_special_tokens(list(_ANGLED_TOKENS.values()))
     except Exception as error:  # tokenizers raises the base class
         raise ModelError(f"{name}: tokenizer.json cannot be read ({error}).") from error
-    if isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel) and stored.get(
-        "add_prefix_space"
-    ):
+    is_byte_level = isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel)
+    if is_byte_level and stored.get("add_prefix_space"):
         backend.pre_tokenizer.add_prefix_space = True
     return backend
 
 
 def _with_markers_of(backend: tokenizers.Tokenizer, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Many folders do not name their special tokens, so the vocabulary has to."""
+    """The options with the vocabulary's special tokens, which many folders do not name."""
     return dict(options) | {
         key: token
         for key, token in _ANGLED_TOKENS.items()

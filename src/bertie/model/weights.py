@@ -101,7 +101,7 @@ def _read_safetensors(path: Path, mapped: bool) -> Tensors:
 
 
 def _views(path: Path) -> Tensors:
-    """The library has no way to give NumPy a tensor without copying it."""
+    """The float32 tensors as views of the file. The library would copy each one."""
     content = np.asarray(np.memmap(path, np.uint8, "r"))
     start = 8 + int.from_bytes(content[:8].tobytes(), "little")
     return {

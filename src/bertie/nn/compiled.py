@@ -62,10 +62,8 @@ def _padded(function: _Compiled, layer: Layer, x: Tensor, attended: Tensor) -> T
 def _check(function: _Compiled, encoder: Encoder, precision: str) -> None:
     config, device = encoder.config, encoder.pooler.weight.device
     layer = Layer(config).to(device).eval()
-    x, attended = (
-        torch.randn(SMALLEST_BUCKET + 9, config.hidden_size, device=device, requires_grad=True)
-        for _ in range(2)
-    )
+    shape = (SMALLEST_BUCKET + 9, config.hidden_size)
+    x, attended = (torch.randn(shape, device=device, requires_grad=True) for _ in range(2))
     inputs = [x, attended, layer.expand.weight]
     with autocast(device, precision):
         plain, fast = layer.after_attention(x, attended), _padded(function, layer, x, attended)

@@ -17,7 +17,7 @@ _CPU_ACTIVATIONS = 800 * 2**20
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    """`auto` takes CUDA, then MPS, then the CPU."""
+    """The device of a name. `auto` takes CUDA, then MPS, then the CPU."""
     present = {
         "cuda": torch.cuda.device_count(),
         "mps": int(torch.backends.mps.is_available()),
@@ -37,7 +37,7 @@ def pick_device(name: str = "auto") -> torch.device:
 
 @cache
 def _works(kind: str) -> bool:
-    """A card may be too old or too new for this build of torch, which shows only on using it."""
+    """Whether torch can use it. A card that is too old or too new shows that only when used."""
     try:
         square = torch.ones(2, 2, device=kind)
         float((square @ square).sum())
@@ -54,7 +54,7 @@ def needs_trial(device: torch.device) -> bool:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """MPS has no error of its own for it."""
+    """Whether the device ran out of memory. MPS has no error of its own for it."""
     return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
@@ -84,9 +84,8 @@ def token_budget(
         room, most = (torch.cuda.get_device_properties(device).total_memory - state) // 2, 65536
     layers = config.num_hidden_layers
     # With checkpointing, one layer's activations are live, and the others keep only their input.
-    per_token = config.hidden_size * (
-        _ACTIVATION_BYTES + 4 * layers if checkpointing else _ACTIVATION_BYTES * layers
-    )
+    kept = _ACTIVATION_BYTES + 4 * layers if checkpointing else _ACTIVATION_BYTES * layers
+    per_token = config.hidden_size * kept
     # A selected token's logits, their softmax and its gradient, in float32.
     per_token += round(12 * selected_share * config.vocab_size)
     return max(512, min(room // per_token, most))

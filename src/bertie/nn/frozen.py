@@ -14,7 +14,7 @@ from bertie.progress import Bar
 
 
 class FrozenStates:
-    """Looked up by a sequence's own tokens, so equal sequences are stored once."""
+    """The stored states, looked up by a sequence's tokens, so equal ones are stored once."""
 
     def __init__(
         self,

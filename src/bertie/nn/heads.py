@@ -68,7 +68,7 @@ class Head(nn.Module):
         if output.mixer == "mean" or encoder.config.takes_mean(output):
             x = sequence_means(x, row_offsets)
         elif output.mixer == "max":
-            x = torch.stack([own.amax(0) for own in x.split(np.diff(row_offsets).tolist())])
+            x = torch.stack([rows.amax(0) for rows in x.split(np.diff(row_offsets).tolist())])
         if encoder.config.uses_pooler(output):
             is_learning = self.training and encoder.pooler.weight.requires_grad
             x = encoder.pool(dropout(x, self.rate_before * is_learning))
@@ -142,13 +142,12 @@ class TiedProjection(nn.Module):
         boosts = to_device(np.append(-rivals.log_chances, np.float32(-np.inf)), device)
         # A sparse gradient saves filling a second table with zeros. MPS has none.
         vectors = functional.embedding(ids, table, sparse=x.is_cpu)
-        (vectors, own_vectors), (biases, own_biases) = (
-            part.split([count, len(targets)]) for part in (vectors, self.bias.index_select(0, ids))
-        )
+        vectors, target_vectors = vectors.split([count, len(targets)])
+        biases, target_biases = self.bias.index_select(0, ids).split([count, len(targets)])
         scores = linear(x, vectors, biases + boosts)
-        own = (x * own_vectors).sum(1) + own_biases
+        target_scores = (x * target_vectors).sum(1) + target_biases
         columns = to_device(rivals.columns(targets), device)
-        return scores.scatter_(1, columns[:, None], own[:, None].to(scores.dtype))
+        return scores.scatter_(1, columns[:, None], target_scores[:, None].to(scores.dtype))
 
 
 class BiLstm(nn.LSTM):

@@ -61,9 +61,8 @@ def residual(states: Tensor) -> float:
     """How far tokens are from all being the same, from 0 for rank collapse (Dong et al. 2021)."""
 
     def norm(matrix: Tensor) -> Tensor:
-        return (
-            torch.linalg.matrix_norm(matrix, 1) * torch.linalg.matrix_norm(matrix, torch.inf)
-        ).sqrt()
+        by_columns, by_rows = (torch.linalg.matrix_norm(matrix, order) for order in (1, torch.inf))
+        return (by_columns * by_rows).sqrt()
 
     states = states.double()
     return float(norm(states - states.mean(0)) / norm(states))

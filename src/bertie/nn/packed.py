@@ -22,9 +22,8 @@ class Packed:
 
     @classmethod
     def of_batch(cls, batch: Batch) -> Self:
-        ids, segments, positions = map(
-            torch.from_numpy, (batch.ids, batch.segments, batch.positions)
-        )
+        arrays = (batch.ids, batch.segments, batch.positions)
+        ids, segments, positions = map(torch.from_numpy, arrays)
         return cls(ids, segments, positions, batch.offsets)
 
     @property
@@ -48,7 +47,7 @@ class Packed:
 
 
 def to_device(values: Array | Tensor, device: torch.device) -> Tensor:
-    """A copy from pinned memory joins the GPU's queue, and the host does not wait for it."""
+    """The values on a device. A copy from pinned memory is queued, so the host does not wait."""
     tensor = torch.as_tensor(values)
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)

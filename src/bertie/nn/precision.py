@@ -20,9 +20,8 @@ _SAMPLE = EncoderConfig.of_size("tiny", vocab_size=64, initializer_range=0.05)
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return (
-        torch.autocast(device.type, _HALVES[precision]) if precision in _HALVES else nullcontext()
-    )
+    half = _HALVES.get(precision)
+    return nullcontext() if half is None else torch.autocast(device.type, half)
 
 
 def pick_precision(wanted: Precision, device: torch.device) -> Precision:

@@ -104,9 +104,8 @@ def _check(kernel: Kernel, device: torch.device, dtype: torch.dtype, head_size: 
         inputs = drawn(int(queries.offsets[-1])), drawn(tokens), drawn(tokens)
         query, key, value = (x.float() for x in inputs)
         plain = with_gradients(portable_attention(query, key, value, grid, queries, 0.0), inputs)
-        require_close(
-            with_gradients(kernel(*inputs, grid, queries, 0.0), inputs), plain, _TOLERANCE
-        )
+        fast = with_gradients(kernel(*inputs, grid, queries, 0.0), inputs)
+        require_close(fast, plain, _TOLERANCE)
 
     grid = Grid(offsets, 2, width, device)
     query, key, value = drawn(tokens), drawn(tokens), drawn(tokens)

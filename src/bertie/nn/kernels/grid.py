@@ -78,9 +78,8 @@ class Grid:
     @cached_property
     def positions(self) -> Tensor:
         offsets = self.keys.offsets
-        return to_device(
-            np.arange(offsets[-1]) - offsets[:-1].repeat(np.diff(offsets)), self.device
-        )
+        starts = offsets[:-1].repeat(np.diff(offsets))
+        return to_device(np.arange(offsets[-1]) - starts, self.device)
 
     def stretches(self, window: int) -> Stretches:
         if window not in self._stretches:
@@ -122,7 +121,7 @@ class Side:
         counts = np.diff(self.offsets)
         self.longest = int(counts.max())
         # Each block's sequences * heads, and its width.
-        self._shapes = [(len(own) * heads, max(int(counts[own].max()), 1)) for own in members]
+        self._shapes = [(len(block) * heads, max(int(counts[block].max()), 1)) for block in members]
 
     def gather(self, packed: Tensor) -> Tensor:
         by_head = packed.reshape(-1, packed.shape[1] // self.heads)
@@ -202,7 +201,7 @@ def gpu_blocks(lengths: Array, heads: int) -> list[Array]:
     """Few blocks, since each is a launch: one for each halving of the length."""
     octaves, most = np.log2(lengths.max() / lengths).astype(int), _MOST_CUDA_HEADS // heads
     alike = (np.flatnonzero(octaves == octave) for octave in np.unique(octaves))
-    return [own[start : start + most] for own in alike for start in range(0, len(own), most)]
+    return [group[start : start + most] for group in alike for start in range(0, len(group), most)]
 
 
 def _cost(width: Array, hidden_size: int) -> Array:

@@ -12,19 +12,14 @@ from bertie.batch import Array
 
 _OPSET, _IR_VERSION = 17, 8
 _RUNTIME_DOMAIN = "com.microsoft"
-_RUNTIME_OPERATORS = (
-    "FastGelu",
-    "Gelu",
-    "MatMulIntegerToFloat",
-    "MultiHeadAttention",
-)
+_RUNTIME_OPERATORS = ("FastGelu", "Gelu", "MatMulIntegerToFloat", "MultiHeadAttention")
 _LARGE_BYTES = 2**12
 
 
 class Graph:
-    """Values are names. An array or a number among an operator's inputs becomes a constant.
+    """A graph that is being written. Its values are names.
 
-    None leaves an optional input out.
+    An array or a number among an operator's inputs becomes a constant, and None leaves one out.
     """
 
     def __init__(self) -> None:
@@ -54,9 +49,8 @@ class Graph:
             names.pop()
         domain = _RUNTIME_DOMAIN if operator in _RUNTIME_OPERATORS else None
         self._uses_runtime |= domain is not None
-        self._nodes.append(
-            helper.make_node(operator, names, [result], result, None, domain, **attributes)
-        )
+        node = helper.make_node(operator, names, [result], result, None, domain, **attributes)
+        self._nodes.append(node)
         return result
 
     def either(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:

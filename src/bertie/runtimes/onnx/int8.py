@@ -78,13 +78,9 @@ class Int8(Fused):
         for weight, bias in linears:
             if (key := (site, weight.ctypes.data)) not in self._rounded:
                 rounded, weight_steps = quantised(weight * usual)
-                self._rounded[key] = (
-                    rounded.T,
-                    weight_steps,
-                    np.column_stack(
-                        [weight[:, outliers], np.zeros_like(weight_steps) if bias is None else bias]
-                    ),
-                )
+                bias = np.zeros_like(weight_steps) if bias is None else bias
+                exact = np.column_stack([weight[:, outliers], bias])
+                self._rounded[key] = rounded.T, weight_steps, exact
             rounded, weight_steps, exact = self._rounded[key]
             whole = op(
                 "MatMulIntegerToFloat", as_bytes, rounded, steps, weight_steps, np.uint8(zero)

@@ -17,7 +17,7 @@ _SHORTEST_IN_TILES = 40  # tokens
 
 
 class Standard:
-    """Only operators that every ONNX engine has."""
+    """A layer's steps, in operators that every ONNX engine has."""
 
     def __init__(self, graph: Graph, config: EncoderConfig) -> None:
         self.graph, self.config = graph, config
@@ -39,9 +39,8 @@ class Standard:
         op, heads = self.graph, self.config.num_attention_heads
         half = self.config.hidden_size // heads // 2
         paces = 1 / np.float32(base) ** (np.arange(half, dtype=np.float32) / half)
-        angles = op(
-            "Mul", op("Reshape", op("Cast", positions, to=np.float32), [-1, 1, 1, 1]), paces
-        )
+        places = op("Reshape", op("Cast", positions, to=np.float32), [-1, 1, 1, 1])
+        angles = op("Mul", places, paces)
         x = op("Reshape", x, [-1, heads, 2, half])
         sines = op("Mul", op("Sin", angles), np.array([[-1], [1]], np.float32))
         turned = op("Mul", op("Gather", x, [1, 0], axis=2), sines)
@@ -80,7 +79,7 @@ class Standard:
 
 
 class Fused(Standard):
-    """Only those that are quicker on a CPU, which BiasGelu and SkipLayerNormalization are not."""
+    """The fused operators that are quicker on a CPU. BiasGelu and SkipLayerNormalization aren't."""
 
     def activate(self, x: str, activation: str) -> str:
         fused = {"gelu": "Gelu", "gelu_tanh": "FastGelu"}.get(ACTIVATIONS[activation])
@@ -88,17 +87,11 @@ class Fused(Standard):
 
     def attend(self, grids: Sequence[str], view: View) -> str:
         """Without a mask the fused kernel works in tiles, and never holds a long text's scores."""
-        op, heads, plain = (
-            self.graph,
-            self.config.num_attention_heads,
-            partial(super().attend, grids, view),
-        )
+        op, heads = self.graph, self.config.num_attention_heads
+        plain = partial(super().attend, grids, view)
         if view.bias:
             return plain()
         is_full = op("Cast", op("ReduceMin", view.mask, keepdims=0), to=bool)
         is_long = op("GreaterOrEqual", op("Gather", op("Shape", grids[0]), 1), _SHORTEST_IN_TILES)
-        return op.either(
-            op("And", is_full, is_long),
-            lambda: op("MultiHeadAttention", *grids, num_heads=heads),
-            plain,
-        )
+        tiled = partial(op, "MultiHeadAttention", *grids, num_heads=heads)
+        return op.either(op("And", is_full, is_long), tiled, plain)

@@ -16,7 +16,7 @@ class Side(NamedTuple):
     cells: str  # [rows] the cell of each row
 
 
-class Layout(NamedTuple):
+class GraphBatch(NamedTuple):
     """The names of a batch's values in the graph."""
 
     ids: str
@@ -38,7 +38,7 @@ class View(NamedTuple):
 
 
 def whole_view(
-    op: Graph, batch: Layout, pruned: bool, causal: bool, by_distance: Array | None
+    op: Graph, batch: GraphBatch, pruned: bool, causal: bool, by_distance: Array | None
 ) -> View:
     """Each query over its whole sequence. If `pruned`, only the rows that are read ask."""
     queries = batch.queries if pruned and batch.queries else batch.keys
@@ -59,7 +59,7 @@ def whole_view(
     return View(queries, batch.keys.grid, batch.mask, bias)
 
 
-def local_view(op: Graph, batch: Layout, window: int) -> View:
+def local_view(op: Graph, batch: GraphBatch, window: int) -> View:
     """Each sequence as short stretches of queries, each with the keys around it."""
     width = _width(op, batch)
     step = op("Where", op("Greater", width, 4 * window), max(window, 1), width)
@@ -85,12 +85,12 @@ def local_view(op: Graph, batch: Layout, window: int) -> View:
     )
 
 
-def sequence_means(op: Graph, x: str, batch: Layout) -> str:
+def sequence_means(op: Graph, x: str, batch: GraphBatch) -> str:
     """All rows [T, H] to [S, H]."""
     real = op("Unsqueeze", op("Cast", batch.mask, to=np.float32), [1])  # [S, 1, width]
     shares = op("Div", real, op("ReduceSum", real, [2]))
     return op("Squeeze", op("MatMul", shares, op("Gather", x, batch.keys.grid)), [1])
 
 
-def _width(op: Graph, batch: Layout) -> str:
+def _width(op: Graph, batch: GraphBatch) -> str:
     return op("Gather", op("Shape", batch.mask), 1)

@@ -10,7 +10,7 @@ from bertie.model.config import relative_buckets
 from bertie.model.names import POOLER
 from bertie.outputs import Output
 from bertie.runtimes.onnx.kernels import Standard
-from bertie.runtimes.onnx.layout import Layout, View, local_view, sequence_means, whole_view
+from bertie.runtimes.onnx.layout import GraphBatch, View, local_view, sequence_means, whole_view
 from bertie.runtimes.onnx.shapes import is_tied
 
 
@@ -23,7 +23,7 @@ class NetworkWriter:
         self.graph, self.config = kernels.graph, kernels.config
         self._kernels, self._tensors = kernels, tensors
 
-    def hidden_states(self, batch: Layout, layers: Sequence[int]) -> dict[int, str]:
+    def hidden_states(self, batch: GraphBatch, layers: Sequence[int]) -> dict[int, str]:
         """The rows that are read, of each of `layers`. Nothing above them is written."""
         config, depths = self.config, {layer: self.config.depth(layer) for layer in layers}
         table = self._tensors.get("encoder.relative_bias.weight")
@@ -48,14 +48,12 @@ class NetworkWriter:
             for layer, depth in depths.items()
         }
 
-    def head(self, output: Output, layers: Sequence[str], batch: Layout) -> str:
+    def head(self, output: Output, layers: Sequence[str], batch: GraphBatch) -> str:
         op, config, name, x = self.graph, self.config, f"heads.{output.name}.", layers[0]
         if output.combine == "weighted":
             shares = np.exp(self._tensors[name + "blend.weight"])
-            x = op(
-                "Sum",
-                *(op("Mul", *pair) for pair in zip(layers, shares / shares.sum(), strict=True)),
-            )
+            weighted = zip(layers, shares / shares.sum(), strict=True)
+            x = op("Sum", *(op("Mul", layer, share) for layer, share in weighted))
         elif len(layers) > 1:
             x = op("Concat", *layers, axis=1) if output.combine == "join" else op("Sum", *layers)
 
@@ -73,7 +71,7 @@ class NetworkWriter:
         table = "encoder.embeddings.words" if is_tied(output, config) else name + "projection"
         return op("Gemm", x, self._weight(table), self._bias(name + "projection"), transB=1)
 
-    def _embeddings(self, batch: Layout) -> str:
+    def _embeddings(self, batch: GraphBatch) -> str:
         op, config, name = self.graph, self.config, "encoder.embeddings."
         x = self._kernels.lookup(self._weight(name + "words"), batch.ids)
         if config.type_vocab_size:
@@ -93,7 +91,7 @@ class NetworkWriter:
         waves = np.stack([np.sin(angles), np.cos(angles)], 2).reshape(len(angles), -1)
         return self._tensors[name + ".scale"] * waves[:, :width].astype(np.float32)
 
-    def _layer(self, number: int, x: str, batch: Layout, view: View, rows: str | None) -> str:
+    def _layer(self, number: int, x: str, batch: GraphBatch, view: View, rows: str | None) -> str:
         kernels, prefix, pre_norm = self._kernels, f"encoder.layers.{number}.", self.config.pre_norm
 
         def add_and_norm(x: str, dense: str, residual: str, norm: str) -> str:
@@ -113,7 +111,9 @@ class NetworkWriter:
         seen = self._norm(x, prefix + "output_norm") if pre_norm else x
         return add_and_norm(self._expanded(seen, prefix), "contract", x, "output_norm")
 
-    def _attention(self, number: int, x: str, batch: Layout, view: View, rows: str | None) -> str:
+    def _attention(
+        self, number: int, x: str, batch: GraphBatch, view: View, rows: str | None
+    ) -> str:
         op, kernels, prefix = self.graph, self._kernels, f"encoder.layers.{number}."
         if self._only_averages(prefix) and not (view.bias or self.config.rotary_bases):
             width = op("Gather", op("Shape", view.queries.grid), 1)
@@ -136,10 +136,8 @@ class NetworkWriter:
 
     def _only_averages(self, prefix: str) -> bool:
         """True in a mean layer: no query, and values that are the states themselves."""
-        value, biases = (
-            self._weight(prefix + "value"),
-            (self._bias(prefix + n) for n in ("query", "value")),
-        )
+        value = self._weight(prefix + "value")
+        biases = [self._bias(prefix + name) for name in ("query", "value")]
         is_plain = _is_zero(self._weight(prefix + "query")) and _only_scales(value)
         return is_plain and value[0, 0] == 1 and not any(b is not None and b.any() for b in biases)
 

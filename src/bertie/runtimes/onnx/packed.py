@@ -7,7 +7,7 @@ import numpy as np
 from bertie.batch import Array, Batch
 from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
-from bertie.runtimes.onnx.layout import Layout, Side
+from bertie.runtimes.onnx.layout import GraphBatch, Side
 from bertie.runtimes.onnx.network import NetworkWriter
 
 
@@ -17,7 +17,7 @@ def write_packed(writer: NetworkWriter, outputs: Sequence[Output]) -> None:
     def indices(name: str, *shape: str) -> str:
         return graph.input(name, np.int64, *shape)
 
-    layout = Layout(
+    layout = GraphBatch(
         indices("ids", "T"),
         indices("segments", "T"),
         indices("positions", "T"),
@@ -28,20 +28,16 @@ def write_packed(writer: NetworkWriter, outputs: Sequence[Output]) -> None:
     )
     states = writer.hidden_states(layout, [layer for output in outputs for layer in output.layers])
     for output in outputs:
-        own = indices(f"{output.name}_rows", f"{output.name}_count")
-        layers = [graph("Gather", states[layer], own) for layer in output.layers]
-        graph.output(
-            output.name,
-            writer.head(output, layers, layout),
-            f"{output.name}_count",
-            f"{output.name}_size",
-        )
+        name = output.name
+        rows = indices(f"{name}_rows", f"{name}_count")
+        layers = [graph("Gather", states[layer], rows) for layer in output.layers]
+        graph.output(name, writer.head(output, layers, layout), f"{name}_count", f"{name}_size")
 
 
 def packed_feeds(
     batch: Batch, config: EncoderConfig, outputs: Sequence[Output]
 ) -> dict[str, Array]:
-    """An output that reads no row is given one, since some kernels refuse an empty input."""
+    """A batch's inputs. An output that reads no row gets one, as some kernels refuse none."""
     read = {output.name: config.rows_read(output, batch)[0] for output in outputs}
     read = {name: rows if len(rows) else batch.offsets[:1] for name, rows in read.items()}
     rows = np.unique(np.concatenate(list(read.values())))
@@ -57,7 +53,7 @@ def packed_feeds(
         "rows": rows,
         "query_grid": query_grid,
         "query_cells": np.flatnonzero(query_side),
-        **{f"{name}_rows": np.searchsorted(rows, own) for name, own in read.items()},
+        **{f"{name}_rows": np.searchsorted(rows, wanted) for name, wanted in read.items()},
     }
 
 

@@ -10,7 +10,7 @@ from bertie.model.families import BERT
 from bertie.model.sentence import DenseModule
 from bertie.outputs import Output
 from bertie.runtimes.onnx.graph import Graph
-from bertie.runtimes.onnx.layout import Layout, Side
+from bertie.runtimes.onnx.layout import GraphBatch, Side
 from bertie.runtimes.onnx.network import NetworkWriter
 from bertie.runtimes.onnx.packed import grid_of
 
@@ -24,7 +24,7 @@ _AT_PADDING = -1e4  # so that no answer starts or ends there
 
 
 def input_names(config: EncoderConfig) -> tuple[str, ...]:
-    """Those that the family's own tokeniser makes."""
+    """The inputs that the family's own tokeniser makes."""
     return _INPUTS if config.family is BERT or config.type_vocab_size > 1 else _INPUTS[:2]
 
 
@@ -58,7 +58,7 @@ def write_padded(
 
     # BERT's positions count padding on the left, and RoBERTa's do not.
     positions = op("Mod", cells, op("Gather", shape, 1))
-    layout = Layout(
+    layout = GraphBatch(
         packed(ids),
         packed(inputs.get("token_type_ids") or op("Mul", mask, 0)),
         packed(op("CumSum", mask, 1, exclusive=1)) if config.position_offset else positions,
@@ -96,13 +96,10 @@ def write_padded(
     if pooling:
         vectors = _pooled(op, values, real, pooling)
         for module in dense:
-            vectors, size = (
-                op("Gemm", vectors, module.weight, module.bias, transB=1),
-                len(module.weight),
-            )
-            vectors = (
-                vectors if module.activation == "linear" else op(module.activation.title(), vectors)
-            )
+            vectors = op("Gemm", vectors, module.weight, module.bias, transB=1)
+            size = len(module.weight)
+            if module.activation != "linear":
+                vectors = op(module.activation.title(), vectors)
         vectors = op("LpNormalization", vectors, axis=1) if normalize else vectors
         if dimensions and dimensions < size:
             vectors, size = op("Slice", vectors, [0], [dimensions], [1]), dimensions
@@ -114,9 +111,8 @@ def _pooled(op: Graph, states: str, real: str, pooling: str) -> str:
         return op("Gather", states, 0, axis=1)
     if pooling == "max":
         return op("ReduceMax", op("Where", real, states, -np.inf), axes=[1], keepdims=0)
-    total, count = (
-        op("ReduceSum", x, [1], keepdims=0) for x in (states, op("Cast", real, to=np.float32))
-    )
+    total = op("ReduceSum", states, [1], keepdims=0)
+    count = op("ReduceSum", op("Cast", real, to=np.float32), [1], keepdims=0)
     return op("Div", total, count)
 
 
