@@ -77,7 +77,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return np.array(scores).reshape(-1, len(self._names))
 
     def predict(self, X: Any) -> Array:
-        best = self.predict_proba(X).argmax(1)
+        best = self.predict_proba(X).argmax(1)  # first, as it checks that the model is fitted
         return self.classes_[best]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -17,6 +17,10 @@ def main(arguments: list[str] | None = None) -> None:
         _run(arguments)
 
 
+def _report(message: str) -> None:
+    print(f"error: {message}", file=sys.stderr)
+
+
 def _run(arguments: list[str] | None) -> None:
     try:
         try:
@@ -24,22 +28,17 @@ def _run(arguments: list[str] | None) -> None:
         finally:
             sys.stdout.flush()
     except BertieError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _report(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
     except ModuleNotFoundError as error:
         # The slim install leaves out what only training and scoring need.
-        print(
-            f"error: this needs the package {error.name}. Install bertie in full.", file=sys.stderr
-        )
+        _report(f"this needs the package {error.name}. Install bertie in full.")
         sys.exit(2)
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         if error.errno != errno.EPIPE:  # which only says that a reader such as `head` has left
-            print(
-                f"error: cannot write the results: {error.strerror}. Free some space.",
-                file=sys.stderr,
-            )
+            _report(f"cannot write the results: {error.strerror}. Free some space.")
         # Python would complain again while exiting.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

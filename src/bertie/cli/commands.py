@@ -75,7 +75,7 @@ class _Root(TyperGroup, _PlainHelp):
 
 
 class _PairedDownstream(_PlainHelp):
-    """typer has no type for an option that takes two values and may be repeated."""
+    """A command whose --downstream takes two values and may be repeated, which typer cannot say."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         repeated, rest = [], iter(args)
@@ -172,10 +172,9 @@ def distill(
     **settings: Any,
 ) -> None:
     """Teach a smaller, quicker model to give a trained one's answers."""
+    settings |= {"valid": valid, "test": test}
     try:
-        model = bertie.distill(
-            teacher, data, out, valid=valid, test=test, config=config, **settings
-        )
+        model = bertie.distill(teacher, data, out, config=config, **settings)
     except DistillError as failure:
         printing.show(failure.report, json, printing.print_run)
         raise
@@ -253,10 +252,8 @@ def evaluate(
     **settings: Any,
 ) -> None:
     """Score a model on a labelled file, an embedding model on pairs, or a pre-trained on text."""
-    arguments = _given(
-        max_examples=max_examples, out_of_scope=out_of_scope, corpus=corpus, **settings
-    )
-    metrics = bertie.evaluate(model, data, **arguments)
+    settings |= {"max_examples": max_examples, "out_of_scope": out_of_scope, "corpus": corpus}
+    metrics = bertie.evaluate(model, data, **_given(**settings))
     printing.show(metrics, json, printing.print_metrics)
 
 

@@ -17,10 +17,10 @@ NO_VALUE = " "  # in place of typer's <bool>
 
 def add_flags(function: Callable[..., None], group: type[Settings], skip: Collection[str]) -> None:
     """Gives a command that takes `**settings` one flag for each option in `group`."""
-    own = inspect.signature(function).parameters
-    parameters = [parameter for name, parameter in own.items() if name != "settings"]
+    written = inspect.signature(function).parameters
+    parameters = [parameter for name, parameter in written.items() if name != "settings"]
     for declared in fields(group):
-        if "shown" in declared.metadata and declared.name not in (*own, *skip):
+        if "shown" in declared.metadata and declared.name not in (*written, *skip):
             owner = next(c for c in group.__mro__ if declared.name in inspect.get_annotations(c))
             parameters.append(_parameter(declared, getattr(owner, "heading")))  # noqa: B009
     vars(function)["__signature__"] = inspect.Signature(parameters)
@@ -32,14 +32,13 @@ def flags_of(function: Callable[..., None]) -> set[str]:
     for name, parameter in inspect.signature(function).parameters.items():
         if isinstance(option := get_args(parameter.annotation)[-1], OptionInfo):
             # Within Annotated, an option's first argument is its names.
-            flags |= set(
-                option.default.split("/") if isinstance(option.default, str) else [flag(name)]
-            )
+            names = option.default if isinstance(option.default, str) else flag(name)
+            flags.update(names.split("/"))
     return flags
 
 
 def _parameter(declared: Field[Any], heading: str) -> inspect.Parameter:
-    """Its default is always None, which leaves the choice to the library and to --config."""
+    """A setting's flag. Its default is None, which leaves the choice to the library or --config."""
     kinds = list(_parts(declared.type))
     names, text, shown = flag(declared.name), declared.metadata["help"], declared.metadata["shown"]
     kind: Any
@@ -71,10 +70,8 @@ def _parameter(declared: Field[Any], heading: str) -> inspect.Parameter:
         show_default=False,
         rich_help_panel=heading,
     )
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(
-        declared.name, keyword, default=None, annotation=Annotated[kind | None, option]
-    )
+    keyword, annotation = inspect.Parameter.KEYWORD_ONLY, Annotated[kind | None, option]
+    return inspect.Parameter(declared.name, keyword, default=None, annotation=annotation)
 
 
 def _parts(hint: Any) -> Iterator[Any]:

@@ -40,11 +40,11 @@ def print_run(summary: Mapping[str, Any]) -> None:
         print_table([["a probe on", title(summary["metric"]), "time"], *rows])
         print()
     if len(summary.get("candidates", ())) > 1 and "students" not in summary:
-        _print_candidates(summary)
+        header, rows = candidate_table(summary)
+        print_table([header, *rows])
     elif steps:
-        print(
-            f"Trained {steps:,} steps in {duration(summary['seconds'])}, at {speed:,.0f} tokens/s."
-        )
+        time = duration(summary["seconds"])
+        print(f"Trained {steps:,} steps in {time}, at {speed:,.0f} tokens/s.")
     else:
         print(f"Fitted a probe in {duration(summary['seconds'])}.")
     if summary.get("method") == "none":
@@ -76,16 +76,9 @@ def print_run(summary: Mapping[str, Any]) -> None:
 def _print_change(
     before: Mapping[str, Any], after: Mapping[str, Any], is_student: bool = False
 ) -> None:
-    old, names = (
-        overall_scores(before),
-        ("teacher", "student") if is_student else ("before", "after"),
-    )
+    old = overall_scores(before)
+    names = ("teacher", "student") if is_student else ("before", "after")
     print_table([["", *names], *([k, old.get(k), v] for k, v in overall_scores(after).items())])
-
-
-def _print_candidates(summary: Mapping[str, Any]) -> None:
-    header, rows = candidate_table(summary)
-    print_table([header, *rows])
 
 
 def print_metrics(metrics: Mapping[str, Any], per_label: bool = True) -> None:
@@ -136,12 +129,9 @@ def print_check(found: Mapping[str, Any]) -> None:
 
 
 def _print_checked_pairs(found: Mapping[str, Any]) -> None:
-    keys = (
-        ("task", "queries", "documents", "negatives")
-        if "queries" in found
-        else ("task", "examples")
-    )
-    print_table([*([key, found[key]] for key in keys), ["bad rows", len(found["problems"])]])
+    counts = ("queries", "documents", "negatives") if "queries" in found else ("examples",)
+    rows = [[key, found[key]] for key in ("task", *counts)]
+    print_table([*rows, ["bad rows", len(found["problems"])]])
     print("\nThe first pairs")
     for pair in found["first_examples"]:
         print(f"  {textwrap.shorten(pair['text'], 300)}")
@@ -150,14 +140,13 @@ def _print_checked_pairs(found: Mapping[str, Any]) -> None:
 
 def print_glue(results: Mapping[str, Any]) -> None:
     tasks = results["tasks"]
-    rows: list[list[Any]] = [
-        ["dev set", "score", "deviation", "majority accuracy", "rate", "metrics"]
-    ]
+    header = ["dev set", "score", "deviation", "majority accuracy", "rate", "metrics"]
+    rows = []
     for name, row in tasks.items():
         metrics = ", ".join(f"{key} {value:.4f}" for key, value in row["metrics"].items())
         rate = f"{row['lr']:g}" if row["lr"] else "recipe"
         rows.append([name, row["score"], row["deviation"], row["majority_accuracy"], rate, metrics])
-    print_table(rows)
+    print_table([header, *rows])
     if any(row["optimistic"] for row in tasks.values()):
         print("\nEach rate was picked on the same dev set, so the scores are optimistic.")
 

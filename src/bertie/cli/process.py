@@ -27,7 +27,7 @@ def prepare_process() -> None:
 
 
 def _keep_plots_out_of_home() -> None:
-    """matplotlib would list the system's fonts in the home folder. Our plots use only its own."""
+    """Stops matplotlib listing the system's fonts in the home folder. Plots use only its own."""
     if "MPLCONFIGDIR" not in os.environ:
         with suppress(OSError):  # a server may have no folder to write to, and draws nothing
             scratch = tempfile.mkdtemp(prefix="bertie-")
@@ -36,7 +36,7 @@ def _keep_plots_out_of_home() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and the next step faults it in again."""
+    """Stops glibc handing each large tensor back to the kernel, to be faulted in a step later."""
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -56,7 +56,7 @@ def prepared_corpus(sources: Sequence[Any], tokenizer: Tokenizer | None) -> Corp
 
 
 class FixedExamples:
-    """The paper's masking and a fixed seed, whatever a run trains with, so that scores compare."""
+    """Examples to score on. With the paper's masking and a fixed seed, all runs' scores compare."""
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ class Listed:
 
 @dataclass(frozen=True)
 class Inputs:
-    """A string is a text, a tuple a pair, a dict named fields, and a list always many inputs."""
+    """A call's inputs. A string is a text, a tuple a pair, a dict named fields, and a list many."""
 
     given: Any
     file: Source = None
@@ -95,6 +95,5 @@ class Inputs:
 
 def _is_missing(value: Any) -> bool:
     """None, NaN or pandas' own marks, which a column of texts has for an empty cell."""
-    return type(value).__name__ in ("NAType", "NaTType") or (
-        not isinstance(value, str) and is_empty(value)
-    )
+    is_pandas_mark = type(value).__name__ in ("NAType", "NaTType")
+    return is_pandas_mark or (not isinstance(value, str) and is_empty(value))

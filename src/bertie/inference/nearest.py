@@ -17,23 +17,22 @@ class Nearest:
         self.rows = np.zeros((len(queries), 0), np.int64)
 
     def add(self, block: Array, firsts: Array | None = None) -> None:
-        """The block's documents are numbered on from those before it.
+        """Takes in a block of documents, which are numbered on from those before it.
 
-        With `firsts`, each document is the rows from its own on, and scores as its best one.
+        With `firsts`, each document is the rows from its first on, and scores as its best one.
         """
         documents = len(block if firsts is None else firsts)
         scores, rows = [], []
         for start in range(0, len(self._queries), _QUERIES_AT_ONCE):
-            own = slice(start, start + _QUERIES_AT_ONCE)
-            products = self._queries[own] @ block.T
+            part = slice(start, start + _QUERIES_AT_ONCE)
+            products = self._queries[part] @ block.T
             if firsts is not None and documents < len(block):
                 products = np.maximum.reduceat(products, firsts, axis=1)
             new_scores, columns = _best(products, self._count)
-            joined, places = _best(np.hstack([self.scores[own], new_scores]), self._count)
+            joined, places = _best(np.hstack([self.scores[part], new_scores]), self._count)
             scores.append(joined)
-            rows.append(
-                np.take_along_axis(np.hstack([self.rows[own], self._seen + columns]), places, 1)
-            )
+            candidates = np.hstack([self.rows[part], self._seen + columns])
+            rows.append(np.take_along_axis(candidates, places, 1))
         self.scores, self.rows = np.vstack(scores), np.vstack(rows)
         self._seen += documents
 

@@ -39,27 +39,24 @@ def search(
     corpus: Source,
     options: SearchSettings,
 ) -> list[dict[str, Any]]:
-    """Without queries, the near-duplicates within the corpus."""
+    """Each query's nearest documents. Without queries, the near-duplicates within the corpus."""
     records = []
     if given is not None:
-        own = ReadSettings(
+        reading = ReadSettings(
             text=options.query_text, encoding=options.encoding, skip_bad_rows=options.skip_bad_rows
         )
-        records = [record for record, _ in given.open(Embed, own, {}).checked_rows()]
+        records = [record for record, _ in given.open(Embed, reading, {}).checked_rows()]
         if not records:
             return []
-    reranker = (
-        None
-        if options.rerank is None
-        else Reranker(options.rerank, options, options.relevant_label)
-    )
+    reranker = None
+    if options.rerank is not None:
+        reranker = Reranker(options.rerank, options, options.relevant_label)
     embedder, side = Embedder.of(folder, runners, options), "document" if given else None
     if stored := open_vectors(corpus):
         blocks = _checked(stored, folder, embedder, side)
     else:
-        blocks = _embedded(
-            read_documents(corpus, options, passage_limit(folder, options)), embedder, side
-        )
+        documents = read_documents(corpus, options, passage_limit(folder, options))
+        blocks = _embedded(documents, embedder, side)
     if given is None:
         least = _DUPLICATE_SCORE if options.min_score is None else options.min_score
         return _duplicates(blocks, options.top_k, least - _ROUNDING)
@@ -72,9 +69,9 @@ def search(
     least = -np.inf if options.min_score is None else options.min_score - _ROUNDING
     return [
         ({} if record.id is None else {"id": record.id})
-        | {"query": record.text, "hits": [h for h in own[: options.top_k] if h["score"] >= least]}
+        | {"query": record.text, "hits": [h for h in best[: options.top_k] if h["score"] >= least]}
         | ({} if record.text.strip() else {"empty": True})
-        for record, own in zip(records, hits, strict=True)
+        for record, best in zip(records, hits, strict=True)
     ]
 
 
@@ -154,17 +151,15 @@ def _with_whole_texts(block: Block, embedder: Embedder, side: str | None) -> Blo
         f"Reading {counted(len(texts), 'long text')} whole. To use the stored vectors of their "
         "starts, which is quicker, add --long-text cut."
     )
-    whole = dict(
-        zip(texts, chain.from_iterable(embedder.blocks(list(texts.values()), side)), strict=True)
-    )
-    vectors, firsts = joined(
-        [whole.get(row, vector[None]) for row, vector in enumerate(block.vectors)]
-    )
+    matrices = chain.from_iterable(embedder.blocks(list(texts.values()), side))
+    whole = dict(zip(texts, matrices, strict=True))
+    by_row = [whole.get(row, vector[None]) for row, vector in enumerate(block.vectors)]
+    vectors, firsts = joined(by_row)
     return Block(vectors, block.describe, firsts)
 
 
 def _nearest_hits(queries: Array, blocks: Iterator[Block], count: int) -> list[list[Hit]]:
-    """Only the ids and texts of the best rows so far are kept."""
+    """Each query's best hits. Only the ids and texts of the best rows so far are kept."""
     found, first = Nearest(queries, count), 0
     known: dict[int, Hit] = {}
     for block in blocks:
@@ -175,18 +170,18 @@ def _nearest_hits(queries: Array, blocks: Iterator[Block], count: int) -> list[l
     if not first:
         raise InputError("The corpus has no text. Check the file, and for a table --text.")
     return [
-        [known[row] | {"score": score} for row, score in zip(*own, strict=True)]
-        for own in zip(found.rows.tolist(), found.scores.tolist(), strict=True)
+        [known[row] | {"score": score} for row, score in zip(rows, scores, strict=True)]
+        for rows, scores in zip(found.rows.tolist(), found.scores.tolist(), strict=True)
     ]
 
 
 def _reranked(reranker: Reranker, queries: Sequence[str], hits: list[list[Hit]]) -> list[list[Hit]]:
     if hits[0][0]["text"] is None:
         raise InputError("--rerank reads the documents' texts. Embed them to a .parquet file.")
-    scores = reranker.scores(queries, [[hit["text"] for hit in own] for own in hits])
+    scores = reranker.scores(queries, [[hit["text"] for hit in row] for row in hits])
     return [
-        [own[place] | {"score": float(again[place])} for place in np.argsort(-again, kind="stable")]
-        for own, again in zip(hits, scores, strict=True)
+        [row[place] | {"score": float(again[place])} for place in np.argsort(-again, kind="stable")]
+        for row, again in zip(hits, scores, strict=True)
     ]
 
 
@@ -235,15 +230,8 @@ def write_hits(out: Path, results: Sequence[dict[str, Any]]) -> None:
         write_objects(out, results)
     else:
         rows = (
-            [
-                result.get("id", str(number)),
-                result["query"],
-                rank,
-                hit["id"],
-                hit["text"],
-                hit["score"],
-            ]
-            for number, result in enumerate(results)
+            [result.get("id", str(n)), result["query"], rank, hit["id"], hit["text"], hit["score"]]
+            for n, result in enumerate(results)
             for rank, hit in enumerate(result["hits"], 1)
         )
         write_rows(out, list(_HIT_COLUMNS), rows, list(_HIT_COLUMNS.values()), None)

@@ -66,7 +66,7 @@ def origin_of(folder: ModelFolder, task: Embed) -> dict[str, Any]:
 
 
 def write_origin(out: Path, origin: Mapping[str, Any]) -> None:
-    """Only Parquet has room for it within the file."""
+    """Writes beside a file what made its vectors. Only Parquet has room for that within."""
     write_json(origin_path(out), origin)
 
 
@@ -75,7 +75,7 @@ def origin_path(path: Path) -> Path:
 
 
 def open_vectors(source: Any) -> StoredVectors | None:
-    """None for a source that holds texts, and no vectors."""
+    """The vectors that a source holds. None for one that holds only texts."""
     if not isinstance(source, str | os.PathLike) or not Path(source).expanduser().is_file():
         return None
     path = Path(source).expanduser()
@@ -85,9 +85,8 @@ def open_vectors(source: Any) -> StoredVectors | None:
             found = _open_parquet(path)
         elif path.suffix.lower() == ".npy":
             origin = read_json_object(origin_path(path))
-            found = StoredVectors(
-                str(path), origin, lambda: _matrix_blocks(path, origin.get("empty", []))
-            )
+            blocks = partial(_matrix_blocks, path, origin.get("empty", []))
+            found = StoredVectors(str(path), origin, blocks)
         elif (
             path.suffix.lower() in JSON_SUFFIXES
             and COLUMN in (table := open_table(path, ReadSettings(), False)).columns
@@ -132,11 +131,8 @@ def _open_parquet(path: Path) -> StoredVectors | None:
         return None
     key, texts = _described(schema.names, origin)
     flags = schema.names[-1:] if origin and schema.names[-1].endswith("truncated") else []
-    wanted = [
-        column,
-        *flags,
-        *(schema.names[index] for index in (*texts, key) if index is not None),
-    ]
+    described = [schema.names[index] for index in (*texts, key) if index is not None]
+    wanted = list(dict.fromkeys([column, *flags, *described]))
 
     def blocks() -> Iterator[Block]:
         first = 0
@@ -145,14 +141,11 @@ def _open_parquet(path: Path) -> StoredVectors | None:
             _explained(path),
             parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file,
         ):
-            for batch in file.iter_batches(
-                BLOCK_ROWS, columns=list(dict.fromkeys(wanted)), use_threads=False
-            ):
+            for batch in file.iter_batches(BLOCK_ROWS, columns=wanted, use_threads=False):
                 values = batch[column].flatten().to_numpy().astype(np.float32, copy=False)
                 truncated = np.array(batch[flags[0]].to_pylist(), bool) if flags else None
-                block = Block(
-                    values.reshape(len(batch), -1), partial(describe, batch, first), None, truncated
-                )
+                vectors = values.reshape(len(batch), -1)
+                block = Block(vectors, partial(describe, batch, first), None, truncated)
                 cells = zip(*(batch[schema.names[n]].to_pylist() for n in texts), strict=True)
                 has_text = np.array([not all(map(is_empty, row)) for row in cells], bool)
                 yield block if has_text.all() else block.only(has_text)
@@ -191,7 +184,6 @@ def _table_blocks(table: OpenTable, path: Path, origin: Mapping[str, Any]) -> It
             vectors = np.array([cells[column] for _, cells in part.rows], np.float32)
             vectors = vectors.reshape(len(hits), vectors.shape[-1])
         truncated = np.array([row.get("truncated") is True for _, row in part.objects()])
-        yield Block(vectors, hits.__getitem__, None, truncated).only(
-            np.array([hit["text"] != "" for hit in hits])
-        )
+        has_text = np.array([hit["text"] != "" for hit in hits])
+        yield Block(vectors, hits.__getitem__, None, truncated).only(has_text)
         first += len(hits)

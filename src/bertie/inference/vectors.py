@@ -33,7 +33,7 @@ def holds_vectors(path: Path) -> bool:
     if path.suffix.lower() == ".parquet":
         return names >= {COLUMN, "truncated"}
     has_origin = COLUMN in names and origin_path(path).exists()
-    return has_origin or any(names >= own for own in _FEATURE_FIELDS)
+    return has_origin or any(names >= fields for fields in _FEATURE_FIELDS)
 
 
 def stacked(results: Sequence[Prediction], width: int) -> Any:
@@ -54,7 +54,7 @@ def beside(
 
 
 def write_embeddings(out: Path, results: Sequence[Prediction], width: int) -> None:
-    """A matrix of tokens or words comes with a list of which rows belong to which text."""
+    """Writes the vectors. A matrix of tokens or words comes with a list of each text's rows."""
     if out.suffix.lower() != ".npy":
         writing.write_objects(out, results)
     else:

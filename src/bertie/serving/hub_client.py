@@ -189,7 +189,7 @@ def _fillings(task: FillMask, outcome: Outcome, asked: Parameters) -> list[dict[
 
 _QUESTION_PARAMETERS = ("top_k", "handle_impossible_answer", "align_to_words", "doc_stride")
 _QUESTION_LIMITS = ("max_answer_len", "max_seq_len", "max_question_len")
-_INTERFACES: dict[type[Task], Interface] = {
+_INTERFACES: dict[type, Interface] = {
     PooledTask: Interface(_labels, ("top_k", "function_to_apply"), is_pooled=True),
     Tag: Interface(_entities, ("aggregation_strategy", "ignore_labels", "stride"), _with_overlap),
     QuestionAnswering: Interface(

@@ -38,7 +38,7 @@ _RENAMES = (
 
 
 def convert(checkpoint: PathLike, out: PathLike, **settings: Any) -> Model:
-    """`checkpoint` is a folder with `bert_config.json` and `vocab.txt`, or one checkpoint in it."""
+    """Converts a folder with `bert_config.json` and `vocab.txt`, or one checkpoint in it."""
     options, out = ConvertSettings.of(settings), Path(out).expanduser()
     prefix = _prefix(Path(checkpoint).expanduser())
     source = prefix.parent
@@ -65,10 +65,9 @@ def convert(checkpoint: PathLike, out: PathLike, **settings: Any) -> Model:
     optional = () if any(output.mixer == "pooler" for output in outputs) else (POOLER,)
     shapes = expected_shapes(config, outputs)
     check_tensors(shapes, tensors, optional, str(prefix), config)
+    kept = {name: tensor for name, tensor in tensors.items() if name in shapes}
     with locked(out):
-        write_folder(
-            out, config, task_config, tokenizer, {n: t for n, t in tensors.items() if n in shapes}
-        )
+        write_folder(out, config, task_config, tokenizer, kept)
     note(f"Wrote a {task_config['architectures'][0]} to {out}.")
     return Model(out)
 
@@ -76,9 +75,8 @@ def convert(checkpoint: PathLike, out: PathLike, **settings: Any) -> Model:
 def _prefix(path: Path) -> Path:
     if not path.is_dir():
         path = Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(path)))
-    found = sorted(
-        path.glob("*.index") if path.is_dir() else path.parent.glob(path.name + ".index")
-    )
+    indexes = path.glob("*.index") if path.is_dir() else path.parent.glob(path.name + ".index")
+    found = sorted(indexes)
     if not found:
         raise ModelError(
             f"There is no checkpoint at {path}. Name the folder that holds bert_model.ckpt.index."
@@ -108,9 +106,8 @@ def _read(prefix: Path) -> Tensors:
                 renamed = re.sub(pattern, replacement, renamed)
             if _TRAINING_STATE.fullmatch(name):
                 continue
-            if (ours := Names(EncoderConfig()).ours(renamed)) is None or not ours.endswith(
-                (".weight", ".bias")
-            ):
+            ours = Names(EncoderConfig()).ours(renamed)
+            if ours is None or not ours.endswith((".weight", ".bias")):
                 unknown.append(name)
                 continue
             tensor = reader.get_tensor(name).astype(np.float32)
@@ -151,9 +148,8 @@ def _heads(
         task = TASKS["qa"]()
     elif has(WORDS):
         kind = "BertForPreTraining" if has(IS_NEXT) else "BertForMaskedLM"
-        return {"architectures": [kind], "bertie": {}}, Objective(
-            "nsp" if has(IS_NEXT) else "none"
-        ).outputs(config)
+        objective = Objective("nsp" if has(IS_NEXT) else "none")
+        return {"architectures": [kind], "bertie": {}}, objective.outputs(config)
     else:
         return {"architectures": ["BertModel"], "bertie": {}}, ()
     task = replace(task, max_length=min(task.max_length, config.max_position_embeddings))

@@ -38,16 +38,14 @@ def extend_vocabulary(
     new, pieces = old.with_words(words), old.ids_after_space(words)
     for name in tensors.keys() & set(_BY_TOKEN):
         table = tensors[name]  # any rows past the tokeniser's last are only padding
-        means = np.stack([table[own].mean(0) for own in pieces])
+        means = np.stack([table[ids].mean(0) for ids in pieces])
         tensors[name] = np.concatenate([table[: old.size], means])
     config = replace(folder.config, vocab_size=new.size)
 
     stored = {key: folder.stored[key] for key in _TASK_KEYS if key in folder.stored}
     is_named = folder.architecture.startswith("BertFor")
-    stored |= {
-        "architectures": [folder.architecture if is_named else "BertModel"],
-        "bertie": folder.own,
-    }
+    stored["architectures"] = [folder.architecture if is_named else "BertModel"]
+    stored["bertie"] = folder.own
     if folder.stored.get("model_type") == OWN_MODEL_TYPE:
         stored["model_type"] = OWN_MODEL_TYPE
     files = folder.files(*SENTENCE_FILES, POOLING_FILES, DENSE_FILES)

@@ -69,29 +69,21 @@ def glue(
                 folder = draft / entry.task.name / f"lr-{rate or 'default'}-seed-{seed}"
                 changes = {"lr": rate, "seed": seed, "task": entry.task.task}
                 changes["method"] = options.method or "full"  # GLUE measures fine-tuning
-                model = finetune(
-                    entry.train,
-                    folder,
-                    config=config,
-                    **({"baseline": False, "keep_overlap": True} | settings | changes),
-                )
+                arguments = {"baseline": False, "keep_overlap": True} | settings | changes
+                model = finetune(entry.train, folder, config=config, **arguments)
                 runs += [_run(entry, part, model, options) | changes for part in entry.dev]
                 if folders.setdefault(rate, folder) != folder:
                     group.on_main(partial(_drop_weights, folder))
-            best = max(
-                rates, key=lambda lr: statistics.mean(r["score"] for r in runs if r["lr"] == lr)
-            )
+            means = {lr: statistics.mean(r["score"] for r in runs if r["lr"] == lr) for lr in rates}
+            best = max(rates, key=means.__getitem__)
             for rate in set(rates) - {best}:
                 group.on_main(partial(_drop_weights, folders[rate]))
             kept = Model(folders[best], device=options.device)
             submission |= {part: kept.predict(input=table) for part, table in entry.test.items()}
             results["runs"] += runs
+            details = {"optimistic": len(rates) > 1, "model": str(folders[best].relative_to(draft))}
             for part in entry.dev:
                 chosen = [run for run in runs if (run["part"], run["lr"]) == (part, best)]
-                details = {
-                    "optimistic": len(rates) > 1,
-                    "model": str(folders[best].relative_to(draft)),
-                }
                 results["tasks"][part] = _summary(chosen, entry.task) | details
             group.on_main(partial(_write_results, draft, results, submission))
         if draft != out:
@@ -141,7 +133,7 @@ def _write_results(out: Path, results: Mapping[str, Any], submission: Mapping[st
 
 
 def _drop_weights(folder: Path) -> None:
-    """Without its config the folder holds no model, so --resume trains it again."""
+    """Removes a run's model. Without its config the folder holds none, so --resume trains again."""
     for name in ("config.json", "model.safetensors", *TOKENIZER_FILES):
         (folder / name).unlink(missing_ok=True)
 
@@ -181,13 +173,8 @@ def _chosen(roots: list[Path], wanted: Sequence[str] | str | None) -> list[tuple
 def _read(task: GlueTask, folder: Path, options: FinetuneSettings) -> _Data:
     """Reads every file now, so that a fault in the last task does not wait for the first."""
     train = read_glue(task, folder / "train.tsv", labelled=True)
-    dev, test = (
-        {
-            part: read_glue(task, path, split == "dev")
-            for part, path in task.files(folder, split).items()
-        }
-        for split in ("dev", "test")
-    )
+    dev = {part: read_glue(task, path, True) for part, path in task.files(folder, "dev").items()}
+    test = {part: read_glue(task, path, False) for part, path in task.files(folder, "test").items()}
     if not dev:
         raise InputError(f"{folder} has no dev file to score {task.name} on. Add GLUE's own.")
     # A submission needs every test row.
@@ -199,10 +186,8 @@ def _read(task: GlueTask, folder: Path, options: FinetuneSettings) -> _Data:
 def _run(data: _Data, part: str, model: Model, options: FinetuneSettings) -> dict[str, Any]:
     scores = model.evaluate(data.dev[part], skip_bad_rows=options.skip_bad_rows)
     metrics = {name: scores[name] for name in data.task.metrics}
-    baseline: dict[str, Any] = {
-        key: scores[key] for key in ("examples", "majority_accuracy") if key in scores
-    }
-    return {"part": part, "score": statistics.mean(metrics.values()), **metrics, **baseline}
+    run: dict[str, Any] = {"part": part, "score": statistics.mean(metrics.values()), **metrics}
+    return run | {key: scores[key] for key in ("examples", "majority_accuracy") if key in scores}
 
 
 def _summary(runs: list[dict[str, Any]], task: GlueTask) -> dict[str, Any]:

@@ -38,11 +38,8 @@ def inspect(
     if isinstance(settings.get("without"), str):
         settings["without"] = [part.strip() for part in settings["without"].split(",")]
     options = InspectSettings.of(settings)
-    model = (
-        model
-        if isinstance(model, Model)
-        else Model(model, subfolder=options.subfolder, revision=options.revision)
-    )
+    if not isinstance(model, Model):
+        model = Model(model, subfolder=options.subfolder, revision=options.revision)
     folder = ModelFolder(model.name)
     if inputs is None and input is None:
         if options.without or out is not None:
@@ -84,9 +81,8 @@ def _facts(folder: ModelFolder) -> dict[str, Any]:
 
 def _sequences(given: Inputs, folder: ModelFolder, options: InspectSettings) -> list[TokenSequence]:
     rows = given.open(Embed, options, folder.own.get("columns", {})).checked_rows()
-    records = list(
-        islice((record for record, _ in rows if record.text.strip()), options.max_examples)
-    )
+    with_text = (record for record, _ in rows if record.text.strip())
+    records = list(islice(with_text, options.max_examples))
     if not records:
         raise InputError("The input has no text. Check the file, and for a table --text.")
     length = min(options.max_length, folder.config.max_position_embeddings)
@@ -126,11 +122,10 @@ def _probed(
     from bertie.workflows.reports import plots
 
     paths = [Path(out).expanduser() / name for name in ("rank-collapse.png", "attention.png")]
-    points = {name: [(*point, 0.0) for point in enumerate(own)] for name, own in series.items()}
+    points = {name: [(*point, 0.0) for point in enumerate(line)] for name, line in series.items()}
     shown = slice(_MAPPED_TOKENS)
-    maps = np.stack(
-        [layer[:, shown, shown] for layer in trace(encoder, packed[0], without).attention]
-    )
+    attention = trace(encoder, packed[0], without).attention
+    maps = np.stack([layer[:, shown, shown] for layer in attention])
     tokens = [folder.tokenizer.token(index) for index in sequences[0].ids[shown]]
     with locked(paths[0].parent), staged_folder(paths[0].parent, paths[0].name) as staging:
         plots.save(plots.lines("layer", "residual", points, "png"), staging / paths[0].name)

@@ -40,8 +40,7 @@ def loaded_for(model: Model | PathLike, settings: Mapping[str, Any], inputs: Any
     """A model for one call. For a few texts, its weights are read from the file where they lie."""
     if isinstance(model, Model):
         return model
-    is_little = isinstance(inputs, str | tuple) or (
-        isinstance(inputs, list) and len(inputs) <= _FEW_TEXTS
-    )
+    is_short_list = isinstance(inputs, list) and len(inputs) <= _FEW_TEXTS
+    is_little = is_short_list or isinstance(inputs, str | tuple)
     place = {name: settings.get(name) for name in ("subfolder", "revision")}
     return Model(model, prepack=not is_little, **place)

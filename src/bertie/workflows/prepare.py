@@ -64,10 +64,8 @@ def _raw(corpus: Any, options: CorpusSettings, out: Path) -> RawCorpus:
     sources = as_sources(corpus)
     if prepared := [source for source in sources if is_prepared(source)]:
         raise InputError(f"{listed(prepared)} is already tokenised. Name the raw text.")
-    if any(
-        isinstance(s, str | Path) and Path(s).expanduser().resolve() == out.resolve()
-        for s in sources
-    ):
+    paths = [Path(source) for source in sources if isinstance(source, str | Path)]
+    if any(path.expanduser().resolve() == out.resolve() for path in paths):
         raise InputError(f"{out} holds the text itself. Choose another --out.")
     return RawCorpus(sources, options, out)
 

@@ -27,9 +27,8 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
     One CoNLL file alone is read with its gold tag second to last. `settings` describe `gold`.
     """
     options = ReadSettings.of(settings)
-    if predictions is None or (
-        _is_path(gold) and _is_path(predictions) and Path(gold) == Path(predictions)
-    ):
+    is_one_file = _is_path(gold) and _is_path(predictions) and Path(gold) == Path(predictions)
+    if predictions is None or is_one_file:
         options, predictions = _gold_second_to_last(gold, options), gold
 
     if _is_path(predictions) and not Path(predictions).is_dir():
