@@ -1,4 +1,7 @@
-"""Results on standard output, for people or as JSON."""
+"""Results on standard output, for people or as JSON.
+
+What needs NumPy is imported where it is used, so that --help stays quick.
+"""
 
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
@@ -6,14 +9,6 @@ from typing import Any
 
 from bertie.group import is_main_process
 from bertie.progress import duration
-from bertie.tasks.scoring.wording import (
-    PER_LABEL,
-    candidate_table,
-    label_scores,
-    overall_scores,
-    student_table,
-    title,
-)
 
 _MOST_CLASSES = 15
 
@@ -34,6 +29,8 @@ def show(result: Any, as_json: bool, in_words: Callable[[Any], None] | None = No
 
 
 def print_run(summary: Mapping[str, Any]) -> None:
+    from bertie.tasks.scoring.wording import candidate_table, student_table, title
+
     steps, speed = summary["steps"], summary["tokens_per_second"]
     if "models" in summary:
         rows = [[m["model"], m["score"], duration(m["seconds"])] for m in summary["models"]]
@@ -76,12 +73,16 @@ def print_run(summary: Mapping[str, Any]) -> None:
 def _print_change(
     before: Mapping[str, Any], after: Mapping[str, Any], is_student: bool = False
 ) -> None:
+    from bertie.tasks.scoring.wording import overall_scores
+
     old = overall_scores(before)
     names = ("teacher", "student") if is_student else ("before", "after")
     print_table([["", *names], *([k, old.get(k), v] for k, v in overall_scores(after).items())])
 
 
 def print_metrics(metrics: Mapping[str, Any], per_label: bool = True) -> None:
+    from bertie.tasks.scoring.wording import PER_LABEL, label_scores, overall_scores
+
     print_table([list(row) for row in overall_scores(metrics).items()])
     rows = label_scores(metrics)
     if rows and per_label:
