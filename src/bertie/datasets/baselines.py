@@ -7,7 +7,6 @@ from typing import Any
 from bertie.batch import spread
 from bertie.formats.tables.records import Record
 from bertie.tasks.base import Prediction, TrainableTask
-from bertie.tasks.classify import Classify
 from bertie.tasks.scoring.metrics import Metrics
 
 _MOST_ROWS = 100_000
@@ -18,7 +17,7 @@ def baseline_scores(
     task: TrainableTask, splits: Sequence[tuple[Sequence[Record], Sequence[Record]]]
 ) -> Metrics:
     """The scores of a word-counting classifier, over some pairs of training and held-out rows."""
-    if not isinstance(task, Classify):
+    if not task.ranks_classes:
         return {}
     records: list[Record] = []
     predictions: list[Prediction] = []

@@ -252,12 +252,6 @@ class ModelFolder:
         part.name = f"the teacher's first {counted(count, 'layer')}"
         return part
 
-    def with_config(self, config: EncoderConfig, has_mean_layer: bool) -> Self:
-        """A copy under another config, to run a model that was trained from this one unsaved."""
-        trained = copy.copy(self)
-        trained.config, trained.own = config, self.own | {"mean_layer": has_mean_layer}
-        return trained
-
     def _as_bare(self, config: EncoderConfig, *left_out: str) -> Self:
         """The same folder as an encoder with fewer layers, and no head."""
         bare = copy.copy(self)

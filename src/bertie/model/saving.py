@@ -115,8 +115,7 @@ def write_folder(
 def write_config(staging: Path, stored: Mapping[str, Any]) -> None:
     """Writes config.json with each other file's SHA-256, by which a reader knows a whole copy."""
     shas = {n: file_sha(staging / n) for n in files_in(staging) if n != "config.json"}
-    own = {key: value for key, value in stored["bertie"].items() if key != "weights_sha"}
-    write_json(staging / "config.json", {**stored, "bertie": own | {FILE_SHAS: shas}})
+    write_json(staging / "config.json", {**stored, "bertie": stored["bertie"] | {FILE_SHAS: shas}})
 
 
 def staged_model(out: Path) -> AbstractContextManager[Path]:

@@ -16,7 +16,6 @@ from bertie.inference.model_tasks import (
 from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
-from bertie.runtimes.onnx.runner import OnnxRunner
 from bertie.serving.batcher import count_tokens
 from bertie.serving.hub_client import interface_of
 from bertie.serving.refusals import RefusalError, refusing_faults
@@ -38,10 +37,8 @@ class Service:
     def __init__(self, folder: ModelFolder, options: ServeSettings) -> None:
         self.folder, self.options = folder, options
         # Copied, so that no writing to the folder can change a model that is being served.
-        runners, trained = (
-            Runners(folder, None if folder.exported else folder.tensors()),
-            trained_task(folder),
-        )
+        runners = Runners(folder, None if folder.exported else folder.tensors())
+        trained = trained_task(folder)
         self.digest = folder.digest
         exported_for = (folder.exported or {}).get("task")
         tasks: list[Task] = []
@@ -59,8 +56,7 @@ class Service:
         self.predictors = {task.name: runners.predictor(task, options) for task in tasks}
         self.task = tasks[0]
         for predictor in self.predictors.values():
-            if isinstance(predictor.runner, OnnxRunner):
-                predictor.runner.settle()
+            predictor.runner.settle()
 
     def warm_up(self) -> None:
         """Runs one input, and so fails on weights that give no answer."""
@@ -83,7 +79,7 @@ class Service:
     @property
     def gives_label_list(self) -> bool:
         """Whether it answers with scored labels. Our one-output models give a number instead."""
-        return self.task.name == "classify" or (self.is_reranker and "task" not in self.folder.own)
+        return self.task.ranks_classes or (self.is_reranker and "task" not in self.folder.own)
 
     def embedding(
         self, texts: Sequence[str], prompt_name: str | None

@@ -118,9 +118,7 @@ class Tag(TrainableTask):
     @classmethod
     def from_config(cls, labels: tuple[str, ...], own: Mapping[str, Any]) -> Self:
         plain = OUTSIDE not in labels and not any(map(has_prefix, labels))
-        return super().from_config(
-            labels, {"plain": plain, "tokenizer_words": "task" in own, **own}
-        )
+        return super().from_config(labels, {"plain": plain, **own})
 
     def suited_to(self, dataset: Dataset, folder: ModelFolder) -> Self:
         """Each word is encoded alone, if a piece would reach across a span's edge."""
