@@ -43,6 +43,7 @@ _MOVING, _WHY = "Moving a model", "Asking why"
 _LABEL_FLAGS = ("label", "missing_label", "empty_labels", "decimal_mark", "offsets", "answers")
 _UNLABELLED = ("task", *_LABEL_FLAGS)
 _NO_COLUMNS = (*_UNLABELLED, "text_pair", "long_text", "stride")
+_NOT_FOR_GLUE = {f.name for f in (*fields(ReadSettings), *fields(PairSettings))} - {"skip_bad_rows"}
 
 
 def _option(text: str, value: str) -> Any:
@@ -189,11 +190,7 @@ def review(data: Data, out: OutFile = None, json: Json = False, **settings: Any)
         printing.print_json(found)
 
 
-@_command(
-    _LABELLED,
-    FinetuneSettings,
-    {f.name for g in (ReadSettings, PairSettings) for f in fields(g)} - {"skip_bad_rows"},
-)
+@_command(_LABELLED, FinetuneSettings, _NOT_FOR_GLUE)
 def glue(
     data: Annotated[list[Path], Argument(metavar="DATA_DIR...", help="Where GLUE's folders are.")],
     out: OutFolder,

@@ -26,7 +26,7 @@ from bertie.inference.model_tasks import (
     trained_task,
     with_given_prompt,
 )
-from bertie.inference.predictor import Predictor, score_all
+from bertie.inference.predictor import score_all
 from bertie.inference.retrieval import Embedder, Reranker, bm25_scores, passage_limit, score_pairs
 from bertie.inference.runners import Runners
 from bertie.inference.search import holds_hits, search, write_hits
@@ -46,7 +46,6 @@ from bertie.settings import (
     SearchSettings,
 )
 from bertie.tasks.base import Prediction, Task, TrainableTask
-from bertie.tasks.classify import Classify
 from bertie.tasks.embed import Embed
 from bertie.tasks.features import Features, split_at_separator
 from bertie.tasks.objective import IS_NEXT, WORDS
@@ -185,7 +184,7 @@ class Model:
         on raw text.
         """
         self._stay_whole()
-        if out_of_scope is not None and not isinstance(self._trained, Classify):
+        if out_of_scope is not None and not (self._trained and self._trained.ranks_classes):
             raise InputError("--out-of-scope is for classifiers. Leave it out.")
         if self._is_judged_as_embedder(data, settings.get("task")) or corpus is not None:
             options = EmbeddingEvaluateSettings.of(self._merged(settings))
@@ -203,15 +202,13 @@ class Model:
     def _evaluate_on_pairs(
         self, data: Source, corpus: Source, options: EmbeddingEvaluateSettings
     ) -> Metrics:
-        own = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
+        plain = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
         limit = passage_limit(self._folder, options)
-        documents = [] if corpus is None else list(read_documents(corpus, own, limit))
+        documents = [] if corpus is None else list(read_documents(corpus, plain, limit))
         pairs = read_pairs(data, options, options.split or "test,dev", corpus=documents)
-        reranker = (
-            None
-            if options.rerank is None
-            else Reranker(options.rerank, options, options.relevant_label)
-        )
+        reranker = None
+        if options.rerank is not None:
+            reranker = Reranker(options.rerank, options, options.relevant_label)
         embedder = Embedder.of(self._folder, self._runners, options)
         scores = score_pairs(embedder, pairs, reranker, options.rerank_depth)
         return scores | (bm25_scores(pairs) if options.baseline else {})
@@ -220,18 +217,17 @@ class Model:
         self, data: Source, out_of_scope: Source, options: EvaluateSettings
     ) -> Metrics:
         task = apply_settings(self._trained_for(options), options, self._folder)
-        dataset = read_for(
-            type(task), data, options, self._columns, reading_conventions(self._folder, task)
-        )
+        conventions = reading_conventions(self._folder, task)
+        dataset = read_for(type(task), data, options, self._columns, conventions)
         task.check_records(dataset.records, dataset.source)
         task = task.for_scoring(dataset.records)
-        strangers = read_texts(type(task), out_of_scope, options, self._columns)
-        task.check_records(strangers, "the --out-of-scope file")
-        predictor = self._predictor(task, options)
+        foreign = read_texts(type(task), out_of_scope, options, self._columns)
+        task.check_records(foreign, "the --out-of-scope file")
+        predictor = self._runners.predictor(task, options)
         predictions = list(predictor.predict(dataset.records))
         metrics = score_all(task, dataset.records, predictions)
-        if strangers:
-            metrics |= scope_scores(predictions, list(predictor.predict(strangers)))
+        if foreign:
+            metrics |= scope_scores(predictions, list(predictor.predict(foreign)))
         if reason := task.why_not_learnt(metrics):
             warn(f"The model does not fit {dataset.source}: {reason}.")
         return metrics
@@ -253,49 +249,39 @@ class Model:
         """
         self._stay_whole()
         options = EmbedSettings.of(self._merged(settings))
-        given, task = (
-            Inputs(inputs, input, pair),
-            with_given_prompt(embedding_task(self._folder, options), options),
-        )
+        given, path = Inputs(inputs, input, pair), _expanded(out)
+        task = with_given_prompt(embedding_task(self._folder, options), options)
         original, width = options.format == "original", task.width(self._folder.config)
-        if out is not None:
+        if path:
             suffixes = JSON_SUFFIXES if original else vectors.EMBEDDING_SUFFIXES
-            check_destination(Path(out).expanduser(), suffixes, given.source)
-            require_replaceable(Path(out).expanduser(), options.overwrite, vectors.holds_vectors)
+            check_destination(path, suffixes, given.source)
+            require_replaceable(path, options.overwrite, vectors.holds_vectors)
         source = given.open(type(task), options, self._columns)
-        if out is not None and Path(out).suffix.lower() == ".parquet":
+        predictor = partial(self._runners.predictor, task, options)
+        if path and path.suffix.lower() == ".parquet":
             if not task.reads_whole_texts:
                 raise InputError(
                     "Parquet takes one vector a text. Give --out a .npy or .jsonl name."
                 )
-            origin = origin_of(self._folder, task)
-            return vectors.write_table(
-                Path(out).expanduser(), source, lambda: self._predictor(task, options), origin
-            )
+            return vectors.write_table(path, source, predictor, origin_of(self._folder, task))
         rows = list(source.checked_rows())
         records = [record for record, _ in rows]
         if original:
             records = [split_at_separator(record) for record in records]
-        answers: Any = list(self._predictor(task, options).predict(records))
+        answers: Any = list(predictor().predict(records))
         if original and isinstance(task, Features):
             answers = [task.as_original(index, answer) for index, answer in enumerate(answers)]
-        if out is not None:
-            path = Path(out).expanduser()
-            if not task.reads_whole_texts:
-                vectors.write_embeddings(path, answers, width)
-            else:
-                vectors.write_embeddings(path, vectors.beside(source, rows, answers), width)
-                empty = [number for number, answer in enumerate(answers) if "empty" in answer]
-                origin = origin_of(self._folder, task) | {
-                    "text": source.text_columns,
-                    "empty": empty,
-                }
-                write_origin(path, origin | {"truncated": sum("truncated" in a for a in answers)})
-        if not (details or original):
-            pooled = task.reads_whole_texts
-            answers = (
-                vectors.stacked(answers, width) if pooled else [a["embedding"] for a in answers]
-            )
+        if path and task.reads_whole_texts:
+            vectors.write_embeddings(path, vectors.beside(source, rows, answers), width)
+            empty = [number for number, answer in enumerate(answers) if "empty" in answer]
+            origin = origin_of(self._folder, task) | {"text": source.text_columns, "empty": empty}
+            write_origin(path, origin | {"truncated": sum("truncated" in a for a in answers)})
+        elif path:
+            vectors.write_embeddings(path, answers, width)
+        if task.reads_whole_texts and not details:
+            answers = vectors.stacked(answers, width)
+        elif not (details or original):
+            answers = [answer["embedding"] for answer in answers]
         return answers[0] if given.is_single else answers
 
     def search(
@@ -314,20 +300,18 @@ class Model:
         """
         self._stay_whole()
         options = SearchSettings.of(self._merged(settings))
-        if options.duplicates and not (
-            queries is None and input is None and options.rerank is None
-        ):
+        if options.duplicates and any(x is not None for x in (queries, input, options.rerank)):
             raise InputError(
                 "--duplicates compares the rows of --corpus. Leave out queries and --rerank."
             )
-        if out is not None:
+        if path := _expanded(out):
             for source in (corpus, input):
-                check_destination(Path(out).expanduser(), (*JSON_SUFFIXES, *TABLE_SUFFIXES), source)
-            require_replaceable(Path(out).expanduser(), options.overwrite, holds_hits)
+                check_destination(path, (*JSON_SUFFIXES, *TABLE_SUFFIXES), source)
+            require_replaceable(path, options.overwrite, holds_hits)
         given = None if options.duplicates else Inputs(queries, input)
         results = search(self._folder, self._runners, given, corpus, options)
-        if out is not None:
-            write_hits(Path(out).expanduser(), results)
+        if path:
+            write_hits(path, results)
         return results[0] if given and given.is_single else results
 
     def _job(
@@ -349,7 +333,7 @@ class Model:
         task = apply_settings(task, options, self._folder)
         if out is not None:
             check_destination(Path(out).expanduser(), prediction_suffixes(task), given.source)
-        return PredictionJob(task, rows, lambda task: self._predictor(task, options))
+        return PredictionJob(task, rows, partial(self._runners.predictor, options=options))
 
     @property
     def _columns(self) -> Mapping[str, Any]:
@@ -359,11 +343,8 @@ class Model:
         for name in ("subfolder", "revision"):
             if settings.get(name) not in (None, self._defaults[name]):
                 raise InputError(f"The model is already loaded. Give {name} to bertie.load.")
-        return self._defaults | {
-            name: value
-            for name, value in settings.items()
-            if value is not None or name not in self._defaults
-        }
+        given = {k: v for k, v in settings.items() if v is not None or k not in self._defaults}
+        return self._defaults | given
 
     def _trained_for(self, options: ReadSettings) -> TrainableTask:
         if self._trained is None:
@@ -381,16 +362,12 @@ class Model:
         runners = self._runners
         if options.task or options.label or not runners.has_head(WORDS):
             raise no_head(self._folder)
-        return evaluate_on_corpus(
-            self._folder,
-            data,
-            options,
-            runners.has_head(IS_NEXT),
-            lambda o: runners.get(o, options),
-        )
+        runner_of = partial(runners.get, options=options)
+        return evaluate_on_corpus(self._folder, data, options, runners.has_head(IS_NEXT), runner_of)
 
-    def _predictor(self, task: Task, options: InferenceSettings) -> Predictor:
-        return self._runners.predictor(task, options)
+
+def _expanded(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path).expanduser()
 
 
 def saved_model(folder: Path, device: str, summary: dict[str, Any]) -> Model:

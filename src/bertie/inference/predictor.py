@@ -47,12 +47,8 @@ class Predictor:
     ) -> Callable[[], list[list[Arrays]]]:
         sequences = [sequence for item in items for sequence in item.sequences]
         shared = SharedWindows(sequences, LOGITS) if self.task.reads_documents else None
-        finish = start_sequences(
-            self.runner,
-            shared.windows if shared else sequences,
-            lambda _, out: self.task.reduce(out),
-            streams,
-        )
+        windows = shared.windows if shared else sequences
+        finish = start_sequences(self.runner, windows, lambda _, x: self.task.reduce(x), streams)
 
         def regrouped() -> list[list[Arrays]]:
             results = iter(shared.parted(finish()) if shared else finish())

@@ -1,5 +1,6 @@
 """What a task is. Each one reads, encodes, tunes, decodes and scores, in NumPy."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -71,7 +72,9 @@ class Task(LengthLimit, ABC):
 
     name: ClassVar[str]
     architecture: ClassVar[str]  # the transformers class that computes the same
+    answer_key: ClassVar[str]  # the part of a prediction that is scored
     reads_whole_texts: ClassVar[bool] = False  # and gives one answer for each, with no places in it
+    reads_pairs: ClassVar[bool] = False  # always
     ranks_classes: ClassVar[bool] = False  # and answers with the first
     long_text_options: ClassVar[tuple[LongText, ...]] = ("cut", "head-tail", "windows")
     top_k: int | None = None
@@ -93,6 +96,8 @@ class Task(LengthLimit, ABC):
         if self.long_text not in self.long_text_options:
             ways = " or ".join(self.long_text_options)
             raise InputError(f"For {self.name}, --long-text takes {ways}, not {self.long_text}.")
+        if self.reads_pairs:
+            require_segments(config, tokenizer)
         if self.stride is not None and self.long_text != "windows":
             raise InputError("--stride is the step between windows. Add --long-text windows.")
         if self.stride is not None and self.stride > (room := self.window_room(tokenizer)):
@@ -172,8 +177,7 @@ class Task(LengthLimit, ABC):
 @dataclass(frozen=True, kw_only=True)
 class TrainableTask(Task):
     problem_type: ClassVar[str | None] = None
-    metric: ClassVar[str]  # picks the best checkpoint
-    answer_key: ClassVar[str]  # the part of a prediction that is scored
+    metric: ClassVar[str]  # of which more is better; it picks the best model
     default_model: ClassVar[str] = "base"
     specific_settings: ClassVar[tuple[str, ...]] = ()  # fine-tuning settings that only it takes
     extra_sources: ClassVar[tuple[str, ...]] = ()  # the other files that fine-tuning learns from
@@ -247,6 +251,7 @@ class TrainableTask(Task):
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
+        assert not _ERROR.search(self.metric), f"{self.name} needs a metric of which more is better"
         check_layers(self.layers, config)
         self.outputs(config)
 
@@ -342,6 +347,7 @@ class TrainableTask(Task):
 
 
 _NOT_OWN = ("labels", "top_k", "explain")
+_ERROR = re.compile("^(mae|r?mse)$|error|loss")
 _HEAD_FIELDS = ("head", "layers", "combine")
 
 

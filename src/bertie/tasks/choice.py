@@ -35,7 +35,6 @@ from bertie.tasks.base import (
     PaperSettings,
     Prediction,
     TrainableTask,
-    require_segments,
 )
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.scoring.metrics import Metrics
@@ -54,6 +53,7 @@ class Choice(TrainableTask):
     metric = "accuracy"
     answer_key = "choice"
     paper = PaperSettings(batch_size=16)
+    reads_pairs = True
     long_text_options = ("cut", "head-tail")
     labels: tuple[str, ...] = ("score",)
 
@@ -100,10 +100,6 @@ class Choice(TrainableTask):
     @classmethod
     def from_config(cls, labels: tuple[str, ...], own: Any) -> Self:
         return super().from_config(cls.labels, own)
-
-    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
-        super().check(config, tokenizer)
-        require_segments(config, tokenizer)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(len(record.choices) < 2 for record in records):

@@ -29,6 +29,7 @@ _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpu
 class Embed(Task):
     name = "embed"
     architecture = "BertModel"
+    answer_key = "embedding"
     reads_whole_texts = True
     pooling: Pooling = "mean"
     layers: Sequence[int] = (-1,)

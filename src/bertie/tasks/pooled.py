@@ -206,14 +206,15 @@ class PooledTask(TrainableTask):
         if self.loss == "softmax":
             scores = chances_of_slips(logits, targets, _LEAST_WRONG)
             return scores, (scores > _CHANCE_WORTH_A_LOOK) & (logits.argmax(1) != targets.argmax(1))
-        if self.loss == "sigmoid":
+        if self.loss == "sigmoid" and np.isin(targets, (0, 1)).all():
             # Each label of each row is a choice between two classes: off and on.
             two_logits = np.column_stack([np.zeros(logits.size), logits.ravel()])
             two_targets = np.column_stack([1 - targets.ravel(), targets.ravel()])
             each = chances_of_slips(two_logits, two_targets, _LEAST_WRONG / targets.shape[1])
             scores = 1 - np.prod(1 - each.reshape(targets.shape), axis=1)
             return scores, (scores > _CHANCE_WORTH_A_LOOK) & (logits.max(1) > 0)
-        errors = np.abs(logits - targets).mean(1, dtype=np.float64)
+        answers = sigmoid(logits) if self.loss == "sigmoid" else logits
+        errors = np.abs(answers - targets).mean(1, dtype=np.float64)
         scores = errors / max(np.sqrt(np.mean(errors**2)), 1e-12)
         return scores, scores > _WRONG_DEVIATIONS
 

@@ -27,7 +27,6 @@ from bertie.tasks.base import (
     Results,
     TrainableTask,
     mixed_target,
-    require_segments,
 )
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.scoring.metrics import Metrics
@@ -64,6 +63,7 @@ class QuestionAnswering(TrainableTask):
     architecture = "BertForQuestionAnswering"
     metric = "f1"
     answer_key = "answer"
+    reads_pairs = True
     long_text_options = ("windows",)
 
     labels: tuple[str, ...] = ("start", "end")
@@ -115,10 +115,6 @@ class QuestionAnswering(TrainableTask):
     @property
     def _question_room(self) -> int:
         return min(self.max_question_length, self.max_length // 2 - 1)
-
-    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
-        super().check(config, tokenizer)
-        require_segments(config, tokenizer)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is None for record in records):

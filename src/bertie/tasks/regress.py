@@ -120,13 +120,8 @@ class Regress(PooledTask):
 
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
         gold, value = record.label, prediction["value"]
-        return Mistake(
-            abs(gold - value),
-            record.text,
-            f"{gold:.12g}",
-            f"{value:.{12 if self.target_offset else 4}g}",
-            record.pair,
-        )
+        shown = f"{value:.{12 if self.target_offset else 4}g}"
+        return Mistake(abs(gold - value), record.text, f"{gold:.12g}", shown, record.pair)
 
     def why_not_learnt(self, metrics: Metrics) -> str | None:
         return "it is no closer than always giving the mean" if metrics["r2"] <= 0 else None

@@ -208,11 +208,8 @@ class Tag(TrainableTask):
         self, words: Words, before: list[int], after: list[int], tokenizer: Tokenizer
     ) -> list[TokenSequence]:
         """Each word is read once, in the window where it has the most context."""
-        ids, firsts, room = (
-            before + words.ids + after,
-            words.firsts + len(before),
-            self.max_length - 2,
-        )
+        ids, firsts = before + words.ids + after, words.firsts + len(before)
+        room = self.max_length - 2
         if len(ids) <= room:
             return [tokenizer.sequence(ids, None, {LOGITS: firsts + 1})] if len(firsts) else []
         starts = window_starts(len(ids), room, self.stride or room // 2)
@@ -250,10 +247,8 @@ class Tag(TrainableTask):
 
     def soft_examples(self, item: Encoded, taught: Arrays) -> list[Example]:
         """A word that does not start where one of the teacher's does is not learnt."""
-        starts, theirs = (
-            np.array([start for start, _ in item.layout.offsets]),
-            taught[OFFSETS][:, 0],
-        )
+        starts = np.array([start for start, _ in item.layout.offsets])
+        theirs = taught[OFFSETS][:, 0]
         if not (len(starts) and len(theirs)):
             return []
         matches = np.searchsorted(theirs, starts).clip(max=len(theirs) - 1)
@@ -263,10 +258,8 @@ class Tag(TrainableTask):
             with suppress(KeyError):  # a type that the teacher lacks
                 tags = np.concatenate([example.targets[LOGITS] for example in self.examples(item)])
                 gold = np.eye(len(self.labels))[tags]
-        targets, weights = (
-            mixed_target(targets, gold),
-            (theirs[matches] == starts).astype(np.float32),
-        )
+        targets = mixed_target(targets, gold)
+        weights = (theirs[matches] == starts).astype(np.float32)
         edges = offsets_of([len(sequence.rows[LOGITS]) for sequence in item.sequences])
         return [
             Example([sequence], {LOGITS: targets[start:end]}, {LOGITS: weights[start:end]})
@@ -288,13 +281,10 @@ class Tag(TrainableTask):
         entities = []
         for first, last, label in chunks:
             start, end = item.layout.offsets[first][0], item.layout.offsets[last - 1][1]
-            place = {
-                "text": item.record.text[start:end],
-                "label": label,
-                "start": start,
-                "end": end,
-            }
-            entities.append(place | {"score": float(confidence[first:last].mean())})
+            text, score = item.record.text[start:end], float(confidence[first:last].mean())
+            entities.append(
+                {"text": text, "label": label, "start": start, "end": end, "score": score}
+            )
         if item.record.words is None:
             return {"entities": entities}
         return {"entities": entities, "tags": tags_of(chunks, len(tags), self.plain)}

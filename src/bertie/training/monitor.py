@@ -19,6 +19,8 @@ _LONG_RUN_SECONDS = 60
 
 
 class Monitor:
+    """A run's progress bar, notes and log."""
+
     def __init__(
         self,
         log: MetricsLog | None = None,
@@ -76,12 +78,10 @@ class Monitor:
             self._estimated = True
             if left >= _LONG_RUN_SECONDS:
                 note(f"About {duration(left)} to go. {self._advice}".strip())
-        step = f"step {self._counters.step:,}" + (
-            f"/{self._plan.steps:,}" if self._plan.steps else ""
-        )
+        total = f"/{self._plan.steps:,}" if self._plan.steps else ""
         loss = "" if self._recent_loss is None else f"loss {self._recent_loss:.3f}, "
         speed = f"{self.tokens_per_second:,.0f} tokens/s, {duration(left)} left"
-        self._bar.show(share, f"{step}, {loss}{speed}")
+        self._bar.show(share, f"step {self._counters.step:,}{total}, {loss}{speed}")
 
     def step(self, loss: float, rate: float, norm: float, is_last: bool) -> None:
         done, self._tokens = self._counters.step, self._counters.tokens
@@ -101,9 +101,8 @@ class Monitor:
             note(f"Step {self._counters.step:,}: validation {title(self._metric)} {value:.4f}")
 
     def _measure_speed(self, elapsed: float) -> None:
-        self.tokens_per_second = (self._tokens - self._first_tokens) / (
-            elapsed - self._paused_seconds
-        )
+        training = elapsed - self._paused_seconds
+        self.tokens_per_second = (self._tokens - self._first_tokens) / training
 
     def _share(self, elapsed: float) -> float:
         # By tokens, not steps: a step at length 512 may be four of those at 128.
@@ -112,7 +111,5 @@ class Monitor:
 
     def _record(self, **values: Any) -> None:
         if self._log:
-            counters = self._counters
-            self._log.write(
-                {"step": counters.step, "seconds": round(counters.seconds, 3), **values}
-            )
+            step, seconds = self._counters.step, round(self._counters.seconds, 3)
+            self._log.write({"step": step, "seconds": seconds, **values})

@@ -171,6 +171,6 @@ def _compared(
         if labelled:
             metric = labelled.metric
             report[prefix + metric] = score_all(labelled, records, answers[-1])[metric]
-    report["agreement"] = agreement(answers[0], answers[1])
+    report["agreement"] = agreement(answers[0], answers[1], task.answer_key)
     lost = report[f"fp32_{metric}"] - report[metric] if metric else 1 - report["agreement"]
     return report | {"loss": lost}

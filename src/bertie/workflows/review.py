@@ -154,14 +154,8 @@ def _entry(
         suggested = task.answer(item, [{LOGITS: logits[None]}])[task.answer_key]
     texts = {"text": record.text} | ({} if record.pair is None else {"text_pair": record.pair})
     label = list(record.label) if isinstance(record.label, tuple) else record.label
-    return {
-        "line": record.line,
-        **texts,
-        "label": label,
-        "suggested": suggested,
-        "score": float(score),
-        "reason": reason,
-    }
+    verdict = {"suggested": suggested, "score": float(score), "reason": reason}
+    return {"line": record.line, **texts, "label": label, **verdict}
 
 
 def _write_sheet(

@@ -25,6 +25,8 @@ from bertie.workflows.distill.teaching import teach_answers, teach_vectors
 from bertie.workflows.distill.texts import Texts
 
 Student = TrainedModel[Any]
+# A finished student, the start of its summary, and any held-out rows with labels.
+Taught = tuple[Student, dict[str, Any], Scored | None]
 
 # In seconds. A first pass also starts the runtime, which matters unless the pass is long.
 _SHORTEST_TIMING, _LONG_PASS = 0.2, 10.0
@@ -40,10 +42,7 @@ class Judge(ABC):
         self._answers = list(teacher.predictor().predict(texts.held))
 
     @abstractmethod
-    def taught(
-        self, start: ModelFolder, targets: Sequence[Arrays]
-    ) -> tuple[Student, dict[str, Any], Scored | None]:
-        """A finished student, the start of its summary, and any held-out rows with labels."""
+    def taught(self, start: ModelFolder, targets: Sequence[Arrays]) -> Taught: ...
 
     @abstractmethod
     def test(self, model: Teacher | Student) -> tuple[Metrics, Scored | None]:
@@ -54,13 +53,16 @@ class Judge(ABC):
 
     def measure(self, model: Teacher | Student) -> dict[str, Any]:
         """The held-out score and the speed on a CPU, in fp32 and in int8."""
+        return self._run.group.on_main(lambda: self._measure(model))
+
+    def _measure(self, model: Teacher | Student) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for prefix in ("", "int8_") if getattr(model.task, "head", None) != "bilstm" else ("",):
             predictor = model.predictor(InferenceSettings(device="cpu", int8=bool(prefix)))
             with quiet(logging.ERROR):
                 answers, speed = _timed(predictor, self._held)
                 scores = self._held_scores(predictor, answers)
-            scores["agreement"] = agreement(self._answers, answers)
+            scores["agreement"] = agreement(self._answers, answers, model.task.answer_key)
             found[f"{prefix}score"] = scores[self.metric]
             found[f"{prefix}rows_per_second"] = speed
             found.setdefault("valid", scores)
@@ -77,9 +79,7 @@ class _AnswerJudge(Judge):
             pairs = zip(texts.held, self._answers, strict=True)
             self._held = [replace(record, label=task.as_label(answer)) for record, answer in pairs]
 
-    def taught(
-        self, start: ModelFolder, targets: Sequence[Arrays]
-    ) -> tuple[Student, dict[str, Any], Scored | None]:
+    def taught(self, start: ModelFolder, targets: Sequence[Arrays]) -> Taught:
         has_labels, stored = self._texts.has_held_labels, self._teacher.folder.own
         longest = min(self._task.max_length, start.trained_length)
         task = replace(self._task.for_student(has_labels), max_length=longest)
@@ -88,11 +88,8 @@ class _AnswerJudge(Judge):
         held = HeldOut.of(student.task, items, student.run(items), calibrates=has_labels)
         student, calibration = calibrated(student, held, flags_scope=student.has_head(SCOPE))
         remembered = {name: stored.get(name, {}) for name in ("columns", "conventions")}
-        return (
-            replace(student, remembered=remembered),
-            facts | calibration,
-            replace(held.scored, task=student.task),
-        )
+        scored = replace(held.scored, task=student.task)
+        return replace(student, remembered=remembered), facts | calibration, scored
 
     def test(self, model: Teacher | Student) -> tuple[Metrics, Scored | None]:
         task: Any = model.task
@@ -114,9 +111,7 @@ class _VectorJudge(Judge):
         self._task = task
         self.metric = "agreement" if texts.held_pairs is None else metric_of(texts.held_pairs)
 
-    def taught(
-        self, start: ModelFolder, targets: Sequence[Arrays]
-    ) -> tuple[Student, dict[str, Any], Scored | None]:
+    def taught(self, start: ModelFolder, targets: Sequence[Arrays]) -> Taught:
         task = replace(self._task, max_length=min(self._task.max_length, start.trained_length))
         return *teach_vectors(task, start, self._texts.training, targets, self._run), None
 

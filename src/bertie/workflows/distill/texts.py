@@ -124,10 +124,8 @@ def _is_plain_text(source: Source, options: ReadSettings) -> bool:
 
 
 def _lines(source: Source, task: Task, options: ReadSettings) -> list[Record]:
-    texts = [
-        document.text
-        for document in read_documents(source, ReadSettings(encoding=options.encoding))
-    ]
+    documents = read_documents(source, ReadSettings(encoding=options.encoding))
+    texts = [document.text for document in documents]
     are_words = texts and all(text.isascii() and " " not in text for text in texts)
     if are_words and not task.reads_whole_texts:
         raise InputError(
@@ -140,7 +138,7 @@ def _held_out(
     records: Sequence[Record], strata: Sequence[str], options: DistillSettings
 ) -> list[Record]:
     """As fine-tuning does, so that a teacher from the same file and seed has not learnt them."""
-    share = options.valid_share or min(0.1, _MOST_HELD_OUT / max(len(records), 1))
+    share = _held_out_share(len(records), options)
     held = [records[index] for index in hold_out(records, strata, share, options.seed).held]
     if not held:
         raise InputError(
@@ -148,6 +146,10 @@ def _held_out(
         )
     note(f"Holding out {len(held):,} of {len(records):,} rows for validation.")
     return held
+
+
+def _held_out_share(rows: int, options: DistillSettings) -> float:
+    return options.valid_share or min(0.1, _MOST_HELD_OUT / max(rows, 1))
 
 
 def _without(held: Sequence[Record], records: Sequence[Record]) -> list[Record]:
@@ -172,15 +174,9 @@ def _for_embedding(
     texts: list[str] = []
     for source in sources:
         pairs, own = read(source, "train")
-        if (
-            valid is None
-            and held is None
-            and isinstance(pairs, ScoredPairs)
-            and len(pairs) >= 10 * _FEWEST_HELD_OUT
-        ):
-            pairs, held = pairs.split(
-                options.valid_share or min(0.1, _MOST_HELD_OUT / len(pairs)), options.seed
-            )
+        lacks_judge = valid is None and held is None
+        if lacks_judge and isinstance(pairs, ScoredPairs) and len(pairs) >= 10 * _FEWEST_HELD_OUT:
+            pairs, held = pairs.split(_held_out_share(len(pairs), options), options.seed)
             own, held_texts = pairs.texts, held.texts
         texts += own
     records, judged = as_records(texts), as_records(spread(held_texts, _MOST_HELD_OUT))

@@ -3,13 +3,10 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from bertie.errors import DistillError, InputError
-from bertie.files import read_json_object, write_json
 from bertie.formats.sources import Source
 from bertie.inference.model import Model, saved_model
 from bertie.model.folder import ModelFolder, read_run
@@ -19,22 +16,15 @@ from bertie.tasks.scoring.wording import title
 from bertie.training.choice import Margin, Standing, choose
 from bertie.training.run import (
     Run,
-    digest_of_records,
-    digest_of_text,
-    require_same_run,
     started_run,
 )
 from bertie.workflows.describing import describe, public_name
+from bertie.workflows.distill.resuming import Kept, identity_of
 from bertie.workflows.distill.students import ladder
 from bertie.workflows.distill.teacher import Teacher
 from bertie.workflows.distill.texts import Texts, read_distill_texts, with_variations
 
 _FILE_NAME = re.compile(r"hf:\S+|\S+\.(csv|tsv|txt|jsonl?|parquet|xlsx|conllu?|gz)")
-# These change how a run goes, and not what it comes to.
-_FREE_SETTINGS = (
-    *("resume", "overwrite", "device", "token_budget", "save_every", "compile"),
-    *("checkpoint_activations", "tensorboard", "report"),
-)
 
 
 def distill(
@@ -70,79 +60,83 @@ def _distill(
 ) -> dict[str, Any]:
     """Writes a student to the run's folder, and returns the summary."""
     # Read, check and split.
-    folder, on_main = teacher.folder, run.group.on_main
+    folder = teacher.folder
     texts = read_distill_texts(_sources(data), valid, test, folder, teacher.task, options)
     starts, given_rows = ladder(folder, texts.training, options), len(texts.training)
     texts = with_variations(texts, teacher.task, options)
-    if ended := run.begin(None, **_identity(folder, starts, texts, options)):
+    if ended := run.begin(None, **identity_of(folder, starts, texts, options)):
         return ended
 
     from bertie.workflows.distill.judging import judge_for  # late, as it needs torch
 
     # Ask the teacher, once.
-    cache, record = on_main(lambda: _kept_files(run))
-    targets, judge = teacher.soft_targets(texts.training, cache), judge_for(teacher, texts, run)
-    tried = read_json_object(record).get("tried")
-    tried = tried or [{"model": "the teacher"} | on_main(lambda: judge.measure(teacher))]
-    bar = Standing(score=_bar(folder, tried[0]["score"], judge.metric, texts, valid))
+    kept, judge = Kept(run), judge_for(teacher, texts, run)
+    targets = teacher.soft_targets(texts.training, kept.targets)
+    kept.tried = kept.tried or [{"model": "the teacher"} | judge.measure(teacher)]
+    bar = Standing(score=_bar(folder, kept.tried[0]["score"], judge.metric, texts, valid))
 
-    # Train students until one is good enough.
-    for start in starts[len(tried) - 1 :]:
+    # Train the students that have not been tried, until one is good enough.
+    for start in starts[len(kept.tried) - 1 :]:
         student, facts, scored = judge.taught(start, targets)
-        measured, name = on_main(partial(judge.measure, student)), public_name(start)
-        tried.append({"model": name, "seconds": facts["seconds"]} | measured)
-        score, speedup = (
-            measured["score"],
-            measured["rows_per_second"] / tried[0]["rows_per_second"],
+        kept.tried.append(
+            {"model": public_name(start), "seconds": facts["seconds"]} | judge.measure(student)
         )
-        note(f"{name}: {title(judge.metric)} {score:.3f}, at {speedup:.1f} times the speed.")
-        is_good = choose(Standing(score=score), bar, Margin(score=options.max_loss)) is not bar
+        summary = _summary(facts, kept.tried, judge.metric, was_chosen=len(starts) > 1)
+        standing = Standing(score=kept.tried[-1]["score"])
+        is_good = choose(standing, bar, Margin(score=options.max_loss)) is standing
         if is_good or start is starts[-1]:
             break
-        on_main(lambda: _remove(run.checkpoint))
-        on_main(lambda: write_json(record, {"tried": tried}))
+        kept.move_on()
     student.save(run.draft)
 
     # Score, and report.
-    summary = _summary(facts, tried, was_chosen=len(starts) > 1)
-    summary |= {"metric": judge.metric, "speedup": speedup, "warnings": _warnings(bar.score, texts)}
+    summary["warnings"] = _warnings(bar.score, texts)
     scored = scored and replace(scored, metrics=summary["valid"])
     if test is not None:
         summary["teacher"]["test"], _ = judge.test(teacher)
         summary["test"], scored = judge.test(student)
     describe(run, start, summary, f"{given_rows:,} {'rows' if scored else 'texts'}", scored)
-    on_main(lambda: _remove(cache, record))
+    kept.clear()
     if not is_good:
-        on_main(run.drop_checkpoint)
+        run.group.on_main(run.drop_checkpoint)
         raise DistillError(
-            f"The student's {title(judge.metric)} is {bar.score - score:.3f} below the teacher's, "
-            f"and --max-loss is {options.max_loss:g}, so it is not saved to {run.out}. It lies in "
-            f"{run.draft}. More texts, even without labels, or a larger student would help.",
-            summary,
+            _too_poor(judge.metric, bar.score - standing.score, options, run), summary
         )
     run.end(summary)
     return summary
 
 
 def _summary(
-    facts: Mapping[str, Any], tried: Sequence[Mapping[str, Any]], was_chosen: bool
+    facts: Mapping[str, Any], tried: Sequence[Mapping[str, Any]], metric: str, was_chosen: bool
 ) -> dict[str, Any]:
     """What is said of the last student. `tried` has the teacher's measures, then each student's."""
     teacher, *students = tried
     valid = facts.get("valid", students[-1]["valid"])
+    last, speedup = students[-1], students[-1]["rows_per_second"] / teacher["rows_per_second"]
+    note(f"{last['model']}: {title(metric)} {last['score']:.3f}, at {speedup:.1f} times the speed.")
     return {
         "method": "full",
+        "metric": metric,
+        "speedup": speedup,
         **facts,
         "valid": valid | {"optimistic": was_chosen or valid.get("optimistic", False)},
         "teacher": {"valid": teacher["valid"], "test": None},
-        "agreement": students[-1]["valid"]["agreement"],
-        "student": students[-1]["model"],
+        "agreement": last["valid"]["agreement"],
+        "student": last["model"],
         "students": [{k: v for k, v in model.items() if k != "valid"} for model in tried],
         "candidates": [
             {"method": "full", **{k: model[k] for k in ("model", "seconds", "valid")}}
             for model in students
         ],
     }
+
+
+def _too_poor(metric: str, loss: float, options: DistillSettings, run: Run) -> str:
+    return (
+        f"The student's {title(metric)} is {loss:.3f} below the teacher's, and --max-loss is "
+        f"{options.max_loss:g}, so it is not saved to {run.out}. It lies in {run.draft}. More "
+        "texts, even without labels, or a larger student would help."
+    )
 
 
 def _sources(data: Source) -> list[Source]:
@@ -154,40 +148,6 @@ def _sources(data: Source) -> list[Source]:
         has_rows = isinstance(first, list) and all(isinstance(row, Mapping) for row in first)
         is_source = has_rows or isinstance(first, os.PathLike) or hasattr(first, "columns")
     return list(data) if is_source else [data]
-
-
-def _identity(
-    teacher: ModelFolder,
-    starts: Sequence[ModelFolder],
-    texts: Texts,
-    options: DistillSettings,
-) -> dict[str, Any]:
-    records = (*texts.training, *texts.held, *texts.tested)
-    given = {
-        name: str(value) for name, value in asdict(options).items() if name not in _FREE_SETTINGS
-    }
-    return given | {
-        "teacher": teacher.digest,
-        "students": [[start.digest, start.config.num_hidden_layers] for start in starts],
-        "data": digest_of_records(records),
-    }
-
-
-def _kept_files(run: Run) -> tuple[Path, Path]:
-    """Where the teacher's answers and the students so far wait for a resumed run of the same."""
-    # As the run began, since a later release may have more settings.
-    identity = run.earlier_identity() or run.identity
-    require_same_run(identity, run.identity, run.checkpoint)
-    key, folder = digest_of_text([identity]), run.checkpoint.parent
-    kept = folder / f"distill-{key}.safetensors", folder / f"distill-{key}.json"
-    earlier = folder.glob(f"distill-{'?' * len(key)}.*")
-    _remove(*(path for path in earlier if not (run.resuming and path in kept)))
-    return kept
-
-
-def _remove(*paths: Path) -> None:
-    for path in paths:
-        path.unlink(missing_ok=True)
 
 
 def _bar(teacher: ModelFolder, score: float, metric: str, texts: Texts, valid: Source) -> float:

@@ -95,9 +95,7 @@ def plan_finetuning(
         steps = steps_from_probe(examples, batch_size)
     else:
         steps = default_steps(config, len(task.labels), examples, batch_size)
-    if settings.max_steps:
-        steps = min(steps, settings.max_steps) if settings.epochs else settings.max_steps
-    if steps < 1:
+    if (steps := _capped(steps, settings)) < 1:
         raise InputError(
             f"{examples:,} examples for {epochs:g} epochs do not fill one batch of {batch_size}. "
             "Raise --epochs or lower --batch-size."
@@ -108,37 +106,45 @@ def plan_finetuning(
         rate = 4.4e-5 * size_ratio(config) ** 0.4
     head_only = settings.freeze == config.num_hidden_layers
     epoch = math.ceil(examples / batch_size)
-    recipe: dict[str, Any] = {
-        "bias_correction": not paper,
+    return _plan(
+        settings,
+        steps,
+        batch_size,
+        _HEAD_ONLY_RATE if head_only else rate,
+        token_budget,
+        bias_correction=not paper,
         # About ten times a run, and at least once an epoch unless epochs are very short.
-        "validate_every": epoch if paper else max(min(epoch, math.ceil(steps / 10)), 20),
-    }
-    return Plan(
-        steps=steps,
-        warmup_steps=int(steps * (0.1 if settings.warmup is None else settings.warmup)),
-        lr=settings.lr or (_HEAD_ONLY_RATE if head_only else rate),
-        batch_size=batch_size,
-        seed=settings.seed,
-        token_budget=settings.token_budget or token_budget,
+        validate_every=epoch if paper else max(min(epoch, math.ceil(steps / 10)), 20),
         keep_best=not paper,
         patience=0 if paper else 4 if settings.patience is None else settings.patience,
-        **(recipe | given_directly(settings)),
     )
 
 
 def plan_of(run: Run, steps: int, batch_size: int, rate: float, token_budget: int) -> Plan:
-    """A plan that keeps its last weights. The user's settings beat the `steps` and `rate` given."""
+    """A plan that keeps its last weights."""
     settings = replace(run.options, precision=run.precision)
-    recipe: dict[str, Any] = {"bias_correction": True}
-    if settings.max_steps:
-        steps = min(steps, settings.max_steps) if settings.epochs else settings.max_steps
+    return _plan(
+        settings, _capped(steps, settings), batch_size, rate, token_budget, bias_correction=True
+    )
+
+
+def _capped(steps: int, settings: TrainSettings) -> int:
+    if settings.max_steps and settings.epochs:
+        return min(steps, settings.max_steps)
+    return settings.max_steps or steps
+
+
+def _plan(
+    settings: TrainSettings, steps: int, batch_size: int, rate: float, budget: int, **recipe: Any
+) -> Plan:
+    """The recipe's plan, but for what the user's settings say."""
     return Plan(
         steps=steps,
         warmup_steps=int(steps * (0.1 if settings.warmup is None else settings.warmup)),
         lr=settings.lr or rate,
         batch_size=batch_size,
         seed=settings.seed,
-        token_budget=settings.token_budget or token_budget,
+        token_budget=settings.token_budget or budget,
         **(recipe | given_directly(settings)),
     )
 

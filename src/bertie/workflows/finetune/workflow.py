@@ -16,7 +16,8 @@ from bertie.training.run import Run, started_run
 from bertie.workflows.describing import describe
 from bertie.workflows.finetune.assessment import announcement, assess
 from bertie.workflows.finetune.embedding import train_embedder
-from bertie.workflows.finetune.job import Candidate, Job, Sources, as_resumed, prepare_jobs
+from bertie.workflows.finetune.job import Candidate, Job
+from bertie.workflows.finetune.preparing import Sources, as_resumed, prepare_jobs
 from bertie.workflows.finetune.probing import Probing, best_start
 from bertie.workflows.finetune.task import opened_for_training
 

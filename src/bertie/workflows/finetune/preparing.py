@@ -1,0 +1,254 @@
+"""From the user's files and settings to a `Job`: read, checked, split and encoded."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertie.batch import spread
+from bertie.datasets.checks import (
+    apart_from,
+    check_rows,
+    label_names,
+    report_findings,
+    vocabulary_fit,
+)
+from bertie.datasets.descriptions import read_descriptions
+from bertie.datasets.reading import read_for, read_labelled, read_texts, task_named
+from bertie.datasets.splitting import Fold, hold_out, k_folds
+from bertie.errors import InputError, NoLabelsError, NoRowsError, listed
+from bertie.formats.sources import Source, read_table
+from bertie.formats.tables.labels import sorted_names, spelt_as_in
+from bertie.formats.tables.records import Dataset, Record
+from bertie.inference.model_tasks import trained_task
+from bertie.inference.predictor import encode_all
+from bertie.model.folder import ModelFolder
+from bertie.model.mean_layer import takes_mean_layer
+from bertie.notes import note, warn
+from bertie.settings import FinetuneSettings, Method, flag
+from bertie.tasks.base import TrainableTask
+from bertie.training.migrations import migrated_identity
+from bertie.training.run import Run
+from bertie.workflows.finetune.job import Job
+from bertie.workflows.finetune.recipes import held_out_share
+from bertie.workflows.finetune.task import as_update, build_task, with_freezing
+
+_FEWEST_HELD_OUT = 5
+_SMALL_FILE_ROWS, _FOLDS = 2000, 5
+_MOST_UNLABELLED = 20_000
+# To set one of these is to ask for fine-tuning.
+_FINE_TUNING_SETTINGS = ("epochs", "lr", "max_steps", "freeze", "head", "layers", "combine")
+
+
+class Sources(NamedTuple):
+    data: Source
+    valid: Source = None
+    test: Source = None
+    unlabelled: Source = None
+    label_descriptions: Source = None
+    out_of_scope: Source = None
+    corpus: Source = None
+
+
+def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[Job]:
+    """Reads and checks all input, before weights load, and gives a job for each model named."""
+    descriptions = []
+    if sources.label_descriptions is not None:
+        descriptions = read_descriptions(sources.label_descriptions, options.encoding)
+    kind, data = _read_training(sources.data, options, bool(descriptions))
+    for name in ("label_descriptions", "out_of_scope", "corpus"):
+        if getattr(sources, name) is not None and name not in kind.extra_sources:
+            raise InputError(f"{flag(name)} does not apply to {kind.name}. Leave it out.")
+
+    def read_scored(source: Source, split: str) -> Dataset:
+        if source is None:
+            return Dataset("", [])
+        reading = replace(options, split=None)
+        return read_for(kind, source, reading, data.columns, data.conventions, split=split)
+
+    valid_set, test_set = read_scored(sources.valid, "valid"), read_scored(sources.test, "test")
+    valid, tested = valid_set.records, test_set.records
+    if not options.keep_overlap:
+        data.records = apart_from(apart_from(data.records, tested, "--test"), valid, "--valid")
+    described = _with_described_labels(data, descriptions, kind)
+    starts = [
+        _start(kind, described, replace(options, model=model), run)
+        for model in options.models or [kind.default_model]
+    ]
+    options, method, _, task = starts[0]
+    if data.records:
+        misfits = [vocabulary_fit(data.records, start[2].tokenizer).findings() for start in starts]
+        report_findings(data, [*check_rows(data), *min(misfits, key=len)])
+    elif method == "full":
+        raise InputError("Fine-tuning needs labelled rows. Label some, or use --method probe.")
+
+    for scored in (valid_set, test_set):
+        task.check_records(scored.records, scored.source)
+    unlabelled = read_texts(kind, sources.unlabelled, options, data.columns)
+    out_of_scope = read_texts(kind, sources.out_of_scope, options, data.columns)
+    task.check_records(unlabelled, "the --unlabelled file")
+    task.check_records(out_of_scope, "the --out-of-scope file")
+    known = {record.content for record in (*data.records, *valid)}
+    if not options.keep_overlap:
+        known |= {record.content for record in tested}
+    unlabelled = [r for r in (*data.unlabelled, *unlabelled) if r.content not in known]
+    if unlabelled and (method == "full" or "unlabelled" not in kind.extra_sources):
+        warn(
+            f"Only a classifier's probe learns from unlabelled rows: left out {len(unlabelled):,}."
+        )
+        unlabelled = []
+    if descriptions and (method == "full" or any(r.pair is not None for r in data.records)):
+        raise InputError(
+            "Only a probe on single texts learns from --label-descriptions. Leave it out."
+        )
+
+    folds = _folds(data.records, len(valid), task, options, method)
+    if not folds and (options.min_precision or out_of_scope):
+        wanted = "--min-precision" if options.min_precision else "--out-of-scope"
+        raise InputError(f"{wanted} needs validation rows. Add --valid, or more rows.")
+    if len(starts) > 1 and not (folds and all(_can_probe(t, f) for _, _, f, t in starts)):
+        raise InputError(
+            "Several models are compared by a probe on held-out rows, which needs classify, "
+            "multilabel or regress, and validation rows. Give one --model."
+        )
+    return [
+        Job(
+            run=run,
+            options=options,
+            method=method if data.records else "probe",
+            folder=folder,
+            task=task,
+            remembered={"columns": dict(data.columns), "conventions": dict(data.conventions)},
+            items=encode_all(task, [*data.records, *valid], folder.tokenizer),
+            training=np.arange(len(data.records)),
+            folds=folds,
+            tested=tested,
+            unlabelled=list(spread(unlabelled, _MOST_UNLABELLED)),
+            descriptions=descriptions,
+            out_of_scope=out_of_scope,
+        )
+        for options, method, folder, task in starts
+    ]
+
+
+def as_resumed(options: FinetuneSettings, run: Run) -> FinetuneSettings:
+    """The settings by which a stopped run began, whatever the defaults are now."""
+    resumed = migrated_identity(run.earlier_identity())
+    began = {"long_text": _resumed_task(run).get("long_text"), **resumed.get("settings", {})}
+    options = replace(options, **{k: v for k, v in began.items() if getattr(options, k) is None})
+    # Published splits stay as they are.
+    keeps = options.keep_overlap or options.recipe == "paper" or resumed.get("keep_overlap", False)
+    return replace(options, keep_overlap=keeps)
+
+
+def _resumed_task(run: Run) -> Mapping[str, Any]:
+    """The fields of a stopped run's task. Empty if no such run is being resumed."""
+    task = migrated_identity(run.earlier_identity()).get("task")
+    return task["bertie"] if isinstance(task, dict) else {}
+
+
+def _start(
+    kind: type[TrainableTask], data: Dataset, options: FinetuneSettings, run: Run
+) -> tuple[FinetuneSettings, Method, ModelFolder, TrainableTask]:
+    """All of a job that depends on its model."""
+    folder = ModelFolder(options.models[0], options.subfolder, options.revision)
+    began = _resumed_task(run)
+    options = as_update(options, kind, data, folder, began, run.out)
+    task = build_task(kind, data, options, folder)
+    task = replace(task, **{name: began[name] for name in task.fixed_at_start if name in began})
+    if not task.continuing(trained_task(folder), folder.config):
+        folder = folder.without_mean_layer()
+    return with_freezing(options, folder.config), _method(options, task, folder), folder, task
+
+
+def _can_probe(task: TrainableTask, folder: ModelFolder) -> bool:
+    return task.reads_whole_texts and takes_mean_layer(folder.without_mean_layer().config)
+
+
+def _read_training(
+    source: Source, options: FinetuneSettings, described: bool
+) -> tuple[type[TrainableTask], Dataset]:
+    """With descriptions of the labels, the file needs no label, and even no row."""
+    try:
+        if source is None:
+            raise NoRowsError("Name a labelled file, or give --label-descriptions.")
+        kind, data = read_labelled(source, options, partly=options.recipe != "paper")
+    except (NoRowsError, NoLabelsError) as error:
+        if not described:
+            raise
+        kind, data = task_named(options.task or "classify"), Dataset("the descriptions", [])
+        if isinstance(error, NoLabelsError):
+            data = kind.read(read_table(source, options, False), options, labelled=False)
+            data.records, data.unlabelled = [], data.records
+    if not (data.records or described):
+        raise InputError(
+            f"No row of {data.source} has a label. Label some, check --label, or say what the "
+            "labels mean with --label-descriptions."
+        )
+    return kind, data
+
+
+def _with_described_labels(
+    data: Dataset, descriptions: list[Record], kind: type[TrainableTask]
+) -> Dataset:
+    """Spells the descriptions' labels as the data does. One that the data lacks is a label too."""
+    known = sorted_names(name for record in data.records for name in label_names(record))
+    new = []
+    for record in descriptions:
+        name = spelt_as_in(known, record.label)
+        record.label = kind.label_named(name)
+        if name not in known:
+            new.append(record)
+    if new and known:
+        names = listed(dict.fromkeys(name for record in new for name in label_names(record)))
+        warn(f"No row has the labels {names}, so only their descriptions teach them.")
+    return replace(data, records=[*data.records, *new]) if new else data
+
+
+def _method(options: FinetuneSettings, task: TrainableTask, folder: ModelFolder) -> Method:
+    asked = [flag(name) for name in _FINE_TUNING_SETTINGS if getattr(options, name) is not None]
+    if options.recipe == "paper":
+        asked.append("--recipe paper")
+    can_probe = _can_probe(task, folder)
+    if options.method == "probe" and asked:
+        raise InputError(f"{asked[0]} is for fine-tuning. Leave it out, or use --method full.")
+    if options.method == "probe" and not can_probe:
+        raise InputError(
+            f"{folder.name} departs from BERT in {listed(folder.config.variations)}, so no probe "
+            "can be built on it. Leave out --method, or use another --model."
+            if task.reads_whole_texts
+            else f"A probe is for classes, sets of labels and numbers, not for {task.name}. Leave "
+            "out --method."
+        )
+    return "full" if asked or not can_probe else options.method or "auto"
+
+
+def _folds(
+    records: list[Record],
+    valid_rows: int,
+    task: TrainableTask,
+    options: FinetuneSettings,
+    method: Method,
+) -> list[Fold]:
+    """How models are judged: on a validation file, by cross-validation, or on a held-out part."""
+    rows = len(records)
+    if options.folds and (valid_rows or options.valid_share is not None):
+        raise InputError("--folds holds out every row in turn. Leave out --valid and valid_share.")
+    if valid_rows:
+        return [Fold(np.arange(rows), rows + np.arange(valid_rows))]
+    if not rows or not (options.folds or held_out_share(options, rows)):
+        return []
+    strata = task.strata(records)
+    is_small = rows < _SMALL_FILE_ROWS and method != "full" and options.valid_share is None
+    if options.folds or is_small:
+        folds = k_folds(records, strata, options.folds or _FOLDS, options.seed)
+        message = f"Judging by {len(folds)}-fold cross-validation, then learning from all rows."
+    else:
+        folds = [hold_out(records, strata, held_out_share(options, rows), options.seed)]
+        message = f"Holding out {len(folds[0].held):,} of {rows:,} rows for validation."
+    if sum(len(fold.held) for fold in folds) < _FEWEST_HELD_OUT:
+        note("Too few rows to hold any out: training on all of them, without validation.")
+        return []
+    note(message)
+    return folds
