@@ -125,17 +125,8 @@ def _arm(
     has_batch = options.batch_size or options.batch_tokens
     if not (options.max_tokens or options.max_minutes or (options.max_steps and has_batch)):
         raise InputError("It has no budget. Give the study tokens or minutes.")
-    extras = migration.key_extras(stated)
-    return Arm(
-        name,
-        levels,
-        config,
-        pretrain,
-        finetune,
-        init=options.init,
-        stated=stated,
-        key_extras=extras,
-    )
+    arm = Arm(name, levels, config, pretrain, finetune, init=options.init, stated=stated)
+    return replace(arm, key_extras=migration.key_extras(stated))
 
 
 def _reference(arm: Arm, arms: Sequence[Arm]) -> str | None:
@@ -163,7 +154,6 @@ def _controls(arms: Sequence[Arm]) -> list[Arm]:
         name = ", ".join([*shared.values(), CONTROL])
         if any(control.name == name for control in controls):
             name = f"{first.name}, {CONTROL}"
-        controls.append(
-            Arm(name, shared, first.config, None, first.finetune, True, first.name, first.init)
-        )
+        control = Arm(name, shared, first.config, None, first.finetune, is_control=True)
+        controls.append(replace(control, compared_with=first.name, init=first.init))
     return controls

@@ -64,9 +64,8 @@ def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downs
         train, test = Path(entry["train"]).expanduser(), Path(entry["test"]).expanduser()
         kind, data = read_labelled(train, options)
         task = task_of_data(kind, data, options)
-        task.check_records(
-            read_for(kind, test, options, data.columns, data.conventions).records, str(test)
-        )
+        tested = read_for(kind, test, options, data.columns, data.conventions)
+        task.check_records(tested.records, str(test))
         for arm in arms:
             with within(f"the arm {arm.name!r} on {train}"):
                 arm_options = FinetuneSettings.of(arm.finetuning(settings))
@@ -76,10 +75,8 @@ def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downs
             name += f" {len(found) + 1}"
         characters = sum(record.characters for record in data.records) / len(data.records)
         content = fingerprint(file_sha(train), file_sha(test))
-        tokens = 2 + characters / _CHARACTERS_A_TOKEN
-        found.append(
-            Downstream(name, train, test, settings, content, task, len(data.records), tokens)
-        )
+        rows, tokens = len(data.records), 2 + characters / _CHARACTERS_A_TOKEN
+        found.append(Downstream(name, train, test, settings, content, task, rows, tokens))
     return found
 
 

@@ -135,10 +135,7 @@ def _merged(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> Table:
     replaced = {name for group in _ALTERNATIVES if upper.keys() & group for name in group}
     merged = {name: value for name, value in lower.items() if name not in replaced} | dict(upper)
     for name in _MERGED:
-        if isinstance(lower.get(name), dict) and isinstance(upper.get(name), dict):
-            merged[name] = (
-                lower[name] | upper[name]
-                if name == "grid"
-                else overridden(lower[name], upper[name])
-            )
+        usual, given = lower.get(name), upper.get(name)
+        if isinstance(usual, dict) and isinstance(given, dict):
+            merged[name] = usual | given if name == "grid" else overridden(usual, given)
     return merged

@@ -81,11 +81,8 @@ def _finetuning_operations(settings: Table, data: Downstream, config: EncoderCon
     if options.head == "bilstm":
         joined = len(options.layers or [-1]) if options.combine in (None, "join") else 1
         weights += 2 * (8 + 4 * joined) * config.hidden_size**2  # twice: its products are small
-    operations = (
-        6 * weights * (plan.steps or 0) * plan.batch_size
-        + 2 * frozen * config.dense_weights * data.rows
-    )
-    return operations * data.tokens_a_row
+    training = 6 * weights * (plan.steps or 0) * plan.batch_size
+    return (training + 2 * frozen * config.dense_weights * data.rows) * data.tokens_a_row
 
 
 def _parameters(config: EncoderConfig) -> int:

@@ -21,36 +21,27 @@ _LAST_COLUMNS = ("model", "warnings")
 
 def write_outputs(out: Path, results: Table, study: Definition, arms: Sequence[Arm]) -> None:
     """Replaces any earlier table, page and plots, all at once."""
-    earlier = read_json_object(out / RESULTS).get("summary", ())
-    with staged_folder(out, RESULTS, [plot_name(metric) for metric in earlier]) as staging:
-        _write_outputs(staging, results, study, arms)
+    earlier, rows = read_json_object(out / RESULTS).get("summary", ()), results["runs"]
+    with staged_folder(out, RESULTS, [_plot_name(metric) for metric in earlier]) as staging:
+        _write_table(staging / TABLE, rows)
+        figures = {metric: _plot(metric, lines) for metric, lines in results["summary"].items()}
+        for metric, url in figures.items():
+            plots.save(url, staging / _plot_name(metric))
+        page: Table = {"results": results, "study": study, "arms": arms, "figures": figures}
+        masking, published = _masking(rows, arms), asdict(Published.of(study.published))
+        write_page("study.html", staging / PAGE, masking=masking, published=published, **page)
+        write_json(staging / RESULTS, results)
 
 
-def _write_outputs(out: Path, results: Table, study: Definition, arms: Sequence[Arm]) -> None:
-    rows = results["runs"]
+def _write_table(path: Path, rows: Sequence[Table]) -> None:
     columns = dict.fromkeys(name for row in rows for name in row if name not in _LAST_COLUMNS)
-    with (out / TABLE).open("w", newline="", encoding="utf-8") as file:
+    with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.DictWriter(file, [*columns, *_LAST_COLUMNS])
         writer.writeheader()
         writer.writerows(rows)
 
-    figures = {metric: _plot(metric, lines) for metric, lines in results["summary"].items()}
-    for metric, url in figures.items():
-        plots.save(url, out / plot_name(metric))
-    write_page(
-        "study.html",
-        out / PAGE,
-        results=results,
-        study=study,
-        arms=arms,
-        figures=figures,
-        masking=_masking(rows, arms),
-        published=asdict(Published.of(study.published)),
-    )
-    write_json(out / RESULTS, results)
 
-
-def plot_name(metric: str) -> str:
+def _plot_name(metric: str) -> str:
     return "plots/" + (re.sub(r"\W+", "-", metric) + ".svg")
 
 

@@ -122,27 +122,18 @@ class Runs:
         last = {name: summary[name] for name in ("steps", "tokens")}
         last |= {n: summary["valid"][n] for n in _SENTENCE_SCORES if n in summary["valid"]}
 
-        def scored() -> Table:
-            return {
-                f"{share:g}": self._held_out(trial, _at(folder, share))
-                | shared
-                | (last if share == 1 else {})
-                for share in trial.checkpoints
-            }
+        def scored(share: float) -> Table:
+            return self._held_out(trial, _at(folder, share)) | shared | (last if share == 1 else {})
 
-        checkpoints = self.group.on_main(scored)
+        checkpoints = self.group.on_main(lambda: {f"{s:g}": scored(s) for s in trial.checkpoints})
         return {"checkpoints": checkpoints, "warnings": summary["warnings"]}
 
     def _held_out(self, trial: Trial, folder: Path) -> Table:
         """Scores on held-out text, with one input format and one set of masks for all arms."""
         assert isinstance(self.start, Corpus)
-        scores = Model(
-            folder, runtime="torch", device=self.group.device_name(self.device)
-        ).evaluate(
-            self.start.folder,
-            input_format="document-sentences",
-            max_examples=(trial.arm.pretrain or {}).get("max_examples"),
-        )
+        model = Model(folder, runtime="torch", device=self.group.device_name(self.device))
+        corpus, most = self.start.folder, (trial.arm.pretrain or {}).get("max_examples")
+        scores = model.evaluate(corpus, input_format="document-sentences", max_examples=most)
         return {name: scores[name] for name in _MODEL_SCORES if name in scores}
 
     def _finetuning(self, trial: Trial, share: float, data: Downstream, folder: Path) -> Table:
@@ -187,9 +178,8 @@ class Runs:
         if isinstance(self.start, Corpus):
             config = replace(config, vocab_size=tokenizer.size)
         tensors = new_network(config, (), trial.seed, trial.arm.init).to_tensors()
-        write_folder(
-            folder, config, {"architectures": ["BertModel"], "bertie": {}}, tokenizer, tensors
-        )
+        stored = {"architectures": ["BertModel"], "bertie": {}}
+        write_folder(folder, config, stored, tokenizer, tensors)
 
 
 def _at(folder: Path, share: float) -> Path:

@@ -21,7 +21,7 @@ from bertie.workflows.studies.data import Downstream, StudyCorpus, model_identit
 from bertie.workflows.studies.definition import Definition, StudyFile, Table, read_study, within
 from bertie.workflows.studies.migrations import MARK_VERSION, Migration
 from bertie.workflows.studies.outputs import PAGE, RESULTS, TABLE, write_outputs
-from bertie.workflows.studies.runs import FORMAT_VERSION, Runs, trials_of
+from bertie.workflows.studies.runs import FORMAT_VERSION, Runs, Trial, trials_of
 
 _MARK = "runs/.study"
 _HELD_OUT_METRICS = ("mlm_loss", "lm_loss", "nsp_accuracy", "sop_accuracy")
@@ -61,13 +61,10 @@ def study(
     if not data:
         note("With no --downstream, arms are compared only on held-out text, and have no control.")
         arms = [arm for arm in arms if not arm.is_control]
-    facts = {
-        "format": FORMAT_VERSION,
-        "title": definition.title or file.path.stem,
-        "scale": file.scale,
-    }
+    title = definition.title or file.path.stem
+    facts = {"format": FORMAT_VERSION, "title": title, "scale": file.scale}
     if dry_run:
-        return facts | _dry_run(file, arms, data, text, device, out)
+        return facts | _dry_run(definition, arms, data, text, device, out)
 
     with joined_group(device) as group, locked_by_main(group, out):
         group.on_main(lambda: _claim(out))
@@ -76,7 +73,7 @@ def study(
             if isinstance(start, Corpus) and arm.pretrain is not None:
                 with within(f"the arm {arm.name!r}"):
                     require_suitable(start, resolve_recipe(PretrainSettings.of(arm.pretrain))[0])
-        trials = list(trials_of(definition, arms, _source(definition, text)))
+        trials = _trials(definition, arms, text)
         runs, rows = Runs(out, start, data, device, group), []
         for number, trial in enumerate(trials, 1):
             note(f"\nRun {number} of {len(trials)}: {trial.arm.name}, seed {trial.seed}.")
@@ -85,15 +82,14 @@ def study(
         rows.sort(key=lambda row: (order.index(row["arm"]), row["checkpoint"], row["seed"]))
         metrics = [f"{dataset.name} {dataset.task.metric}" for dataset in data]
         metrics += [name for name in _HELD_OUT_METRICS if any(name in row for row in rows)]
+        summary = {metric: compare(rows, arms, metric) for metric in metrics}
         results: Table = facts | {
             "corpus": _described(start),
             "definition": asdict(definition),
             "runs": rows,
-            "summary": {metric: compare(rows, arms, metric) for metric in metrics},
+            "summary": summary,
+            "inconclusive": [metric for metric in summary if is_inconclusive(summary[metric])],
         }
-        results["inconclusive"] = [
-            m for m, lines in results["summary"].items() if is_inconclusive(lines)
-        ]
         group.on_main(lambda: write_outputs(out, results, definition, arms))
         group.on_main(lambda: shutil.rmtree(out / "finetuning", ignore_errors=True))
         note(f"\nThe table is {out / TABLE}, and the page {out / PAGE}.")
@@ -129,11 +125,12 @@ def _corpus(file: StudyFile, given: Any, out: Path, dry_run: bool) -> StudyCorpu
     return StudyCorpus(sources, definition, out) if sources else None
 
 
-def _source(definition: Definition, text: StudyCorpus | None) -> str:
-    """A digest of what the arms start from. A dry run may have neither corpus nor model."""
+def _trials(definition: Definition, arms: Sequence[Arm], text: StudyCorpus | None) -> list[Trial]:
+    """Keyed by what the arms start from. A dry run may have neither corpus nor model."""
+    source = text.identity if text else ""
     if definition.model:
-        return model_identity(definition.model)
-    return text.identity if text else ""
+        source = model_identity(definition.model)
+    return list(trials_of(definition, arms, source))
 
 
 def _claim(out: Path) -> None:
@@ -148,14 +145,13 @@ def _claim(out: Path) -> None:
 def _described(start: Corpus | ModelFolder) -> str:
     if isinstance(start, ModelFolder):
         return f"none: every arm starts from {start.name}"
-    tokens, documents = (
-        counted(start.manifest[f"{unit}s"], unit) for unit in ("token", "document")
-    )
+    tokens = counted(start.manifest["tokens"], "token")
+    documents = counted(start.manifest["documents"], "document")
     return f"{tokens} in {documents}, with a vocabulary of {start.tokenizer.size:,}"
 
 
 def _dry_run(
-    file: StudyFile,
+    definition: Definition,
     arms: Sequence[Arm],
     data: Sequence[Downstream],
     text: StudyCorpus | None,
@@ -164,12 +160,10 @@ def _dry_run(
 ) -> Table:
     from bertie.workflows.studies.estimates import estimates
 
-    definition = file.definition
     vocab_size = definition.vocab_size or EncoderConfig.vocab_size
     if text and text.given:
         vocab_size = text.given.tokenizer.size
-    trials = list(trials_of(definition, arms, _source(definition, text)))
-    rows = estimates(trials, data, vocab_size, device, out)
+    rows = estimates(_trials(definition, arms, text), data, vocab_size, device, out)
     # A token takes two bytes, and stands for about four.
     shards = sum(path.stat().st_size for path in text.files) // 2 if text else 0
     scratch = max(row.pop("scratch_bytes") for row in rows)
