@@ -143,16 +143,12 @@ def of_triplets(
         _, relevant, wrong = merged.setdefault(text_key(anchor), (anchor, {}, []))
         relevant |= {n: 1 for text in positives for n in named.get(text) or [number_of(text)]}
         wrong += [n for text in negatives for n in named.get(text) or [number_of(text)]]
-    queries = [
-        Query(
-            anchor,
-            relevant,
-            tuple(number for number in dict.fromkeys(wrong) if number not in relevant),
-            None if numbers.get(key) in relevant else numbers.get(key),
-        )
-        for key, (anchor, relevant, wrong) in merged.items()
-        if relevant
-    ]
+    queries = []
+    for key, (anchor, relevant, wrong) in merged.items():
+        if relevant:
+            only_wrong = tuple(number for number in dict.fromkeys(wrong) if number not in relevant)
+            itself = None if numbers.get(key) in relevant else numbers.get(key)
+            queries.append(Query(anchor, relevant, only_wrong, itself))
     report_unanswered(source, len(merged) - len(queries))
     return Retrieval(source, queries, documents, has_corpus=bool(named))
 

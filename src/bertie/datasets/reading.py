@@ -56,8 +56,8 @@ def read_texts(
         return []
     if isinstance(source, list | tuple) and all(isinstance(text, str) for text in source):
         source = [{"text": text} for text in source]
-    own = ReadSettings(encoding=settings.encoding, skip_bad_rows=settings.skip_bad_rows)
-    rows = Unlabelled(kind, source, own, remembered).checked_rows()
+    reading = ReadSettings(encoding=settings.encoding, skip_bad_rows=settings.skip_bad_rows)
+    rows = Unlabelled(kind, source, reading, remembered).checked_rows()
     return [record for record, _ in rows if record.text.strip()]
 
 
@@ -119,9 +119,8 @@ class Unlabelled:
         remembered: Mapping[str, Any],
     ) -> None:
         self._kind = kind
-        self.table = open_table(
-            source, replace(settings, task=kind.name), False, _names(remembered)
-        )
+        for_task = replace(settings, task=kind.name)
+        self.table = open_table(source, for_task, False, _names(remembered))
         first = next(self.table.parts(_PART_ROWS))
         settings = _with_columns(settings, remembered, first)
         self._first = kind.read(first, settings, labelled=False)
@@ -135,11 +134,8 @@ class Unlabelled:
 
     @property
     def text_columns(self) -> list[str]:
-        return [
-            name
-            for role in ("text", "text_pair")
-            for name in map(str, as_list(self._first.columns.get(role)))
-        ]
+        columns = self._first.columns
+        return [str(name) for role in ("text", "text_pair") for name in as_list(columns.get(role))]
 
     def rows(self, problems: list[Problem] | None = None) -> Iterator[tuple[Record, list[Any]]]:
         """Each good row's record and cells."""
@@ -170,8 +166,7 @@ def _with_columns(
         return all(table.find(str(name)) is not None for name in columns)
 
     # Numbers name the same columns only in a file that has all of them.
-    every = [name for columns in remembered.values() for name in as_list(columns)]
-    if not table.named and not present(every):
+    if not table.named and not present(_names(remembered)):
         return settings
     texts = as_list(remembered.get("text")) if settings.text is None else []
     if not table.named and texts:

@@ -107,9 +107,8 @@ class ExcerptMaker:
             is_random = split == end or random.random() < 0.5
             if is_random:
                 wanted = target - (first[1] - first[0])
-                second = self._random_run(
-                    owner, wanted if self._shape.format == "segment-pairs" else 0, random
-                )
+                is_segment = self._shape.format == "segment-pairs"
+                second = self._random_run(owner, wanted if is_segment else 0, random)
             else:
                 second = starts[split], starts[end]
             yield Excerpt(_trimmed(first, second, self._shape.room, random), is_random)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import sentencex
 
 from bertie.model.tokenizer import encodable
+from bertie.settings import CorpusSettings
 
 # No passage is longer, so one enormous line takes no more memory than many short ones.
 LONGEST_PASSAGE = 2**16
@@ -41,11 +42,10 @@ def split_sentences(text: str, language: str) -> list[str]:
     return list(sentencex.segment(language, encodable(text)))
 
 
-def guess_layout(
-    head: str, language: str, only_file: bool, lines: str | None, documents: str | None
-) -> Layout:
-    sample = head.split("\n")
-    filled = [line.strip() for line in sample if line.strip()]
+def guess_layout(head: str, settings: CorpusSettings, only_file: bool) -> Layout:
+    language, lines, documents = settings.language, settings.lines, settings.documents
+    sample = [line.strip() for line in head.split("\n")]
+    filled = [line for line in sample if line]
     if not filled:
         return Layout("sentences", "file")
     if lines is None and filled[0].startswith("<doc "):
@@ -53,11 +53,7 @@ def guess_layout(
     if lines is None and (first := _WIKITEXT_HEADING.fullmatch(filled[0])) and first[1] == "= ":
         return Layout("WikiText")
 
-    blocks = [
-        [line.strip() for line in b]
-        for full, b in groupby(sample, lambda x: bool(x.strip()))
-        if full
-    ]
+    blocks = [list(block) for is_filled, block in groupby(sample, bool) if is_filled]
     if lines is None:
         several = sum(len(split_sentences(line, language)) > 1 for line in filled) / len(filled)
         inner = [line for block in blocks for line in block[:-1]]
@@ -87,10 +83,8 @@ def read_passages(stretches: Iterable[str], layout: Layout) -> Iterator[Passage]
 
 
 def cut_text(text: str) -> Iterator[str]:
-    parts = (
-        text[start : start + LONGEST_PASSAGE] for start in range(0, len(text), LONGEST_PASSAGE)
-    )
-    return _whole_words(parts)
+    starts = range(0, len(text), LONGEST_PASSAGE)
+    return _whole_words(text[start : start + LONGEST_PASSAGE] for start in starts)
 
 
 def _whole_words(stretches: Iterable[str]) -> Iterator[str]:

@@ -65,21 +65,16 @@ class RawCorpus:
                 for count, passage in enumerate(passages):
                     characters += len(passage.text)
                     if count % 1000 == 0:
-                        bar.show(
-                            index / len(self.sources),
-                            f"{characters / 1e6:,.0f} million characters",
-                        )
+                        amount = f"{characters / 1e6:,.0f} million characters"
+                        bar.show(index / len(self.sources), amount)
                     yield passage if count else passage._replace(starts_document=True)
         if not_text:
             self.skipped["files that are not text"] += len(not_text)
             warn(f"Skipped {counted(len(not_text), 'file')} with no text: {listed(not_text, 3)}.")
 
     def sentences(self, passage: Passage) -> list[str]:
-        parts = (
-            [passage.text]
-            if passage.is_sentence
-            else split_sentences(passage.text, self._settings.language)
-        )
+        text, language = passage.text, self._settings.language
+        parts = [text] if passage.is_sentence else split_sentences(text, language)
         return [part for part in parts if part.strip()]
 
     def _open(self, source: Source) -> Iterator[Passage]:
@@ -90,17 +85,12 @@ class RawCorpus:
         if file.kind == "Parquet file" or file.suffix in (".xlsx", ".xls", ".xlsm", ".ods"):
             return self._from_table(file)
         head = file.head
-        is_table = (
-            file.suffix in _TABLE_SUFFIXES or settings.delimiter or holds_json(head, file.suffix)
-        )
-        if head.strip() and is_table:
+        is_delimited = file.suffix in _TABLE_SUFFIXES or settings.delimiter
+        if head.strip() and (is_delimited or holds_json(head, file.suffix)):
             return self._from_table(file)
         if file.suffix in PAGE_SUFFIXES:
             return iter(_prose(visible_text(file), settings))
-        only_file = len(self.sources) == 1
-        layout = guess_layout(
-            head, settings.language, only_file, settings.lines, settings.documents
-        )
+        layout = guess_layout(head, settings, only_file=len(self.sources) == 1)
         self._say(file.name, str(layout))
         return read_passages(self._decoded(file), layout)
 

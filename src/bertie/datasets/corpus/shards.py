@@ -23,14 +23,8 @@ from bertie.staging import mend
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-CORPUS_FILES = (
-    MANIFEST,
-    "tokens-0.bin",
-    "sentences.bin",
-    "documents.bin",
-    "held-out.bin",
-    "counts.bin",
-)
+_INDEX_FILES = ("sentences.bin", "documents.bin", "held-out.bin", "counts.bin")
+CORPUS_FILES = (MANIFEST, "tokens-0.bin", *_INDEX_FILES)
 INDEX_TYPE = np.dtype("<i8")
 
 
@@ -51,11 +45,9 @@ class Corpus:
                 f"{folder} has format {self.manifest['format']}, and this bertie reads up to "
                 f"{FORMAT_VERSION}. Upgrade bertie."
             )
-        size, total = self.manifest["shard_tokens"], self.manifest["tokens"]
+        size, total, dtype = (self.manifest[key] for key in ("shard_tokens", "tokens", "dtype"))
         self._shards = [
-            self._mapped(
-                f"tokens-{start // size}.bin", min(size, total - start), self.manifest["dtype"]
-            )
+            self._mapped(f"tokens-{start // size}.bin", min(size, total - start), dtype)
             for start in range(0, total, size)
         ]
         self.sentence_starts = self._mapped("sentences.bin", self.manifest["sentences"] + 1)

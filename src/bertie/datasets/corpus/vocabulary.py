@@ -70,9 +70,8 @@ def most_useful_words(
         tokens += sum(map(len, tokenizer.ids(batch)))
         for text in batch:
             counts.update(_WORD.findall(tokenizer.normalised(text)))
-    words = sorted(
-        word for word, times in counts.items() if times >= _FEWEST_USES and word.isalpha()
-    )
+    repeated = (word for word, times in counts.items() if times >= _FEWEST_USES)
+    words = sorted(filter(str.isalpha, repeated))
     savings = {
         word: counts[word] * (len(pieces) - 1)
         for word, pieces in zip(words, tokenizer.ids_after_space(words), strict=True)

@@ -36,10 +36,9 @@ def tokenise(
     raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float | None
 ) -> dict[str, Any]:
     """Writes a prepared corpus that holds out a `share` of its documents. Returns its manifest."""
+    held_share = _HELD_OUT_SHARE if share is None else share
     with staged_corpus(out) as staging:
-        manifest = _write_corpus(
-            raw, tokenizer, staging, _HELD_OUT_SHARE if share is None else share
-        )
+        manifest = _write_corpus(raw, tokenizer, staging, held_share)
     found = [counted(manifest[f"{unit}s"], unit) for unit in ("document", "sentence", "token")]
     message = f"Found {', '.join(found)}."
     if share != 0:
