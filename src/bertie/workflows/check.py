@@ -21,6 +21,7 @@ from bertie.tasks.base import Encoded
 from bertie.workflows.finetune.task import build_task, opened_for_training
 
 _MOST_MEASURED = 20_000
+_PERCENTILES = {"median": 50, "p95": 95, "max": 100}
 
 
 def check(data: Source, **settings: Any) -> dict[str, Any]:
@@ -44,13 +45,13 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     problems, records = sorted({*problems, *dataset.problems}), dataset.records
     tokenizer, sample = folder.tokenizer, records[:: len(records) // _MOST_MEASURED + 1]
     whole = [" ".join([r.text, r.pair or "", max(r.choices, key=len, default="")]) for r in sample]
-    specials = (
-        tokenizer.pair_special_tokens if records[0].pair is not None or records[0].choices else 2
-    )
+    is_paired = records[0].pair is not None or records[0].choices
+    specials = tokenizer.pair_special_tokens if is_paired else 2
     lengths = np.array([len(ids) + specials for ids in tokenizer.ids(whole)])
     fit, repeated = vocabulary_fit(records, tokenizer), repeats(records)
     findings = [*check_rows(dataset), *fit.findings()]
     report_findings(dataset, findings)
+    first = task.encode(records[:3], tokenizer)
     return {
         "format": dataset.format,
         "task": kind.name,
@@ -58,18 +59,13 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
         "unlabelled": len(dataset.unlabelled),
         "columns": dataset.columns,
         "labels": dict(Counter(name for r in records for name in label_names(r)).most_common()),
-        "first_examples": [
-            _as_seen(item, tokenizer) for item in task.encode(records[:3], tokenizer)
-        ],
+        "first_examples": [_as_seen(item, tokenizer) for item in first],
         "problems": list(map(_listed, problems)),
         "warnings": list(map(_listed, findings)),
         "duplicates": len(repeated.duplicates),
         "conflicts": len(repeated.conflicts),
         "model": folder.name,
-        "tokens": {
-            name: int(np.percentile(lengths, percent))
-            for name, percent in (("median", 50), ("p95", 95), ("max", 100))
-        },
+        "tokens": {name: int(np.percentile(lengths, at)) for name, at in _PERCENTILES.items()},
         "max_length": task.max_length,
         "truncated_share": float(np.mean([i.truncated for i in task.encode(sample, tokenizer)])),
         "unknown_rate": fit.unknown_rate,

@@ -115,11 +115,8 @@ def _result_files() -> list[str]:
 def _earlier_files(out: Path, found: Sequence[_Data]) -> list[str]:
     """The results in `out`, and the runs of the tasks that have been run again."""
     runs = [run for entry in found for run in out.glob(f"{entry.task.name}/lr-*-seed-*")]
-    paths = [
-        run / name
-        for run in runs
-        for name in (*model_files(run), RUN_NAME, REPORT_NAME, LOG_NAME, CARD_NAMES[0])
-    ]
+    reports = (RUN_NAME, REPORT_NAME, LOG_NAME, CARD_NAMES[0])
+    paths = [run / name for run in runs for name in (*model_files(run), *reports)]
     return [*_result_files(), *(path.relative_to(out).as_posix() for path in paths)]
 
 

@@ -77,9 +77,8 @@ def plan_pretraining(
             f"{math.ceil(expected / stream.tokens(1))} steps. Give a lower --batch-size."
         )
     # Scoring a token costs a third of training on it. All scoring should cost a twentieth of a run.
-    affordable = (
-        3 * expected / (20 * (settings.max_examples or SCORING_EXAMPLES) * main.mean_tokens)
-    )
+    scored = settings.max_examples or SCORING_EXAMPLES
+    affordable = 3 * expected / (20 * scored * main.mean_tokens)
     warmup = settings.warmup or 0.0
     plan = Plan(
         steps=steps,

@@ -78,9 +78,8 @@ def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSetti
     if loss is None:
         loss = recipe["sentence_loss"] if layout is None or layout in PAIRED_FORMATS else "none"
     if layout is None:
-        layout = (
-            recipe.get("input_format", "document-sentences") if loss == "none" else "segment-pairs"
-        )
+        unpaired = recipe.get("input_format", "document-sentences")
+        layout = unpaired if loss == "none" else "segment-pairs"
     recipe |= {"sentence_loss": loss, "input_format": layout}
     if layout == "sentence-pairs" and "batch_size" in recipe:
         # As in RoBERTa's comparison, the batch grows to hold as many tokens as full sequences.

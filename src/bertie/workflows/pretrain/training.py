@@ -83,14 +83,9 @@ class Pretraining:
         held = corpus.held_out
         if not len(held):
             note("No documents are held out, so the scores are on training text, and optimistic.")
-        fixed = FixedExamples(
-            corpus,
-            held if len(held) else corpus.training,
-            scoring_length(self._shares),
-            self._objective,
-            str(options.input_format),
-            options.max_examples,
-        )
+        scored, length = held if len(held) else corpus.training, scoring_length(self._shares)
+        layout, most = str(options.input_format), options.max_examples
+        fixed = FixedExamples(corpus, scored, length, self._objective, layout, most)
         outputs, latest = self._objective.outputs(config), Metrics()
         start = self._start(outputs)
 
@@ -124,14 +119,13 @@ class Pretraining:
         return summary
 
     def _identity(self, config: EncoderConfig) -> dict[str, Any]:
-        tensors, phases = self._tensors, zip(self._shares, self._stream.phases, strict=True)
+        options, phases = self._options, zip(self._shares, self._stream.phases, strict=True)
         return {
-            **{name: getattr(self._options, name) for name in (*_STREAM_SETTINGS, *MASKING)},
+            **{name: getattr(options, name) for name in (*_STREAM_SETTINGS, *MASKING)},
             **asdict(config),
-            **{name: getattr(self._options, name) for name in ("init", "sampled_words")},
-            "snapshots": self._options.snapshots,
+            **{name: getattr(options, name) for name in ("init", "sampled_words", "snapshots")},
             "data": self._corpus.manifest["digest"],
-            "model": digest_of_tensors(tensors),
+            "model": digest_of_tensors(self._tensors),
             "phases": [[length, phase.share, phase.batch_size] for length, phase in phases],
         }
 

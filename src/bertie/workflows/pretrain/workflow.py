@@ -36,16 +36,14 @@ def pretrain(
     """
     given = PretrainSettings.of(settings, config)
     with started_run(out, given) as run, _scratch_corpus(run) as scratch:
-        folder = (
-            None
-            if given.model is None
-            else ModelFolder(given.model, given.subfolder, given.revision)
-        )
+        folder = None
+        if given.model is not None:
+            folder = ModelFolder(given.model, given.subfolder, given.revision)
         given = migrated_settings(given, run.earlier_identity())
         if leaves_size_open(given):
             given = sized_to_budget(given, run.device.type)
         options, shape = resolve_recipe(given, folder.config if folder else None)
-        prepared = _corpus(as_sources(corpus), folder, options, run, scratch)
+        prepared = _corpus(corpus, folder, options, run, scratch)
         require_suitable(prepared, options)
         if options.input_format in PAIRED_FORMATS:
             require_segments(shape, prepared.tokenizer)
@@ -82,21 +80,16 @@ def require_suitable(corpus: Corpus, options: PretrainSettings) -> None:
 
 
 def _corpus(
-    sources: list[Any],
-    folder: ModelFolder | None,
-    options: PretrainSettings,
-    run: Run,
-    scratch: Path,
+    corpus: Any, folder: ModelFolder | None, options: PretrainSettings, run: Run, scratch: Path
 ) -> Corpus:
+    sources = as_sources(corpus)
     named = folder.tokenizer if folder else options.vocab and load_tokenizer(options.vocab)
     if (prepared := prepared_corpus(sources, named or None)) is not None:
         if options.valid_share is not None:
             raise InputError(f"{prepared.folder} is already split. Give valid_share to prepare.")
         return prepared
-    raw, tokenizer = (
-        RawCorpus(sources, options, run.out),
-        named or load_tokenizer(DEFAULT_VOCABULARY),
-    )
+    raw = RawCorpus(sources, options, run.out)
+    tokenizer = named or load_tokenizer(DEFAULT_VOCABULARY)
     # Again on resuming, so that a change in the text is noticed.
     run.group.on_main(lambda: tokenise(raw, tokenizer, scratch, options.valid_share))
     return Corpus(scratch)

@@ -42,13 +42,16 @@ def write_report(folder: Path, facts: RunFacts) -> None:
     if curve := facts.summary.get("learning_curve"):
         sizes = [(point["rows"], point["score"]) for point in curve]
         extras["learning_curve"] = plots.curve(sizes, title(facts.metric), along="labelled rows")
-    if analyse := _ANALYSES.get(facts.task):
-        extras |= analyse(facts, figures)
+    if facts.task == "classify":
+        extras |= _of_classes(facts)
+    elif facts.task == "regress":
+        values = [prediction["value"] for prediction in facts.predictions]
+        figures["Predictions against labels"] = plots.scatter(facts.gold, values)
     extras["mistakes"] = tables.mistakes_by_line(facts)
     _render("report.html", folder / REPORT_NAME, facts, **extras)
 
 
-def _of_classes(facts: RunFacts, figures: dict[str, str]) -> dict[str, Any]:
+def _of_classes(facts: RunFacts) -> dict[str, Any]:
     from bertie.workflows.reports import plots
 
     guessed = [prediction["label"] for prediction in facts.predictions]
@@ -60,17 +63,6 @@ def _of_classes(facts: RunFacts, figures: dict[str, str]) -> dict[str, Any]:
         "review": tables.review_choices(claimed, right),
         "calibration": plots.reliability(*reliability(claimed, right)),
     }
-
-
-def _of_numbers(facts: RunFacts, figures: dict[str, str]) -> dict[str, Any]:
-    from bertie.workflows.reports import plots
-
-    values = [prediction["value"] for prediction in facts.predictions]
-    return {"figures": figures | {"Predictions against labels": plots.scatter(facts.gold, values)}}
-
-
-# What a task's report shows of its predictions, as further values for the template.
-_ANALYSES = {"classify": _of_classes, "regress": _of_numbers}
 
 
 def write_mistakes(folder: Path, facts: RunFacts) -> None:

@@ -63,12 +63,8 @@ def lookalikes(gold: Sequence[str], guessed: Sequence[str]) -> list[list[Any]]:
 
 def review_choices(claimed: Any, right: Any) -> list[list[float]]:
     """For some thresholds, the share of rows above it and the share of those that are right."""
-    above = {threshold: claimed > threshold for threshold in _REVIEW_SCORES}
-    return [
-        [t, float(np.mean(sure)), float(np.mean(right[sure]))]
-        for t, sure in above.items()
-        if sure.any()
-    ]
+    above = {t: claimed > t for t in _REVIEW_SCORES if np.any(claimed > t)}
+    return [[t, float(np.mean(sure)), float(np.mean(right[sure]))] for t, sure in above.items()]
 
 
 def mistakes_by_line(facts: RunFacts) -> list[list[Any]]:
