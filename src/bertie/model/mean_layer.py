@@ -46,11 +46,9 @@ def with_mean_layer(config: EncoderConfig, tensors: Tensors) -> tuple[EncoderCon
             prefix + "output_norm": np.ones(width),
             POOLER[:-1]: POOLER_GAIN * identity,
         }
-        config = replace(
-            config,
-            num_hidden_layers=config.num_hidden_layers + 1,
-            pooler_act="tanh" if config.pooler_act == "tanh" else "linear",
-        )
+        pooler_act = "tanh" if config.pooler_act == "tanh" else "linear"
+        layers = config.num_hidden_layers + 1
+        config = replace(config, num_hidden_layers=layers, pooler_act=pooler_act)
     else:
         weights = {POOLER[:-1]: identity, POOLER + "norm": np.full(width, POOLER_GAIN)}
         config = replace(config, pooling="mean", pooler_act="linear", pooler_norm=True)

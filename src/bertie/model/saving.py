@@ -102,10 +102,11 @@ def write_folder(
             (staging / name).parent.mkdir(exist_ok=True)
             (staging / name).write_bytes(content)
         # transformers cuts texts at the tokeniser's limit, and has no windows for tags.
-        own = stored["bertie"]
-        cuts = own.get("long_text") == "cut" or ("problem_type" in stored and "max_length" in own)
-        limit = own["max_length"] if cuts else config.max_position_embeddings
-        tokenizer = tokenizer.with_prefix_space() if own.get("one_by_one") else tokenizer
+        settings = stored["bertie"]
+        has_limit = "problem_type" in stored and "max_length" in settings
+        cuts = settings.get("long_text") == "cut" or has_limit
+        limit = settings["max_length"] if cuts else config.max_position_embeddings
+        tokenizer = tokenizer.with_prefix_space() if settings.get("one_by_one") else tokenizer
         tokenizer.save(staging, limit, config)
         write_config(staging, stored)
         for path in staging.glob("*.safetensors"):

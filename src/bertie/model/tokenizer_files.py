@@ -85,9 +85,8 @@ def wordpiece(
     for token in (unknown, first, last):
         if token not in vocabulary:
             raise ModelError(f"The vocabulary has no {token}. Use the model's own vocab.txt.")
-    backend = tokenizers.Tokenizer(
-        WordPiece(vocabulary, unk_token=unknown, max_input_chars_per_word=longest_word)
-    )
+    model = WordPiece(vocabulary, unk_token=unknown, max_input_chars_per_word=longest_word)
+    backend = tokenizers.Tokenizer(model)
     backend.normalizer = normalizers.BertNormalizer(
         lowercase=options["do_lower_case"],
         strip_accents=options.get("strip_accents"),

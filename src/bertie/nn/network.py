@@ -81,13 +81,13 @@ class Network(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         packed = Packed.of_batch(batch).to(self.device)
         reads = [self.encoder.config.rows_read(output, batch) for output in self.outputs]
-        rows = np.unique(np.concatenate([own for own, _ in reads]))
+        rows = np.unique(np.concatenate([output_rows for output_rows, _ in reads]))
         layers = sorted({layer for output in self.outputs for layer in output.layers})
         known = self.frozen_states.of(batch, self.device) if self.frozen_states else None
         hidden = self.encoder.hidden_states(packed, layers, rows, known)
         states, results = dict(zip(layers, hidden, strict=True)), {}
-        for output, (own, offsets) in zip(self.outputs, reads, strict=True):
-            among = None if len(own) == len(rows) else np.searchsorted(rows, own)
+        for output, (output_rows, offsets) in zip(self.outputs, reads, strict=True):
+            among = None if len(output_rows) == len(rows) else np.searchsorted(rows, output_rows)
             read = [take_rows(states[layer], among) for layer in output.layers]
             results[output.name] = self.heads[output.name](read, offsets, self.encoder, batch)
         return results

@@ -56,11 +56,9 @@ def _check(precision: str, device: torch.device) -> None:
     batch = pack(torch.randint(64, (3, 40)), torch.arange(40) < torch.tensor([[40], [3], [17]]))
     with autocast(device, precision):
         states = fast(batch.to(device)).float()
-    require_close(
-        with_gradients(states, [fast.layer(1).query.weight]),
-        with_gradients(plain(batch), [plain.layer(1).query.weight]),
-        1e-2 if precision == "fp32" else 0.08,
-    )
+    found = with_gradients(states, [fast.layer(1).query.weight])
+    expected = with_gradients(plain(batch), [plain.layer(1).query.weight])
+    require_close(found, expected, 1e-2 if precision == "fp32" else 0.08)
 
 
 def _cpu_has_bf16() -> bool:

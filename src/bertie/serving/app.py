@@ -140,29 +140,28 @@ class Routes:
         names = {"id2label": dict(enumerate(labels)), "label2id": numbers}
         kind = "reranker" if service.is_reranker else "classifier"
         embedding = {"pooling": getattr(task, "pooling", None)}
-        return json_response(
-            {
-                "model_id": self._name,
-                "model_sha": service.digest,
-                "served_model_name": self._name,
-                "model_dtype": "int8" if options.int8 or exported.get("int8") else "float32",
-                "model_type": {kind: names} if labels else {"embedding": embedding},
-                "max_concurrent_requests": options.max_queue,
-                "max_input_length": task.max_length,
-                "max_batch_tokens": service.predictors[task.name].runner.token_budget,
-                "max_batch_requests": None,
-                "max_client_batch_size": options.max_inputs,
-                "auto_truncate": True,
-                "tokenization_workers": 1,
-                "version": metadata.version("bertie"),
-                "sha": None,
-                "docker_label": None,
-                "tasks": list(service.predictors),
-                "paired": getattr(task, "paired", None),
-                "max_body_bytes": options.max_body_bytes,
-                "max_request_tokens": options.max_request_tokens,
-            }
-        )
+        info = {
+            "model_id": self._name,
+            "model_sha": service.digest,
+            "served_model_name": self._name,
+            "model_dtype": "int8" if options.int8 or exported.get("int8") else "float32",
+            "model_type": {kind: names} if labels else {"embedding": embedding},
+            "max_concurrent_requests": options.max_queue,
+            "max_input_length": task.max_length,
+            "max_batch_tokens": service.predictors[task.name].runner.token_budget,
+            "max_batch_requests": None,
+            "max_client_batch_size": options.max_inputs,
+            "auto_truncate": True,
+            "tokenization_workers": 1,
+            "version": metadata.version("bertie"),
+            "sha": None,
+            "docker_label": None,
+            "tasks": list(service.predictors),
+            "paired": getattr(task, "paired", None),
+            "max_body_bytes": options.max_body_bytes,
+            "max_request_tokens": options.max_request_tokens,
+        }
+        return json_response(info)
 
     async def health(self) -> Response:
         if not self._batcher.is_healthy:

@@ -165,7 +165,6 @@ def network_writer(
     optional = () if any(map(config.uses_pooler, outputs)) else (POOLER,)
     check_tensors(expected_shapes(config, outputs), tensors, optional, model.name, config)
     if int8:
-        return NetworkWriter(
-            Int8(Graph(), config, channel_sizes(config, tensors, model.tokenizer)), tensors
-        )
+        sizes = channel_sizes(config, tensors, model.tokenizer)
+        return NetworkWriter(Int8(Graph(), config, sizes), tensors)
     return NetworkWriter((Standard if portable else Fused)(Graph(), config), tensors)
