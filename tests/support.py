@@ -15,6 +15,7 @@ from bertie.model.config import EncoderConfig
 from bertie.nn import Encoder
 from bertie.nn.network import Network
 from bertie.outputs import Output
+from bertie.runtimes.base import Runner
 
 TOPICS = {
     "billing": ["invoice", "charge", "refund"],
@@ -99,7 +100,7 @@ def json_lines(text):
     return [json.loads(line) for line in text.split("\n") if line]
 
 
-class RuleRunner:
+class RuleRunner(Runner):
     """Stands in for a network, so that a test of windows does not depend on what one has learnt.
 
     `rule(batch)` gives a row of outputs for each token.

@@ -12,7 +12,7 @@ from support import close, random_examples, small_network, topic_rows
 import bertie
 from bertie.batch import Batch, Example
 from bertie.nn import device as devices
-from bertie.nn import precision
+from bertie.nn import runner
 from bertie.nn.network import Network
 from bertie.outputs import Output
 from bertie.training import contrastive, loop
@@ -38,8 +38,8 @@ def test_prediction_on_a_card_starts_with_the_self_check(classifier, monkeypatch
     def failing(wanted, device):
         raise bertie.TrainingError(f"{device} failed its self-check")
 
-    monkeypatch.setattr(devices, "pick_device", lambda name: torch.device("cuda"))
-    monkeypatch.setattr(precision, "checked_precision", failing)
+    monkeypatch.setattr(runner, "pick_device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr(runner, "checked_precision", failing)
     with pytest.raises(bertie.TrainingError, match="cuda failed its self-check"):
         bertie.predict(classifier.path, "my van", device="cuda")
 
