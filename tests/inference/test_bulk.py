@@ -91,10 +91,9 @@ def test_memory_does_not_grow_with_the_file(classifier, tmp_path, monkeypatch):
         rows = [{"text": "van", "extra": f"{index:0400}"} for index in range(count)]
         source = write_csv(tmp_path / "in.csv", rows)
         tracemalloc.start()
-        classifier.predict(input=source, out=tmp_path / "out.csv")
-        # What stays is the interpreter's own, such as a table of names that has just doubled.
-        staying, peak = tracemalloc.get_traced_memory()
-        peaks.append(peak - staying)
+        # A new file each time, since to replace one is to read its start.
+        classifier.predict(input=source, out=tmp_path / f"{count}.csv")
+        peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.2 * peaks[0]
 
