@@ -58,12 +58,12 @@ def start_sequences(
             raise NotFiniteError("The model's outputs are not finite. Fetch or train it again.")
         edges = {name: batch.row_offsets[name].tolist() for name in outputs}
         for place, index in enumerate(members):
-            own = {n: outputs[n][rows[place] : rows[place + 1]] for n, rows in edges.items()}
-            results[index] = reduce(index, own)
+            arrays = {n: outputs[n][rows[place] : rows[place + 1]] for n, rows in edges.items()}
+            results[index] = reduce(index, arrays)
 
     def submitted(pool: Streams) -> list[Future[None]]:
-        packed = ((own, Batch.of_sequences([sequences[index] for index in own])) for own in batches)
-        return [pool.submit(keep, own, batch, runner.on_one_core(batch)) for own, batch in packed]
+        packed = ((part, Batch.of_sequences([sequences[n] for n in part])) for part in batches)
+        return [pool.submit(keep, part, batch, runner.on_one_core(batch)) for part, batch in packed]
 
     def finished(futures: Sequence[Future[None]] = ()) -> list[Arrays]:
         for future in futures:

@@ -46,11 +46,11 @@ def trained_task(folder: ModelFolder) -> TrainableTask | None:
     if name and name not in TASKS:
         raise ModelError(f"{folder.name} is for the task {name!r}. Upgrade bertie to run it.")
     if name and _is_still(TASKS[name], folder):
-        own = folder.own
-        if own.get("centroids") and not (folder.path / SCOPE_FILE).exists():
+        stored = folder.own
+        if stored.get("centroids") and not (folder.path / SCOPE_FILE).exists():
             warn(f"{folder.name} has lost its {SCOPE_FILE}, so no text is flagged out of scope.")
-            own = own | {"centroids": False, "out_of_scope_below": None}
-        return TASKS[name].from_config(folder.labels, own)
+            stored = stored | {"centroids": False, "out_of_scope_below": None}
+        return TASKS[name].from_config(folder.labels, stored)
     kinds = [kind for kind in TASKS.values() if kind.architecture == folder.architecture]
     if len(kinds) > 1:
         unstated = "regression" if len(folder.labels) == 1 else "single_label_classification"
@@ -111,7 +111,7 @@ def embedding_task(folder: ModelFolder, options: EmbedSettings) -> Embed:
     # The user's own limit holds for both sides of a search.
     lengths = {} if options.max_length else task.side_lengths or {}
     most = folder.config.max_position_embeddings
-    task = replace(task, side_lengths={side: min(own, most) for side, own in lengths.items()})
+    task = replace(task, side_lengths={side: min(length, most) for side, length in lengths.items()})
     task = task.with_side_prompts(options.query_prompt, options.document_prompt)
     if options.prompt_name is not None:
         task = task.with_prompt(options.prompt_name)

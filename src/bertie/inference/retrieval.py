@@ -86,7 +86,7 @@ class Embedder:
         return found
 
     def _matrices(self, texts: Sequence[str], side: str | None) -> list[Array]:
-        return self.group.map(lambda own: list(chain.from_iterable(self.blocks(own, side))), texts)
+        return self.group.map(lambda few: list(chain.from_iterable(self.blocks(few, side))), texts)
 
 
 def joined(matrices: Sequence[Array]) -> tuple[Array, Array]:
@@ -126,9 +126,9 @@ class Reranker:
     def scores(self, queries: Sequence[str], documents: Sequence[Sequence[str]]) -> list[Array]:
         """For each query, the score of each of its documents: that of its best window."""
         task, scores = self._task, []
-        for query, own in zip(queries, documents, strict=True):
+        for query, hits in zip(queries, documents, strict=True):
             items = encode_all(
-                task, [Record(query, text) for text in own], self._predictor.tokenizer
+                task, [Record(query, text) for text in hits], self._predictor.tokenizer
             )
             best = [
                 max(self._score(task.answer(item, [window])) for window in results)

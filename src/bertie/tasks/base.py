@@ -207,24 +207,24 @@ class TrainableTask(Task):
         return cls()
 
     @classmethod
-    def from_config(cls, labels: tuple[str, ...], own: Mapping[str, Any]) -> Self:
-        """`own` is the `bertie` key of config.json, and is empty for others' models."""
-        stored = {f.name: own[f.name] for f in fields(cls) if f.name in own.keys() - _NOT_OWN}
+    def from_config(cls, labels: tuple[str, ...], stored: Mapping[str, Any]) -> Self:
+        """`stored` is the `bertie` key of config.json, and is empty for others' models."""
+        names = {f.name for f in fields(cls)} - set(_NOT_STORED)
         values: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()
+            k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in names
         }
         return cls(labels=labels, **values)
 
     def to_config(self) -> dict[str, Any]:
-        left_out = (*_NOT_OWN, *(_HEAD_FIELDS if self.has_plain_head else ()))
-        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
+        left_out = (*_NOT_STORED, *(_HEAD_FIELDS if self.has_plain_head else ()))
+        stored = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
         return {
             "architectures": [self.architecture],
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: index for index, label in enumerate(self.labels)},
             **({"problem_type": self.problem_type} if self.problem_type else {}),
             **({} if self.has_plain_head else {"model_type": OWN_MODEL_TYPE}),
-            "bertie": {"task": self.name, **own},
+            "bertie": {"task": self.name, **stored},
         }
 
     @property
@@ -346,7 +346,7 @@ class TrainableTask(Task):
         return replace(self, head="linear", layers=(-1,), combine="join")
 
 
-_NOT_OWN = ("labels", "top_k", "explain")
+_NOT_STORED = ("labels", "top_k", "explain")
 _ERROR = re.compile("^(mae|r?mse)$|error|loss")
 _HEAD_FIELDS = ("head", "layers", "combine")
 

@@ -98,8 +98,8 @@ class Choice(TrainableTask):
         return cls()
 
     @classmethod
-    def from_config(cls, labels: tuple[str, ...], own: Any) -> Self:
-        return super().from_config(cls.labels, own)
+    def from_config(cls, labels: tuple[str, ...], stored: Any) -> Self:
+        return super().from_config(cls.labels, stored)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(len(record.choices) < 2 for record in records):
@@ -122,9 +122,9 @@ class Choice(TrainableTask):
         fitted = (fit_to_length(pair, self, tokenizer) for pair in tokenise_pairs(pairs, tokenizer))
         items = []
         for record in records:
-            own = [next(fitted) for _ in record.choices]
-            sequences = [tokenizer.sequence(*parts[0], {LOGITS: FIRST_ROW}) for parts, _ in own]
-            truncated = any(was_cut for _, was_cut in own)
+            options = [next(fitted) for _ in record.choices]
+            sequences = [tokenizer.sequence(*parts[0], {LOGITS: FIRST_ROW}) for parts, _ in options]
+            truncated = any(was_cut for _, was_cut in options)
             items.append(Encoded(record, sequences, truncated, empty=not record.text.strip()))
         return items
 

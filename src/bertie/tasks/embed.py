@@ -57,13 +57,13 @@ class Embed(Task):
 
     def with_side_prompts(self, query: str | None, document: str | None) -> Self:
         given = {name: p for name, p in (("query", query), ("document", document)) if p is not None}
-        own = {
+        stated = {
             name: given[side]
             for side in given
             for name in _PROMPT_NAMES[side]
             if name in (side, *(self.prompts or ()))
         }
-        return replace(self, prompts={**(self.prompts or {}), **own})
+        return replace(self, prompts={**(self.prompts or {}), **stated})
 
     def with_prompt(self, name: str) -> Self:
         if name not in (self.prompts or {}):

@@ -109,8 +109,8 @@ class Multilabel(PooledTask):
         scores = np.stack([_probabilities(result) for result in results])
         shared = _best_threshold(gold.ravel(), scores.ravel())
         thresholds = [
-            _best_threshold(own, own_scores) if own.sum() >= _FEWEST_FOR_OWN_THRESHOLD else shared
-            for own, own_scores in zip(gold.T, scores.T, strict=True)
+            _best_threshold(flags, column) if flags.sum() >= _FEWEST_FOR_OWN_THRESHOLD else shared
+            for flags, column in zip(gold.T, scores.T, strict=True)
         ]
         return replace(self, thresholds=tuple(thresholds))
 

@@ -53,9 +53,9 @@ class Objective:
         kept = {}
         for name, targets in example.targets.items():
             logits = arrays[name] - arrays[name].max(1, keepdims=True)
-            own = logits[np.arange(len(targets)), targets]
+            right = logits[np.arange(len(targets)), targets]
             hits = logits.argmax(1) == targets
-            kept[name] = np.stack([np.log(np.exp(logits, out=logits).sum(1)) - own, hits], 1)
+            kept[name] = np.stack([np.log(np.exp(logits, out=logits).sum(1)) - right, hits], 1)
         return kept
 
     def score(

@@ -250,10 +250,10 @@ def mean_logits(results: Sequence[Arrays], name: str = LOGITS) -> Array:
 
 def all_mean_logits(results: Results, name: str = LOGITS) -> Array:
     """[texts, outputs]."""
-    rows = np.concatenate([window[name] for own in results for window in own], dtype=np.float64)
+    rows = np.concatenate([one[name] for windows in results for one in windows], dtype=np.float64)
     if len(rows) == len(results):
         return rows
-    counts = np.array([len(own) for own in results])
+    counts = np.array([len(windows) for windows in results])
     return np.add.reduceat(rows, offsets_of(counts)[:-1]) / counts[:, None]
 
 

@@ -100,8 +100,8 @@ class QuestionAnswering(TrainableTask):
         return cls(always_answer=all(record.label for record in dataset.records))
 
     @classmethod
-    def from_config(cls, labels: tuple[str, ...], own: Any) -> Self:
-        return super().from_config(cls.labels, own)
+    def from_config(cls, labels: tuple[str, ...], stored: Any) -> Self:
+        return super().from_config(cls.labels, stored)
 
     def for_scoring(self, records: Sequence[Record]) -> Self:
         if self.always_answer is None and all(record.label for record in records):

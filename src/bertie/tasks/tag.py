@@ -116,9 +116,9 @@ class Tag(TrainableTask):
         return cls(plain=dataset.plain_tags)
 
     @classmethod
-    def from_config(cls, labels: tuple[str, ...], own: Mapping[str, Any]) -> Self:
+    def from_config(cls, labels: tuple[str, ...], stored: Mapping[str, Any]) -> Self:
         plain = OUTSIDE not in labels and not any(map(has_prefix, labels))
-        return super().from_config(labels, {"plain": plain, **own})
+        return super().from_config(labels, {"plain": plain, **stored})
 
     def suited_to(self, dataset: Dataset, folder: ModelFolder) -> Self:
         """Each word is encoded alone, if a piece would reach across a span's edge."""
@@ -167,12 +167,12 @@ class Tag(TrainableTask):
         split = split_words(records, tokenizer, *rules)
         items = []
         for document, members in groupby(zip(records, split, strict=True), lambda m: m[0].document):
-            own, sentences = zip(*members, strict=True)
+            grouped, sentences = zip(*members, strict=True)
             if self.document_context and document is not None:
                 windows = list(self._in_context(sentences, tokenizer))
             else:
                 windows = [self._windows(words, [], [], tokenizer) for words in sentences]
-            for record, words, sequences in zip(own, sentences, windows, strict=True):
+            for record, words, sequences in zip(grouped, sentences, windows, strict=True):
                 items.append(Encoded(record, sequences, empty=not words.ids, layout=words))
         return items
 

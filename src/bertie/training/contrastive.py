@@ -56,12 +56,12 @@ def accumulate_compared(
         # MPS has no attention with dropout that runs without gradients.
         with torch.set_grad_enabled(device.type == "mps"):
             parts = [run(network, number).detach() for number in range(len(batches))]
-    own = torch.cat(parts).detach().requires_grad_()
+    vectors_here = torch.cat(parts).detach().requires_grad_()
 
     # A process without rows runs a weightless example, which must be nobody's negative.
     counts = bool(examples[0].weights[output.name].any())
     described = [(len(e.sequences), e.targets[output.name]) for e in examples if counts]
-    vectors = own[: len(own) * counts]
+    vectors = vectors_here[: len(vectors_here) * counts]
     if group.size > 1:
         shares = group.gather((vectors.detach().cpu().numpy(), described))
         all_vectors = [to_device(theirs, device) for theirs, _ in shares]
@@ -69,7 +69,7 @@ def accumulate_compared(
         vectors, described = torch.cat(all_vectors), [e for _, theirs in shares for e in theirs]
     loss = compared_loss(output, vectors, described)
     # The group takes the mean, and we want the sum.
-    (gradient,) = torch.autograd.grad(loss * (group.size * loss_scale), own)
+    (gradient,) = torch.autograd.grad(loss * (group.size * loss_scale), vectors_here)
 
     for number, upstream in enumerate(gradient.split([len(part) for part in parts])):
         is_last = number == len(batches) - 1

@@ -54,8 +54,8 @@ class TorchGroup(Group):
         return values
 
     def on_main(self, work: Callable[[], Result]) -> Result:
-        own: Callable[[], Any] = work if self.is_main else lambda: None
-        return self.from_each(own)[0]
+        work_here: Callable[[], Any] = work if self.is_main else lambda: None
+        return self.from_each(work_here)[0]
 
     def from_each(self, work: Callable[[], Result]) -> list[Result]:
         try:

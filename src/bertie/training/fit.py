@@ -55,9 +55,7 @@ def fit(
     network.to(run.device)
 
     def current() -> TrainedModel[AnyTask]:
-        tensors = (
-            start.tensors | network.to_tensors()
-        )  # a head that is not trained is carried along
+        tensors = start.tensors | network.to_tensors()  # with any head that is not trained
         task = start.task.with_head_tensors(tensors)
         tensors = {name: x for name, x in tensors.items() if name not in task.head_tensors()}
         device = "cpu" if network.device.type == "cpu" else start.settings.device

@@ -101,9 +101,9 @@ def train(
     def draw(progress: float) -> tuple[Step, int] | None:
         if progress == 1:
             return None
-        own = stream.examples(count.step, progress, group.share)
-        examples = own or [weightless(stream.examples(count.step, progress, slice(1))[0])]
-        return stepper.pack(examples), sum(example.tokens for example in own)
+        share = stream.examples(count.step, progress, group.share)
+        examples = share or [weightless(stream.examples(count.step, progress, slice(1))[0])]
+        return stepper.pack(examples), sum(example.tokens for example in share)
 
     with (
         compiled_layers(network.encoder, plan.precision) if plan.compile else nullcontext(),

@@ -122,6 +122,7 @@ class Run:
         self.group.on_main(self._clear)
         return None
 
+    @cached_property
     def earlier_identity(self) -> dict[str, Any]:
         """That of the run which is being resumed, if there is one."""
         if self._ended or not (self.resuming and self.checkpoint.exists()):

@@ -68,11 +68,11 @@ def export(
         raise ModelError(f"{folder.name} does not fit in ONNX's 2 GB. Export it with --int8.")
 
     writer = network_writer(folder, tensors, outputs, options.int8, portable=True)
-    own = dict(folder.own)
+    stored = dict(folder.own)
     if isinstance(task, Embed):
         write_padded(writer, outputs, task.pooling, task.normalize, task.dimensions, task.dense)
     else:
-        write_padded(writer, outputs, offset=own.pop("target_offset", 0))
+        write_padded(writer, outputs, offset=stored.pop("target_offset", 0))
     facts = {
         "task": task.name,
         "int8": options.int8,
@@ -87,8 +87,8 @@ def export(
         )
         _copy_small_files(folder.path, staging)
         _limit_tokenizer(staging, folder, task)
-        own |= {"format": FORMAT_VERSION, "export": facts}
-        write_config(staging, folder.stored | {"bertie": own})
+        stored |= {"format": FORMAT_VERSION, "export": facts}
+        write_config(staging, folder.stored | {"bertie": stored})
         report: dict[str, Any] = {
             "task": task.name,
             "int8": options.int8,

@@ -102,15 +102,13 @@ def _out_of_fold(
     @cache
     def at(penalty: float) -> tuple[Array, float]:
         def answer(fold: Fold) -> list[Array]:
-            return list(
-                Probe(task.loss, penalty).fit(rows.take(fold.train))(rows.vectors[fold.held])
-            )
+            head = Probe(task.loss, penalty).fit(rows.take(fold.train))
+            return list(head(rows.vectors[fold.held]))
 
         order, answers = cross_validate(folds, answer)
         logits = np.array(answers)[np.argsort(order)]
-        return logits, fit_temperature(
-            logits, rows.targets.argmax(1)
-        ) if task.ranks_classes else 1.0
+        gold = rows.targets.argmax(1)
+        return logits, fit_temperature(logits, gold) if task.ranks_classes else 1.0
 
     def loss_at(penalty: float) -> float:
         logits, temperature = at(penalty)

@@ -8,12 +8,7 @@ from typing import Any
 from bertie.files import read_json_object, write_json
 from bertie.model.folder import ModelFolder
 from bertie.settings import DistillSettings
-from bertie.training.run import (
-    Run,
-    digest_of_records,
-    digest_of_text,
-    require_same_run,
-)
+from bertie.training.run import Run, digest_of_records, digest_of_text, require_same_run
 from bertie.workflows.distill.texts import Texts
 
 # These change how a run goes, and not what it comes to.
@@ -24,10 +19,7 @@ _FREE_SETTINGS = (
 
 
 def identity_of(
-    teacher: ModelFolder,
-    starts: Sequence[ModelFolder],
-    texts: Texts,
-    options: DistillSettings,
+    teacher: ModelFolder, starts: Sequence[ModelFolder], texts: Texts, options: DistillSettings
 ) -> dict[str, Any]:
     records = (*texts.training, *texts.held, *texts.tested)
     given = {
@@ -45,7 +37,7 @@ class Kept:
 
     def __init__(self, run: Run) -> None:
         # As the run began, since a later release may have more settings.
-        identity = run.earlier_identity() or run.identity
+        identity = run.earlier_identity or run.identity
         require_same_run(identity, run.identity, run.checkpoint)
         key, folder = digest_of_text([identity]), run.checkpoint.parent
         self._run, self._record = run, folder / f"distill-{key}.json"

@@ -66,8 +66,8 @@ def read_distill_texts(
     columns, conventions = folder.own.get("columns", {}), reading_conventions(folder, task)
 
     def labelled(source: Source, partly: bool, split: str) -> list[Record]:
-        own = options if split == "train" else replace(options, split=None)
-        dataset = read_for(type(task), source, own, columns, conventions, partly, split)
+        reading = options if split == "train" else replace(options, split=None)
+        dataset = read_for(type(task), source, reading, columns, conventions, partly, split)
         task.check_records([*dataset.records, *dataset.unlabelled], dataset.source)
         return [*dataset.records, *dataset.unlabelled]
 
@@ -173,12 +173,12 @@ def _for_embedding(
     held, held_texts = (None, []) if valid is None else read(valid, "dev")
     texts: list[str] = []
     for source in sources:
-        pairs, own = read(source, "train")
+        pairs, texts_of_source = read(source, "train")
         lacks_judge = valid is None and held is None
         if lacks_judge and isinstance(pairs, ScoredPairs) and len(pairs) >= 10 * _FEWEST_HELD_OUT:
             pairs, held = pairs.split(_held_out_share(len(pairs), options), options.seed)
-            own, held_texts = pairs.texts, held.texts
-        texts += own
+            texts_of_source, held_texts = pairs.texts, held.texts
+        texts += texts_of_source
     records, judged = as_records(texts), as_records(spread(held_texts, _MOST_HELD_OUT))
     if valid is None and held is None:
         judged = _held_out(records, [""] * len(records), options)

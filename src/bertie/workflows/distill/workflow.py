@@ -14,10 +14,7 @@ from bertie.notes import note, warn
 from bertie.settings import DistillSettings, PathLike
 from bertie.tasks.scoring.wording import title
 from bertie.training.choice import Margin, Standing, choose
-from bertie.training.run import (
-    Run,
-    started_run,
-)
+from bertie.training.run import Run, started_run
 from bertie.workflows.describing import describe, public_name
 from bertie.workflows.distill.resuming import Kept, identity_of
 from bertie.workflows.distill.students import ladder

@@ -34,11 +34,7 @@ from bertie.training.choice import Margin, Standing, choose
 from bertie.training.plan import Plan
 from bertie.training.run import Run, digest, digest_of_tensors, digest_of_text
 from bertie.workflows.describing import describe
-from bertie.workflows.finetune.pairs import (
-    quick_to_score,
-    training_examples,
-    with_mined_negatives,
-)
+from bertie.workflows.finetune.pairs import quick_to_score, training_examples, with_mined_negatives
 from bertie.workflows.finetune.preparing import Sources
 from bertie.workflows.finetune.recipes import plan_of, size_ratio
 

@@ -29,12 +29,11 @@ def training_examples(
     data: Pairs, task: Embed, tokenizer: Tokenizer, options: FinetuneSettings
 ) -> list[Example]:
     def encoded(texts: Iterable[str], side: str | None) -> dict[str, TokenSequence]:
-        distinct, own = list(dict.fromkeys(texts)), task.for_side(side) if side else task
-        items = own.encode(list(map(Record, distinct)), tokenizer)
+        distinct, side_task = list(dict.fromkeys(texts)), task.for_side(side) if side else task
+        items = side_task.encode(list(map(Record, distinct)), tokenizer)
         if cut := sum(item.truncated for item in items):
-            note(
-                f"Of {counted(cut, 'long text')}, training reads the first {own.max_length} tokens."
-            )
+            kept = side_task.max_length
+            note(f"Of {counted(cut, 'long text')}, training reads the first {kept} tokens.")
         return {text: item.sequences[0] for text, item in zip(distinct, items, strict=True)}
 
     def example(sequences: list[TokenSequence], targets: list[float]) -> Example:
@@ -48,7 +47,7 @@ def training_examples(
     rows = [(q, [right, *q.negatives[:most]]) for q, right in _positives(data, options.seed)]
     sides = ("query", "document") if data.classes is None else (None, None)
     queries = encoded((query.text for query, _ in rows), sides[0])
-    documents = encoded((data.documents[n] for _, own in rows for n in own), sides[1])
+    documents = encoded((data.documents[n] for _, shown in rows for n in shown), sides[1])
     # Documents that are one text, or of one class, have one number.
     numbers = {text_key(text): number for number, text in enumerate(data.documents)}
     keys = (
@@ -57,11 +56,11 @@ def training_examples(
         else data.classes.tolist()
     )
     examples = []
-    for query, own in rows:
-        right = own[:1] if data.classes is not None else [n for n in query.relevant if n >= 0]
+    for query, shown in rows:
+        right = shown[:1] if data.classes is not None else [n for n in query.relevant if n >= 0]
         answers = [keys[n] for n in (*right, query.itself) if n is not None]
-        sequences = [queries[query.text], *(documents[data.documents[n]] for n in own)]
-        examples.append(example(sequences, [-1, *(keys[n] for n in own), *answers]))
+        sequences = [queries[query.text], *(documents[data.documents[n]] for n in shown)]
+        examples.append(example(sequences, [-1, *(keys[n] for n in shown), *answers]))
     return examples
 
 
@@ -74,8 +73,8 @@ def _positives(data: Retrieval, seed: int) -> list[tuple[Query, int]]:
         members[data.classes[query.itself]].append(query.itself)
     random, count, pairs = Random(seed), max(_CLASS_PAIRS // len(data), 1), []
     for query in data.queries:
-        own = members[int(data.classes[query.itself])]
-        drawn = [n for n in random.sample(own, min(count + 1, len(own))) if n != query.itself]
+        alike = members[int(data.classes[query.itself])]
+        drawn = [n for n in random.sample(alike, min(count + 1, len(alike))) if n != query.itself]
         pairs += [(query, right) for right in drawn[:count]]
     return pairs
 

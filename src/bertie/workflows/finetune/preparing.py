@@ -134,7 +134,7 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
 
 def as_resumed(options: FinetuneSettings, run: Run) -> FinetuneSettings:
     """The settings by which a stopped run began, whatever the defaults are now."""
-    resumed = migrated_identity(run.earlier_identity())
+    resumed = migrated_identity(run.earlier_identity)
     began = {"long_text": _resumed_task(run).get("long_text"), **resumed.get("settings", {})}
     options = replace(options, **{k: v for k, v in began.items() if getattr(options, k) is None})
     # Published splits stay as they are.
@@ -144,7 +144,7 @@ def as_resumed(options: FinetuneSettings, run: Run) -> FinetuneSettings:
 
 def _resumed_task(run: Run) -> Mapping[str, Any]:
     """The fields of a stopped run's task. Empty if no such run is being resumed."""
-    task = migrated_identity(run.earlier_identity()).get("task")
+    task = migrated_identity(run.earlier_identity).get("task")
     return task["bertie"] if isinstance(task, dict) else {}
 
 

@@ -77,7 +77,7 @@ class Pretraining:
     def train(self) -> dict[str, Any]:
         options, corpus, run, folder = self._options, self._corpus, self._run, self._folder
         config, metric = with_dropout(self._shape, options.dropout), self._objective.metric
-        identity = migrated_identity(self._identity(config), run.earlier_identity())
+        identity = migrated_identity(self._identity(config), run.earlier_identity)
         if (summary := run.begin(self._plan, **identity)) is not None:
             return summary
         held = corpus.held_out

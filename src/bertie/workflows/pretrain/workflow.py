@@ -39,7 +39,7 @@ def pretrain(
         folder = None
         if given.model is not None:
             folder = ModelFolder(given.model, given.subfolder, given.revision)
-        given = migrated_settings(given, run.earlier_identity())
+        given = migrated_settings(given, run.earlier_identity)
         if leaves_size_open(given):
             given = sized_to_budget(given, run.device.type)
         options, shape = resolve_recipe(given, folder.config if folder else None)
