@@ -29,7 +29,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def __init__(
         self,
-        model: PathLike = "minilm",
+        model: PathLike = "auto",
         *,
         method: str | None = None,
         seed: int = 0,

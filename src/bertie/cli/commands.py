@@ -154,7 +154,7 @@ def finetune(
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Train a model on a labelled file. It starts from BERT-base unless --model names another."""
+    """Train a model on a labelled file. The rows choose its start, unless --model names one."""
     settings |= {"unlabelled": unlabelled, "label_descriptions": label_descriptions}
     settings |= {"valid": valid, "test": test, "out_of_scope": out_of_scope, "corpus": corpus}
     model = bertie.finetune(data, out, config=config, **settings)

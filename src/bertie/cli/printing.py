@@ -10,7 +10,7 @@ from typing import Any
 from bertie.group import is_main_process
 from bertie.progress import duration
 
-_MOST_CLASSES = 15
+_MOST_CLASSES, _WIDTH = 15, 88
 
 
 def print_json(values: Iterable[Any]) -> None:
@@ -29,12 +29,14 @@ def show(result: Any, as_json: bool, in_words: Callable[[Any], None] | None = No
 
 
 def print_run(summary: Mapping[str, Any]) -> None:
-    from bertie.tasks.scoring.wording import candidate_table, student_table, title
+    from bertie.tasks.scoring.wording import candidate_table, start_table, student_table
 
     steps, speed = summary["steps"], summary["tokens_per_second"]
-    if "models" in summary:
-        rows = [[m["model"], m["score"], duration(m["seconds"])] for m in summary["models"]]
-        print_table([["a probe on", title(summary["metric"]), "time"], *rows])
+    if "verdict" in summary:
+        print(textwrap.fill(summary["verdict"], _WIDTH, break_on_hyphens=False), end="\n\n")
+    if len(summary.get("models", ())) > 1:
+        header, rows = start_table(summary)
+        print_table([header, *rows])
         print()
     if len(summary.get("candidates", ())) > 1 and "students" not in summary:
         header, rows = candidate_table(summary)

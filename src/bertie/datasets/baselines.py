@@ -1,43 +1,70 @@
-"""The baseline that a classifier must beat to be worth its cost: TF-IDF and a linear SVM."""
+"""The baseline that a model must beat to be worth its cost: a linear one on TF-IDF."""
 
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from bertie.batch import spread
 from bertie.formats.tables.records import Record
-from bertie.tasks.base import Prediction, TrainableTask
+from bertie.tasks.base import LOGITS, Encoded, Prediction, TrainableTask
+from bertie.tasks.pooled import PooledTask
 from bertie.tasks.scoring.metrics import Metrics
 
-_MOST_ROWS = 100_000
+_MOST_ROWS, _MOST_TARGETS = 100_000, 1_000_000
 _MOST_FEATURES, _MOST_WEIGHTS = 200_000, 20_000_000
 
 
 def baseline_scores(
     task: TrainableTask, splits: Sequence[tuple[Sequence[Record], Sequence[Record]]]
 ) -> Metrics:
-    """The scores of a word-counting classifier, over some pairs of training and held-out rows."""
-    if not task.ranks_classes:
+    """The scores of a word-counting model, over some pairs of training and held-out rows."""
+    if not isinstance(task, PooledTask):
         return {}
     records: list[Record] = []
     predictions: list[Prediction] = []
     for training, held in splits:
-        if (guesses := _tfidf_guesses(training, held)) is None:
+        most = _MOST_ROWS if task.ranks_classes else _MOST_TARGETS // len(task.labels)
+        try:
+            predictions += _tfidf_answers(task, spread(training, min(most, _MOST_ROWS)), held)
+        except ValueError:  # the training rows hold no words, or one class
             return {}
         records += held
-        predictions += [{"label": label} for label in guesses]
     scores = task.score(records, predictions)
-    return {f"tfidf_{key}": scores[key] for key in ("accuracy", "macro_f1")}
+    keys = ("accuracy", "macro_f1") if task.ranks_classes else (task.metric,)
+    return {f"tfidf_{key}": scores[key] for key in keys}
 
 
-def _tfidf_guesses(training: Sequence[Record], scored: Sequence[Record]) -> list[str] | None:
-    """None where the training rows hold no words, or one class."""
-    from scipy import sparse
-    from sklearn.feature_extraction.text import TfidfVectorizer
+def _tfidf_answers(
+    task: PooledTask, training: Sequence[Record], scored: Sequence[Record]
+) -> list[Prediction]:
+    from sklearn.linear_model import Ridge
+    from sklearn.multiclass import OneVsRestClassifier
     from sklearn.svm import LinearSVC
 
-    training = spread(training, _MOST_ROWS)
-    classes = max(len({record.label for record in training}), 1)
+    learnt, asked = _tfidf_features(training, scored, len(task.labels))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about convergence, or classes of one row
+        if task.ranks_classes:
+            model = LinearSVC(random_state=0).fit(learnt, [record.label for record in training])
+            return [{"label": label} for label in model.predict(asked).tolist()]
+        if task.has_classes:
+            model = OneVsRestClassifier(LinearSVC(class_weight="balanced", random_state=0))
+            flags = model.fit(learnt, task.target_matrix(training)).predict(asked)
+            logits = np.where(flags, np.inf, -np.inf)
+        else:
+            logits = Ridge().fit(learnt, task.target_matrix(training)).predict(asked)
+    rows = zip(scored, logits.reshape(len(scored), 1, -1), strict=True)
+    return [task.answer(Encoded(record, []), [{LOGITS: row}]) for record, row in rows]
+
+
+def _tfidf_features(
+    training: Sequence[Record], scored: Sequence[Record], classes: int
+) -> tuple[Any, Any]:
+    from scipy import sparse
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
     texts = [text for record in training for text in (record.text, record.pair) if text]
     # Scripts without spaces have no words to count.
     spaced = sum(text.count(" ") for text in texts) > sum(map(len, texts)) / 30
@@ -56,11 +83,5 @@ def _tfidf_guesses(training: Sequence[Record], scored: Sequence[Record]) -> list
         shared = first.multiply(second)
         return sparse.hstack([first, second, shared, shared.sum(1)], "csr")
 
-    try:
-        vectoriser.fit(texts)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about convergence, or classes of one row
-            model = LinearSVC(random_state=0).fit(features(training), [r.label for r in training])
-    except ValueError:
-        return None
-    return list(model.predict(features(scored)).tolist())
+    vectoriser.fit(texts)
+    return features(training), features(scored)

@@ -21,18 +21,23 @@ class MeanVectors:
     """Gives what a mean layer and its pooler would, without adding them to the model."""
 
     def __init__(
-        self, folder: ModelFolder, task: TrainableTask, options: RunSettings, group: Group = ALONE
+        self,
+        folder: ModelFolder,
+        task: TrainableTask,
+        options: RunSettings,
+        group: Group = ALONE,
+        layers: Sequence[int] = (-1,),
     ) -> None:
-        settings = group.inference_settings(options)
-        self._runner = Runners(folder).get((Output(name=STATES),), settings)
+        """With several `layers`, their vectors stand side by side."""
+        self._runners, self._settings = Runners(folder), group.inference_settings(options)
+        self._output = Output(name=STATES, layers=tuple(layers))
         self._config, self._task, self._group = folder.config, task, group
-        self.tokens = 0
 
     def __call__(self, items: Sequence[Encoded]) -> Array:
-        """[items, H]. A text in several windows gets their mean."""
-        self.tokens += sum(len(sequence) for item in items for sequence in item.sequences)
-        vectors = self._group.map(self._vectors, items)
-        return np.array(vectors, np.float32).reshape(-1, self._config.hidden_size)
+        """[items, H] for each layer. A text in several windows gets their mean."""
+        vectors = self._group.map(self._vectors, items) if items else []
+        width = self._config.hidden_size * len(self._output.layers)
+        return np.array(vectors, np.float32).reshape(-1, width)
 
     def _vectors(self, items: Sequence[Encoded]) -> list[Array]:
         sequences = [
@@ -46,8 +51,11 @@ class MeanVectors:
             nonlocal done
             done += len(sequences[index])
             bar.show(done / total, f"{done:,} of {total:,} tokens")
-            return {STATES: self._task.frozen_features(arrays[STATES], self._config)}
+            layers = np.hsplit(arrays[STATES], len(self._output.layers))
+            features = [self._task.frozen_features(states, self._config) for states in layers]
+            return {STATES: np.concatenate(features)}
 
+        runner = self._runners.get((self._output,), self._settings)
         with Bar("Embedding") as bar:
-            results = iter(run_sequences(self._runner, sequences, reduce))
+            results = iter(run_sequences(runner, sequences, reduce))
         return [np.mean([next(results)[STATES] for _ in item.sequences], 0) for item in items]

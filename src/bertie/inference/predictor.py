@@ -1,7 +1,7 @@
 """Encode, batch, run, regroup, decode: the one path for validation, evaluation and prediction."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Self
 
@@ -111,6 +111,11 @@ class Scored:
     def of(cls, task: TrainableTask, items: Sequence[Encoded], results: Results) -> Self:
         records, predictions = [i.record for i in items], list(decode_all(task, items, results))
         return cls(task, records, predictions, score_all(task, records, predictions))
+
+    def score_on(self, rows: Collection[int]) -> float:
+        """The task's metric on some of the rows."""
+        chosen = [self.records[n] for n in rows], [self.predictions[n] for n in rows]
+        return float(self.task.score(*chosen)[self.task.metric])
 
 
 def report_truncation(truncated: int, total: int, task: Task) -> None:

@@ -104,6 +104,14 @@ class ModelFolder:
         """What `export` recorded, in a folder that it wrote."""
         return self.own.get("export")
 
+    @property
+    def is_downloaded(self) -> bool:
+        return self._location.has_weights
+
+    def download(self, megabytes: int) -> None:
+        """Fetches the weights, if they are not here, and says how large they are."""
+        self._location.fetch_weights(megabytes)
+
     def onnx_file(self) -> Path:
         self._require_unchanged()
         return self._location.fetch_weights() / ONNX_FILE
@@ -239,18 +247,10 @@ class ModelFolder:
         return self._as_bare(without_mean_layer(self.config), POOLER)
 
     def first_layers(self, count: int) -> Self:
-        """The encoder's lowest layers, as a model of their own."""
+        """The encoder's lowest layers, as a model of their own, without any head."""
         whole = self.without_mean_layer()
-        config = whole.config
-        if count >= config.num_hidden_layers:
-            layers = counted(config.num_hidden_layers, "layer")
-            raise InputError(f"{self.name} has {layers}. Give --layers a lower number.")
-        if config.layer_groups * config.group_size > 1:
-            raise InputError(f"{self.name} runs its layers in groups. Use --student instead.")
-        local = tuple(number for number in config.local_layers if number < count)
-        part = whole._as_bare(replace(config, num_hidden_layers=count, local_layers=local))
-        part.name = f"the teacher's first {counted(count, 'layer')}"
-        return part
+        local = tuple(number for number in whole.config.local_layers if number < count)
+        return whole._as_bare(replace(whole.config, num_hidden_layers=count, local_layers=local))
 
     def _as_bare(self, config: EncoderConfig, *left_out: str) -> Self:
         """The same folder as an encoder with fewer layers, and no head."""

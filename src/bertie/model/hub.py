@@ -16,6 +16,8 @@ SHORT_NAMES = {
     "base-cased": "google-bert/bert-base-cased",
     "multilingual": "google-bert/bert-base-multilingual-cased",
     "large": "google-bert/bert-large-uncased",
+    "e5-small": "intfloat/e5-small-v2",
+    "e5-base": "intfloat/e5-base-v2",
     "mpnet": "sentence-transformers/all-mpnet-base-v2",
     "multilingual-minilm": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "modernbert": "answerdotai/ModernBERT-base",
@@ -77,10 +79,14 @@ class Location:
             self._prefix = "".join(f"{part}/" for part in parts[2:])
             self.path = self._small_files()
 
-    def fetch_weights(self) -> Path:
-        if self._is_local or _has_weights(self.path):
+    @property
+    def has_weights(self) -> bool:
+        return self._is_local or _has_weights(self.path)
+
+    def fetch_weights(self, megabytes: int | None = None) -> Path:
+        if self.has_weights:
             return self.path
-        note(f"Downloading {self.name}")
+        note(f"Downloading {self.name}" + (f", {megabytes} MB, once." if megabytes else ""))
         with self._explained():
             files = self._listing()
             chosen = next((n for n in (*WEIGHT_FILES, ONNX_FILE) if n in files), WEIGHT_FILES[0])

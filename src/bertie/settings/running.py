@@ -18,9 +18,9 @@ InputFormat = Literal[
 PAIRED_FORMATS = ("segment-pairs", "sentence-pairs")
 Pooling = Literal["cls", "mean", "max", "none", "words"]
 MODEL_HELP = (
-    "A folder, a Hub name, or a short name: minilm (quick), mpnet (best in English), "
-    "multilingual-minilm, modernbert (long texts), tiny, base, base-cased, large, multilingual, "
-    "distilbert, roberta or xlm-roberta."
+    "A folder, a Hub name, or a short name: minilm, e5-small, e5-base, mpnet, "
+    "multilingual-minilm, modernbert, tiny, base, base-cased, large, multilingual, distilbert, "
+    "roberta or xlm-roberta."
 )
 LAYERS_HELP = "The layers to read, as in --layers=-1,-2. 0 is the embeddings."
 

@@ -59,11 +59,16 @@ class PairSettings(PromptSettings):
 class FinetuneSettings(PairSettings, DecodingSettings, TrainSettings, ReadSettings):
     heading = "Fine-tuning"
     model: str | Path | list[str | Path] | None = option(  # type: ignore[assignment]
-        f"{MODEL_HELP} Repeat it to probe each, and go on with the best.", shown="MODEL"
+        "By default auto, with which your rows choose among a few small encoders. Otherwise: "
+        f"{MODEL_HELP} Repeat it to let the rows choose among your own.",
+        shown="MODEL",
+    )
+    max_minutes: float | None = option(
+        "End within this time. More time buys larger encoders and longer training.", gt=0
     )
     recipe: Literal["default", "paper"] = option("How the settings are chosen.", "default")
     method: Method | None = option(
-        "A probe is a linear head on the frozen model. auto tries it and full fine-tuning."
+        "A probe is a linear head on the frozen model. auto tries it, and then fine-tuning."
     )
     folds: int | None = option("Judge by cross-validation, with so many folds.", ge=2, le=100)
     label_names: bool = setting("Whether a probe may learn from the labels' own names.", True)

@@ -351,6 +351,10 @@ _ERROR = re.compile("^(mae|r?mse)$|error|loss")
 _HEAD_FIELDS = ("head", "layers", "combine")
 
 
+def tokens_in(items: Iterable[Encoded]) -> int:
+    return sum(len(sequence) for item in items for sequence in item.sequences)
+
+
 def mixed_target(taught: Array, gold: Array | None) -> Array:
     """A student's target: the teacher's answer, and a share of any label."""
     mix = taught if gold is None else (1 - _LABEL_SHARE) * taught + _LABEL_SHARE * gold

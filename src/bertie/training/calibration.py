@@ -1,6 +1,6 @@
 """A model's answers on rows that it did not learn from, and calibrating the model by them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,8 +8,10 @@ import numpy as np
 
 from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Scored, decode_all
+from bertie.inference.runners import Outputs
 from bertie.inference.trained import TrainedModel
 from bertie.outputs import Output
+from bertie.runtimes.base import Runner
 from bertie.tasks.base import LOGITS, SCOPE, Encoded, Results, TrainableTask
 from bertie.tasks.pooled import mean_logits
 from bertie.tasks.scoring.scope import scope_scores
@@ -54,8 +56,7 @@ class HeldOut(Standing):
         return float(self.row_losses.mean())
 
     def score_on_first(self, rows: int) -> float:
-        task, scored = self.scored.task, self.scored
-        return float(task.score(scored.records[:rows], scored.predictions[:rows])[task.metric])
+        return self.scored.score_on(range(rows))
 
 
 def calibrated(
@@ -83,12 +84,16 @@ def calibrated(
     return replace(model, task=task), summary
 
 
-def with_centroids(model: Supervised, items: Sequence[Encoded]) -> Supervised:
+def with_centroids(
+    model: Supervised,
+    items: Sequence[Encoded],
+    runner_of: Callable[[Supervised, Outputs], Runner] = TrainedModel.runner,
+) -> Supervised:
     """The model with each label's mean vector over these rows, if its task has a use for them."""
     task = model.task
     if not (model.mean_pooling and task.keeps_centroids):
         return model
-    results = model.run(items, model.runner((Output(name=LOGITS, mixer="pooler"),)))
+    results = model.run(items, runner_of(model, (Output(name=LOGITS, mixer="pooler"),)))
     vectors = np.stack([mean_logits(result) for result in results])
     targets = np.array([[item.record.label == name for name in task.labels] for item in items])
     head = centroids(Rows(vectors, targets.astype(np.float32), np.ones(len(items))))

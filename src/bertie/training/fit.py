@@ -1,6 +1,5 @@
 """The one `fit`: from a starting model, outputs, a stream and a plan to a trained model."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
@@ -11,12 +10,12 @@ from bertie.batch import Example, TokenSequence
 from bertie.inference.trained import AnyTask, TrainedModel
 from bertie.model.names import POOLER
 from bertie.nn.device import seeded
+from bertie.nn.frozen import FrozenStates
 from bertie.nn.network import Network
 from bertie.nn.runner import TorchRunner
 from bertie.notes import note
 from bertie.outputs import Output
 from bertie.runtimes.base import Runner
-from bertie.training.frozen import reused_states
 from bertie.training.loop import Validation, train
 from bertie.training.monitor import Monitor
 from bertie.training.plan import Plan, with_dropout
@@ -36,6 +35,7 @@ def fit(
     *,
     dropout: float | None = None,
     freeze: int = 0,
+    frozen_states: FrozenStates | None = None,
     sequences: Sequence[TokenSequence] = (),
     validate: Callable[[Runner], Validation] | None = None,
     snapshots: Sequence[float] = (),
@@ -44,11 +44,12 @@ def fit(
     """Trains a copy of `start`. Returns the model that the plan keeps, and its steps and time.
 
     `sequences` are all that training and validation will read, where that is known. Then only their
-    words are optimised, and the lowest `freeze` layers run once. `snapshots` are shares of the
-    budget at which the model is saved.
+    words are optimised. `frozen_states` stand in for the lowest `freeze` layers. `snapshots` are
+    shares of the budget at which the model is saved.
     """
     network = network_of(start, outputs, run, dropout)
     network.freeze_below(freeze)
+    network.frozen_states = frozen_states
     if start.mean_pooling:
         network.freeze_mean_layer()
     network.encoder.checkpoint_activations = run.options.checkpoint_activations
@@ -69,16 +70,9 @@ def fit(
 
     scoring = validate and partial(validate, TorchRunner(network, run.options.token_budget))
     checkpoints = Checkpoints(run) if resumable else None
-    # Each process would fill its own store, so it pays only if each sees the rows again.
-    stored = freeze if freeze and stream.passes(plan.steps or 0) > run.group.size else 0
-    started = time.perf_counter()
-    with (
-        narrowed_word_table(network.encoder, sequences) if sequences else nullcontext(),
-        reused_states(network, stored, sequences, plan.token_budget, run.out, run.group.size),
-    ):
-        storing = time.perf_counter() - started
+    with narrowed_word_table(network.encoder, sequences) if sequences else nullcontext():
         outcome = train(network, stream, plan, monitor, scoring, checkpoints, run.group, after_step)
-    return current(), asdict(outcome) | {"seconds": outcome.seconds + storing}
+    return current(), asdict(outcome)
 
 
 def fit_examples(

@@ -1,47 +1,38 @@
-"""Running frozen layers once for a whole run, rather than once an epoch."""
+"""Running frozen layers once for a whole run, rather than once an epoch or once a fold."""
 
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 from bertie.batch import TokenSequence
 from bertie.files import unwritable
 from bertie.nn.frozen import FrozenStates
 from bertie.nn.network import Network
 from bertie.notes import note
+from bertie.training.run import Run
 
 
 @contextmanager
-def reused_states(
-    network: Network,
-    frozen: int,
-    sequences: Sequence[TokenSequence],
-    budget: int,
-    folder: Path,
-    copies: int,
-) -> Iterator[None]:
-    """Within the block the network knows only these sequences, and skips `frozen` layers.
+def stored_states(
+    network: Network, frozen: int, sequences: Sequence[TokenSequence], budget: int, run: Run
+) -> Iterator[FrozenStates | None]:
+    """What the lowest `frozen` layers make of the sequences, if the disk has room for it.
 
-    `copies` processes each keep a store of their own.
+    It serves any network with those layers, until the block ends. Each process has its own store.
     """
-    read = network.depths_read
-    depths = sorted({min(depth, frozen) for depth in read})
-    size = 4 * copies * network.encoder.config.hidden_size * len(depths) * sum(map(len, sequences))
-    if frozen and size > shutil.disk_usage(folder).free / 2:
-        note(f"The frozen layers run in every epoch: {folder} has no room for {size / 1e9:.1f} GB.")
-        frozen = 0
-    if not frozen:
-        yield
+    depths = sorted({min(depth, frozen) for depth in network.depths_read})
+    values = network.encoder.config.hidden_size * len(depths) * sum(map(len, sequences))
+    if (size := 4 * values * run.group.size) > shutil.disk_usage(run.out).free / 2:
+        note(
+            f"The frozen layers run in every epoch: {run.out} has no room for {size / 1e9:.1f} GB."
+        )
+        yield None
         return
     # Beside the model, since the system's own temporary folder may be held in memory.
-    with tempfile.TemporaryFile(dir=folder) as file:
+    with tempfile.TemporaryFile(dir=run.out) as file:
         try:
-            network.frozen_states = FrozenStates(network.encoder, depths, sequences, budget, file)
+            states = FrozenStates(network.to(run.device).encoder, depths, sequences, budget, file)
         except OSError as error:
-            raise unwritable(folder, error) from error
-        try:
-            yield
-        finally:
-            network.frozen_states = None
+            raise unwritable(run.out, error) from error
+        yield states

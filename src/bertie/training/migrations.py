@@ -17,4 +17,8 @@ def migrated_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(task, dict) and task["bertie"]["task"] == "tag":
         # There, each sentence had a window centred on it.
         migrated["task"] = task | {"bertie": {"shared_windows": False, **task["bertie"]}}
+    if "effort" not in identity and identity.get("method") == "auto":
+        # Release 0.2.0 went on from a probe in every layer, with the model's own dropout.
+        planned = {name: identity[name] for name in ("steps", "batch_size", "lr")}
+        migrated["effort"] = {"frozen": 0, "dropout": None, **planned}
     return migrated

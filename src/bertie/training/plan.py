@@ -42,6 +42,13 @@ class Plan:
             f"({steps * self.batch_size / examples:.3g} epochs), peak rate {self.lr:.2g}"
         )
 
+    def within(self, seconds: float) -> "Plan":
+        """The plan with its whole schedule pressed into this time, should its steps take longer."""
+        if math.isinf(seconds):
+            return self
+        share = self.warmup_steps / (self.steps or 1)
+        return replace(self, max_seconds=max(seconds, 1.0), warmup_steps=0, warmup_share=share)
+
     def progress(self, steps: float, tokens: float = 0, seconds: float = 0) -> float:
         """The share of the budget that has been spent."""
         spent = ((steps, self.steps), (tokens, self.max_tokens), (seconds, self.max_seconds))

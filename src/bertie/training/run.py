@@ -25,6 +25,7 @@ from bertie.model.saving import LOG_NAME, REPORT_NAME, claim_folder, model_files
 from bertie.notes import note
 from bertie.settings import PathLike, TrainSettings
 from bertie.staging import locked, mend, publish
+from bertie.training.clock import Clock
 from bertie.training.log import MetricsLog, is_our_log
 from bertie.training.plan import Plan
 
@@ -40,6 +41,7 @@ class Run:
         self.checkpoint = out / "checkpoint" / "state.safetensors"
         self.draft = self.checkpoint.with_name("model")
         self.recipe: str = getattr(options, "recipe", "default")
+        self.clock = Clock(getattr(options, "max_minutes", None), group)
         self.resuming = options.resume or group.restarted
         if options.tensorboard and find_spec("tensorboard") is None:
             raise InputError("--tensorboard needs the tensorboard package: pip install tensorboard")

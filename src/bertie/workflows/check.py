@@ -14,11 +14,11 @@ from bertie.datasets.reading import read_with_problems
 from bertie.errors import BadRowsError, InputError, Problem
 from bertie.formats.sources import Source
 from bertie.formats.tables.records import Span
-from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.settings import CheckSettings, FinetuneSettings
 from bertie.tasks.base import Encoded
-from bertie.workflows.finetune.task import build_task, opened_for_training
+from bertie.workflows.finetune.starts import starting_folders
+from bertie.workflows.finetune.task import build_task, opened_for_training, with_short_windows
 
 _MOST_MEASURED = 20_000
 _PERCENTILES = {"median": 50, "p95": 95, "max": 100}
@@ -35,8 +35,10 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     if not found:
         dataset.require_labels()
         dataset.require_usable_rows(skip=False)
-    folder = ModelFolder(options.model or kind.default_model, options.subfolder, options.revision)
-    lenient = FinetuneSettings(skip_bad_rows=True, max_length=options.max_length)
+    lenient = FinetuneSettings.shared_with(options, skip_bad_rows=True)
+    start, folder = starting_folders(kind, found, lenient, {})[0]
+    if start is not None and start.layers:
+        lenient = with_short_windows(lenient, found, folder)
     try:
         task = build_task(kind, dataset, lenient, folder)
     except InputError:

@@ -1,7 +1,7 @@
 """Gathering what a finished run's report and model card say."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,6 +54,16 @@ def describe(
             mistakes=heapq.nlargest(_MISTAKES_SHOWN, mistakes, lambda entry: entry[1].confidence),
         )
     run.group.on_main(lambda: _write(run, replace(facts, data=data, part=part, metrics=metrics)))
+
+
+def start_of(
+    folder: ModelFolder, summary: Mapping[str, Any], compared: Sequence[Mapping[str, Any]] = ()
+) -> dict[str, Any]:
+    """What a summary says of the start that was kept, and of any that it was `compared` with."""
+    layers = folder.without_mean_layer().config.num_hidden_layers
+    score = (summary.get("valid") or {}).get(summary["metric"])
+    alone = {"model": folder.name, "layers": layers, "score": score, "seconds": summary["seconds"]}
+    return {"model": folder.name, "layers": layers, "models": list(compared) or [alone]}
 
 
 def public_name(folder: ModelFolder) -> str:

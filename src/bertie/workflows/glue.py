@@ -70,6 +70,7 @@ def glue(
                 changes = {"lr": rate, "seed": seed, "task": entry.task.task}
                 changes["method"] = options.method or "full"  # GLUE measures fine-tuning
                 arguments = {"baseline": False, "keep_overlap": True} | settings | changes
+                arguments["model"] = options.model or "base"
                 model = finetune(entry.train, folder, config=config, **arguments)
                 runs += [_run(entry, part, model, options) | changes for part in entry.dev]
                 if folders.setdefault(rate, folder) != folder:

@@ -10,6 +10,8 @@ _TITLES = {
     "accuracy_low": "95% interval of the accuracy",
     "majority_accuracy": "accuracy of the commonest label",
     "tfidf_accuracy": "accuracy of a word-counting model",
+    "tfidf_f1": "F1 of a word-counting model",
+    "tfidf_r2": "R² of a word-counting model",
     "chance_accuracy": "accuracy of guessing",
     "f1": "F1",
     "majority_f1": "F1 of the commonest label",
@@ -83,6 +85,16 @@ def candidate_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[An
         outcome = "kept" if candidate["method"] == summary["method"] else ""
         rows.append([name, *figures, candidate.get("probe_score"), outcome])
     return ["tried", "time", "held-out rows", title(metric), "the probe on those rows", ""], rows
+
+
+def start_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]:
+    """The titles and rows of a table of the starting models that the rows chose among."""
+    rows = []
+    for start in summary["models"]:
+        outcome = "kept" if start["model"] == summary["model"] else ""
+        figures = [start["layers"], duration(start["seconds"]), start["score"]]
+        rows.append([start["model"], *figures, outcome])
+    return ["start", "best layer", "time", title(summary["metric"]), ""], rows
 
 
 def student_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bertie.datasets.checks import vocabulary_fit
-from bertie.errors import InputError, ModelError
+from bertie.errors import InputError, ModelError, counted
 from bertie.formats.tables.records import Record
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
@@ -20,12 +20,13 @@ def ladder(
     if options.student is not None:
         return [ModelFolder(options.student).without_mean_layer()]
     if options.layers is not None:
-        return [teacher.first_layers(options.layers)]
+        return [_first_layers(teacher, options.layers)]
     config = teacher.without_mean_layer().config
     depth = config.num_hidden_layers
     students: list[ModelFolder] = []
     if config.layer_groups * config.group_size <= 1:
-        students += map(teacher.first_layers, sorted({max(depth // 3, 1), depth // 2} - {0}))
+        counts = sorted({max(depth // 3, 1), depth // 2} - {0})
+        students += [_first_layers(teacher, count) for count in counts]
     for name in _PUBLISHED:
         if 2 * QUICKER_MODELS[name].dense_weights > config.dense_weights:
             continue
@@ -41,3 +42,15 @@ def ladder(
             f"{teacher.name} is too small to make a quicker model of. Name a --student."
         )
     return sorted(students, key=lambda folder: folder.config.dense_weights)
+
+
+def _first_layers(teacher: ModelFolder, count: int) -> ModelFolder:
+    config = teacher.without_mean_layer().config
+    if count >= config.num_hidden_layers:
+        layers = counted(config.num_hidden_layers, "layer")
+        raise InputError(f"{teacher.name} has {layers}. Give --layers a lower number.")
+    if config.layer_groups * config.group_size > 1:
+        raise InputError(f"{teacher.name} runs its layers in groups. Use --student instead.")
+    student = teacher.first_layers(count)
+    student.name = f"the teacher's first {counted(count, 'layer')}"
+    return student

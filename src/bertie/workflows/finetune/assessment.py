@@ -45,6 +45,11 @@ def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) ->
             f"With only {counted(valid['examples'], 'validation row')}, the scores are not "
             f"calibrated, and any threshold is rough. That takes {FEWEST_TO_CALIBRATE} rows."
         )
+    if left_out := summary.get("rows_left_out"):
+        warnings.append(
+            f"There was no time to read {counted(left_out, 'labelled row')}, so the model learnt "
+            "from a sample. Raise --max-minutes."
+        )
     if summary.get("test", {}).get("optimistic"):
         warnings.append("Some test rows also served in training, so their score is optimistic.")
     if classifier and valid:
@@ -95,7 +100,7 @@ def _classifier_warnings(task: Classify, metrics: Metrics) -> list[str]:
         caveat = ", though within noise" if close else ""
         warnings.append(
             f"The model's {title(task.metric)}, {ours:.3f}, is below the {rival:.3f} of a TF-IDF "
-            f"baseline{caveat}. Try a larger --model, or more rows."
+            f"baseline{caveat}. Try more rows, or another --model."
         )
     missed = [n for n in task.labels if metrics.get(f"support/{n}") and not metrics[f"recall/{n}"]]
     if missed:

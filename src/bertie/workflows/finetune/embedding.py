@@ -1,6 +1,7 @@
 """Training an embedding model, from pairs or plain texts to a sentence-transformers folder."""
 
 import math
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -33,22 +34,24 @@ from bertie.tasks.scoring.wording import title
 from bertie.training.choice import Margin, Standing, choose
 from bertie.training.plan import Plan
 from bertie.training.run import Run, digest, digest_of_tensors, digest_of_text
-from bertie.workflows.describing import describe
+from bertie.workflows.describing import describe, start_of
 from bertie.workflows.finetune.pairs import quick_to_score, training_examples, with_mined_negatives
 from bertie.workflows.finetune.preparing import Sources
 from bertie.workflows.finetune.recipes import plan_of, size_ratio
+from bertie.workflows.finetune.starts import AUTO
 
 DEFAULT_MODEL = "minilm"
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 5, 500
+_SCORINGS_TO_COME = 3  # the trained model's, and both models' row by row
 # Of the settings that fine-tuning adds to those of any training.
-_APPLYING = ("model", "valid_share", "baseline", "keep_overlap")
+_APPLYING = ("model", "valid_share", "baseline", "keep_overlap", "max_minutes")
 
 
 def train_embedder(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, Any]:
     """Writes an embedding model to the run's folder, and returns the summary."""
     # Read, check and split.
     _refuse_what_does_not_apply(sources, options)
-    name = next(iter(options.models), DEFAULT_MODEL)
+    name = next((name for name in options.models if name != AUTO), DEFAULT_MODEL)
     folder = ModelFolder(name, options.subfolder, options.revision).without_mean_layer()
     task = _task(folder, options)
     data, held, tested = _read(sources, passage_limit(folder, options), options)
@@ -77,15 +80,24 @@ def train_embedder(sources: Sources, options: FinetuneSettings, run: Run) -> dic
     widths = [width for width in options.matryoshka or () if width < task.width(folder.config)]
     loss: Loss = "cosent" if isinstance(data, ScoredPairs) else "contrastive"
     outputs = [task.training_output(loss, widths)]
+    started = time.perf_counter()
+    scores_before = {
+        f"{part}_before": score_pairs(before, pairs)
+        for part, pairs in (("valid", held), ("test", tested))
+        if pairs
+    }
+    scoring = run.group.on_main(lambda: time.perf_counter() - started)
+    plan = plan.within(run.clock.left() - _SCORINGS_TO_COME * scoring)
     model, facts = fit_examples(start, outputs, examples, plan, run, options.dropout)
     model = replace(model, task=replace(model.task, normalize=True, similarity="cosine"))
     after = _searcher(model, options)
     summary = {"method": "full", "metric": metric_of(held or tested or data), **facts}
+    summary |= scores_before
 
     # Choose between the trained model and the starting one.
     warnings = []
     if held:
-        summary |= {"valid_before": score_pairs(before, held), "valid": score_pairs(after, held)}
+        summary["valid"] = score_pairs(after, held)
         is_kept = _is_kept(before, after, held, widths)
         warnings = _verdict(summary, held, is_kept)
         if not is_kept:
@@ -96,12 +108,12 @@ def train_embedder(sources: Sources, options: FinetuneSettings, run: Run) -> dic
 
     # Score, and report.
     if tested:
-        summary["test_before"] = scores = score_pairs(before, tested)
+        scores = summary["test_before"]
         summary["test"] = dict(scores) if model is start else score_pairs(after, tested)
     for part, pairs in (("valid", held), ("test", tested)):
         if pairs and options.baseline:
             summary[part] |= bm25_scores(pairs)
-    summary["warnings"] = warnings
+    summary |= start_of(folder, summary) | {"warnings": warnings}
     for warning in warnings:
         warn(warning)
     describe(run, folder, summary, f"{len(examples):,} pairs", None)

@@ -1,5 +1,6 @@
 """One fine-tuning run's rows, task and starting model, and the candidates that it tries."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import Array
-from bertie.datasets.splitting import Fold
+from bertie.datasets.splitting import Fold, hold_out
 from bertie.formats.tables.records import Record
 from bertie.inference.model_tasks import trained_task
+from bertie.inference.predictor import encode_all
 from bertie.inference.trained import TrainedModel
 from bertie.model.folder import ModelFolder
 from bertie.settings import FinetuneSettings, Method
@@ -18,7 +20,8 @@ from bertie.tasks.base import Encoded, Results, TrainableTask
 from bertie.training.calibration import HeldOut, Supervised
 from bertie.training.plan import Plan, with_dropout
 from bertie.training.run import Run, digest, digest_of_records, digest_of_tensors
-from bertie.workflows.finetune.recipes import plan_finetuning
+from bertie.workflows.finetune.recipes import Effort, plan_finetuning
+from bertie.workflows.finetune.starts import Start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,13 +34,19 @@ class Job:
     folder: ModelFolder
     task: TrainableTask
     remembered: Mapping[str, Any]  # how the file was read, for the model to keep
-    items: list[Encoded]  # the training file's rows, then those of any validation file
+    labelled: Sequence[Record]  # the training file's rows, then those of any validation file
     training: Array  # the indices of the former
     folds: Sequence[Fold] = ()
     tested: Sequence[Record] = ()
     unlabelled: Sequence[Record] = ()
     descriptions: Sequence[Record] = ()
     out_of_scope: Sequence[Record] = ()
+    listed: Start | None = None  # the model's line in the table, unless the user named it
+    effort: Effort | None = None  # where fine-tuning starts from the probe
+
+    @cached_property
+    def items(self) -> list[Encoded]:
+        return encode_all(self.task, self.labelled, self.folder.tokenizer)
 
     def rows(self, indices: Array) -> list[Encoded]:
         return [self.items[index] for index in indices]
@@ -52,11 +61,17 @@ class Job:
     @property
     def flatters_test(self) -> bool:
         """Whether over a hundredth of the test rows are also learnt from, or steer training."""
-        seen = {item.record.content for item in self.items}
+        seen = {record.content for record in self.labelled}
         return sum(record.content in seen for record in self.tested) > len(self.tested) / 100
 
     def records(self, indices: Array) -> list[Record]:
-        return [self.items[index].record for index in indices]
+        return [self.labelled[index] for index in indices]
+
+    def sample(self, indices: Array, share: float) -> Array:
+        """A share of these rows, with each label in its proportion and none left out."""
+        records = self.records(indices)
+        strata = self.task.strata(records)
+        return indices[hold_out(records, strata, 1 - min(share, 1), self.options.seed).train]
 
     def folds_of(self, held_rows: int) -> Sequence[Fold]:
         """The first folds, which hold out so many rows: cross-validation may have stopped early."""
@@ -74,13 +89,15 @@ class Job:
 
     @property
     def starts_from_probe(self) -> bool:
-        """On pairs, or with a model that was not trained to embed, a probe is a poor start."""
+        """A probe is a poor start, unless the model was trained on such texts or such pairs."""
+        if self.listed is not None:
+            return bool(self.listed.layers) and self.method != "probe"
         is_suited = self.folder.is_embedder and not (self.keeps_head or self.is_paired)
         return self.method == "auto" and is_suited
 
     @property
     def is_paired(self) -> bool:
-        return any(item.record.pair is not None for item in self.items[:1])
+        return any(record.pair is not None for record in self.labelled[:1])
 
     @cached_property
     def keeps_head(self) -> bool:
@@ -96,11 +113,23 @@ class Job:
         """The plan by which a network learns these rows."""
         options, config = replace(self.options, precision=self.run.precision), self.folder.config
         examples = sum(len(self.task.examples(item)) for item in self.rows(indices))
-        budget = self.run.token_budget(config)
-        return plan_finetuning(options, self.task, config, examples, budget, self.starts_from_probe)
+        budget, effort = self.run.token_budget(config), self.effort
+        if effort is not None:  # a fold gets as many passes as the whole
+            share = len(indices) / len(self.fine_tuned_rows)
+            effort = effort._replace(steps=math.ceil(share * effort.steps))
+        return plan_finetuning(options, self.task, config, examples, budget, effort)
 
-    def begin(self) -> dict[str, Any] | None:
-        """Records what defines the run. Returns its summary if it has already ended."""
+    def begin(self, optimism: float) -> dict[str, Any] | None:
+        """Records what defines the run. Returns its summary if it has already ended.
+
+        What was chosen goes in too, since with other time or another cache it could differ.
+        """
+        layers = self.folder.config.num_hidden_layers
+        chosen = self.listed and {
+            "model": self.listed.model,
+            "layers": layers,
+            "optimism": optimism,
+        }
         options, items = self.options, self.rows(self.fine_tuned_rows)
         held = self.rows(self.steering_rows)
         examples = [example for item in items for example in self.task.examples(item)]
@@ -114,6 +143,8 @@ class Job:
             model=digest_of_tensors(self.start.tensors),
             task=self.task.to_config(),
             method=self.method,
+            start=chosen,
+            effort=self.effort and self.effort._asdict(),
             folds=len(self.folds),
             **{n: getattr(options, n) for n in ("keep_overlap", "seed", "label_names", "freeze")},
             **asdict(with_dropout(self.folder.config, options.dropout)),

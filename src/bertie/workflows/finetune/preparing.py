@@ -22,7 +22,6 @@ from bertie.formats.sources import Source, read_table
 from bertie.formats.tables.labels import sorted_names, spelt_as_in
 from bertie.formats.tables.records import Dataset, Record
 from bertie.inference.model_tasks import trained_task
-from bertie.inference.predictor import encode_all
 from bertie.model.folder import ModelFolder
 from bertie.model.mean_layer import takes_mean_layer
 from bertie.notes import note, warn
@@ -32,7 +31,8 @@ from bertie.training.migrations import migrated_identity
 from bertie.training.run import Run
 from bertie.workflows.finetune.job import Job
 from bertie.workflows.finetune.recipes import held_out_share
-from bertie.workflows.finetune.task import as_update, build_task, with_freezing
+from bertie.workflows.finetune.starts import Start, starting_folders
+from bertie.workflows.finetune.task import as_update, build_task, with_freezing, with_short_windows
 
 _FEWEST_HELD_OUT = 5
 _SMALL_FILE_ROWS, _FOLDS = 2000, 5
@@ -72,10 +72,9 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
     if not options.keep_overlap:
         data.records = apart_from(apart_from(data.records, tested, "--test"), valid, "--valid")
     described = _with_described_labels(data, descriptions, kind)
-    starts = [
-        _start(kind, described, replace(options, model=model), run)
-        for model in options.models or [kind.default_model]
-    ]
+    resumed = migrated_identity(run.earlier_identity)
+    opened = starting_folders(kind, described.records, options, resumed)
+    starts = [_start(kind, described, options, *start, run) for start in opened]
     options, method, _, task = starts[0]
     if data.records:
         misfits = [vocabulary_fit(data.records, start[2].tokenizer).findings() for start in starts]
@@ -107,10 +106,10 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
     if not folds and (options.min_precision or out_of_scope):
         wanted = "--min-precision" if options.min_precision else "--out-of-scope"
         raise InputError(f"{wanted} needs validation rows. Add --valid, or more rows.")
-    if len(starts) > 1 and not (folds and all(_can_probe(t, f) for _, _, f, t in starts)):
+    if len(options.models) > 1 and not all(_can_probe(t, f) for _, _, f, t in starts):
         raise InputError(
-            "Several models are compared by a probe on held-out rows, which needs classify, "
-            "multilabel or regress, and validation rows. Give one --model."
+            "Several models are compared by a probe, which needs classify, multilabel or regress. "
+            "Give one --model."
         )
     return [
         Job(
@@ -119,8 +118,9 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
             method=method if data.records else "probe",
             folder=folder,
             task=task,
+            listed=listed_start,
             remembered={"columns": dict(data.columns), "conventions": dict(data.conventions)},
-            items=encode_all(task, [*data.records, *valid], folder.tokenizer),
+            labelled=[*data.records, *valid],
             training=np.arange(len(data.records)),
             folds=folds,
             tested=tested,
@@ -128,7 +128,7 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
             descriptions=descriptions,
             out_of_scope=out_of_scope,
         )
-        for options, method, folder, task in starts
+        for (listed_start, _), (options, method, folder, task) in zip(opened, starts, strict=True)
     ]
 
 
@@ -149,11 +149,19 @@ def _resumed_task(run: Run) -> Mapping[str, Any]:
 
 
 def _start(
-    kind: type[TrainableTask], data: Dataset, options: FinetuneSettings, run: Run
+    kind: type[TrainableTask],
+    data: Dataset,
+    options: FinetuneSettings,
+    listed_start: Start | None,
+    folder: ModelFolder,
+    run: Run,
 ) -> tuple[FinetuneSettings, Method, ModelFolder, TrainableTask]:
     """All of a job that depends on its model."""
-    folder = ModelFolder(options.models[0], options.subfolder, options.revision)
     began = _resumed_task(run)
+    if listed_start is not None and listed_start.layers:
+        # The user did not ask for any labels that it has, so they are not theirs to lose.
+        folder = folder.first_layers(folder.config.num_hidden_layers)
+        options = with_short_windows(options, data.records, folder)
     options = as_update(options, kind, data, folder, began, run.out)
     task = build_task(kind, data, options, folder)
     task = replace(task, **{name: began[name] for name in task.fixed_at_start if name in began})

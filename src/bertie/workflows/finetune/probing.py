@@ -10,12 +10,12 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.datasets.descriptions import name_as_words
-from bertie.datasets.splitting import Fold, hold_out
+from bertie.datasets.splitting import Fold
 from bertie.formats.tables.records import Record
 from bertie.inference.pooling import MeanVectors
 from bertie.inference.trained import TrainedModel
 from bertie.notes import note
-from bertie.tasks.base import LOGITS, SCOPE, Encoded, Results
+from bertie.tasks.base import LOGITS, SCOPE, Encoded, Results, TrainableTask, tokens_in
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.scoring.wording import title
 from bertie.training.calibration import HeldOut
@@ -27,18 +27,25 @@ from bertie.workflows.finetune.job import Candidate, Job
 # With more rows than this for each label, a name or an unlabelled text has nothing to add.
 _PLENTY_A_LABEL = 100
 _CURVE_SHARES = (0.25, 0.5)
+_SURENESS = 0.3
 
 
 class Probing:
     """The probe on one job's rows."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, known: Mapping[int, Array]) -> None:
+        """`known` has the vectors of any rows that have already been read."""
         assert isinstance(job.task, PooledTask)
         self._started = time.perf_counter()
         self.job, self._task, self._group = job, job.task, job.run.group
         self._folder = job.folder.without_mean_layer()
         self._embed = MeanVectors(self._folder, job.task, job.options, self._group)
-        self.rows = labelled_rows(self._task, job.items, self._embed(job.items))
+        vectors = np.empty((len(job.items), self._folder.config.hidden_size), np.float32)
+        unread = np.setdiff1d(np.arange(len(job.items)), list(known))
+        vectors[unread] = self._embed(job.rows(unread))
+        for row, vector in known.items():
+            vectors[row] = vector
+        self.rows = labelled_rows(self._task, job.items, vectors)
         self.probe = Probe(self._task.loss)
 
     @cached_property
@@ -50,7 +57,7 @@ class Probing:
         encoder = TrainedModel.of(self._folder, job.task, job.options, self._group)
         model = replace(encoder.with_mean_pooling().with_heads(heads), remembered=job.remembered)
         model = replace(model, task=job.task.with_centroids(SCOPE in heads))
-        seconds, tokens = time.perf_counter() - self._started, self._embed.tokens
+        seconds, tokens = time.perf_counter() - self._started, tokens_in(job.items)
         facts: dict[str, Any] = {"steps": 0, "kept_step": 0, "tokens": tokens, "seconds": seconds}
         facts |= {"tokens_per_second": tokens / seconds, "extras": used}
         if not len(job.training):
@@ -58,21 +65,23 @@ class Probing:
         return Candidate("probe", model, held, job.training, facts)
 
     def head_for(self, indices: Array) -> LinearHead:
-        """The chosen probe on some of the rows, for fine-tuning to start from."""
-        return self._group.on_main(lambda: self.probe.fit(self.rows.take(indices)))
+        """The chosen probe on some of the rows, for fine-tuning to start from.
+
+        It is made less sure of itself, or the rows that it has learnt would teach nothing more.
+        """
+        rows = self.rows.take(indices)
+        weight, bias = head = self._group.on_main(lambda: self.probe.fit(rows))
+        if not self._task.has_classes:
+            return head
+        usual = head(rows.vectors.mean(0))
+        return LinearHead(_SURENESS * weight, _SURENESS * bias + (1 - _SURENESS) * usual)
 
     def learning_curve(self, held: HeldOut) -> list[dict[str, float]]:
         """The held-out score after learning from a quarter, a half and all of the rows."""
         job, plain = self.job, replace(self.probe, unlabelled=None)
         points: list[tuple[Sequence[Fold], HeldOut]] = []
         for share in _CURVE_SHARES:
-            folds = []
-            for train, rest in job.folds:
-                records = job.records(train)
-                kept = hold_out(
-                    records, job.task.strata(records), 1 - share, job.options.seed
-                ).train
-                folds.append(Fold(train[kept], rest))
+            folds = [Fold(job.sample(train, share), held_rows) for train, held_rows in job.folds]
             points.append((folds, self._validate(plain, folds)))
         points.append((job.folds, held if self.probe.unlabelled is None else self._validate(plain)))
         return [{"rows": len(folds[0].train), "score": scored.score} for folds, scored in points]
@@ -150,27 +159,8 @@ class Probing:
         return self.job.held_out(self._task, *cross_validate(folds or self.job.folds, answer))
 
 
-def best_start(jobs: Sequence[Job]) -> tuple[Probing, list[dict[str, Any]]]:
-    """Probes each job's model on the same rows. Gives the best, and what each one scored.
-
-    A larger model has to beat the smaller ones by more than noise.
-    """
-    best: tuple[Probing, HeldOut] | None = None
-    tried = {}
-    for place, job in sorted(enumerate(jobs), key=lambda pair: pair[1].folder.config.dense_weights):
-        probing = Probing(job)
-        held, seconds = probing.candidate.held, probing.candidate.facts["seconds"]
-        assert held is not None
-        tried[place] = {"model": job.folder.name, "score": held.score, "seconds": seconds}
-        note(f"A probe on {job.folder.name}: held-out {title(job.task.metric)} {held.score:.3f}.")
-        if best is None or choose(best[1], held) is held:
-            best = probing, held
-    assert best is not None
-    note(f"Going on with {best[0].job.folder.name}, which no other beats by more than noise.")
-    return best[0], [tried[place] for place in sorted(tried)]
-
-
-def labelled_rows(task: PooledTask, items: Sequence[Encoded], vectors: Array) -> Rows:
+def labelled_rows(task: TrainableTask, items: Sequence[Encoded], vectors: Array) -> Rows:
+    assert isinstance(task, PooledTask)
     records = [item.record for item in items]
     weights = np.array([task.weight(record.label) for record in records])
     return Rows(vectors, task.target_matrix(records), weights)

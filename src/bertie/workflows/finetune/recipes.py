@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertie.errors import InputError
 from bertie.model.config import EncoderConfig
@@ -25,6 +25,7 @@ _DIRECT_SETTINGS = (
     "compile",
 )
 _MOST_HELD_OUT = 2000
+_MANY_EXAMPLES, _TOKENS_FROM_PROBE = 2000, 300_000
 # A head on a frozen encoder starts from nothing, and has nothing to forget.
 _HEAD_ONLY_RATE = 2e-3
 QUICKER_MODELS = {
@@ -67,10 +68,29 @@ def default_steps(config: EncoderConfig, labels: int, examples: int, batch_size:
     return math.ceil(max(epochs * examples / batch_size, 100) * max(size_ratio(config), 1) ** 0.08)
 
 
-def steps_from_probe(examples: int, batch_size: int) -> int:
-    """The head has nothing left to learn, so three passes do, and on a large file fewer."""
-    epochs = min(max(20_000 / examples, 1), 3)
-    return max(math.ceil(epochs * examples / batch_size), 25)
+class Effort(NamedTuple):
+    """How much fine-tuning follows a probe."""
+
+    frozen: int  # the lowest layers, which run only once
+    steps: int
+    batch_size: int
+    lr: float
+    dropout: float | None = 0.0  # a probe's head rests on differences that dropout would drown
+
+
+def efforts(
+    config: EncoderConfig, examples: int, tokens: int, settings: FinetuneSettings, is_whole: bool
+) -> list[Effort]:
+    """The ways to go on from a probe, from the cheapest up. See docs/recipes.md."""
+    depth, found = config.num_hidden_layers, []
+    batch_size = settings.batch_size or min(16 if examples < _MANY_EXAMPLES else 32, examples)
+    epochs = min(max(_TOKENS_FROM_PROBE / tokens, 1), 3)
+    steps = max(math.ceil(epochs * examples / batch_size), 20)
+    for top_layers, longer in ((3, 1), (6, 1), (6, 2), (depth, 2)):
+        trained = depth if is_whole or config.distinct_layers < depth else min(top_layers, depth)
+        rate = min(3e-4 * (3 / trained) ** 0.6 * 384 / config.hidden_size, 2e-3)
+        found.append(Effort(depth - trained, longer * steps, batch_size, rate))
+    return found
 
 
 def held_out_share(settings: FinetuneSettings, rows: int) -> float:
@@ -85,14 +105,15 @@ def plan_finetuning(
     config: EncoderConfig,
     examples: int,
     token_budget: int,
-    from_probe: bool = False,
+    from_probe: Effort | None = None,
 ) -> Plan:
     paper = settings.recipe == "paper"
-    batch_size = settings.batch_size or (task.paper.batch_size if paper else min(32, examples))
+    usual_batch = min(from_probe.batch_size if from_probe else 32, examples)
+    batch_size = settings.batch_size or (task.paper.batch_size if paper else usual_batch)
     if epochs := settings.epochs or (task.paper.epochs if paper else None):
         steps = int(examples / batch_size * epochs)
     elif from_probe:
-        steps = steps_from_probe(examples, batch_size)
+        steps = from_probe.steps
     else:
         steps = default_steps(config, len(task.labels), examples, batch_size)
     if (steps := _capped(steps, settings)) < 1:
@@ -101,9 +122,8 @@ def plan_finetuning(
             "Raise --epochs or lower --batch-size."
         )
 
-    rate = task.paper.lr if paper else default_rate(config, len(task.labels))
-    if from_probe:
-        rate = 4.4e-5 * size_ratio(config) ** 0.4
+    usual_rate = from_probe.lr if from_probe else default_rate(config, len(task.labels))
+    rate = task.paper.lr if paper else usual_rate
     head_only = settings.freeze == config.num_hidden_layers
     epoch = math.ceil(examples / batch_size)
     return _plan(

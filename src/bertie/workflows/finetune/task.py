@@ -1,17 +1,20 @@
 """The task that a labelled file, the settings and the starting model come to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from bertie.batch import spread
 from bertie.datasets.checks import label_names
 from bertie.datasets.pair_files import is_beir
 from bertie.datasets.plausibility import embedding_sides
 from bertie.errors import InputError, counted, listed
 from bertie.formats.sources import Source, read_table
 from bertie.formats.tables.labels import label_key
-from bertie.formats.tables.records import Dataset
+from bertie.formats.tables.records import Dataset, Record
 from bertie.inference.model_tasks import apply_settings, trained_task
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
@@ -19,6 +22,8 @@ from bertie.notes import note
 from bertie.settings import FinetuneSettings, PairSettings, ReadSettings, flag
 from bertie.tasks import TASKS
 from bertie.tasks.base import TrainableTask
+
+_SHORT_WINDOW, _LONG_SHARE, _MEASURED_ROWS = 128, 0.1, 200
 
 
 def opened_for_training(source: Source, settings: ReadSettings) -> tuple[Source, bool]:
@@ -108,3 +113,17 @@ def with_freezing(options: FinetuneSettings, config: EncoderConfig) -> FinetuneS
     if config.distinct_layers < depth and 0 < options.freeze < depth:
         raise InputError(f"The model's layers share their weights. Use --freeze 0 or {depth}.")
     return options
+
+
+def with_short_windows(
+    options: FinetuneSettings, records: Sequence[Record], folder: ModelFolder
+) -> FinetuneSettings:
+    """Where texts are long, short windows without overlap are the cheapest, and score best."""
+    sample = spread(records, _MEASURED_ROWS)
+    if sample[0].pair is not None or options.max_length or options.stride:
+        return options
+    lengths = [len(ids) for ids in folder.tokenizer.ids([record.text for record in sample])]
+    is_long = np.mean(np.array(lengths) > 2 * _SHORT_WINDOW) > _LONG_SHARE
+    if not is_long or options.long_text not in (None, "windows"):
+        return options
+    return replace(options, max_length=_SHORT_WINDOW, stride=_SHORT_WINDOW - 2)

@@ -2,21 +2,28 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from bertie.batch import Array
 from bertie.datasets.splitting import Fold
+from bertie.errors import counted
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import Scored
+from bertie.inference.runners import Outputs
 from bertie.model.names import POOLER
+from bertie.nn.frozen import FrozenStates
+from bertie.nn.runner import TorchRunner
 from bertie.notes import note
 from bertie.runtimes.base import Runner
-from bertie.tasks.base import LOGITS, SCOPE, Arrays, Results
+from bertie.tasks.base import LOGITS, SCOPE, Arrays, Results, tokens_in
 from bertie.tasks.scoring.wording import title
 from bertie.training.calibration import HeldOut, Supervised, with_centroids
 from bertie.training.choice import NOISE, Lead, Margin, choose, cross_validate
-from bertie.training.fit import fit
+from bertie.training.clock import reading_cost
+from bertie.training.fit import fit, network_of
+from bertie.training.frozen import stored_states
 from bertie.training.loop import Validation
 from bertie.training.monitor import Monitor
 from bertie.training.stream import ShuffledEpochs
@@ -24,30 +31,38 @@ from bertie.workflows.finetune.job import Candidate, Job
 from bertie.workflows.finetune.probing import Probing
 from bertie.workflows.finetune.recipes import quicker_choices
 
-# Further folds are tried only while all of them stay within this much arithmetic.
-_TRIAL_OPERATIONS = 1.2e13
-_FEW_A_LABEL, _FOLDS_TO_GET_AHEAD = 20, 2
+# Without a time limit, further folds are tried only while all stay within this much arithmetic.
+_TRIAL_OPERATIONS = 8e12
+_FEW_A_LABEL, _FOLDS_TO_GET_AHEAD = 15, 2
 _CLEAR_LEAD = 2  # standard errors
+_FOLD_SHARE = 0.4  # of the time that is left, so that the final model can have as much
 
 
 class Tuning:
     """Fine-tuning on one job, against the probe if there is one."""
 
     def __init__(self, job: Job, probing: Probing | None) -> None:
-        self._job, self._probing = job, probing
-        self._rival = None if probing is None else probing.candidate.held
+        self._job, self._probing, self._clock = job, probing, job.run.clock
+        self._rival = probing.candidate.held if probing and job.method == "auto" else None
+        self._frozen = job.effort.frozen if job.effort else job.options.freeze or 0
+        self._states: FrozenStates | None = None
         # With a few rows a label it seldom gains, so it has to show that at once.
         self._has_few_rows = len(job.training) < _FEW_A_LABEL * len(job.task.labels)
+        # A checkpoint is written only after the folds have been won.
+        self._has_won = len(job.folds) > 1 and job.run.resuming and job.run.checkpoint.exists()
 
     def candidate(self) -> Candidate:
         """The network. One that loses to the probe has no model."""
         job, started = self._job, time.perf_counter()
         self._say_what_is_new()
-        held = self._cross_validated() if len(job.folds) > 1 else None
         model, facts = None, dict[str, Any]()
-        if self._is_chosen(held):
-            model, facts = self._fitted(job.fine_tuned_rows, is_final=True)
-            if len(job.steering_rows):
+        with self._stored_states() as self._states:
+            storing = time.perf_counter() - started
+            held = self._cross_validated() if len(job.folds) > 1 else None
+            if self._is_chosen(held):
+                model, facts = self._fitted(job.fine_tuned_rows, is_final=True)
+                facts["seconds"] += storing
+            if model and len(job.steering_rows):
                 results = self._results(model, job.steering_rows)
                 held = job.held_out(job.task, job.steering_rows, results)
         if job.method == "auto" or len(job.folds) > 1:
@@ -55,44 +70,61 @@ class Tuning:
         model = model if self._is_chosen(held) else None
         return Candidate("full", model, held, job.fine_tuned_rows, facts)
 
+    def _stored_states(self) -> AbstractContextManager[FrozenStates | None]:
+        """Each process fills a store of its own, which pays only if each sees the rows again."""
+        job, plan = self._job, self._job.plan(self._job.fine_tuned_rows)
+        sequences = [sequence for item in job.items for sequence in item.sequences]
+        passes = (plan.steps or 0) * plan.batch_size / len(job.fine_tuned_rows)
+        reads = passes * max(len(job.folds), 1) + job.starts_from_probe
+        if not self._frozen or reads <= job.run.group.size:
+            return nullcontext()
+        network = network_of(job.start, job.task.outputs(job.start.config), job.run)
+        return stored_states(network, self._frozen, sequences, plan.token_budget, job.run)
+
     def _is_chosen(self, held: HeldOut | None) -> bool:
         """Whether it beats the probe. Where a probe is a poor start, a tie goes to fine-tuning."""
-        if held is None or self._rival is None:
+        if held is None or self._rival is None or self._has_won:
             return True
         if not self._job.starts_from_probe:
             return choose(held, self._rival) is held
-        margin = Margin(_CLEAR_LEAD, float("inf")) if self._has_few_rows else NOISE
+        # From a probe it seldom does harm, so any lead counts, unless those rows steered it.
+        margin = NOISE if len(self._job.steering_rows) else Margin(0)
+        margin = Margin(_CLEAR_LEAD, float("inf")) if self._has_few_rows else margin
         return choose(self._rival, held, margin) is held
 
-    def _is_not_gaining(self, lead: Lead) -> bool:
-        if not self._job.starts_from_probe:
-            return lead.in_score < -_CLEAR_LEAD
-        if self._has_few_rows:
+    def _is_losing(self, lead: Lead, has_had_time: bool = True) -> bool:
+        if self._job.starts_from_probe and self._has_few_rows:
             return lead.in_score < _CLEAR_LEAD
-        return lead.in_score <= 0 and lead.in_loss <= 0
+        if self._job.starts_from_probe and has_had_time:
+            return lead.in_score <= 0 and lead.in_loss <= 0
+        return lead.in_score < -_CLEAR_LEAD
 
     def _cross_validated(self) -> HeldOut:
-        """Its answers on one fold after another, until the rest could not change the choice."""
-        job, rival = self._job, self._rival
-        operations: list[float] = []  # of each fold
+        """Its answers on one fold after another, until it is losing or has had its share."""
+        job, rival, started = self._job, self._rival, time.perf_counter()
+        config, operations = job.folder.config, list[float]()
+        trained_weights = config.dense_weights * (1 - self._frozen / config.num_hidden_layers)
 
         def answer(fold: Fold) -> Results:
             model, facts = self._fitted(fold.train, is_final=False)
-            operations.append(6 * job.folder.config.dense_weights * facts["tokens"])
+            operations.append(6 * trained_weights * facts["tokens"])
             return self._results(model, fold.held)
 
         def is_enough(rows: Array, results: list[Sequence[Arrays]]) -> bool:
             held, done = job.held_out(job.task, rows, results), len(operations)
             said = f"Fine-tuning, fold {done}: {title(job.task.metric)} {held.score:.3f} so far"
-            if rival is None:
-                note(f"{said}.")
-                return False
-            note(f"{said}, and the probe {rival.score_on_first(len(rows)):.3f} on the same rows.")
-            if sum(operations) * (done + 1) / done > _TRIAL_OPERATIONS and not job.options.folds:
-                return True
-            lead, has_had_time = held.lead_over(rival), done >= _FOLDS_TO_GET_AHEAD
-            is_still_level = job.starts_from_probe and has_had_time and lead.in_score <= 0
-            return is_still_level or self._is_not_gaining(lead)
+            if rival is not None:
+                said += f", and the probe {rival.score_on_first(len(rows)):.3f} on the same rows"
+            note(f"{said}.")
+            if self._clock.is_limited:
+                seconds = job.run.group.on_main(lambda: (time.perf_counter() - started) / done)
+                is_spent = seconds > _FOLD_SHARE * self._clock.left()
+            else:
+                is_costly = sum(operations) * (done + 1) / done > _TRIAL_OPERATIONS
+                is_spent = is_costly and rival is not None and not job.options.folds
+            if is_spent or rival is None:
+                return is_spent
+            return self._is_losing(held.lead_over(rival), done >= _FOLDS_TO_GET_AHEAD)
 
         return job.held_out(job.task, *cross_validate(job.folds, answer, is_enough))
 
@@ -101,31 +133,54 @@ class Tuning:
         job, run, task = self._job, self._job.run, self._job.task
         # A model that is judged once would take longer to become an ONNX graph than to run.
         start = replace(job.start, settings=replace(job.start.settings, runtime="torch"))
-        if self._probing and job.starts_from_probe:
+        dropout = job.options.dropout
+        if self._probing and job.effort:
             start = start.with_mean_pooling().with_heads({LOGITS: self._probing.head_for(rows)})
+            dropout = job.effort.dropout if dropout is None else dropout
         items, plan = job.rows(rows), job.plan(rows)
         held = job.rows(job.steering_rows) if is_final else []
         examples = [example for item in items for example in task.examples(item)]
         if is_final:
-            note(f"Fine-tuning {start.name} on {run.device} {plan.in_words(len(examples))}.")
+            trained = job.folder.config.num_hidden_layers - self._frozen
+            part = f"the top {counted(trained, 'layer')} of " if job.effort and self._frozen else ""
+            note(f"Fine-tuning {part}{start.name} on {run.device} {plan.in_words(len(examples))}.")
         # Sentences that share a window are learnt together, and the batch still counts sentences.
         joined = task.joined(examples)
         batch_size = max(plan.batch_size * len(joined) / len(examples), 1)
-        advice = quicker_choices(job.folder.config) if run.device.type == "cpu" else ""
+        is_slow = run.device.type == "cpu" and job.listed is None
+        advice = quicker_choices(job.folder.config) if is_slow else "--max-minutes sets a limit."
         model, facts = fit(
             start,
             task.outputs(start.config),
             ShuffledEpochs(joined, batch_size, plan.seed),
-            plan,
+            plan.within(self._seconds_to_train() * (1 if is_final else _FOLD_SHARE)),
             run,
             Monitor(run.log() if is_final else None, task.metric, advice),
-            dropout=job.options.dropout,
-            freeze=job.options.freeze or 0,
+            dropout=dropout,
+            freeze=self._frozen,
+            frozen_states=self._states,
             sequences=[sequence for item in (*items, *held) for sequence in item.sequences],
             validate=self._validation if held else None,
             resumable=is_final,
         )
-        return with_centroids(model, items), facts
+        return with_centroids(model, items, self._runner), facts
+
+    def _seconds_to_train(self) -> float:
+        """What is left, but for the passes that validate the trained model and place its labels."""
+        job, config = self._job, self._job.folder.config
+        if not self._clock.is_limited:
+            return self._clock.left()
+        rows = [*job.rows(job.steering_rows) * 2, *(job.items if job.effort else ())]
+        unstored = 1 - self._frozen / config.num_hidden_layers if self._states else 1
+        reading = self._clock.seconds(2 * unstored * reading_cost(config, tokens_in(rows)))
+        return self._clock.left() - reading
+
+    def _runner(self, model: Supervised, outputs: Outputs = ()) -> Runner:
+        """A runner for the job's own rows, which skips any layers that are stored."""
+        runner = model.runner(outputs)
+        assert isinstance(runner, TorchRunner)
+        runner.network.frozen_states = self._states
+        return runner
 
     def _validation(self, runner: Runner) -> Validation:
         job, task, items = self._job, self._job.task, self._job.rows(self._job.steering_rows)
@@ -134,20 +189,21 @@ class Tuning:
         is_behind = False
         if self._rival is not None and job.starts_from_probe:
             held = job.held_out(task, job.steering_rows, results)
-            is_behind = self._is_not_gaining(held.lead_over(self._rival))
+            is_behind = self._is_losing(held.lead_over(self._rival))
         has_learnt = not task.why_not_learnt(metrics)
         return Validation(metrics[task.metric], metrics, has_learnt, is_behind)
 
     def _results(self, model: Supervised, rows: Array) -> Results:
+        items = self._job.rows(rows)
         if model.has_head(SCOPE):  # which the job's own sequences do not read
-            return model.run(model.task.encode(self._job.records(rows), model.tokenizer))
-        return model.run(self._job.rows(rows))
+            items = model.task.encode(self._job.records(rows), model.tokenizer)
+        return model.run(items, self._runner(model))
 
     def _say_what_is_new(self) -> None:
         job, folder = self._job, self._job.folder
         if job.keeps_head:
             note(f"{folder.name} has a head for these labels, which is trained further.")
-        elif trained_task(folder) is not None:
+        elif trained_task(folder) is not None and job.listed is None:
             note(f"{folder.name} has a head for other labels, so a new one is trained.")
         pools = job.task.outputs(folder.config)[0].mixer == "pooler"
         if pools and not job.starts_from_probe and POOLER + "weight" not in job.start.tensors:

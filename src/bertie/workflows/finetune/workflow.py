@@ -13,13 +13,16 @@ from bertie.settings import FinetuneSettings, PathLike
 from bertie.tasks.base import SCOPE
 from bertie.training.calibration import Supervised, calibrated
 from bertie.training.run import Run, started_run
-from bertie.workflows.describing import describe
+from bertie.workflows.describing import describe, start_of
+from bertie.workflows.finetune import budget
 from bertie.workflows.finetune.assessment import announcement, assess
+from bertie.workflows.finetune.choosing import choose_start
 from bertie.workflows.finetune.embedding import train_embedder
 from bertie.workflows.finetune.job import Candidate, Job
 from bertie.workflows.finetune.preparing import Sources, as_resumed, prepare_jobs
-from bertie.workflows.finetune.probing import Probing, best_start
+from bertie.workflows.finetune.probing import Probing
 from bertie.workflows.finetune.task import opened_for_training
+from bertie.workflows.finetune.verdict import estimate_of, verdict
 
 _SELF_CHECK_ROWS = 1000
 
@@ -59,18 +62,24 @@ def finetune(
 
 def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, Any]:
     """Writes a model for a task with labels to the run's folder, and returns the summary."""
-    # Read, check and split. Of several starting models, the rows choose one.
-    jobs = prepare_jobs(sources, options, run)
-    probing, models = best_start(jobs) if len(jobs) > 1 else (None, [])
-    job = probing.job if probing else jobs[0]
-    if ended := job.begin():
+    # Read, check and split. The rows choose the start, and the time limit how far to go.
+    choice = choose_start(prepare_jobs(sources, options, run))
+    if run.clock.is_limited:
+        run.clock.set_aside(budget.scoring_cost(choice.job))
+    whole = job = budget.with_effort(choice.job)
+    if ended := job.begin(choice.optimism):
         return ended
 
     # Probe. If fine-tuning follows, save that at once, so that a model exists whatever happens.
     # Without validation there is no telling which is better, and the likelier winner is taken.
-    probing = None if job.method == "full" else probing or Probing(job)
-    candidates = [probing.candidate] if probing else []
+    probing = None
+    if job.method != "full" or job.starts_from_probe:
+        job = budget.with_rows_that_fit(whole)
+        probing = Probing(job, choice.vectors if job is whole else {})
+    candidates = [probing.candidate] if probing and job.method != "full" else []
     is_trying = job.method == "auto" and (job.folds or not job.starts_from_probe)
+    if is_trying and not (is_trying := budget.has_time_to_tune(job)):
+        note("--max-minutes leaves no time to try fine-tuning.")
     if is_trying:
         _, summary = _saved(job, candidates[0])
         note(announcement(candidates[0], run.keep_interim(summary), run.out))
@@ -83,14 +92,18 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     kept = [candidate for candidate in candidates if candidate.model][-1]
     model, summary = _saved(job, kept)
     summary["candidates"] = [_listed(candidate, candidates[0]) for candidate in candidates]
-    if models:
-        summary |= {"model": job.folder.name, "models": models}
+    summary |= start_of(job.folder, summary, choice.models)
+    summary |= estimate_of(kept, candidates, choice.optimism, options.seed)
+    if job is not whole:
+        summary["rows_left_out"] = len(whole.training) - len(job.training)
 
     # Score, and report.
     scored = _scored(job, kept, model, summary)
-    if probing and (held := probing.candidate.held) and len(kept.rows) and options.report:
+    has_curve = options.report and len(kept.rows) and budget.fits(job, budget.fitting_cost(job) / 4)
+    if probing and has_curve and (held := probing.candidate.held):
         summary["learning_curve"] = run.group.on_main(lambda: probing.learning_curve(held))
     summary["warnings"] = assess(model.task, scored.metrics, summary)
+    summary = {"verdict": verdict(scored, summary, job)} | summary
     describe(run, job.folder, summary, f"{len(kept.rows):,} rows", scored)
     run.end(summary)
     return summary
@@ -136,6 +149,6 @@ def _scored(job: Job, kept: Candidate, model: Supervised, summary: dict[str, Any
     if job.tested:
         scored.metrics.update({"optimistic": True} if job.flatters_test else {})
         summary["test"], splits = scored.metrics, [(learnt, list(job.tested))]
-    if job.options.baseline and splits:
+    if job.options.baseline and splits and job.run.clock.left():
         scored.metrics.update(job.run.group.on_main(lambda: baseline_scores(model.task, splits)))
     return scored

@@ -15,7 +15,13 @@ from bertie.model.saving import CARD_MARK, CARD_NAMES, REPORT_NAME, is_our_card
 from bertie.notes import note
 from bertie.progress import duration
 from bertie.tasks.scoring.calibration import reliability
-from bertie.tasks.scoring.wording import candidate_table, label_scores, student_table, title
+from bertie.tasks.scoring.wording import (
+    candidate_table,
+    label_scores,
+    start_table,
+    student_table,
+    title,
+)
 from bertie.workflows.reports import tables
 from bertie.workflows.reports.facts import RunFacts
 
@@ -39,6 +45,12 @@ def write_report(folder: Path, facts: RunFacts) -> None:
         extras["speeds"] = plots.score_against_speed(title(facts.summary["metric"]), students)
     elif len(facts.summary.get("candidates", ())) > 1:
         extras["candidates"] = candidate_table(facts.summary)
+    if len(facts.summary.get("models", ())) > 1:
+        starts = [
+            {**start, "model": Path(start["model"]).name} for start in facts.summary["models"]
+        ]
+        kept = Path(facts.summary["model"]).name  # a folder's path is not for a page that is shared
+        extras["starts"] = start_table({**facts.summary, "models": starts, "model": kept})
     if curve := facts.summary.get("learning_curve"):
         sizes = [(point["rows"], point["score"]) for point in curve]
         extras["learning_curve"] = plots.curve(sizes, title(facts.metric), along="labelled rows")

@@ -1,0 +1,42 @@
+"""From held-out scores to what a model will score on new rows, and how sure that is."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bertie.inference.predictor import Scored
+from bertie.training.calibration import HeldOut
+
+_RESAMPLES, _PARTS = 30, 10
+_T_95 = 2.262  # for the nine degrees of freedom of ten parts
+
+
+def optimism(kept: HeldOut, candidates: Sequence[HeldOut], seed: int) -> float:
+    """How far the score of the candidate that was kept is flattered by having been chosen.
+
+    The choice is made again on resamples of the rows. Each resample's winner is then compared with
+    the one that was kept, on the rows that the resample left out (Tsamardinos et al. 2018).
+    """
+    rows = min(len(candidate.items) for candidate in candidates)
+    losses = np.array([np.asarray(candidate.row_losses)[:rows] for candidate in candidates])
+    generator, total = np.random.default_rng(seed), 0.0
+    for _ in range(_RESAMPLES):
+        drawn = generator.integers(rows, size=rows)
+        winner = candidates[int(losses[:, drawn].sum(1).argmin())]
+        left_out = np.setdiff1d(np.arange(rows), drawn)
+        if winner is not kept and len(left_out) > 1:
+            total += kept.scored.score_on(left_out) - winner.scored.score_on(left_out)
+    return max(total / _RESAMPLES, 0.0)
+
+
+def interval(scored: Scored) -> tuple[float, float]:
+    """The 95% interval of a task's metric: the task's own, or else the jackknife's."""
+    task, rows = scored.task, len(scored.records)
+    if f"{task.metric}_low" in scored.metrics:
+        return scored.metrics[f"{task.metric}_low"], scored.metrics[f"{task.metric}_high"]
+    score, owners = scored.metrics[task.metric], np.arange(rows) % _PARTS
+    if rows < _PARTS:
+        return min(score, 0.0), 1.0
+    without = [scored.score_on(np.flatnonzero(owners != part)) for part in range(_PARTS)]
+    margin = _T_95 * float(np.std(without)) * (_PARTS - 1) ** 0.5
+    return max(score - margin, min(score, 0.0)), min(score + margin, 1.0)

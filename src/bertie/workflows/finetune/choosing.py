@@ -1,0 +1,157 @@
+"""Letting the rows choose the starting model, and the layer at which it is cut."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.errors import ModelError, counted, listed
+from bertie.inference.pooling import MeanVectors
+from bertie.notes import note
+from bertie.tasks.base import LOGITS
+from bertie.tasks.scoring.wording import title
+from bertie.training.calibration import HeldOut
+from bertie.training.choice import Standing, choose
+from bertie.training.clock import reading_cost
+from bertie.training.estimate import optimism
+from bertie.training.probes.ridge import leave_one_out
+from bertie.workflows.finetune import budget
+from bertie.workflows.finetune.job import Job
+from bertie.workflows.finetune.probing import labelled_rows
+from bertie.workflows.finetune.starts import is_here
+
+# Of the sample on which the choice is made. Long texts stop at the tokens, or at the usual rows.
+_MOST_ROWS, _MOST_TOKENS, _USUAL_ROWS = 1000, 50_000, 100
+_FEWEST_ROWS, _FEWEST_A_LABEL = 16, 2
+_SHARE_OF_TIME = 0.3
+_MEGABYTES_A_SECOND = 10  # that a download is assumed to reach
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The job that goes on, with what choosing it has found."""
+
+    job: Job
+    models: Sequence[Mapping[str, Any]] = ()  # each model's best layer, for the summary
+    optimism: float = 0.0  # how far having been chosen flatters the winner's held-out score
+    vectors: Mapping[int, Array] = field(default_factory=dict)  # of the rows that it has read
+
+
+class _Layer(NamedTuple):
+    """One layer of one model, judged on the sample."""
+
+    job: Job
+    depth: int
+    vectors: Array
+    held: HeldOut  # whose losses are squared errors, which tell layers apart on few rows
+
+    @property
+    def standing(self) -> Standing:
+        return Standing(score=-self.held.loss, row_scores=-np.asarray(self.held.row_losses))
+
+
+def choose_start(jobs: Sequence[Job]) -> Choice:
+    """Reads a sample once with each job's model. An earlier one wins unless beaten beyond noise."""
+    if jobs[0].listed is None:
+        jobs = sorted(jobs, key=lambda job: job.folder.config.dense_weights)
+    favourite, *rivals = _from_the_first_that_is_here(jobs)
+    if favourite.run.clock.is_limited:
+        budget.measure_speed(favourite)
+    if began := favourite.run.earlier_identity.get("start"):
+        return Choice(_cut(favourite, began["layers"]), optimism=began["optimism"])
+    has_layers = favourite.listed is not None and favourite.listed.layers
+    if not (has_layers or len(favourite.options.models) > 1):
+        return Choice(favourite)
+
+    rivals = [job for job in rivals if _has_time_for(job)]
+    rows, flatters = _sample(favourite, rivals)
+    if len(rows) < max(_FEWEST_ROWS, _FEWEST_A_LABEL * len(favourite.task.labels)):
+        note(f"Too few rows to compare models on: going on with {favourite.folder.name}.")
+        return Choice(favourite)
+    best, models, every = None, [], []
+    for job in (favourite, *rivals):
+        if not is_here(job.listed, job.folder):
+            continue
+        started, layers = time.perf_counter(), _judged_layers(job, rows)
+        top = min(layers, key=lambda layer: layer.held.loss)
+        models.append(_line(top, time.perf_counter() - started))
+        every += [layer.held for layer in layers]
+        standing = top.standing
+        if best is None or choose(best.standing, standing) is standing:
+            best = top
+    assert best is not None
+    note(f"Going on with {counted(best.depth, 'layer')} of {best.job.folder.name}.")
+    flattery = optimism(best.held, every, best.job.options.seed) if flatters else 0.0
+    vectors = dict(zip(rows.tolist(), best.vectors, strict=True))
+    return Choice(_cut(best.job, best.depth), models, flattery, vectors)
+
+
+def _from_the_first_that_is_here(jobs: Sequence[Job]) -> Sequence[Job]:
+    for place, job in enumerate(jobs):
+        if is_here(job.listed, job.folder):
+            return jobs[place:]
+    raise ModelError(
+        f"None of {listed(job.folder.name for job in jobs)} is in the cache or could be "
+        "downloaded. Check the network, or name a folder with --model."
+    )
+
+
+def _has_time_for(job: Job) -> bool:
+    """A large model has to leave time for fine-tuning, which gains more than size does."""
+    clock, start = job.run.clock, job.listed
+    if not clock.is_limited:
+        return True
+    cost = budget.probing_cost(job) + budget.scoring_cost(job)
+    if start and start.is_large and job.starts_from_probe:
+        cost += budget.tuning_cost(job, budget.efforts_of(job)[0])
+    if start and not job.folder.is_downloaded:
+        cost += start.megabytes / _MEGABYTES_A_SECOND * clock.speed
+    if not (has_time := budget.fits(job, cost)):
+        note(f"--max-minutes leaves no time to try {job.folder.name}.")
+    return has_time
+
+
+def _sample(job: Job, rivals: Sequence[Job]) -> tuple[Array, bool]:
+    """The rows to choose on, without copies, and whether any of them also judges the winner."""
+    has_spare_rows = len(job.folds) == 1 and len(job.folds[0].train) >= _MOST_ROWS
+    rows = job.folds[0].train if has_spare_rows else np.arange(len(job.labelled))
+    rows = np.array([*{job.labelled[row].content: row for row in rows.tolist()}.values()], np.int64)
+    if not len(rows):
+        return rows, False
+    clock, row_tokens = job.run.clock, budget.tokens_a_row(job)
+    most = min(max(_MOST_TOKENS / row_tokens, _USUAL_ROWS), _MOST_ROWS)
+    most = max(most, 5 * _FEWEST_A_LABEL * len(job.task.labels))
+    if clock.is_limited:
+        cost = sum(reading_cost(each.folder.config, row_tokens) for each in (job, *rivals))
+        most = min(most, _SHARE_OF_TIME * clock.left() / clock.seconds(cost))
+    return job.sample(rows, most / len(rows)), not has_spare_rows
+
+
+def _judged_layers(job: Job, rows: Array) -> list[_Layer]:
+    folder, task, group = job.folder.without_mean_layer(), job.task, job.run.group
+    depths = job.listed.layers if job.listed else (folder.config.num_hidden_layers,)
+    items = task.encode(job.records(rows), folder.tokenizer)
+    vectors = MeanVectors(folder, task, job.options, group, depths)(items)
+
+    def judged(vectors: Array) -> HeldOut:
+        answers, errors = leave_one_out(labelled_rows(task, items, vectors))
+        results = [[{LOGITS: answer[None]}] for answer in answers]
+        return replace(HeldOut.of(task, items, results, calibrates=False), row_losses=errors)
+
+    each = np.hsplit(vectors, len(depths))
+    held = group.on_main(lambda: list(map(judged, each)))
+    return [_Layer(job, *layer) for layer in zip(depths, each, held, strict=True)]
+
+
+def _line(layer: _Layer, seconds: float) -> dict[str, Any]:
+    name, metric, score = layer.job.folder.name, layer.job.task.metric, layer.held.score
+    note(f"A probe on {name} does best on layer {layer.depth}: {title(metric)} {score:.3f}.")
+    return {"model": name, "layers": layer.depth, "score": score, "seconds": seconds}
+
+
+def _cut(job: Job, depth: int) -> Job:
+    is_cut = job.listed is not None and job.listed.layers
+    return replace(job, folder=job.folder.first_layers(depth)) if is_cut else job

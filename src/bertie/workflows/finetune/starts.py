@@ -1,0 +1,131 @@
+"""The published models that `--model auto` starts from, and which of them suit a file."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from bertie.datasets.checks import POOR_UNKNOWN_RATE, vocabulary_fit
+from bertie.errors import InputError, ModelError
+from bertie.formats.tables.records import Record
+from bertie.model.folder import ModelFolder
+from bertie.notes import note
+from bertie.settings import FinetuneSettings, flag
+from bertie.tasks.base import TrainableTask
+
+AUTO = "auto"
+# With an English vocabulary, tweets take 1.1 pieces a word, medical abstracts 1.25 and French 1.4.
+_FOREIGN_PIECES_A_WORD = 1.3
+# Each of these means something only for a model that the user knows.
+_ABOUT_A_MODEL = ("freeze", "head", "layers", "combine", "revision", "subfolder")
+
+
+class Start(NamedTuple):
+    """A published model that a run may start from."""
+
+    model: str
+    inputs: str  # texts or pairs, which get one answer each; or else a task's name
+    megabytes: int
+    layers: tuple[int, ...] = ()  # after which a probe may cut it; none if a probe is a poor start
+    is_multilingual: bool = False
+    is_large: bool = False  # and so is tried only when --max-minutes leaves the time
+
+
+# For each kind of input, the quickest comes first.
+STARTS = (
+    Start("minilm", "texts", 91, (2, 4, 5, 6)),
+    Start("e5-small", "texts", 133, (6, 8, 9, 10, 11, 12)),
+    Start("multilingual-minilm", "texts", 471, (6, 8, 10, 11, 12), is_multilingual=True),
+    Start("e5-base", "texts", 438, (8, 9, 10, 11, 12), is_large=True),
+    Start("cross-encoder/ms-marco-MiniLM-L6-v2", "pairs", 91, (4, 5, 6)),
+    Start("cross-encoder/nli-MiniLM2-L6-H768", "pairs", 328, (4, 5, 6)),
+    Start("multilingual-minilm", "pairs", 471, is_multilingual=True),
+    Start("deepset/tinyroberta-squad2", "qa", 326),
+    Start("xlm-roberta", "qa", 1116, is_multilingual=True),
+    Start("cross-encoder/nli-MiniLM2-L6-H768", "choice", 328),
+    Start("multilingual-minilm", "choice", 471, is_multilingual=True),
+)
+Opened = tuple[Start | None, ModelFolder]
+
+
+def starting_folders(
+    kind: type[TrainableTask],
+    records: Sequence[Record],
+    options: FinetuneSettings,
+    resumed: Mapping[str, Any],
+) -> list[Opened]:
+    """The models that the user names, or else those of the table that suit the records.
+
+    `resumed` is the identity of any stopped run, whose start stays as it was.
+    """
+    if not _is_auto(options) or (resumed and not resumed.get("start")):
+        names = [name for name in options.models if name != AUTO] or [kind.default_model]
+        return [(None, ModelFolder(name, options.subfolder, options.revision)) for name in names]
+    inputs = kind.name
+    if kind.reads_whole_texts:
+        inputs = "pairs" if records[0].pair is not None else "texts"
+    starts = [start for start in STARTS if start.inputs == inputs]
+    if resumed:
+        starts = [start for start in starts if start.model == resumed["start"]["model"]]
+    opened = _opened(starts if resumed else _suited(starts, records, options))
+    if starts and not opened:
+        note(f"Falling back on {kind.default_model}.")
+    return opened or [(None, ModelFolder(kind.default_model))]
+
+
+def is_here(start: Start | None, folder: ModelFolder) -> bool:
+    """Downloads a start's weights. If that fails, it says that the run goes on without them."""
+    try:
+        if start is not None:
+            folder.download(start.megabytes)
+    except ModelError:
+        _say_missing(folder.name)
+        return False
+    return True
+
+
+def _is_auto(options: FinetuneSettings) -> bool:
+    particular = [flag(name) for name in _ABOUT_A_MODEL if getattr(options, name) is not None]
+    if options.recipe == "paper":
+        particular.append("--recipe paper")
+    if AUTO in options.models and len(options.models) > 1:
+        raise InputError("--model auto has candidates of its own. Give it alone, or name yours.")
+    if AUTO in options.models and particular:
+        raise InputError(f"{particular[0]} is for one known model. Name it with --model.")
+    return options.model == AUTO or not (options.models or particular)
+
+
+def _suited(
+    starts: Sequence[Start], records: Sequence[Record], options: FinetuneSettings
+) -> list[Start]:
+    starts = [start for start in starts if options.max_minutes or not start.is_large]
+    english = [start for start in starts if not start.is_multilingual]
+    multilingual = [start for start in starts if start.is_multilingual]
+    if not (multilingual and _is_foreign(records, english)):
+        return english
+    note("An English vocabulary splits this text badly, so a multilingual model is brought in.")
+    # The cause may be jargon, and not a language, so the small English ones stay in the running.
+    return [*multilingual, *(start for start in english if not start.is_large)]
+
+
+def _is_foreign(records: Sequence[Record], english: Sequence[Start]) -> bool:
+    for start in english:
+        try:
+            fit = vocabulary_fit(records, ModelFolder(start.model).tokenizer)
+        except ModelError:
+            continue
+        return fit.unknown_rate > POOR_UNKNOWN_RATE or fit.pieces_a_word > _FOREIGN_PIECES_A_WORD
+    return True
+
+
+def _opened(starts: Sequence[Start]) -> list[Opened]:
+    """Those whose config and vocabulary can be had. The weights wait for the file's checks."""
+    opened: list[Opened] = []
+    for start in starts:
+        try:
+            opened.append((start, ModelFolder(start.model)))
+        except ModelError:
+            _say_missing(start.model)
+    return opened
+
+
+def _say_missing(name: str) -> None:
+    note(f"Going on without {name}, which is not in the cache and could not be downloaded.")

@@ -1,0 +1,80 @@
+"""The verdict on a run: how good its model is, against counting words, and what would help."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bertie.inference.predictor import Scored
+from bertie.tasks.scoring.wording import title
+from bertie.training.estimate import interval, optimism
+from bertie.workflows.finetune.job import Candidate, Job
+
+_GAIN_WORTH_LABELLING = 0.01  # from the last doubling of the rows
+_ROWS_A_LABEL_THAT_TELL = 50
+
+
+def estimate_of(
+    kept: Candidate, candidates: Sequence[Candidate], of_the_start: float, seed: int
+) -> dict[str, float]:
+    """The score to expect on new rows: the held-out one, less what choosing has added to it."""
+    if kept.held is None:
+        return {}
+    judged = [candidate.held for candidate in candidates if candidate.held is not None]
+    allowance = of_the_start + (optimism(kept.held, judged, seed) if len(judged) > 1 else 0)
+    low, high = interval(kept.held.scored)
+    scores = {"estimate": kept.held.score, "estimate_low": low, "estimate_high": high}
+    floor = min(low, 0.0)
+    return {name: max(score - allowance, floor) for name, score in scores.items()}
+
+
+def verdict(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:
+    """A few plain sentences, from the test rows if there are any."""
+    name, rows = title(scored.task.metric), len(scored.records)
+    if "test" in summary:
+        score, (low, high) = scored.metrics[scored.task.metric], interval(scored)
+        quality = f"The model's {name} is {score:.2f} on the {rows:,} test rows."
+        certainty = f"On more rows like them, expect {low:.2f} to {high:.2f}."
+        if scored.metrics.get("optimistic"):
+            certainty = "It also learnt from some of them, so expect less on new rows."
+    elif "estimate" in summary:
+        score, low, high = (summary[f"estimate{end}"] for end in ("", "_low", "_high"))
+        quality = f"The model's {name} will be about {score:.2f} on new rows like yours."
+        certainty = f"That rests on {rows:,} held-out rows, so expect {low:.2f} to {high:.2f}."
+    else:
+        return "No row was held out, so nothing says how good the model is. To know, add --test."
+    comparison = _against_counting(scored, low, high)
+    return " ".join([quality, certainty, *comparison, _advice(scored, summary, job)])
+
+
+def _against_counting(scored: Scored, low: float, high: float) -> list[str]:
+    if (rival := scored.metrics.get(f"tfidf_{scored.task.metric}")) is None:
+        return []
+    if rival < low:
+        return [f"That is clearly better than counting words, which gives {rival:.2f}."]
+    if rival > high:
+        return [f"That is clearly worse than counting words, which gives {rival:.2f}."]
+    return [f"Counting words gives {rival:.2f}, and these rows cannot tell the two apart."]
+
+
+def _advice(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:
+    task, curve = scored.task, summary.get("learning_curve")
+    if summary.get("rows_left_out"):
+        return "More time would help most, since it could not read all the rows."
+    if not len(job.training):
+        return "A few labelled rows for each label would help most."
+    if task.why_not_learnt(scored.metrics):
+        return "It has not learnt the task, so first see with `bertie check` how the file is read."
+    if scored.metrics[task.metric] >= 1:
+        return "It made no mistake, so only harder rows could show what it lacks."
+    if curve and (gain := curve[-1]["score"] - curve[-2]["score"]) >= _GAIN_WORTH_LABELLING:
+        return f"More labelled rows would help most: the last doubling gave the probe {gain:.2f}."
+    if not curve and len(job.training) < _ROWS_A_LABEL_THAT_TELL * max(len(task.labels), 10):
+        return "With so few labelled rows, more of them are likely to help most."
+    if job.options.method == "probe":
+        return "Fine-tuning is likely to help most, so try leaving out --method probe."
+    if job.listed is not None and job.listed.layers and not job.run.clock.is_limited:
+        return (
+            "More time is likely to help most: --max-minutes buys larger models and more training."
+        )
+    if task.reads_whole_texts:
+        return "Correcting labels is likely to help most, and `bertie review` lists the doubtful."
+    return "More labelled rows, or a larger --model, are likely to help most."
