@@ -29,7 +29,7 @@ class HeldOut(Standing):
     items: Sequence[Encoded]
     results: Results  # after the temperature
     scored: Scored  # by the task with its thresholds
-    is_tuned: bool  # whether these rows set either
+    has_thresholds: bool  # that these rows have set
 
     @classmethod
     def of(
@@ -47,7 +47,7 @@ class HeldOut(Standing):
             items=items,
             results=results,
             scored=scored,
-            is_tuned=scored.task != task or temperature != 1,
+            has_thresholds=scored.task != task,
         )
 
     @property
@@ -67,7 +67,8 @@ def calibrated(
     `foreign` are the user's examples of texts that are out of scope.
     """
     task, tensors = held.scored.task.with_centroids(model.has_head(SCOPE)), dict(model.tensors)
-    summary: dict[str, Any] = {"valid": held.scored.metrics | {"optimistic": held.is_tuned}}
+    is_tuned = held.has_thresholds or held.temperature != 1
+    summary: dict[str, Any] = {"valid": held.scored.metrics | {"optimistic": is_tuned}}
     if held.temperature != 1:
         summary["temperature"] = held.temperature
         # In the head's own weights, so that any program that loads them agrees.

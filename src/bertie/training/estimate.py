@@ -1,13 +1,18 @@
 """From held-out scores to what a model will score on new rows, and how sure that is."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
-from bertie.inference.predictor import Scored
+from bertie.batch import Array
+from bertie.formats.tables.records import Record
+from bertie.inference.predictor import Scored, decode_all
+from bertie.tasks.base import Encoded, Prediction, Results
 from bertie.training.calibration import HeldOut
 
 _RESAMPLES, _PARTS = 30, 10
+_ROWS_BEYOND_FLATTERY = 2500
 _T_95 = 2.262  # for the nine degrees of freedom of ten parts
 
 
@@ -27,6 +32,24 @@ def optimism(kept: HeldOut, candidates: Sequence[HeldOut], seed: int) -> float:
         if winner is not kept and len(left_out) > 1:
             total += kept.scored.score_on(left_out) - winner.scored.score_on(left_out)
     return max(total / _RESAMPLES, 0.0)
+
+
+def threshold_optimism(held: HeldOut) -> float:
+    """How far the score is flattered by thresholds that were set on the same rows."""
+    task, owners = held.scored.task, np.arange(len(held.items)) % _PARTS
+    if not held.has_thresholds or not _PARTS <= len(owners) <= _ROWS_BEYOND_FLATTERY:
+        return 0.0
+
+    def rows(chosen: Array) -> tuple[list[Encoded], Results]:
+        return list(compress(held.items, chosen)), list(compress(held.results, chosen))
+
+    records: list[Record] = []
+    predictions: list[Prediction] = []
+    for part in range(_PARTS):
+        items, results = rows(owners == part)
+        records += [item.record for item in items]
+        predictions += decode_all(task.with_thresholds(*rows(owners != part)), items, results)
+    return max(held.score - float(task.score(records, predictions)[task.metric]), 0.0)
 
 
 def interval(scored: Scored) -> tuple[float, float]:

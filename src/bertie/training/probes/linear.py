@@ -12,6 +12,7 @@ from bertie.tasks.scoring.losses import losses_and_slopes
 
 _MOST_ITERATIONS = 300
 _BIAS_PENALTY = 1e-4  # only to bound the bias of a label that has no rows
+_USUAL_SPREAD, _LEAST_SPREAD = 0.45, 0.07  # one less the mean cosine with the mean vector
 
 
 class Rows(NamedTuple):
@@ -93,8 +94,14 @@ def _fit(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
 
 
 def centroids(rows: Rows) -> LinearHead:
-    """A head that gives a vector's cosine with each label's mean. Vectors have equal lengths."""
+    """A head that gives a vector's cosine with each label's mean. Vectors have equal lengths.
+
+    Some models point all vectors nearly the same way. Their cosines are stretched away from 1.
+    """
+    length = np.linalg.norm(rows.vectors, axis=1).mean()
+    spread = 1 - np.linalg.norm(rows.vectors.mean(0)) / length
+    stretch = max(_USUAL_SPREAD / max(spread, _LEAST_SPREAD), 1)
     means = rows.targets.T @ rows.vectors
-    lengths = np.linalg.norm(means, axis=1, keepdims=True).clip(min=1e-12)
-    weight = means / lengths / np.linalg.norm(rows.vectors, axis=1).mean()
-    return LinearHead(weight.astype(np.float32), np.zeros(len(weight), np.float32))
+    directions = means / np.linalg.norm(means, axis=1, keepdims=True).clip(min=1e-12)
+    weight = stretch * directions / length
+    return LinearHead(weight.astype(np.float32), np.full(len(weight), 1 - stretch, np.float32))

@@ -1,5 +1,6 @@
 """From the user's files and settings to a `Job`: read, checked, split and encoded."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from bertie.formats.tables.records import Dataset, Record
 from bertie.inference.model_tasks import trained_task
 from bertie.model.folder import ModelFolder
 from bertie.model.mean_layer import takes_mean_layer
-from bertie.notes import note, warn
+from bertie.notes import note, quiet, warn
 from bertie.settings import FinetuneSettings, Method, flag
 from bertie.tasks.base import TrainableTask
 from bertie.training.migrations import migrated_identity
@@ -74,7 +75,9 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
     described = _with_described_labels(data, descriptions, kind)
     resumed = migrated_identity(run.earlier_identity)
     opened = starting_folders(kind, described.records, options, resumed)
-    starts = [_start(kind, described, options, *start, run) for start in opened]
+    starts = [_start(kind, described, options, *opened[0], run)]
+    with quiet(logging.ERROR):  # what there is to say of the labels has been said
+        starts += [_start(kind, described, options, *start, run) for start in opened[1:]]
     options, method, _, task = starts[0]
     if data.records:
         misfits = [vocabulary_fit(data.records, start[2].tokenizer).findings() for start in starts]

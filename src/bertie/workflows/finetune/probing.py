@@ -71,8 +71,6 @@ class Probing:
         """
         rows = self.rows.take(indices)
         weight, bias = head = self._group.on_main(lambda: self.probe.fit(rows))
-        if not self._task.has_classes:
-            return head
         usual = head(rows.vectors.mean(0))
         return LinearHead(_SURENESS * weight, _SURENESS * bias + (1 - _SURENESS) * usual)
 

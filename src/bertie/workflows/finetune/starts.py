@@ -29,7 +29,7 @@ class Start(NamedTuple):
     is_large: bool = False  # and so is tried only when --max-minutes leaves the time
 
 
-# For each kind of input, the quickest comes first.
+# For each kind of input the favourite comes first. Without layers, the rest are only fallbacks.
 STARTS = (
     Start("minilm", "texts", 91, (2, 4, 5, 6)),
     Start("e5-small", "texts", 133, (6, 8, 9, 10, 11, 12)),
@@ -39,6 +39,7 @@ STARTS = (
     Start("cross-encoder/nli-MiniLM2-L6-H768", "pairs", 328, (4, 5, 6)),
     Start("multilingual-minilm", "pairs", 471, is_multilingual=True),
     Start("deepset/tinyroberta-squad2", "qa", 326),
+    Start("distilbert/distilbert-base-cased-distilled-squad", "qa", 261),
     Start("xlm-roberta", "qa", 1116, is_multilingual=True),
     Start("cross-encoder/nli-MiniLM2-L6-H768", "choice", 328),
     Start("multilingual-minilm", "choice", 471, is_multilingual=True),

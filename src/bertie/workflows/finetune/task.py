@@ -118,7 +118,7 @@ def with_freezing(options: FinetuneSettings, config: EncoderConfig) -> FinetuneS
 def with_short_windows(
     options: FinetuneSettings, records: Sequence[Record], folder: ModelFolder
 ) -> FinetuneSettings:
-    """Where texts are long, short windows without overlap are the cheapest, and score best."""
+    """Where texts are long, they are read in short windows without overlap, which cost least."""
     sample = spread(records, _MEASURED_ROWS)
     if sample[0].pair is not None or options.max_length or options.stride:
         return options

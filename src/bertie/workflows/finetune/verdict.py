@@ -5,7 +5,7 @@ from typing import Any
 
 from bertie.inference.predictor import Scored
 from bertie.tasks.scoring.wording import title
-from bertie.training.estimate import interval, optimism
+from bertie.training.estimate import interval, optimism, threshold_optimism
 from bertie.workflows.finetune.job import Candidate, Job
 
 _GAIN_WORTH_LABELLING = 0.01  # from the last doubling of the rows
@@ -19,7 +19,9 @@ def estimate_of(
     if kept.held is None:
         return {}
     judged = [candidate.held for candidate in candidates if candidate.held is not None]
-    allowance = of_the_start + (optimism(kept.held, judged, seed) if len(judged) > 1 else 0)
+    allowance = of_the_start + threshold_optimism(kept.held)
+    if len(judged) > 1:
+        allowance += optimism(kept.held, judged, seed)
     low, high = interval(kept.held.scored)
     scores = {"estimate": kept.held.score, "estimate_low": low, "estimate_high": high}
     floor = min(low, 0.0)
