@@ -1,5 +1,6 @@
 import functools
 import json
+import os
 import shutil
 
 import pytest
@@ -27,7 +28,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
-torch.set_num_threads(1)  # the models here are too small to share out
+# The models here are too small to share out, and the tests already run side by side.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # for ONNX Runtime, and for the processes that tests start
 
 
 @pytest.fixture(scope="session")

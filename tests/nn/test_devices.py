@@ -97,7 +97,7 @@ def test_no_file_is_replaced_or_removed_while_it_is_mapped(
     for start in (pretrained, model):
         bertie.prepare(corpus_file, tmp_path / "corpus", vocab=pretrained, overwrite=True)
         bertie.pretrain(corpus_file, model, model=start, max_steps=2, save_every=1, overwrite=True)
-    bertie.finetune(topic_rows(30), model, model=model, overwrite=True)
+    bertie.finetune(topic_rows(30), model, model=model, overwrite=True, folds=2)
     bertie.export(model, tmp_path / "export", check=topic_rows(6))
     assert mapped == []
 

@@ -52,7 +52,7 @@ def test_sixty_rows_get_enough_steps_to_learn(tmp_path):
     (tmp_path / "sixty.csv").write_text("\n".join(rows))
     for seed in range(5):
         model = bertie.finetune(
-            tmp_path / "sixty.csv", tmp_path / str(seed), model="tiny", seed=seed
+            tmp_path / "sixty.csv", tmp_path / str(seed), model="tiny", seed=seed, method="full"
         )
         scores = model.evaluate(tmp_path / "sixty.csv")
         assert scores["accuracy"] > 0.8

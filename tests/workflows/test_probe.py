@@ -96,7 +96,10 @@ def test_auto_keeps_the_probe_unless_fine_tuning_is_better(
     data = write_csv(tmp_path / "a.csv", topic_rows(90))
     code, out, err = cli("finetune", data, "--model", embedder, "--out", tmp_path / "a")
     assert (code, "Fine-tuning, fold 1" in err, "fold 5" in err) == (0, True, False)
-    assert [line.endswith("kept") for line in out.splitlines()[1:3]] == [True, False]
+    assert [line.endswith("kept") for line in out.split("\n\n")[1].splitlines()[1:]] == [
+        True,
+        False,
+    ]
 
     summary = finetune(
         crossed_rows(400), "b", model=as_sentence_model(copy_of_pretrained), batch_size=4

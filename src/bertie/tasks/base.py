@@ -185,6 +185,7 @@ class TrainableTask(Task):
     fixed_at_start: ClassVar[tuple[str, ...]] = ()  # fields that a resumed run takes as they were
     has_classes: ClassVar[bool] = False  # whose scores are probabilities
     keeps_centroids: ClassVar[bool] = False  # with mean pooling, it gets the output `SCOPE`
+    least_spread = 0.0  # of the cosines that `SCOPE` gives
     paper: ClassVar[PaperSettings] = PaperSettings()
     labels: tuple[str, ...] = ()
     head: str = "linear"

@@ -40,6 +40,7 @@ from bertie.tasks.scoring.metrics import Metrics, class_scores
 from bertie.tasks.scoring.scope import scope_threshold
 
 _PROBABILITY_SHARE = 0.25  # of `in_scope`
+_USUAL_SPREAD = 0.45  # MiniLM's, on the texts of one job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +52,13 @@ class Classify(PooledTask):
     specific_settings = ("class_weights", "min_precision", "calibrate", "in_scope_share")
     extra_sources = ("label_descriptions", "unlabelled", "out_of_scope")
     promises = ("min_precision", "in_scope_share")
+    fixed_at_start = ("least_spread",)
     has_classes = ranks_classes = keeps_centroids = True
     class_weights: Mapping[str, float] | None = None
     min_precision: float | None = None
     review_below: float | None = None  # rows that score no higher are flagged
     centroids: bool = False  # whether the model has the output `SCOPE`
+    least_spread: float = 0.0
     in_scope_share: float = 0.95  # of known texts, which the threshold keeps
     out_of_scope_below: float | None = None
 
@@ -96,6 +99,7 @@ class Classify(PooledTask):
             paired=dataset.records[0].pair is not None,
             class_weights=balanced if settings.class_weights else None,
             min_precision=settings.min_precision,
+            least_spread=_USUAL_SPREAD,
             in_scope_share=settings.in_scope_share or cls.in_scope_share,
         )
 

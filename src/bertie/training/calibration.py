@@ -97,5 +97,7 @@ def with_centroids(
     results = model.run(items, runner_of(model, (Output(name=LOGITS, mixer="pooler"),)))
     vectors = np.stack([mean_logits(result) for result in results])
     targets = np.array([[item.record.label == name for name in task.labels] for item in items])
-    head = centroids(Rows(vectors, targets.astype(np.float32), np.ones(len(items))))
+    head = centroids(
+        Rows(vectors, targets.astype(np.float32), np.ones(len(items))), task.least_spread
+    )
     return replace(model.with_heads({SCOPE: head}), task=task.with_centroids(True))

@@ -21,6 +21,7 @@ def stored_states(
 
     It serves any network with those layers, until the block ends. Each process has its own store.
     """
+    network.freeze_below(frozen)
     depths = sorted({min(depth, frozen) for depth in network.depths_read})
     values = network.encoder.config.hidden_size * len(depths) * sum(map(len, sequences))
     if (size := 4 * values * run.group.size) > shutil.disk_usage(run.out).free / 2:

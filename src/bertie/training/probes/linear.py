@@ -12,7 +12,7 @@ from bertie.tasks.scoring.losses import losses_and_slopes
 
 _MOST_ITERATIONS = 300
 _BIAS_PENALTY = 1e-4  # only to bound the bias of a label that has no rows
-_USUAL_SPREAD, _LEAST_SPREAD = 0.45, 0.07  # one less the mean cosine with the mean vector
+_MOST_STRETCH = 7
 
 
 class Rows(NamedTuple):
@@ -93,14 +93,15 @@ def _fit(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
     return LinearHead(weight.astype(np.float32), bias.astype(np.float32))
 
 
-def centroids(rows: Rows) -> LinearHead:
+def centroids(rows: Rows, least_spread: float = 0.0) -> LinearHead:
     """A head that gives a vector's cosine with each label's mean. Vectors have equal lengths.
 
-    Some models point all vectors nearly the same way. Their cosines are stretched away from 1.
+    Some models point all vectors nearly the same way. Their cosines are stretched away from 1,
+    until the mean cosine with the mean vector is `least_spread` below it.
     """
     length = np.linalg.norm(rows.vectors, axis=1).mean()
     spread = 1 - np.linalg.norm(rows.vectors.mean(0)) / length
-    stretch = max(_USUAL_SPREAD / max(spread, _LEAST_SPREAD), 1)
+    stretch = np.clip(least_spread / max(spread, 1e-6), 1, _MOST_STRETCH)
     means = rows.targets.T @ rows.vectors
     directions = means / np.linalg.norm(means, axis=1, keepdims=True).clip(min=1e-12)
     weight = stretch * directions / length

@@ -132,7 +132,8 @@ def _sample(job: Job, rivals: Sequence[Job]) -> tuple[Array, bool]:
 
 def _judged_layers(job: Job, rows: Array) -> list[_Layer]:
     folder, task, group = job.folder.without_mean_layer(), job.task, job.run.group
-    depths = job.listed.layers if job.listed else (folder.config.num_hidden_layers,)
+    top = folder.config.num_hidden_layers
+    depths = sorted({min(depth, top) for depth in job.listed.layers}) if job.listed else [top]
     items = task.encode(job.records(rows), folder.tokenizer)
     vectors = MeanVectors(folder, task, job.options, group, depths)(items)
 

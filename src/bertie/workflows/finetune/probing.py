@@ -145,7 +145,7 @@ class Probing:
         rows = self.rows.take(indices)
         heads = {LOGITS: probe.fit(rows)}
         if self._task.keeps_centroids:
-            heads[SCOPE] = centroids(rows.join(*probe.extra_rows))
+            heads[SCOPE] = centroids(rows.join(*probe.extra_rows), self._task.least_spread)
         return heads
 
     def _validate(self, probe: Probe, folds: Sequence[Fold] = ()) -> HeldOut:

@@ -92,11 +92,12 @@ class Tuning:
         margin = Margin(_CLEAR_LEAD, float("inf")) if self._has_few_rows else margin
         return choose(self._rival, held, margin) is held
 
-    def _is_losing(self, lead: Lead, has_had_time: bool = True) -> bool:
+    def _is_losing(self, lead: Lead, folds_done: int = _FOLDS_TO_GET_AHEAD) -> bool:
+        """A lead in the loss, which shows sooner than one in the score, buys one more fold."""
         if self._job.starts_from_probe and self._has_few_rows:
             return lead.in_score < _CLEAR_LEAD
-        if self._job.starts_from_probe and has_had_time:
-            return lead.in_score <= 0 and lead.in_loss <= 0
+        if self._job.starts_from_probe and folds_done >= _FOLDS_TO_GET_AHEAD:
+            return lead.in_score <= 0 and (lead.in_loss <= 0 or folds_done > _FOLDS_TO_GET_AHEAD)
         return lead.in_score < -_CLEAR_LEAD
 
     def _cross_validated(self) -> HeldOut:
@@ -124,7 +125,7 @@ class Tuning:
                 is_spent = is_costly and rival is not None and not job.options.folds
             if is_spent or rival is None:
                 return is_spent
-            return self._is_losing(held.lead_over(rival), done >= _FOLDS_TO_GET_AHEAD)
+            return self._is_losing(held.lead_over(rival), done)
 
         return job.held_out(job.task, *cross_validate(job.folds, answer, is_enough))
 

@@ -65,7 +65,7 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     # Read, check and split. The rows choose the start, and the time limit how far to go.
     choice = choose_start(prepare_jobs(sources, options, run))
     if run.clock.is_limited:
-        run.clock.set_aside(budget.scoring_cost(choice.job))
+        run.clock.set_aside = budget.scoring_cost(choice.job)
     whole = job = budget.with_effort(choice.job)
     if ended := job.begin(choice.optimism):
         return ended
@@ -149,6 +149,7 @@ def _scored(job: Job, kept: Candidate, model: Supervised, summary: dict[str, Any
     if job.tested:
         scored.metrics.update({"optimistic": True} if job.flatters_test else {})
         summary["test"], splits = scored.metrics, [(learnt, list(job.tested))]
+    job.run.clock.set_aside = 0
     if job.options.baseline and splits and job.run.clock.left():
         scored.metrics.update(job.run.group.on_main(lambda: baseline_scores(model.task, splits)))
     return scored

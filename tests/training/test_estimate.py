@@ -1,0 +1,91 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+
+from bertie.formats.tables.records import Record
+from bertie.tasks.base import LOGITS, Encoded
+from bertie.tasks.classify import Classify
+from bertie.tasks.multilabel import Multilabel
+from bertie.tasks.regress import Regress
+from bertie.training.calibration import HeldOut
+from bertie.training.estimate import interval, optimism, threshold_optimism
+from bertie.training.probes import ridge
+from bertie.training.probes.linear import Rows, centroids
+
+
+def held_out(task, labels, logits):
+    items = [Encoded(Record("", label=label), []) for label in labels]
+    return HeldOut.of(task, items, [[{LOGITS: row[None]}] for row in logits], calibrates=False)
+
+
+@pytest.mark.parametrize("width", [5, 60])
+def test_leaving_one_out_equals_a_fit_for_each_row(width, monkeypatch):
+    generator = np.random.default_rng(0)
+    x, targets = generator.normal(3, 1, (25, width)), generator.normal(size=(25, 2))
+    monkeypatch.setattr(ridge, "_PENALTIES", (0.3,))
+    answers, errors = ridge.leave_one_out(Rows(x, targets, np.ones(25)))
+    model = Ridge(alpha=0.3 * x.var(0).sum())
+    expected = np.concatenate(
+        [model.fit(np.delete(x, n, 0), np.delete(targets, n, 0)).predict(x[[n]]) for n in range(25)]
+    )
+    assert answers == pytest.approx(expected)
+    assert errors == pytest.approx(((expected - targets) ** 2).sum(1))
+
+
+def test_the_best_of_many_guessers_is_expected_only_to_guess():
+    generator, task, raw, allowed = np.random.default_rng(0), Classify(labels=("a", "b")), [], []
+    for seed in range(4):
+        labels = generator.choice(task.labels, 100).tolist()
+        sides = [np.eye(2)[generator.integers(2, size=100)] for _ in range(20)]
+        guessers = [held_out(task, labels, logits) for logits in sides]
+        best = min(guessers, key=lambda held: held.loss)
+        raw.append(best.score)
+        allowed.append(best.score - optimism(best, guessers, seed))
+    assert np.mean(raw) > 0.57
+    assert np.mean(allowed) == pytest.approx(0.5, abs=0.04)
+
+    perfect = held_out(task, labels, np.eye(2)[[task.labels.index(name) for name in labels]])
+    assert optimism(perfect, [*guessers, perfect], 0) == 0
+
+
+def test_thresholds_that_were_set_on_the_same_rows_are_allowed_for():
+    generator, task = np.random.default_rng(0), Multilabel(labels=tuple("abcdefghijkl"))
+
+    def drawn(rows):
+        flags = generator.random((rows, 12)) < 0.12
+        labels = [tuple(np.array(task.labels)[row]) for row in flags]
+        return labels, flags + generator.normal(-1, 1, flags.shape)
+
+    held, (labels, logits) = held_out(task, *drawn(250)), drawn(3000)
+    tuned = held.scored.task
+    answers = [tuned.answer(None, [{LOGITS: row[None]}]) for row in logits]
+    on_new_rows = tuned.score([Record("", label=label) for label in labels], answers)["f1"]
+    estimate = held.score - threshold_optimism(held)
+    assert abs(estimate - on_new_rows) < abs(held.score - on_new_rows)
+    assert threshold_optimism(replace(held, has_thresholds=False)) == 0
+
+
+def test_the_interval_of_any_metric_holds_the_truth_about_as_often_as_it_says():
+    generator, holds, widths = np.random.default_rng(0), [], []
+    for _ in range(40):
+        signal = generator.normal(size=150)
+        labels = (signal + generator.normal(size=150)).tolist()  # so R² is a half
+        low, high = interval(held_out(Regress(), labels, signal[:, None]).scored)
+        holds.append(low < 0.5 < high)
+        widths.append(high - low)
+    assert np.mean(holds) >= 0.85
+    assert np.mean(widths) < 0.3
+
+
+def test_crowded_cosines_are_stretched_in_their_order():
+    generator = np.random.default_rng(0)
+    labels = np.arange(90) % 3
+    x = 5 + 3 * np.eye(40)[labels] + generator.normal(size=(90, 40))
+    x /= np.linalg.norm(x, axis=1, keepdims=True)
+    rows = Rows(x, np.eye(3)[labels], np.ones(90))
+    plain, stretched = centroids(rows)(x), centroids(rows, 0.1)(x)
+    assert np.ptp(plain) < 0.05 < np.ptp(stretched)
+    assert roc_auc_score(plain.ravel() > np.median(plain), stretched.ravel()) == pytest.approx(1)
