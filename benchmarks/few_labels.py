@@ -1,6 +1,6 @@
 """What a few labels give, on public data. Each check prints lines of JSON.
 
-python benchmarks/few_labels.py DATA_DIR [CHECK...] [--model minilm]
+python benchmarks/few_labels.py DATA_DIR [CHECK...] [--model auto]
 """
 
 import random
@@ -13,8 +13,6 @@ from contest import NO_EXTRAS, as_rows, parser_for, print_json, records_of, star
 
 import bertie
 
-SAMPLES = ("sst2-200", "sst2-1000", "goemotions-1000", "mrpc-600")
-
 
 def rows_of(path):
     return as_rows(records_of(path))
@@ -22,54 +20,57 @@ def rows_of(path):
 
 def shots(data, train):
     """Accuracy, its cross-validated estimate, calibration and "none of these"."""
+    wanted = ("accuracy", "calibration_error", "out_of_scope_auroc", "out_of_scope_recall")
     for name in ("banking77", "clinc150"):
-        for count in (5, 10):
-            model = train(data / name / f"train-{count}-shot.csv")
-            others = data / name / "out-of-scope-test.csv" if name == "clinc150" else None
-            scores = model.evaluate(data / name / "test.csv", out_of_scope=others)
-            wanted = (
-                "accuracy",
-                "calibration_error",
-                "out_of_scope_auroc",
-                "out_of_scope_recall",
-                "in_scope_recall",
-            )
-            estimate = {
-                "method": model.summary["method"],
-                "estimate": model.summary["valid"]["accuracy"],
-            }
-            yield {
-                "data": f"{name}, {count}",
-                **estimate,
-                **{k: scores[k] for k in wanted if k in scores},
-            }
+        model = train(data / name / "train-5-shot.csv")
+        others = data / name / "out-of-scope-test.csv" if name == "clinc150" else None
+        scores = model.evaluate(data / name / "test.csv", out_of_scope=others)
+        kept = {key: model.summary[key] for key in ("model", "layers", "method", "estimate")}
+        yield {"data": name, **kept, **{key: scores[key] for key in wanted if key in scores}}
+
+
+def unlabelled(data, train):
     folder = data / "banking77"
-    model = train(
-        folder / "train-5-shot.csv", unlabelled=folder / "train.csv", test=folder / "test.csv"
-    )
-    yield {"data": "banking77, 5, unlabelled", "accuracy": model.summary["test"]["accuracy"]}
+    extras = {"unlabelled": folder / "train.csv", "test": folder / "test.csv"}
+    yield line_of("banking77", train(folder / "train-5-shot.csv", **extras))
 
 
-def methods(data, train):
-    """`auto` beside the two methods that it chooses between. Each seed draws its own rows."""
-    files = {
-        "sst2": ("glue/SST-2/train.tsv", "glue/SST-2/dev.tsv"),
-        "goemotions": ("goemotions/train.tsv.gz", "goemotions/dev.tsv"),
-        "mrpc": ("glue/MRPC/train.tsv", "glue/MRPC/dev.tsv"),
-    }
-    for name in train.samples:
-        source, count = name.split("-")
-        rows, test = (rows_of(data / path) for path in files[source])
-        for seed in range(3):
-            sample, line = (
-                random.Random(seed).sample(rows, int(count)),
-                {"data": name, "seed": seed},
-            )
-            for method in ("probe", "full", "auto"):
-                summary = train(sample, test=test[:1000], method=method, seed=seed).summary
-                seconds = sum(candidate["seconds"] for candidate in summary["candidates"])
-                line[method] = [round(summary["test"][summary["metric"]], 4), round(seconds)]
-            yield line | {"kept": summary["method"]}
+def line_of(name, model):
+    summary = model.summary
+    kept = {key: summary[key] for key in ("model", "layers", "method", "estimate")}
+    seconds = sum(tried["seconds"] for tried in (*summary["models"], *summary["candidates"]))
+    return {"data": name, "test": summary["test"][summary["metric"]], **kept, "seconds": seconds}
+
+
+def sampled(train, name, files, count):
+    rows, test = map(rows_of, files)
+    return line_of(name, train(random.Random(0).sample(rows, count), test=test[:1000]))
+
+
+def pairs(data, train):
+    files = [data / f"glue/MRPC/{part}.tsv" for part in ("train", "dev")]
+    yield sampled(train, "mrpc", files, 600)
+
+
+def label_sets(data, train):
+    files = [data / "goemotions" / name for name in ("train.tsv.gz", "dev.tsv")]
+    yield sampled(train, "goemotions", files, 1000)
+
+
+def long_texts(data, train):
+    folder = data / "small/long-reviews"
+    yield line_of("long-reviews", train(folder / "train-a.csv.gz", test=folder / "test.csv.gz"))
+
+
+def many_rows(data, train):
+    folder = data / "banking77"
+    yield line_of("banking77", train(folder / "train.csv", test=folder / "test.csv"))
+
+
+def languages(data, train):
+    for language in ("deu_Latn", "zho_Hans"):
+        rows, test = (data / "sib200" / language / f"{part}.tsv" for part in ("train", "test"))
+        yield line_of(language, train(rows, test=test, text="text", label="category"))
 
 
 def flips(data, train):
@@ -84,7 +85,7 @@ def flips(data, train):
             rows[index]["label"] = generator.choice(
                 [n for n in labels if n != rows[index]["label"]]
             )
-        found = [row["line"] - 1 for row in bertie.review(rows, model=train.model)]
+        found = [row["line"] - 1 for row in bertie.review(rows)]
         yield {
             "seed": seed,
             "listed": len(found),
@@ -99,7 +100,7 @@ def rounds(data, train):
         pool, known = random.Random(seed).sample(every, 3000), set(range(200))
         for _ in range(5):
             sheet = [row if n in known else {"text": row["text"]} for n, row in enumerate(pool)]
-            found = bertie.review(sheet, model=train.model, top_k=100)
+            found = bertie.review(sheet, top_k=100)
             known |= {row["line"] - 1 for row in found if row["reason"] == "label-next"}
         chosen = {"suggested": [pool[n] for n in sorted(known)], "random": pool[: len(known)]}
         models = {name: train(rows, test=test, method="probe") for name, rows in chosen.items()}
@@ -133,15 +134,15 @@ def evidence(data, train):
     }
 
 
-CHECKS = {check.__name__: check for check in (shots, methods, flips, rounds, evidence)}
+JOBS = (shots, unlabelled, pairs, label_sets, long_texts, many_rows, languages)
+CHECKS = {check.__name__: check for check in (*JOBS, flips, rounds, evidence)}
 
 
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("checks", nargs="*", default=list(CHECKS), help=", ".join(CHECKS))
-    parser.add_argument("--model", default="minilm")
-    parser.add_argument("--samples", nargs="+", default=SAMPLES, help="for methods: a set and rows")
+    parser.add_argument("--model", default="auto")
     arguments = parser.parse_args()
     start_quietly()
     with tempfile.TemporaryDirectory() as out:
@@ -150,7 +151,6 @@ def main():
             settings |= NO_EXTRAS | {"model": arguments.model, "overwrite": True}
             return bertie.finetune(rows, out, **settings)
 
-        train.model, train.samples = arguments.model, arguments.samples
         for name in arguments.checks:
             for line in CHECKS[name](arguments.data, train):
                 print_json({"check": name, **line})
