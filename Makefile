@@ -7,10 +7,10 @@ DEMO := runs/demo
 demo: .venv/.installed
 	$(BIN)/bertie finetune examples/support-train.csv --test examples/support-test.csv \
 		--label-descriptions examples/support-labels.csv --unlabelled examples/support-inbox.csv \
-		--out-of-scope examples/support-other.csv --model minilm --out $(DEMO) --overwrite
+		--out-of-scope examples/support-other.csv --out $(DEMO) --overwrite
 	$(BIN)/bertie predict $(DEMO) --top-k 1 --explain "You took the money twice" \
 		"What is the capital of Peru?"
-	$(BIN)/bertie review examples/support-train.csv --model minilm --top-k 5
+	$(BIN)/bertie review examples/support-train.csv --top-k 5
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m "not large"

@@ -36,7 +36,7 @@ def clone(pretrained, embedder, tmp_path, monkeypatch):
     """A working folder with the examples, and with folders that stand in for the short names."""
     monkeypatch.chdir(tmp_path)
     for name in hub.SHORT_NAMES:
-        shutil.copytree(embedder if name == "minilm" else pretrained, name)
+        shutil.copytree(embedder if "minilm" in name or "e5" in name else pretrained, name)
     shutil.copytree(ROOT / "examples", "examples")
     return tmp_path
 

@@ -17,7 +17,7 @@ from bertie.training.probes.linear import Rows, centroids
 
 
 def held_out(task, labels, logits):
-    items = [Encoded(Record("", label=label), []) for label in labels]
+    items = [Encoded(Record(str(n), label=label), []) for n, label in enumerate(labels)]
     return HeldOut.of(task, items, [[{LOGITS: row[None]}] for row in logits], calibrates=False)
 
 

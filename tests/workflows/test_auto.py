@@ -17,7 +17,7 @@ import bertie
 import bertie.sklearn
 from bertie.model.folder import ModelFolder
 from bertie.training import loop
-from bertie.workflows.finetune import budget, starts, tuning
+from bertie.workflows.finetune import budget, choosing, starts, tuning
 from bertie.workflows.finetune.starts import Start
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -114,8 +114,7 @@ def test_the_estimator_chooses_too(finetune):
 @pytest.mark.parametrize("settings", [{"recipe": "paper"}, {"freeze": 1}])
 def test_settings_that_belong_to_one_model_start_from_base(settings, finetune):
     assert tried(finetune(topic_rows(33), max_steps=1, **settings)) == ["base"]
-    with pytest.raises(bertie.InputError, match="is for one known model"):
-        finetune(topic_rows(33), "other", model="auto", **settings)
+    assert tried(finetune(topic_rows(33), "b", model="auto", max_steps=1, **settings)) == ["base"]
 
 
 def test_a_named_model_is_kept_whole(finetune):
@@ -230,10 +229,46 @@ def test_on_a_slow_machine_the_limit_leaves_a_probe_on_a_sample(finetune, monkey
     model = finetune(topic_rows(600), max_minutes=10, valid=topic_rows(300, seed=1))
     summary = model.summary
     assert (summary["method"], tried(model)) == ("probe", ["poor"])
-    assert 0 < summary["rows_left_out"] < 600
-    assert "no time to read" in summary["warnings"][-1]
-    assert summary["verdict"].endswith("it could not read all the rows.")
+    assert "no time for more than a probe on" in summary["warnings"][-1]
+    assert summary["verdict"].endswith("cut the run short.")
+    assert summary["valid"]["examples"] < 300
     assert "no time to try good" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rows", [1000, 2000])
+def test_a_sample_is_still_validated(rows, finetune, monkeypatch):
+    at_speed(monkeypatch, 1e3)
+    model = finetune(topic_rows(rows), model="good", max_minutes=1, min_precision=0.5)
+    assert (model.summary["folds"], "review" in model.predict("my van")) == (5, True)
+
+
+def test_a_short_limit_also_bounds_the_unlabelled_rows(finetune, monkeypatch):
+    at_speed(monkeypatch, 1e3)
+    summary = finetune(topic_rows(60), unlabelled=topic_rows(900, seed=1), max_minutes=1).summary
+    assert "probe on 60 of" in summary["cut_short"]
+
+
+def test_a_run_among_named_models_resumes_with_the_one_that_it_chose(finetune, shelf, monkeypatch):
+    settings = {"model": [shelf / "poor", shelf / "good"], "method": "probe"}
+    model = finetune(faint_rows(60), **settings)
+    assert str(shelf) not in (model.path / "run.json").read_text()
+    monkeypatch.setattr(choosing, "choose", lambda favourite, challenger: challenger)
+    assert finetune(faint_rows(60), resume=True, **settings).summary == model.summary
+
+
+def test_english_jargon_keeps_the_english_start_for_questions(finetune, monkeypatch):
+    monkeypatch.setattr(starts, "STARTS", (*starts.STARTS, Start("worldly", "qa", 1, (), True)))
+    for words, name in (
+        (" of the angiogenesis" * 3, "large"),
+        (" der Gefässbildung" * 9, "worldly"),
+    ):
+        rows = [row | {"context": row["context"] + words} for row in ROWS["qa"](8)]
+        assert bertie.check(rows)["model"] == name
+
+
+@pytest.mark.parametrize("rows", [topic_rows(6), topic_rows(6) * 8])
+def test_a_handful_of_rows_get_no_score_in_the_verdict(rows, finetune):
+    assert finetune(rows, method="probe").summary["verdict"].startswith("There are too few rows")
 
 
 @pytest.mark.parametrize("task", ["tag", "embed"])
@@ -241,6 +276,7 @@ def test_the_limit_ends_training_that_would_go_on_for_hours(task, finetune):
     rows = ROWS["tag"](30) if task == "tag" else topic_rows(60)
     summary = finetune(rows, model="base", task=task, max_steps=10**6, max_minutes=0.01).summary
     assert 0 < summary["steps"] < 10**6
+    assert task == "embed" or "no time for all 1,000,000 steps" in summary["warnings"][-1]
     assert summary["models"][0]["model"] == summary["model"] == "base"
 
 

@@ -178,6 +178,7 @@ class Task(LengthLimit, ABC):
 class TrainableTask(Task):
     problem_type: ClassVar[str | None] = None
     metric: ClassVar[str]  # of which more is better; it picks the best model
+    lowest_score: ClassVar[float] = 0.0
     default_model: ClassVar[str] = "base"
     specific_settings: ClassVar[tuple[str, ...]] = ()  # fine-tuning settings that only it takes
     extra_sources: ClassVar[tuple[str, ...]] = ()  # the other files that fine-tuning learns from

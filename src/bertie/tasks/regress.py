@@ -30,6 +30,7 @@ class Regress(PooledTask):
     name = "regress"
     problem_type = "regression"
     metric = "r2"
+    lowest_score = -np.inf
     loss = "squared"
     answer_key = "value"
     labels: tuple[str, ...] = ("value",)

@@ -54,12 +54,19 @@ def threshold_optimism(held: HeldOut) -> float:
 
 def interval(scored: Scored) -> tuple[float, float]:
     """The 95% interval of a task's metric: the task's own, or else the jackknife's."""
-    task, rows = scored.task, len(scored.records)
-    if f"{task.metric}_low" in scored.metrics:
-        return scored.metrics[f"{task.metric}_low"], scored.metrics[f"{task.metric}_high"]
-    score, owners = scored.metrics[task.metric], np.arange(rows) % _PARTS
-    if rows < _PARTS:
-        return min(score, 0.0), 1.0
-    without = [scored.score_on(np.flatnonzero(owners != part)) for part in range(_PARTS)]
-    margin = _T_95 * float(np.std(without)) * (_PARTS - 1) ** 0.5
-    return max(score - margin, min(score, 0.0)), min(score + margin, 1.0)
+    task, metrics, rows = scored.task, scored.metrics, len(scored.records)
+    score, parts = metrics[task.metric], min(rows, _PARTS)
+    if f"{task.metric}_low" in metrics:
+        below, above = score - metrics[f"{task.metric}_low"], metrics[f"{task.metric}_high"] - score
+    elif parts > 1:
+        owners = np.arange(rows) % parts
+        without = [scored.score_on(np.flatnonzero(owners != part)) for part in range(parts)]
+        below = above = _T_95 * float(np.std(without)) * (parts - 1) ** 0.5
+    else:
+        below = above = 1.0
+    widening = (rows / distinct_rows(scored)) ** 0.5  # a copy of a row tells nothing new
+    return max(score - widening * below, task.lowest_score), min(score + widening * above, 1.0)
+
+
+def distinct_rows(scored: Scored) -> int:
+    return len({record.content for record in scored.records})

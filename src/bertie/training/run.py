@@ -124,10 +124,15 @@ class Run:
         self.group.on_main(self._clear)
         return None
 
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether it goes on with training that was stopped."""
+        return self.resuming and self.checkpoint.exists()
+
     @cached_property
     def earlier_identity(self) -> dict[str, Any]:
         """That of the run which is being resumed, if there is one."""
-        if self._ended or not (self.resuming and self.checkpoint.exists()):
+        if self._ended or not self.has_checkpoint:
             return dict(self._ended.get("identity", {}))
         try:
             with safe_open(self.checkpoint, "np") as file:

@@ -62,8 +62,9 @@ def start_of(
     """What a summary says of the start that was kept, and of any that it was `compared` with."""
     layers = folder.without_mean_layer().config.num_hidden_layers
     score = (summary.get("valid") or {}).get(summary["metric"])
-    alone = {"model": folder.name, "layers": layers, "score": score, "seconds": summary["seconds"]}
-    return {"model": folder.name, "layers": layers, "models": list(compared) or [alone]}
+    kept = {"model": public_name(folder), "layers": layers}
+    alone = kept | {"score": score, "seconds": summary["seconds"]}
+    return kept | {"models": list(compared) or [alone]}
 
 
 def public_name(folder: ModelFolder) -> str:

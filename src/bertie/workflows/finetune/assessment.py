@@ -34,9 +34,9 @@ def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) ->
             "Its scores are rough. A few labelled rows for each label would improve it a lot."
         )
     elif reason := task.why_not_learnt(metrics):
-        remedy = (
-            "--method full" if summary.get("method") == "probe" else "a lower --lr, more --epochs"
-        )
+        remedy = "a lower --lr, more --epochs"
+        if summary["method"] == "probe":
+            remedy = "another --model" if len(summary["candidates"]) > 1 else "--method full"
         warnings.append(f"The model has not learnt the task: {reason}. Try {remedy} or more rows.")
     elif classifier:
         warnings += _classifier_warnings(classifier, metrics)
@@ -45,11 +45,8 @@ def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) ->
             f"With only {counted(valid['examples'], 'validation row')}, the scores are not "
             f"calibrated, and any threshold is rough. That takes {FEWEST_TO_CALIBRATE} rows."
         )
-    if left_out := summary.get("rows_left_out"):
-        warnings.append(
-            f"There was no time to read {counted(left_out, 'labelled row')}, so the model learnt "
-            "from a sample. Raise --max-minutes."
-        )
+    if "cut_short" in summary:
+        warnings.append(f"--max-minutes left no time for {summary['cut_short']}. Raise it.")
     if summary.get("test", {}).get("optimistic"):
         warnings.append("Some test rows also served in training, so their score is optimistic.")
     if classifier and valid:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from bertie.batch import spread, within_budget
-from bertie.datasets.splitting import Fold
+from bertie.datasets.splitting import Fold, hold_out, k_folds
 from bertie.inference.pooling import MeanVectors
 from bertie.tasks.base import tokens_in
 from bertie.training.clock import reading_cost, training_cost
@@ -96,32 +96,33 @@ def with_effort(job: Job) -> Job:
 
 
 def with_rows_that_fit(job: Job) -> Job:
-    """The job with a sample of its rows, if there is no time for a probe on all of them."""
+    """A probe on a sample of the job's rows, if there is no time for one on all of them."""
     clock = job.run.clock
-    if not (clock.is_limited and len(job.training)) or fits(job, probing_cost(job)):
+    if not clock.is_limited or job.run.has_checkpoint or fits(job, probing_cost(job)):
         return job
-    fewest = max(_FEWEST_ROWS, _FEWEST_ROWS_A_LABEL * len(job.task.labels))
     share = _SAFE_SHARE * clock.left() / clock.seconds(probing_cost(job))
-    share = max(share, fewest / len(job.training))
-    if share >= 1:
-        return job
-    valid = range(len(job.training), len(job.labelled))
-    training = job.sample(job.training, share)
-    kept = np.array([*training, *spread(valid, max(int(share * len(valid)), _FEWEST_ROWS))])
-    folds = [Fold(*(np.flatnonzero(np.isin(kept, part)) for part in fold)) for fold in job.folds]
+    fewest = max(_FEWEST_ROWS, _FEWEST_ROWS_A_LABEL * len(job.task.labels))
+    training = job.records(job.sample(job.training, max(share, fewest / (len(job.training) or 1))))
+    valid = job.labelled[len(job.training) :]
+    valid = spread(valid, max(int(share * len(valid)), _FEWEST_ROWS))
+    # Split afresh, since a sample may miss the held-out rows, or take nothing else.
+    rows, strata, folds = np.arange(len(training)), job.task.strata(training), []
+    if valid:
+        folds = [Fold(rows, len(rows) + np.arange(len(valid)))]
+    elif len(job.folds) == 1 and len(rows) >= 5 * _FEWEST_ROWS:
+        folds = [hold_out(training, strata, 0.1, job.options.seed)]
+    elif job.folds:
+        folds = k_folds(training, strata, 5, job.options.seed)
+    unlabelled = job.unlabelled[: int(share * len(job.unlabelled))]
+    labelled = [*training, *valid]
     return replace(
-        job,
-        method="probe",
-        labelled=job.records(kept),
-        training=np.arange(len(training)),
-        folds=[fold for fold in folds if len(fold.held)],
-        unlabelled=job.unlabelled[: int(share * len(job.unlabelled))],
+        job, method="probe", labelled=labelled, training=rows, folds=folds, unlabelled=unlabelled
     )
 
 
 def has_time_to_tune(job: Job) -> bool:
     """Whether enough of the fine-tuning fits for it to have a chance against the probe."""
-    if not job.run.clock.is_limited:
+    if not job.run.clock.is_limited or job.run.has_checkpoint:
         return True
     effort = job.effort or efforts_of(job)[0]._replace(frozen=0)
     shortest = tuning_cost(job, effort._replace(steps=_FEWEST_STEPS))

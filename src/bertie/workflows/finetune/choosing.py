@@ -18,6 +18,8 @@ from bertie.training.choice import Standing, choose
 from bertie.training.clock import reading_cost
 from bertie.training.estimate import optimism
 from bertie.training.probes.ridge import leave_one_out
+from bertie.training.run import digest_of_tensors
+from bertie.workflows.describing import public_name
 from bertie.workflows.finetune import budget
 from bertie.workflows.finetune.job import Job
 from bertie.workflows.finetune.probing import labelled_rows
@@ -57,13 +59,15 @@ def choose_start(jobs: Sequence[Job]) -> Choice:
     """Reads a sample once with each job's model. An earlier one wins unless beaten beyond noise."""
     if jobs[0].listed is None:
         jobs = sorted(jobs, key=lambda job: job.folder.config.dense_weights)
+    if len(jobs) > 1 and (began := jobs[0].run.earlier_identity.get("model")):
+        jobs = [job for job in jobs if digest_of_tensors(job.start.tensors) == began][:1] or jobs
     favourite, *rivals = _from_the_first_that_is_here(jobs)
     if favourite.run.clock.is_limited:
         budget.measure_speed(favourite)
     if began := favourite.run.earlier_identity.get("start"):
         return Choice(_cut(favourite, began["layers"]), optimism=began["optimism"])
     has_layers = favourite.listed is not None and favourite.listed.layers
-    if not (has_layers or len(favourite.options.models) > 1):
+    if not (has_layers or (rivals and favourite.listed is None)):
         return Choice(favourite)
 
     rivals = [job for job in rivals if _has_time_for(job)]
@@ -148,7 +152,7 @@ def _judged_layers(job: Job, rows: Array) -> list[_Layer]:
 
 
 def _line(layer: _Layer, seconds: float) -> dict[str, Any]:
-    name, metric, score = layer.job.folder.name, layer.job.task.metric, layer.held.score
+    name, metric, score = public_name(layer.job.folder), layer.job.task.metric, layer.held.score
     note(f"A probe on {name} does best on layer {layer.depth}: {title(metric)} {score:.3f}.")
     return {"model": name, "layers": layer.depth, "score": score, "seconds": seconds}
 

@@ -1,8 +1,10 @@
 """The published models that `--model auto` starts from, and which of them suit a file."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from bertie.batch import spread
 from bertie.datasets.checks import POOR_UNKNOWN_RATE, vocabulary_fit
 from bertie.errors import InputError, ModelError
 from bertie.formats.tables.records import Record
@@ -13,7 +15,8 @@ from bertie.tasks.base import TrainableTask
 
 AUTO = "auto"
 # With an English vocabulary, tweets take 1.1 pieces a word, medical abstracts 1.25 and French 1.4.
-_FOREIGN_PIECES_A_WORD = 1.3
+_MOST_PIECES_A_WORD = 1.3
+_SMALL_WORDS = frozenset(("the", "of", "and", "to", "that", "with", "what", "which", "this"))
 # Each of these means something only for a model that the user knows.
 _ABOUT_A_MODEL = ("freeze", "head", "layers", "combine", "revision", "subfolder")
 
@@ -90,8 +93,8 @@ def _is_auto(options: FinetuneSettings) -> bool:
     if AUTO in options.models and len(options.models) > 1:
         raise InputError("--model auto has candidates of its own. Give it alone, or name yours.")
     if AUTO in options.models and particular:
-        raise InputError(f"{particular[0]} is for one known model. Name it with --model.")
-    return options.model == AUTO or not (options.models or particular)
+        note(f"{particular[0]} is for one known model, so the rows do not choose one.")
+    return options.model in (None, AUTO) and not particular
 
 
 def _suited(
@@ -100,21 +103,23 @@ def _suited(
     starts = [start for start in starts if options.max_minutes or not start.is_large]
     english = [start for start in starts if not start.is_multilingual]
     multilingual = [start for start in starts if start.is_multilingual]
-    if not (multilingual and _is_foreign(records, english)):
+    if not multilingual or _is_english(records, english, can_compare=bool(multilingual[0].layers)):
         return english
-    note("An English vocabulary splits this text badly, so a multilingual model is brought in.")
-    # The cause may be jargon, and not a language, so the small English ones stay in the running.
+    note("The text may not be English, so a multilingual model is brought in.")
     return [*multilingual, *(start for start in english if not start.is_large)]
 
 
-def _is_foreign(records: Sequence[Record], english: Sequence[Start]) -> bool:
+def _is_english(records: Sequence[Record], english: Sequence[Start], can_compare: bool) -> bool:
+    """Jargon splits badly too. Where no probe will tell, its small words show it to be English."""
+    texts = (f"{record.text} {record.pair or ''}" for record in spread(records, 200))
+    words = [word for text in texts for word in text.lower().split()]
+    if not can_compare and sum(word in _SMALL_WORDS for word in words) > len(words) / 25:
+        return True
     for start in english:
-        try:
+        with suppress(ModelError):
             fit = vocabulary_fit(records, ModelFolder(start.model).tokenizer)
-        except ModelError:
-            continue
-        return fit.unknown_rate > POOR_UNKNOWN_RATE or fit.pieces_a_word > _FOREIGN_PIECES_A_WORD
-    return True
+            return fit.unknown_rate < POOR_UNKNOWN_RATE and fit.pieces_a_word < _MOST_PIECES_A_WORD
+    return False
 
 
 def _opened(starts: Sequence[Start]) -> list[Opened]:

@@ -49,7 +49,7 @@ class Tuning:
         # With a few rows a label it seldom gains, so it has to show that at once.
         self._has_few_rows = len(job.training) < _FEW_A_LABEL * len(job.task.labels)
         # A checkpoint is written only after the folds have been won.
-        self._has_won = len(job.folds) > 1 and job.run.resuming and job.run.checkpoint.exists()
+        self._has_won = len(job.folds) > 1 and job.run.has_checkpoint
 
     def candidate(self) -> Candidate:
         """The network. One that loses to the probe has no model."""
@@ -150,11 +150,12 @@ class Tuning:
         batch_size = max(plan.batch_size * len(joined) / len(examples), 1)
         is_slow = run.device.type == "cpu" and job.listed is None
         advice = quicker_choices(job.folder.config) if is_slow else "--max-minutes sets a limit."
+        plan = plan.within(self._seconds_to_train() * (1 if is_final else _FOLD_SHARE))
         model, facts = fit(
             start,
             task.outputs(start.config),
             ShuffledEpochs(joined, batch_size, plan.seed),
-            plan.within(self._seconds_to_train() * (1 if is_final else _FOLD_SHARE)),
+            plan,
             run,
             Monitor(run.log() if is_final else None, task.metric, advice),
             dropout=dropout,
@@ -164,6 +165,8 @@ class Tuning:
             validate=self._validation if held else None,
             resumable=is_final,
         )
+        if plan.max_seconds and facts["seconds"] >= plan.max_seconds:
+            facts["cut_short"] = f"all {plan.steps:,} steps, so training took {facts['steps']:,}"
         return with_centroids(model, items, self._runner), facts
 
     def _seconds_to_train(self) -> float:

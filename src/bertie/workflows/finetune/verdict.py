@@ -5,11 +5,11 @@ from typing import Any
 
 from bertie.inference.predictor import Scored
 from bertie.tasks.scoring.wording import title
-from bertie.training.estimate import interval, optimism, threshold_optimism
+from bertie.training.estimate import distinct_rows, interval, optimism, threshold_optimism
 from bertie.workflows.finetune.job import Candidate, Job
 
 _GAIN_WORTH_LABELLING = 0.01  # from the last doubling of the rows
-_ROWS_A_LABEL_THAT_TELL = 50
+_FEWEST_TO_JUDGE, _FEW_ROWS, _FEW_ROWS_WITHOUT_A_CURVE = 10, 100, 500
 
 
 def estimate_of(
@@ -24,25 +24,29 @@ def estimate_of(
         allowance += optimism(kept.held, judged, seed)
     low, high = interval(kept.held.scored)
     scores = {"estimate": kept.held.score, "estimate_low": low, "estimate_high": high}
-    floor = min(low, 0.0)
+    floor = kept.held.scored.task.lowest_score
     return {name: max(score - allowance, floor) for name, score in scores.items()}
 
 
 def verdict(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:
     """A few plain sentences, from the test rows if there are any."""
     name, rows = title(scored.task.metric), len(scored.records)
+    if not ("test" in summary or "estimate" in summary):
+        return "No row was held out, so nothing says how good the model is. To know, add --test."
+    # A label's only row is judged by a model that has never seen that label.
+    has_lone_rows = len(job.folds) > 1 and len(job.training) < 2 * len(scored.task.labels)
+    if distinct_rows(scored) < _FEWEST_TO_JUDGE or (has_lone_rows and "test" not in summary):
+        return "There are too few rows to say how good the model is. More of them would help most."
     if "test" in summary:
         score, (low, high) = scored.metrics[scored.task.metric], interval(scored)
         quality = f"The model's {name} is {score:.2f} on the {rows:,} test rows."
         certainty = f"On more rows like them, expect {low:.2f} to {high:.2f}."
         if scored.metrics.get("optimistic"):
             certainty = "It also learnt from some of them, so expect less on new rows."
-    elif "estimate" in summary:
+    else:
         score, low, high = (summary[f"estimate{end}"] for end in ("", "_low", "_high"))
         quality = f"The model's {name} will be about {score:.2f} on new rows like yours."
         certainty = f"That rests on {rows:,} held-out rows, so expect {low:.2f} to {high:.2f}."
-    else:
-        return "No row was held out, so nothing says how good the model is. To know, add --test."
     comparison = _against_counting(scored, low, high)
     return " ".join([quality, certainty, *comparison, _advice(scored, summary, job)])
 
@@ -59,8 +63,8 @@ def _against_counting(scored: Scored, low: float, high: float) -> list[str]:
 
 def _advice(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:
     task, curve = scored.task, summary.get("learning_curve")
-    if summary.get("rows_left_out"):
-        return "More time would help most, since it could not read all the rows."
+    if "cut_short" in summary:
+        return "More time would help most, since --max-minutes cut the run short."
     if not len(job.training):
         return "A few labelled rows for each label would help most."
     if task.why_not_learnt(scored.metrics):
@@ -69,14 +73,13 @@ def _advice(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:
         return "It made no mistake, so only harder rows could show what it lacks."
     if curve and (gain := curve[-1]["score"] - curve[-2]["score"]) >= _GAIN_WORTH_LABELLING:
         return f"More labelled rows would help most: the last doubling gave the probe {gain:.2f}."
-    if not curve and len(job.training) < _ROWS_A_LABEL_THAT_TELL * max(len(task.labels), 10):
+    if len(job.training) < (_FEW_ROWS if curve else _FEW_ROWS_WITHOUT_A_CURVE):
         return "With so few labelled rows, more of them are likely to help most."
     if job.options.method == "probe":
         return "Fine-tuning is likely to help most, so try leaving out --method probe."
-    if job.listed is not None and job.listed.layers and not job.run.clock.is_limited:
-        return (
-            "More time is likely to help most: --max-minutes buys larger models and more training."
-        )
+    is_untried = job.run.clock.is_limited and len(summary["candidates"]) == 1
+    if job.starts_from_probe and (is_untried or not job.run.clock.is_limited):
+        return "More time is likely to help most: --max-minutes buys more training."
     if task.reads_whole_texts:
         return "Correcting labels is likely to help most, and `bertie review` lists the doubtful."
     return "More labelled rows, or a larger --model, are likely to help most."

@@ -78,7 +78,8 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
         probing = Probing(job, choice.vectors if job is whole else {})
     candidates = [probing.candidate] if probing and job.method != "full" else []
     is_trying = job.method == "auto" and (job.folds or not job.starts_from_probe)
-    if is_trying and not (is_trying := budget.has_time_to_tune(job)):
+    if is_trying and not budget.has_time_to_tune(job):
+        is_trying = False
         note("--max-minutes leaves no time to try fine-tuning.")
     if is_trying:
         _, summary = _saved(job, candidates[0])
@@ -94,8 +95,9 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     summary["candidates"] = [_listed(candidate, candidates[0]) for candidate in candidates]
     summary |= start_of(job.folder, summary, choice.models)
     summary |= estimate_of(kept, candidates, choice.optimism, options.seed)
-    if job is not whole:
-        summary["rows_left_out"] = len(whole.training) - len(job.training)
+    read, given = (len(each.labelled) + len(each.unlabelled) for each in (job, whole))
+    if read < given or job.method != whole.method:
+        summary["cut_short"] = f"more than a probe on {read:,} of the {given:,} rows"
 
     # Score, and report.
     scored = _scored(job, kept, model, summary)

@@ -46,11 +46,7 @@ def write_report(folder: Path, facts: RunFacts) -> None:
     elif len(facts.summary.get("candidates", ())) > 1:
         extras["candidates"] = candidate_table(facts.summary)
     if len(facts.summary.get("models", ())) > 1:
-        starts = [
-            {**start, "model": Path(start["model"]).name} for start in facts.summary["models"]
-        ]
-        kept = Path(facts.summary["model"]).name  # a folder's path is not for a page that is shared
-        extras["starts"] = start_table({**facts.summary, "models": starts, "model": kept})
+        extras["starts"] = start_table(facts.summary)
     if curve := facts.summary.get("learning_curve"):
         sizes = [(point["rows"], point["score"]) for point in curve]
         extras["learning_curve"] = plots.curve(sizes, title(facts.metric), along="labelled rows")
