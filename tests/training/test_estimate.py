@@ -11,7 +11,7 @@ from bertie.tasks.classify import Classify
 from bertie.tasks.multilabel import Multilabel
 from bertie.tasks.regress import Regress
 from bertie.training.calibration import HeldOut
-from bertie.training.estimate import interval, optimism, threshold_optimism
+from bertie.training.estimate import gain_from_more_rows, interval, optimism, threshold_optimism
 from bertie.training.probes import ridge
 from bertie.training.probes.linear import Rows, centroids
 
@@ -89,3 +89,12 @@ def test_crowded_cosines_are_stretched_in_their_order():
     plain, stretched = centroids(rows)(x), centroids(rows, 0.1)(x)
     assert np.ptp(plain) < 0.05 < np.ptp(stretched)
     assert roc_auc_score(plain.ravel() > np.median(plain), stretched.ravel()) == pytest.approx(1)
+
+
+def test_a_learning_curve_is_carried_on_to_all_the_rows():
+    def score(rows):
+        return 0.95 - 1.2 / rows**0.5
+
+    curve = [{"rows": rows, "score": score(rows)} for rows in (40, 80, 160)]
+    assert gain_from_more_rows(curve, 200) == pytest.approx(score(200) - score(160))
+    assert gain_from_more_rows(curve[::-1], 200) == gain_from_more_rows([], 200) == 0

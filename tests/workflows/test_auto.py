@@ -100,7 +100,7 @@ def test_each_kind_of_input_has_its_own_starts(task, names, finetune):
     model = finetune(ROWS[task](60), **settings)
     summary = model.summary
     assert tried(model) == names
-    assert summary["estimate_low"] <= summary["estimate"] <= summary["valid"][summary["metric"]]
+    assert summary["estimate_low"] <= summary["estimate"] <= summary["estimate_high"]
     assert ("counting words" in summary["verdict"].lower()) == (task != "qa")
 
 

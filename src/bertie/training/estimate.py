@@ -1,6 +1,6 @@
 """From held-out scores to what a model will score on new rows, and how sure that is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 
 import numpy as np
@@ -50,6 +50,17 @@ def threshold_optimism(held: HeldOut) -> float:
         records += [item.record for item in items]
         predictions += decode_all(task.with_thresholds(*rows(owners != part)), items, results)
     return max(held.score - float(task.score(records, predictions)[task.metric]), 0.0)
+
+
+def gain_from_more_rows(curve: Sequence[Mapping[str, float]], rows: int) -> float:
+    """What a learning curve of two doublings promises from its last point up to so many rows."""
+    if not curve:
+        return 0.0
+    first, last = curve[0], curve[-1]
+    # If the error that rows can mend falls with their root, then two doublings have halved it, and
+    # as much is left as they gained.
+    share = 1 - (last["rows"] / rows) ** 0.5
+    return max(share * (last["score"] - first["score"]), 0.0)
 
 
 def interval(scored: Scored) -> tuple[float, float]:

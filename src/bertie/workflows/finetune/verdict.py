@@ -5,7 +5,13 @@ from typing import Any
 
 from bertie.inference.predictor import Scored
 from bertie.tasks.scoring.wording import title
-from bertie.training.estimate import distinct_rows, interval, optimism, threshold_optimism
+from bertie.training.estimate import (
+    distinct_rows,
+    gain_from_more_rows,
+    interval,
+    optimism,
+    threshold_optimism,
+)
 from bertie.workflows.finetune.job import Candidate, Job
 
 _GAIN_WORTH_LABELLING = 0.01  # from the last doubling of the rows
@@ -13,19 +19,27 @@ _FEWEST_TO_JUDGE, _FEW_ROWS, _FEW_ROWS_WITHOUT_A_CURVE = 10, 100, 500
 
 
 def estimate_of(
-    kept: Candidate, candidates: Sequence[Candidate], of_the_start: float, seed: int
+    kept: Candidate,
+    candidates: Sequence[Candidate],
+    of_the_start: float,
+    curve: Sequence[Mapping[str, float]],
+    seed: int,
 ) -> dict[str, float]:
-    """The score to expect on new rows: the held-out one, less what choosing has added to it."""
+    """The score to expect on new rows: the held-out one, allowing for how it was measured.
+
+    Choices and thresholds flatter it. But the final model learns from more rows than a fold's did.
+    """
     if kept.held is None:
         return {}
     judged = [candidate.held for candidate in candidates if candidate.held is not None]
-    allowance = of_the_start + threshold_optimism(kept.held)
+    change = gain_from_more_rows(curve, len(kept.rows)) - of_the_start
+    change -= threshold_optimism(kept.held)
     if len(judged) > 1:
-        allowance += optimism(kept.held, judged, seed)
+        change -= optimism(kept.held, judged, seed)
     low, high = interval(kept.held.scored)
     scores = {"estimate": kept.held.score, "estimate_low": low, "estimate_high": high}
     floor = kept.held.scored.task.lowest_score
-    return {name: max(score - allowance, floor) for name, score in scores.items()}
+    return {name: min(max(score + change, floor), 1.0) for name, score in scores.items()}
 
 
 def verdict(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:

@@ -94,16 +94,17 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     model, summary = _saved(job, kept)
     summary["candidates"] = [_listed(candidate, candidates[0]) for candidate in candidates]
     summary |= start_of(job.folder, summary, choice.models)
-    summary |= estimate_of(kept, candidates, choice.optimism, options.seed)
+    has_curve = len(kept.rows) and budget.fits(job, budget.fitting_cost(job) / 4)
+    if probing and has_curve and (held := probing.candidate.held):
+        summary["learning_curve"] = run.group.on_main(lambda: probing.learning_curve(held))
+    curve = summary.get("learning_curve", ())
+    summary |= estimate_of(kept, candidates, choice.optimism, curve, options.seed)
     read, given = (len(each.labelled) + len(each.unlabelled) for each in (job, whole))
     if read < given or job.method != whole.method:
         summary["cut_short"] = f"more than a probe on {read:,} of the {given:,} rows"
 
     # Score, and report.
     scored = _scored(job, kept, model, summary)
-    has_curve = options.report and len(kept.rows) and budget.fits(job, budget.fitting_cost(job) / 4)
-    if probing and has_curve and (held := probing.candidate.held):
-        summary["learning_curve"] = run.group.on_main(lambda: probing.learning_curve(held))
     summary["warnings"] = assess(model.task, scored.metrics, summary)
     summary = {"verdict": verdict(scored, summary, job)} | summary
     describe(run, job.folder, summary, f"{len(kept.rows):,} rows", scored)
