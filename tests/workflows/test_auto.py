@@ -252,7 +252,7 @@ def test_a_run_among_named_models_resumes_with_the_one_that_it_chose(finetune, s
     settings = {"model": [shelf / "poor", shelf / "good"], "method": "probe"}
     model = finetune(faint_rows(60), **settings)
     assert str(shelf) not in (model.path / "run.json").read_text()
-    monkeypatch.setattr(choosing, "choose", lambda favourite, challenger: challenger)
+    monkeypatch.setattr(choosing, "choose", lambda favourite, challenger, margin: challenger)
     assert finetune(faint_rows(60), resume=True, **settings).summary == model.summary
 
 

@@ -14,7 +14,7 @@ from bertie.notes import note
 from bertie.tasks.base import LOGITS
 from bertie.tasks.scoring.wording import title
 from bertie.training.calibration import HeldOut
-from bertie.training.choice import Standing, choose
+from bertie.training.choice import NOISE, Margin, Standing, choose
 from bertie.training.clock import reading_cost
 from bertie.training.estimate import optimism
 from bertie.training.probes.ridge import leave_one_out
@@ -84,7 +84,9 @@ def choose_start(jobs: Sequence[Job]) -> Choice:
         models.append(_line(top, time.perf_counter() - started))
         every += [layer.held for layer in layers]
         standing = top.standing
-        if best is None or choose(best.standing, standing) is standing:
+        # A large model is usually the better, and the user has given the time for it.
+        margin = Margin(0) if job.listed and job.listed.is_large else NOISE
+        if best is None or choose(best.standing, standing, margin) is standing:
             best = top
     assert best is not None
     note(f"Going on with {counted(best.depth, 'layer')} of {best.job.folder.name}.")
