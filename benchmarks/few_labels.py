@@ -38,8 +38,7 @@ def unlabelled(data, train):
 def line_of(name, model):
     summary = model.summary
     kept = {key: summary[key] for key in ("model", "layers", "method", "estimate")}
-    seconds = sum(tried["seconds"] for tried in (*summary["models"], *summary["candidates"]))
-    return {"data": name, "test": summary["test"][summary["metric"]], **kept, "seconds": seconds}
+    return {"data": name, "test": summary["test"][summary["metric"]], **kept}
 
 
 def sampled(train, name, files, count):

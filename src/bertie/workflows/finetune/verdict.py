@@ -91,9 +91,8 @@ def _advice(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:
         return "With so few labelled rows, more of them are likely to help most."
     if job.options.method == "probe":
         return "Fine-tuning is likely to help most, so try leaving out --method probe."
-    is_untried = job.run.clock.is_limited and len(summary["candidates"]) == 1
-    if job.starts_from_probe and (is_untried or not job.run.clock.is_limited):
-        return "More time is likely to help most: --max-minutes buys more training."
+    if job.method == "auto" and job.run.clock.is_limited and len(summary["candidates"]) == 1:
+        return "More time is likely to help most, since there was none to try fine-tuning."
     if task.reads_whole_texts:
         return "Correcting labels is likely to help most, and `bertie review` lists the doubtful."
     return "More labelled rows, or a larger --model, are likely to help most."
