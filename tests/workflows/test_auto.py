@@ -253,7 +253,7 @@ def test_a_run_among_named_models_resumes_with_the_one_that_it_chose(finetune, s
     model = finetune(faint_rows(60), **settings)
     assert str(shelf) not in (model.path / "run.json").read_text()
     monkeypatch.setattr(choosing, "choose", lambda favourite, challenger, margin: challenger)
-    assert finetune(faint_rows(60), resume=True, **settings).summary == model.summary
+    assert finetune(faint_rows(60), resume=True, **settings).summary["model"] == "good"
 
 
 def test_english_jargon_keeps_the_english_start_for_questions(finetune, monkeypatch):

@@ -64,12 +64,18 @@ def start_of(
     score = (summary.get("valid") or {}).get(summary["metric"])
     kept = {"model": public_name(folder), "layers": layers}
     alone = kept | {"score": score, "seconds": summary["seconds"]}
-    return kept | {"models": list(compared) or [alone]}
+    models = [{**line, "model": _without_path(line["model"])} for line in compared]
+    return kept | {"models": models or [alone]}
 
 
 def public_name(folder: ModelFolder) -> str:
     """A model's name without its path, since a card or a report is often published."""
-    return folder.path.resolve().name if Path(folder.name).expanduser().is_dir() else folder.name
+    return _without_path(folder.name)
+
+
+def _without_path(name: str) -> str:
+    path = Path(name).expanduser()
+    return path.resolve().name if path.is_dir() else name
 
 
 def describe_pretraining(

@@ -19,7 +19,6 @@ from bertie.training.clock import reading_cost
 from bertie.training.estimate import optimism
 from bertie.training.probes.ridge import leave_one_out
 from bertie.training.run import digest_of_tensors
-from bertie.workflows.describing import public_name
 from bertie.workflows.finetune import budget
 from bertie.workflows.finetune.job import Job
 from bertie.workflows.finetune.probing import labelled_rows
@@ -154,7 +153,7 @@ def _judged_layers(job: Job, rows: Array) -> list[_Layer]:
 
 
 def _line(layer: _Layer, seconds: float) -> dict[str, Any]:
-    name, metric, score = public_name(layer.job.folder), layer.job.task.metric, layer.held.score
+    name, metric, score = layer.job.folder.name, layer.job.task.metric, layer.held.score
     note(f"A probe on {name} does best on layer {layer.depth}: {title(metric)} {score:.3f}.")
     return {"model": name, "layers": layer.depth, "score": score, "seconds": seconds}
 

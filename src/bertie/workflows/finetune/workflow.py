@@ -109,6 +109,8 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     summary = {"verdict": verdict(scored, summary, job)} | summary
     describe(run, job.folder, summary, f"{len(kept.rows):,} rows", scored)
     run.end(summary)
+    if len(options.models) > 1:  # the record has no paths, but the caller may need them
+        summary |= {"model": job.folder.name, "models": choice.models or summary["models"]}
     return summary
 
 
