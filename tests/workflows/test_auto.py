@@ -251,9 +251,10 @@ def test_a_short_limit_also_bounds_the_unlabelled_rows(finetune, monkeypatch):
 def test_a_run_among_named_models_resumes_with_the_one_that_it_chose(finetune, shelf, monkeypatch):
     settings = {"model": [shelf / "poor", shelf / "good"], "method": "probe"}
     model = finetune(faint_rows(60), **settings)
+    assert model.summary["model"] == str(shelf / "poor")  # as the other's last layer forgets
     assert str(shelf) not in (model.path / "run.json").read_text()
     monkeypatch.setattr(choosing, "choose", lambda favourite, challenger, margin: challenger)
-    assert finetune(faint_rows(60), resume=True, **settings).summary["model"] == "good"
+    assert finetune(faint_rows(60), resume=True, **settings).summary["model"] == "poor"
 
 
 def test_english_jargon_keeps_the_english_start_for_questions(finetune, monkeypatch):
