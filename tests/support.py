@@ -11,11 +11,13 @@ import torch
 import transformers
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Example, TokenSequence
+from bertie.datasets.reading import read_labelled
 from bertie.model.config import EncoderConfig
 from bertie.nn import Encoder
 from bertie.nn.network import Network
 from bertie.outputs import Output
 from bertie.runtimes.base import Runner
+from bertie.settings import ReadSettings
 
 TOPICS = {
     "billing": ["invoice", "charge", "refund"],
@@ -115,6 +117,13 @@ class RuleRunner(Runner):
         self.tokens += len(batch.ids)
         values = np.asarray(self.rule(batch), dtype=np.float32)
         return {name: values[rows] for name, rows in batch.rows.items()}
+
+
+def entities_in(source):
+    """For each labelled row of a tagged file, its entities' texts and types."""
+    kind, dataset = read_labelled(source, ReadSettings(), partly=True)
+    assert kind.name == "tag"
+    return [[(r.text[s.start : s.end], s.label) for s in r.label] for r in dataset.records]
 
 
 def is_word(batch, word):

@@ -35,6 +35,21 @@ def tag_rows(count):
     return rows
 
 
+def word_rows(count):
+    """The same entities, as lists of words and tags."""
+    rows = []
+    for row in tag_rows(count):
+        text, (span,) = row["text"], row["entities"]
+        before, inside = (
+            len(text[: span["start"]].split()),
+            len(text[span["start"] : span["end"]].split()),
+        )
+        tags = ["O"] * len(text.split())
+        tags[before : before + inside] = [f"{role}-{span['label']}" for role in "BI"[:inside]]
+        rows.append({"words": text.split(), "tags": tags})
+    return rows
+
+
 def qa_rows(count):
     generator, rows = random.Random(0), []
     for index in range(count):

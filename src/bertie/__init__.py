@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from bertie.workflows.predict import embed, evaluate, load, predict, search
     from bertie.workflows.prepare import prepare, vocab
     from bertie.workflows.pretrain.workflow import pretrain
-    from bertie.workflows.review import review
+    from bertie.workflows.review.workflow import review
     from bertie.workflows.score import score
     from bertie.workflows.studies.study import study
 
@@ -76,6 +76,7 @@ _HOMES = {
     "distill": "workflows.distill.workflow",
     "finetune": "workflows.finetune.workflow",
     "pretrain": "workflows.pretrain.workflow",
+    "review": "workflows.review.workflow",
     "serve": "serving.server",
     "study": "workflows.studies.study",
     "vocab": "workflows.prepare",

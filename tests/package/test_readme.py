@@ -72,6 +72,24 @@ def test_the_tutorial_ends_in_a_served_model(clone, monkeypatch, cli):
     assert (clone / "routed.xlsx").exists()
 
 
+def test_the_page_on_tagging_ends_in_a_served_tagger(clone, monkeypatch, cli):
+    page = (ROOT / "docs/tagging.md").read_text(encoding="utf-8")
+    shutil.copytree("base", "dslim/bert-base-NER")
+    ((address, *_, body),), served = commands("curl", page), []
+
+    def ask(app):
+        with TestClient(app, base_url="http://localhost:8080") as client:
+            served.append(client.post(f"http://{address}", json=json.loads(body)).json())
+
+    run_page(page, cli, monkeypatch, ask)
+    entities = bertie.predict("tagger", json.loads(body)["inputs"])["entities"]
+    assert [[entity["word"] for entity in answer] for answer in served] == [
+        [e["text"] for e in entities]
+    ]
+    assert entities
+    assert (clone / "inbox.conll").exists()
+
+
 def test_the_page_on_search_ends_in_a_vector_store(clone, monkeypatch, cli):
     page = (ROOT / "docs/search.md").read_text(encoding="utf-8")
     run_page(page, cli, monkeypatch, None)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from seqeval import metrics as seqeval
-from support import VOCABULARY, RuleRunner, is_word
+from support import VOCABULARY, RuleRunner, entities_in, is_word
 from task_data import tag_rows
 
 import bertie
@@ -52,12 +52,6 @@ def found(predictor, text):
     return [(entity["text"], entity["label"]) for entity in prediction["entities"]]
 
 
-def spans(source):
-    kind, dataset = read_labelled(source, ReadSettings())
-    assert kind is Tag
-    return [[(r.text[s.start : s.end], s.label) for s in r.label] for r in dataset.records]
-
-
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize(("separator", "gap"), [(" ", "\n"), ("\t", " \t\r\n"), (" NN ", "\n\n")])
 def test_every_scheme_gives_the_same_spans(scheme, separator, gap, write):
@@ -65,25 +59,30 @@ def test_every_scheme_gives_the_same_spans(scheme, separator, gap, write):
         f"{w}{separator}{t}\n" for w, t in zip(SENTENCE, SCHEMES[scheme].split(), strict=True)
     )
     path = write("a.txt", f"-DOCSTART- -X- O\n\n{lines}{gap}{lines}")
-    assert spans(path) == [[("Acme Ltd", "ORG"), ("Oslo", "LOC"), ("Leeds", "LOC")]] * 2
+    assert entities_in(path) == [[("Acme Ltd", "ORG"), ("Oslo", "LOC"), ("Leeds", "LOC")]] * 2
 
 
 def test_json_forms_give_the_same_spans():
     text, expected = "To Acme Ltd now", [[("Acme Ltd", "ORG")]]
-    assert spans([{"tokens": text.split(), "ner_tags": ["O", "B-ORG", "I-ORG", "O"]}]) == expected
-    assert spans([{"text": text, "spans": [{"start": 2, "end": 11, "type": "ORG"}]}]) == expected
-    assert spans([{"text": text, "label": [[3, 11, "ORG"]]}]) == expected
+    assert (
+        entities_in([{"tokens": text.split(), "ner_tags": ["O", "B-ORG", "I-ORG", "O"]}])
+        == expected
+    )
+    assert (
+        entities_in([{"text": text, "spans": [{"start": 2, "end": 11, "type": "ORG"}]}]) == expected
+    )
+    assert entities_in([{"text": text, "label": [[3, 11, "ORG"]]}]) == expected
 
 
 def test_plain_tags_label_each_word(write):
     path = write("a.txt", "big ADJ\nred ADJ\nvan NOUN\n\n# SYM\nvan NOUN\n")
-    assert spans(path) == [
+    assert entities_in(path) == [
         [("big", "ADJ"), ("red", "ADJ"), ("van", "NOUN")],
         [("#", "SYM"), ("van", "NOUN")],
     ]
     rest = "\t_" * 6
     universal = f"# text = du vin\n1-2\tdu\t_\t_{rest}\n1\tde\t_\tADP{rest}\n2\tle\t_\tDET{rest}\n"
-    assert spans(write("a.conllu", universal)) == [[("de", "ADP"), ("le", "DET")]]
+    assert entities_in(write("a.conllu", universal)) == [[("de", "ADP"), ("le", "DET")]]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +100,7 @@ def test_plain_tags_label_each_word(write):
 )
 def test_bad_annotations_are_refused(row, message):
     with pytest.raises(bertie.BadRowsError, match=message):
-        spans([row])
+        entities_in([row])
 
 
 @pytest.mark.parametrize("prefixes", ["BI", "BIES"])

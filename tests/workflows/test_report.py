@@ -26,6 +26,27 @@ def opened(browser, folder):
     return page
 
 
+def test_a_taggers_report_has_its_verdict_its_curve_and_the_types_that_it_confuses(
+    pretrained, tmp_path
+):
+    rows = ROWS["tag"](120)
+    for row in rows[::2]:
+        row["entities"] = [e | {"label": e["label"].replace("LOC", "GPE")} for e in row["entities"]]
+    model = bertie.finetune(rows, tmp_path, model=pretrained, method="probe")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    headings = [
+        "model&#39;s F1 will be",
+        "Would more labels pay?",
+        "cannot tell apart",
+        "Each label",
+        "Confusions",
+    ]
+    assert [page.index(each) for each in headings] == sorted(map(page.index, headings))
+    lookalikes = page.partition("cannot tell apart")[2].partition("</table>")[0]
+    assert [kind in lookalikes for kind in ("GPE", "LOC", "PER")] == [True, True, False]
+    assert f"{model.summary['valid']['f1/GPE']:.3f}" in page
+
+
 @pytest.mark.browser
 @pytest.mark.parametrize("task", ROWS)
 def test_each_tasks_report_opens_and_shows_its_mistakes(task, browser, pretrained, tmp_path):

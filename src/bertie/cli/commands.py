@@ -59,6 +59,7 @@ OutFolder = Annotated[Path, _option("The folder to write.", "DIR")]
 OutFile = Annotated[Path | None, _option("Write the results here, as its suffix says.", "FILE")]
 Input = Annotated[Path | None, _option("Read the texts from a file; - is standard input.", "FILE")]
 Pair = Annotated[str | None, _option("The second text of a pair.", "TEXT")]
+Unlabelled = Annotated[Path | None, _option("More texts, without labels.", "FILE")]
 OutOfScope = Annotated[Path | None, _option("Texts that fit none of the labels.", "FILE")]
 Documents = Annotated[Path | None, _option("The documents that queries look among.", "FILE")]
 Config = Annotated[Path | None, _option("A TOML file of settings. Flags beat it.", "FILE")]
@@ -146,16 +147,17 @@ def finetune(
     data: Annotated[Path | None, Argument(metavar="FILE", help="A labelled file.")] = None,
     valid: Annotated[Path | None, _option("Picks the best model and thresholds.", "FILE")] = None,
     test: Annotated[Path | None, _option("Scored once, at the end.", "FILE")] = None,
-    unlabelled: Annotated[Path | None, _option("More texts, without labels.", "FILE")] = None,
+    unlabelled: Unlabelled = None,
     label_descriptions: Annotated[Path | None, _option("What each label means.", "FILE")] = None,
     out_of_scope: OutOfScope = None,
     corpus: Documents = None,
+    names: Annotated[Path | None, _option("Known names and their types, for tags.", "FILE")] = None,
     config: Config = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
     """Train a model on a labelled file. The rows choose its start, unless --model names one."""
-    settings |= {"unlabelled": unlabelled, "label_descriptions": label_descriptions}
+    settings |= {"unlabelled": unlabelled, "label_descriptions": label_descriptions, "names": names}
     settings |= {"valid": valid, "test": test, "out_of_scope": out_of_scope, "corpus": corpus}
     model = bertie.finetune(data, out, config=config, **settings)
     printing.show(model.summary, json, printing.print_run)
@@ -183,9 +185,15 @@ def distill(
 
 
 @_command(_LABELLED, ReviewSettings, ["stride", "token_budget"])
-def review(data: Data, out: OutFile = None, json: Json = False, **settings: Any) -> None:
+def review(
+    data: Data,
+    unlabelled: Unlabelled = None,
+    out: OutFile = None,
+    json: Json = False,
+    **settings: Any,
+) -> None:
     """List the labels that are probably wrong, and the rows most worth labelling next."""
-    found = bertie.review(data, out=out, **settings)
+    found = bertie.review(data, unlabelled=unlabelled, out=out, **settings)
     if out is None or json:
         printing.print_json(found)
 

@@ -12,8 +12,9 @@ from bertie.formats.tables.records import Row, Table, column_key
 from bertie.formats.tables.tags import OUTSIDE, are_entity_tags, is_entity_tag
 
 CONLL = "CoNLL columns"
-SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
-_DOCUMENT_START = "-DOCSTART-"
+SUFFIXES_WRITTEN = (".conll", ".iob", ".iob2", ".bio")
+SUFFIXES = (*SUFFIXES_WRITTEN, ".conllu")
+DOCUMENT_START = "-DOCSTART-"
 _SAMPLE_LINES = 2000
 _WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")  # also CoNLL-U's ranges and empty nodes
 
@@ -41,7 +42,7 @@ def starts_with_header(text: str) -> bool:
 def looks_like_conll(text: str) -> bool:
     lines = [_fields(line) for line in text.strip().split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]]
     words = [fields for fields in lines if fields and not fields[0].startswith("#")]
-    if any(fields[0] == _DOCUMENT_START for fields in words):
+    if any(fields[0] == DOCUMENT_START for fields in words):
         return True
     if not words or starts_with_header(text) or all(column_key(f) in KNOWN_NAMES for f in words[0]):
         return False
@@ -61,7 +62,7 @@ def looks_like_conll(text: str) -> bool:
 def read_conll(text_lines: Iterable[str], source: str) -> Table:
     """A row for each sentence. Its cells are lists, one for each column, then its document."""
     lines = [_fields(line) for line in text_lines]
-    words = [f for f in lines if f and not f[0].startswith(("#", _DOCUMENT_START))]
+    words = [f for f in lines if f and not f[0].startswith(("#", DOCUMENT_START))]
     width = Counter(map(len, words)).most_common(1)[0][0] if words else 1
     is_numbered = width > 2 and _counts_up([fields[0] for fields in words])
     table = Table(source, [], [], format=CONLL)
@@ -93,7 +94,7 @@ def _sentences(
     document = 0
     sentence: Sentence = []
     for line, fields in enumerate([*lines, []], 1):
-        starts_document = fields[:1] == [_DOCUMENT_START] or fields[:2] == ["#", "newdoc"]
+        starts_document = fields[:1] == [DOCUMENT_START] or fields[:2] == ["#", "newdoc"]
         if not fields or starts_document:
             if sentence:
                 yield document, sentence

@@ -32,6 +32,15 @@ def require_replaceable(
         )
 
 
+def require_no_corrections(out: Path, overwrite: bool) -> None:
+    """A file that is written for people to correct is replaced only with `overwrite`."""
+    if out.exists() and not overwrite:
+        raise InputError(
+            f"{out} exists, and may hold your corrections. Choose another --out, or add "
+            "--overwrite."
+        )
+
+
 def to_json(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False, default=_plain)
     # Half a surrogate pair cannot be written as UTF-8, but its escape can.

@@ -3,33 +3,39 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain, islice, tee
+from itertools import chain, islice, starmap, tee
 from pathlib import Path
 from typing import Any
 
 from bertie.datasets.reading import Unlabelled
 from bertie.errors import InputError, counted
 from bertie.files import read_json_object, write_json
-from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, write_rows
+from bertie.formats import annotations, conll
+from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, finite, write_rows
 from bertie.formats.sources import JSON_SUFFIXES, columns_of
 from bertie.formats.squad import prediction_files
-from bertie.formats.writing import require_replaceable
+from bertie.formats.tables.records import Record
+from bertie.formats.tables.tagged import is_annotation_name
+from bertie.formats.writing import require_no_corrections, require_replaceable, write_objects
 from bertie.inference.inputs import Listed
 from bertie.inference.predictor import Predictor
 from bertie.notes import note
 from bertie.staging import locked, staged_folder
 from bertie.tasks.base import Prediction, Task
 from bertie.tasks.qa import N_BEST, QuestionAnswering
+from bertie.tasks.tag import Tag
 
 FLAGS = ("review", "out_of_scope", "truncated", "empty")
 _OPTIONAL_KEYS = ["scores", "evidence", "answers", *FLAGS]  # which depend on the settings
 _WHOLE_NUMBERS = ("start", "end")  # None where a question has no answer
 
 
-def prediction_suffixes(task: Task) -> tuple[str, ...]:
+def prediction_suffixes(task: Task, tool: str | None) -> tuple[str, ...]:
     """No suffix is a folder, for SQuAD's three files."""
-    folder = ("",) if _is_squad(task) else ()
-    return (*TABLE_SUFFIXES, *JSON_SUFFIXES, *folder)
+    if tool:
+        return annotations.TOOL_SUFFIXES[tool]
+    more = ("",) if _is_squad(task) else conll.SUFFIXES_WRITTEN if isinstance(task, Tag) else ()
+    return (*TABLE_SUFFIXES, *JSON_SUFFIXES, *more)
 
 
 def _is_squad(task: Task) -> bool:
@@ -55,11 +61,14 @@ class PredictionJob:
             self._survey.add(cells)
 
     def predictions(self) -> Iterator[Prediction]:
-        return (prediction for _, prediction in self._rows())
+        return (prediction for _, _, prediction in self._rows())
 
-    def write(self, out: Path, overwrite: bool) -> None:
+    def write(self, out: Path, overwrite: bool, tool: str | None = None) -> None:
         suffix = out.suffix.lower()
-        if _is_squad(self._task) and suffix in ("", ".json"):
+        if isinstance(self._task, Tag) and (tool or suffix in conll.SUFFIXES_WRITTEN):
+            require_no_corrections(out, overwrite)
+            self._write_annotations(self._task, out, tool)
+        elif _is_squad(self._task) and suffix in ("", ".json"):
             require_replaceable(out, overwrite, self._holds_answers)
             self._write_squad(out)
         else:
@@ -74,14 +83,14 @@ class PredictionJob:
             + "."
         )
 
-    def _rows(self) -> Iterator[tuple[list[Any], Prediction]]:
+    def _rows(self) -> Iterator[tuple[Record, list[Any], Prediction]]:
         # The copy for the cells lags by no more than the predictor's chunk.
         for_records, for_cells = tee(self._source.rows())
         records = (record for record, _ in for_records)
         predictions = self._predictor_for(self._task).predict(records, self._survey.rows)
-        for prediction, (_, cells) in zip(predictions, for_cells, strict=True):
+        for prediction, (record, cells) in zip(predictions, for_cells, strict=True):
             self._flagged.update(flag for flag in FLAGS if prediction.get(flag))
-            yield cells, prediction
+            yield record, cells, prediction
 
     def _holds_answers(self, out: Path) -> bool:
         """Whether it is an earlier run's file or folder for the same questions."""
@@ -102,6 +111,23 @@ class PredictionJob:
             for name, content in files.items():
                 write_json(staging / name, content)
 
+    def _write_annotations(self, task: Tag, out: Path, tool: str | None) -> None:
+        if tool is None:
+            sentences = (task.sentence(record, task.as_label(p)) for record, _, p in self._rows())
+            annotations.write_conll(out, sentences)
+            return
+        shaped = annotations.for_doccano if tool == "doccano" else annotations.for_label_studio
+        # Old tags and entities stay behind, or they would be read in place of the new.
+        columns = distinct_names(self._source.table.columns, [])
+        left_out = {*self._source.text_columns, *(c for c in columns if is_annotation_name(c))}
+
+        def as_object(record: Record, cells: list[Any], prediction: Prediction) -> dict[str, Any]:
+            row = zip(columns, map(finite, cells), strict=True)
+            others = {name: cell for name, cell in row if name not in left_out}
+            return shaped(record.text, prediction["entities"], others)
+
+        write_objects(out, starmap(as_object, self._rows()))
+
     def _write_beside_input(self, out: Path, overwrite: bool) -> None:
         """Every input column under its own name, then the prediction's."""
         table, as_json = self._source.table, out.suffix.lower() in JSON_SUFFIXES
@@ -111,7 +137,7 @@ class PredictionJob:
             self._task = replace(self._task, top_k=1)
         rows = self._rows()
         head = list(islice(rows, 1))
-        first = head[0][1] if head else {}
+        first = head[0][2] if head else {}
         keys = [key for key in first if key not in ("id", *FLAGS)]
         if drops_scores and first:
             keys.remove("scores")
@@ -124,7 +150,7 @@ class PredictionJob:
         def values(cells: list[Any], prediction: Prediction) -> list[Any]:
             return [*cells, *map(prediction.get, keys), *(bool(prediction.get(f)) for f in flags)]
 
-        lines = (values(*row) for row in chain(head, rows))
+        lines = (values(cells, prediction) for _, cells, prediction in chain(head, rows))
         kinds = [int if key in _WHOLE_NUMBERS else type(first[key]) for key in keys]
         kinds = [*self._survey.kinds(), *kinds, *[bool] * len(flags)]
         write_rows(out, names, lines, kinds, table.schema)

@@ -152,7 +152,9 @@ class Model:
         given = Inputs(inputs, input, pair if context is None else context, choice)
         job = self._job(given, settings, context is not None, out)
         if out is not None:
-            return job.write(Path(out).expanduser(), bool(settings.get("overwrite")))
+            return job.write(
+                Path(out).expanduser(), bool(settings.get("overwrite")), settings.get("format")
+            )
         predictions = list(job.predictions())
         if given.is_tabular:  # in a frame's column, an absent flag would be NaN, which is true
             used = [flag for flag in FLAGS if any(flag in row for row in predictions)]
@@ -331,8 +333,13 @@ class Model:
         if given.choices and task.name != "choice":
             raise InputError(f"--choice does not apply to {task.name}. Leave it out.")
         task = apply_settings(task, options, self._folder)
+        if options.format and (task.name != "tag" or out is None):
+            raise InputError(
+                f"--format {options.format} writes a tagger's entities to an --out file."
+            )
         if out is not None:
-            check_destination(Path(out).expanduser(), prediction_suffixes(task), given.source)
+            suffixes = prediction_suffixes(task, options.format)
+            check_destination(Path(out).expanduser(), suffixes, given.source)
         return PredictionJob(task, rows, partial(self._runners.predictor, options=options))
 
     @property

@@ -1,11 +1,11 @@
-"""The vectors that a probe reads: the mean of a frozen model's last hidden states."""
+"""The vectors that a probe reads: the mean of a frozen model's states, over a text or a word."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from bertie.batch import Array
+from bertie.batch import Array, within_budget
 from bertie.group import ALONE, Group
 from bertie.inference.batching import run_sequences
 from bertie.inference.runners import Runners
@@ -13,8 +13,10 @@ from bertie.model.folder import ModelFolder
 from bertie.outputs import Output
 from bertie.progress import Bar
 from bertie.settings import RunSettings
-from bertie.tasks.base import Arrays, Encoded, TrainableTask
+from bertie.tasks.base import LOGITS, Arrays, Encoded, TrainableTask, tokens_in
 from bertie.tasks.embed import STATES
+
+_TOKENS_AT_ONCE = 20_000
 
 
 class MeanVectors:
@@ -59,3 +61,43 @@ class MeanVectors:
         with Bar("Embedding") as bar:
             results = iter(run_sequences(runner, sequences, reduce))
         return [np.mean([next(results)[STATES] for _ in item.sequences], 0) for item in items]
+
+
+class WordVectors:
+    """Gives each word the mean of its pieces, in the sum of some layers."""
+
+    def __init__(
+        self,
+        folder: ModelFolder,
+        sums: Sequence[Sequence[int]],
+        options: RunSettings,
+        group: Group = ALONE,
+    ) -> None:
+        """With several `sums` of layers, their vectors stand side by side."""
+        self._runners, self._settings = Runners(folder), group.inference_settings(options)
+        layers = sorted({layer for summed in sums for layer in summed})
+        self._output = Output(name=LOGITS, layers=tuple(layers))
+        self._sums = [[layers.index(layer) for layer in summed] for summed in sums]
+        self._width, self._group = folder.config.hidden_size, group
+
+    def __call__(self, items: Sequence[Encoded]) -> list[Array]:
+        """[words, H] for each sum, of items that are encoded to read every piece."""
+        return list(self._group.map(self._vectors, items)) if items else []
+
+    def _vectors(self, items: Sequence[Encoded]) -> list[Array]:
+        def summed(index: int, arrays: Arrays) -> Arrays:
+            layers = arrays[LOGITS].reshape(len(arrays[LOGITS]), -1, self._width)
+            return {LOGITS: np.hstack([layers[:, places].sum(1) for places in self._sums])}
+
+        runner = self._runners.get((self._output,), self._settings)
+        no_pieces = np.zeros((0, self._width * len(self._sums)), np.float32)
+        vectors: list[Array] = []
+        with Bar("Embedding") as bar:
+            for part in within_budget(items, lambda item: tokens_in([item]), _TOKENS_AT_ONCE):
+                sequences = [sequence for item in part for sequence in item.sequences]
+                results = iter(run_sequences(runner, sequences, summed))
+                for item in part:
+                    windows = [next(results)[LOGITS] for _ in item.sequences]
+                    vectors.append(item.layout.means(np.concatenate([no_pieces, *windows])))
+                bar.show(len(vectors) / len(items), f"{len(vectors):,} of {len(items):,} rows")
+        return vectors

@@ -114,7 +114,9 @@ def _entities(task: Tag, outcome: Outcome, asked: Parameters) -> list[dict[str, 
     ignored = [OUTSIDE] if asked.ignore_labels is None else asked.ignore_labels
     if asked.aggregation_strategy == "none":
         text = outcome.item.record.text
-        words = zip(outcome.item.layout.offsets, *task.word_tags(outcome.results), strict=True)
+        words = zip(
+            outcome.item.layout.offsets, *task.word_tags(outcome.item, outcome.results), strict=True
+        )
         return [
             {
                 "entity": tag,

@@ -42,7 +42,7 @@ class ReadSettings(Settings):
     decimal_mark: Literal["point", "comma"] | None = option("The decimal mark of numeric labels.")
     offsets: Literal["characters", "utf-16"] | None = option("What the offsets of spans count.")
     empty_labels: Literal["none-apply", "unlabelled"] | None = option(
-        "What an empty cell for a set of labels means."
+        "What an empty cell for a set of labels, or for entities, means."
     )
     missing_label: str | None = option("The label that means there is none, such as -1; or none.")
     answers: Literal["from-0", "from-1", "text"] | None = option("How the right choice is named.")
@@ -132,6 +132,7 @@ class PredictSettings(OutputSettings, EvaluateSettings):
     heading = "Options"
     top_k: int | None = option("How many of the best to list.", ge=1)
     explain: bool | None = option("List the words that moved each prediction.")
+    format: Literal["doccano", "label-studio"] | None = option("Write entities for this tool.")
 
 
 @dataclass(frozen=True, kw_only=True)

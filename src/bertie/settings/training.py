@@ -80,7 +80,7 @@ class FinetuneSettings(PairSettings, DecodingSettings, TrainSettings, ReadSettin
     freeze: int | None = option("Freeze the embeddings and the lowest N layers.", ge=0)
     class_weights: bool = option("Make every class count the same.", False)
     min_precision: float | None = option(
-        "Flag rows for review, so that this share of the rest is right.", gt=0, lt=1
+        "Flag rows or entities for review, so that this share of the rest is right.", gt=0, lt=1
     )
     calibrate: bool | None = setting("Whether to fit a temperature to the validation rows.")
     baseline: bool = setting("Whether to score a TF-IDF model too.", True)
@@ -120,7 +120,9 @@ class DistillSettings(TrainSettings, ReadSettings):
 @dataclass(frozen=True, kw_only=True)
 class ReviewSettings(RunSettings, ReadSettings):
     heading = "Options"
-    model: str | Path = option(MODEL_HELP, "minilm", shown="MODEL")
+    model: str | Path | None = option(
+        f"By default minilm, or roberta for tags. {MODEL_HELP}", shown="MODEL"
+    )
     top_k: int | None = option("The most rows to list for each reason.", ge=1)
     overwrite: bool = option("Replace the sheet in --out.", False)
     folds: int = setting("Each row is judged by a head that learnt from the other folds.", 10, ge=2)

@@ -303,6 +303,10 @@ class TrainableTask(Task):
         """What to divide the logits by, for their probabilities to fit validation data."""
         return 1.0
 
+    def with_calibration(self, items: Sequence[Encoded], results: Results) -> Self:
+        """The task with scores that fit validation data, where no temperature can make them."""
+        return self
+
     def for_scoring(self, records: Sequence[Record]) -> Self:
         """The task under the rules that these labelled records imply."""
         return self

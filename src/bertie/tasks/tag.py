@@ -1,9 +1,6 @@
-"""Tagging: a tag from the first piece of each word, and whole entities out."""
+"""Tagging: whole entities, from the tag of each word's first piece or from a probe's two heads."""
 
-from bisect import bisect_left, bisect_right
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby, pairwise
@@ -11,13 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from bertie.batch import Array, Example, TokenSequence, offsets_of
+from bertie.batch import Array, Example, offsets_of
 from bertie.errors import InputError
+from bertie.formats.annotations import TaggedSentence
 from bertie.formats.tables.labels import match_names, report_rare, sorted_names
 from bertie.formats.tables.records import Dataset, Record, Span, Table
 from bertie.formats.tables.spans import SpanReader
 from bertie.formats.tables.tagged import holds_tagged_text, read_tagged
-from bertie.formats.tables.tags import OUTSIDE, chunks_of, has_prefix, split_tag, tags_of
+from bertie.formats.tables.tags import OUTSIDE, Chunk, chunks_of, has_prefix, split_tag, tags_of
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
@@ -33,13 +31,24 @@ from bertie.tasks.base import (
     Mistake,
     PaperSettings,
     Prediction,
+    Results,
     TrainableTask,
     mixed_target,
 )
-from bertie.tasks.scoring.calibration import softmax
-from bertie.tasks.scoring.metrics import Metrics, micro_scores
+from bertie.tasks.scoring.calibration import (
+    FEWEST_TO_CALIBRATE,
+    fit_platt,
+    fit_temperature,
+    log_odds,
+    sigmoid,
+    softmax,
+    threshold_for,
+)
+from bertie.tasks.scoring.entities import entity_outcomes, entity_scores
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.sequences.contexts import WordWindows
+from bertie.tasks.sequences.paths import best_valid_path, forbidden_steps
 from bertie.tasks.sequences.sharing import SharedWindows
-from bertie.tasks.sequences.windows import best_windows, window_starts
 from bertie.tasks.sequences.words import (
     Words,
     has_compounds,
@@ -47,10 +56,13 @@ from bertie.tasks.sequences.words import (
     needs_characters,
     split_words,
     splits_a_word,
+    words_around,
 )
+from bertie.tasks.span_heads import PARTS, ROLES, KnownNames, SpanScores
 
 # A model that has seen only sentences tags poorly far into a long window.
 _SENTENCE_WINDOW = 128
+_SPAN_HEADS = "spans"  # a probe's `head`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +73,9 @@ class Tag(TrainableTask):
     answer_key = "entities"
     default_model = "base-cased"
     paper = PaperSettings(lr=5e-5, max_length=512)
-    specific_settings = ("document_context",)
+    specific_settings = ("document_context", "min_precision", "calibrate")
+    extra_sources = ("names",)
+    promises = ("min_precision",)
     fixed_at_start = ("one_by_one", "shared_windows")
     long_text_options = ("windows",)
 
@@ -76,6 +90,12 @@ class Tag(TrainableTask):
     # For tokenisers other than WordPiece, whose pieces depend on the spaces around them.
     one_by_one: bool = False  # each word is encoded alone, with a space before it
     tokenizer_words: bool = False  # words are the tokeniser's own
+    min_precision: float | None = None
+    review_below: float | None = None  # entities that score no higher are flagged
+    # Only a probe has these.
+    calibration: tuple[float, float] | None = None  # the slope and shift of a score's log-odds
+    names: Mapping[str, Sequence[str]] | None = None  # the user's own, by type
+    name_weight: float = 0.0
 
     @classmethod
     def recognises(cls, table: Table, settings: ReadSettings) -> bool:
@@ -97,9 +117,8 @@ class Tag(TrainableTask):
                 "a 'document' field. A text with spans is its own context."
             )
         report_rare(found, dataset.source)
-        types = sorted_names(found)
         return cls(
-            labels=types if plain else (OUTSIDE, *(f"{r}-{kind}" for kind in types for r in "BI")),
+            labels=_tags_for(sorted_names(found), plain),
             plain=plain,
             strict=not plain,
             compounds=has_compounds(records),
@@ -108,6 +127,7 @@ class Tag(TrainableTask):
             one_by_one=any(r.words is not None or is_unspaced(r.text) for r in records),
             document_context=bool(settings.document_context),
             shared_windows=bool(settings.document_context),
+            min_precision=settings.min_precision,
             max_length=512 if settings.document_context else _SENTENCE_WINDOW,
         )
 
@@ -138,7 +158,28 @@ class Tag(TrainableTask):
                     return replace(task, one_by_one=True)
         return task
 
+    def as_probe(self, config: EncoderConfig) -> Self:
+        """The task with two heads on the sum of three layers in the upper part of the model."""
+        step = max(round(config.num_hidden_layers / 5), 1)
+        below = [n for n in (2 * step, step, 0) if n <= config.num_hidden_layers]
+        layers, labels = tuple(-1 - n for n in below), _tags_for(self.label_names, self.plain)
+        return replace(self, head=_SPAN_HEADS, layers=layers, combine="sum", labels=labels)
+
+    def for_student(self, has_labels: bool) -> Self:
+        task = super().for_student(has_labels)
+        task = replace(task, calibration=None, names=None, name_weight=0.0, review_below=None)
+        # To agree with the teacher is not to be right, so that promises no precision.
+        return task if has_labels else replace(task, min_precision=None)
+
     @property
+    def is_probe(self) -> bool:
+        return self.head == _SPAN_HEADS
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return super().flags if self.review_below is None else ("review", *super().flags)
+
+    @cached_property
     def label_names(self) -> tuple[str, ...]:
         types = self.labels if self.plain else [split_tag(label)[1] for label in self.labels]
         return sorted_names(filter(None, types))
@@ -157,78 +198,45 @@ class Tag(TrainableTask):
             record.label = [span._replace(label=names[span.label]) for span in record.label]
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return self.through_head(
-            Output(name=LOGITS, size=len(self.labels), dropout=True, loss="softmax")
-        )
+        size = PARTS * (ROLES + len(self.label_names)) if self.is_probe else len(self.labels)
+        return self.through_head(Output(name=LOGITS, size=size, dropout=True, loss="softmax"))
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         one_by_one = self.one_by_one and not tokenizer.is_wordpiece
         rules = (self.compounds, self.characters, one_by_one, self.tokenizer_words)
         split = split_words(records, tokenizer, *rules)
+        reader = WordWindows(
+            tokenizer=tokenizer,
+            output=LOGITS,
+            room=self.max_length - 2,
+            stride=self.stride,
+            are_shared=self.shared_windows,
+            reads_every_piece=self.is_probe,
+        )
         items = []
         for document, members in groupby(zip(records, split, strict=True), lambda m: m[0].document):
             grouped, sentences = zip(*members, strict=True)
             if self.document_context and document is not None:
-                windows = list(self._in_context(sentences, tokenizer))
+                windows = list(reader.in_document(sentences))
             else:
-                windows = [self._windows(words, [], [], tokenizer) for words in sentences]
+                windows = [reader.alone(words) for words in sentences]
             for record, words, sequences in zip(grouped, sentences, windows, strict=True):
                 items.append(Encoded(record, sequences, empty=not words.ids, layout=words))
         return items
 
-    def _in_context(
-        self, sentences: Sequence[Words], tokenizer: Tokenizer
-    ) -> Iterator[list[TokenSequence]]:
-        """Each sentence amid as much of its document as fits, about evenly before and after."""
-        whole, start = [piece for words in sentences for piece in words.ids], 0
-        arrays: dict[int, Array] = {}  # by a window's start: those that hold one array run as one
-        for words in sentences:
-            end = start + len(words.ids)
-            spare = max(self.max_length - 2 - len(words.ids), 0)
-            first = start - min(start, max(spare // 2, spare - (len(whole) - end)))
-            if self.shared_windows:
-                first = self._shared_start(first, start - spare, start, len(whole))
-            after = whole[end : end + spare - (start - first)]
-            sequences = self._windows(words, whole[first:start], after, tokenizer)
-            if len(sequences) == 1 and spare:
-                sequences[0].ids = arrays.setdefault(first, sequences[0].ids)
-            yield sequences
-            start = end
+    def gold_chunks(self, item: Encoded) -> list[Chunk]:
+        """The record's entities, as runs of whole words."""
+        spans = item.record.label
+        tags = [(*item.layout.covering(span.start, span.end), span.label) for span in spans]
+        return [(first, end, label) for first, end, label in tags if first < end]
 
-    def _shared_start(self, centred: int, earliest: int, latest: int, length: int) -> int:
-        """The nearest start that holds the sentence, of a few that lie half a window apart."""
-        room = self.max_length - 2
-        step = max(room // 2, 1)
-        below = centred - centred % step
-        above = min(below + step, max(length - room, 0))
-        fitting = [start for start in (below, above) if earliest <= start <= latest]
-        return min(fitting, key=lambda start: abs(start - centred), default=centred)
-
-    def _windows(
-        self, words: Words, before: list[int], after: list[int], tokenizer: Tokenizer
-    ) -> list[TokenSequence]:
-        """Each word is read once, in the window where it has the most context."""
-        ids, firsts = before + words.ids + after, words.firsts + len(before)
-        room = self.max_length - 2
-        if len(ids) <= room:
-            return [tokenizer.sequence(ids, None, {LOGITS: firsts + 1})] if len(firsts) else []
-        starts = window_starts(len(ids), room, self.stride or room // 2)
-        owners = np.maximum.accumulate(best_windows(len(ids), starts, room)[firsts])
-        owned = np.split(firsts, np.searchsorted(owners, np.arange(1, len(starts))))
-        return [
-            tokenizer.sequence(ids[start : start + room], None, {LOGITS: rows - start + 1})
-            for start, rows in zip(starts, owned, strict=True)
-            if len(rows)
-        ]
+    def _targets(self, item: Encoded) -> Array:
+        """Each word's tag. One that the model never saw is -1."""
+        tags = tags_of(self.gold_chunks(item), len(item.layout.offsets), self.plain)
+        return np.array([self._numbers.get(tag, -1) for tag in tags], dtype=np.int64)
 
     def examples(self, item: Encoded) -> list[Example]:
-        starts, ends = ([place[side] for place in item.layout.offsets] for side in (0, 1))
-        chunks = [
-            (bisect_right(ends, span.start), bisect_left(starts, span.end), span.label)
-            for span in item.record.label
-        ]
-        tags = tags_of(chunks, len(starts), self.plain)
-        targets = np.array([self._numbers[tag] for tag in tags], dtype=np.int64)
+        targets = self._targets(item)
         parts = np.split(targets, np.cumsum([len(s.rows[LOGITS]) for s in item.sequences]))
         return [
             Example([sequence], {LOGITS: part}, {LOGITS: np.ones(len(part), dtype=np.float32)})
@@ -241,9 +249,8 @@ class Tag(TrainableTask):
         return SharedWindows([one.sequences[0] for one in examples], LOGITS).joined(examples)
 
     def soft_targets(self, item: Encoded, results: Sequence[Arrays]) -> Arrays:
-        no_rows = np.zeros((0, len(self.labels)), np.float32)
-        logits = np.concatenate([no_rows, *(result[LOGITS] for result in results)])
-        return {LOGITS: logits, OFFSETS: np.array(item.layout.offsets, np.int64).reshape(-1, 2)}
+        offsets = np.array(item.layout.offsets, np.int64).reshape(-1, 2)
+        return {LOGITS: self.word_logits(item, results).astype(np.float32), OFFSETS: offsets}
 
     def soft_examples(self, item: Encoded, taught: Arrays) -> list[Example]:
         """A word that does not start where one of the teacher's does is not learnt."""
@@ -255,9 +262,8 @@ class Tag(TrainableTask):
         targets, gold = softmax(taught[LOGITS][matches] / SOFT_TEMPERATURE), None
         # Labels become IOB2, which others' models may not use.
         if item.record.label is not None and (self.strict or self.plain):
-            with suppress(KeyError):  # a type that the teacher lacks
-                tags = np.concatenate([example.targets[LOGITS] for example in self.examples(item)])
-                gold = np.eye(len(self.labels))[tags]
+            tags = self._targets(item)
+            gold = np.eye(len(self.labels))[tags] if tags.min() >= 0 else None
         targets = mixed_target(targets, gold)
         weights = (theirs[matches] == starts).astype(np.float32)
         edges = offsets_of([len(sequence.rows[LOGITS]) for sequence in item.sequences])
@@ -267,47 +273,113 @@ class Tag(TrainableTask):
         ]
 
     def as_label(self, prediction: Prediction) -> Any:
-        return [Span(e["start"], e["end"], e["label"]) for e in prediction["entities"]]
+        return [Span.of_entity(entity) for entity in prediction["entities"]]
 
-    def word_tags(self, results: Sequence[Arrays]) -> tuple[list[str], Array]:
+    def span_scores(self, item: Encoded, results: Sequence[Arrays]) -> SpanScores:
+        """What a probe's heads say of the text."""
+        pieces = _joined(results, PARTS * (ROLES + len(self.label_names)))
+        words, matches = item.layout, []
+        if self.names:
+            matches = list(self._known.matches(item.record.text, words.offsets, self.name_weight))
+        return SpanScores(words.means(pieces), matches, self.plain)
+
+    def word_logits(self, item: Encoded, results: Sequence[Arrays]) -> Array:
+        """[words, labels]."""
+        if self.is_probe:
+            return np.log(self.span_scores(item, results).tag_chances().clip(min=1e-12))
+        return _joined(results, len(self.labels))
+
+    def word_tags(self, item: Encoded, results: Sequence[Arrays]) -> tuple[list[str], Array]:
         """Each word's tag, and its probability."""
-        logits = np.concatenate([np.zeros((0, len(self.labels))), *(r[LOGITS] for r in results)])
-        path = _best_valid_path(logits, self._forbidden) if self.strict else logits.argmax(1)
+        logits = self.word_logits(item, results)
+        if self.is_probe:
+            tags = tags_of(self._probed(item, results)[0], len(logits), self.plain)
+            path = np.array([self._numbers[tag] for tag in tags], dtype=np.int64)
+        else:
+            path = best_valid_path(logits, self._forbidden) if self.strict else logits.argmax(1)
         return [self.labels[index] for index in path], softmax(logits)[np.arange(len(path)), path]
 
-    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
-        tags, confidence = self.word_tags(results)
+    def _tagged(self, item: Encoded, results: Sequence[Arrays]) -> tuple[list[Chunk], list[float]]:
+        """The entities, each with the mean probability of its words' tags."""
+        tags, confidence = self.word_tags(item, results)
         chunks = chunks_of(tags, self.plain)
-        entities = []
-        for first, last, label in chunks:
-            start, end = item.layout.offsets[first][0], item.layout.offsets[last - 1][1]
-            text, score = item.record.text[start:end], float(confidence[first:last].mean())
-            entities.append(
-                {"text": text, "label": label, "start": start, "end": end, "score": score}
-            )
-        if item.record.words is None:
-            return {"entities": entities}
-        return {"entities": entities, "tags": tags_of(chunks, len(tags), self.plain)}
+        return chunks, [float(confidence[first:end].mean()) for first, end, _ in chunks]
+
+    def _probed(self, item: Encoded, results: Sequence[Arrays]) -> tuple[list[Chunk], list[float]]:
+        """The entities, each with the chance that both its place and its type are right."""
+        heads = self.span_scores(item, results)
+        if not heads.runs:
+            return [], []
+        types = softmax(np.stack([heads.type_logits(run) for run in heads.runs]))
+        scores = types.max(1) * [heads.chance(run) for run in heads.runs]
+        if self.calibration:
+            slope, shift = self.calibration
+            scores = sigmoid(slope * log_odds(scores) + shift)
+        named = zip(heads.runs, types.argmax(1), strict=True)
+        return [(*run, self.label_names[kind]) for run, kind in named], scores.tolist()
+
+    def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        chunks, scores = (self._probed if self.is_probe else self._tagged)(item, results)
+        words, entities = item.layout.offsets, []
+        for (first, last, label), score in zip(chunks, scores, strict=True):
+            span = Span(words[first][0], words[last - 1][1], label)
+            entities.append(span.as_entity(item.record.text) | {"score": score})
+        prediction: Prediction = {"entities": entities}
+        if item.record.words is not None:
+            prediction["tags"] = tags_of(chunks, len(words), self.plain)
+        if self.review_below is not None:
+            for entity in entities:
+                entity["review"] = entity["score"] <= self.review_below
+            prediction["review"] = any(entity["review"] for entity in entities)
+        return prediction
+
+    def sentence(self, record: Record, spans: Sequence[Span]) -> TaggedSentence:
+        """The record's words, or else some that suit these spans, each with its tag."""
+        offsets = words_around(record.text, spans) if record.words is None else record.words
+        words = Words([], np.arange(0), offsets)
+        chunks = [(*words.covering(span.start, span.end), span.label) for span in spans]
+        texts = [record.text[start:end] for start, end in offsets]
+        return TaggedSentence(texts, tags_of(chunks, len(texts), self.plain), record.document)
+
+    def temperature(self, items: Sequence[Encoded], results: Results) -> float:
+        if self.is_probe:
+            return 1.0
+        logits = _joined([one for windows in results for one in windows], len(self.labels))
+        gold = np.concatenate([self._targets(item) for item in items])
+        return fit_temperature(logits[gold >= 0], gold[gold >= 0])
+
+    def with_calibration(self, items: Sequence[Encoded], results: Results) -> Self:
+        if not self.is_probe:
+            return self
+        scores, right = replace(self, calibration=None)._outcomes(items, results)
+        is_enough = len(scores) >= FEWEST_TO_CALIBRATE
+        return replace(self, calibration=fit_platt(scores, right) if is_enough else None)
+
+    def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
+        if self.min_precision is None:
+            return self
+        threshold = threshold_for(self.min_precision, *self._outcomes(items, results))
+        return replace(self, review_below=threshold)
+
+    def _outcomes(self, items: Sequence[Encoded], results: Results) -> tuple[Array, Array]:
+        return entity_outcomes(
+            [item.record.label for item in items], self.decode_many(items, results)
+        )
 
     def parse(self, answer: Any, record: Record) -> Any:
         return [span._asdict() for span in SpanReader("the predictions").spans(answer, record.text)]
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
-        gold = {(row, span) for row, record in enumerate(records) for span in record.label}
-        guessed = {
-            (row, Span(entity["start"], entity["end"], entity["label"]))
-            for row, prediction in enumerate(predictions)
-            for entity in prediction["entities"]
-        }
-        right, guesses, truths = (
-            Counter(span.label for _, span in spans) for spans in (gold & guessed, guessed, gold)
-        )
-        scores = {"entities": len(gold)} | micro_scores(right, guesses, truths)
+        scores = entity_scores([record.label for record in records], predictions, self.review_below)
         return ({"accuracy": scores["recall"]} if self.plain else {}) | scores
+
+    def row_score(self, record: Record, prediction: Prediction) -> float:
+        """Less one for each entity that is missed, and for each that is wrong."""
+        return -len(set(record.label) ^ set(self.as_label(prediction)))
 
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
         """As confident as its surest wrong entity. Entities that were only missed come last."""
-        found = {Span(e["start"], e["end"], e["label"]): e["score"] for e in prediction["entities"]}
+        found = {Span.of_entity(e): e["score"] for e in prediction["entities"]}
         if not (wrong := found.keys() ^ set(record.label)):
             return None
         # With a tag on every word, marking them all would hide the wrong ones.
@@ -325,24 +397,17 @@ class Tag(TrainableTask):
 
     @cached_property
     def _forbidden(self) -> Array:
-        """[previous, next]: I-X follows only B-X or I-X. The last row is the start of the text."""
-        tags = [split_tag(label) for label in self.labels]
-        before = [*(kind for _, kind in tags), ""]
-        return np.array([[role == "I" and kind != last for role, kind in tags] for last in before])
+        return forbidden_steps(self.labels)
+
+    @cached_property
+    def _known(self) -> KnownNames:
+        return KnownNames(self.names or {}, self.label_names)
 
 
-def _best_valid_path(logits: Array, forbidden: Array) -> Array:
-    """Viterbi, with no transition scores but the bans."""
-    path = logits.argmax(1)
-    if not forbidden[np.append(-1, path)[:-1], path].any():
-        return path
-    penalty = np.where(forbidden, -np.inf, 0.0)
-    totals, origins = penalty[-1] + logits[0], []
-    for row in logits[1:]:
-        candidates = totals[:, None] + penalty[:-1]
-        origins.append(candidates.argmax(0))
-        totals = candidates.max(0) + row
-    path[-1] = totals.argmax()
-    for index in reversed(range(len(origins))):
-        path[index] = origins[index][path[index + 1]]
-    return path
+def _tags_for(types: tuple[str, ...], plain: bool) -> tuple[str, ...]:
+    return types if plain else (OUTSIDE, *(f"{role}-{kind}" for kind in types for role in "BI"))
+
+
+def _joined(results: Sequence[Arrays], width: int) -> Array:
+    """The rows of all of a text's windows."""
+    return np.concatenate([np.zeros((0, width)), *(result[LOGITS] for result in results)])

@@ -38,11 +38,14 @@ class HeldOut(Standing):
         temperature = task.temperature(items, results) if calibrates else 1.0
         if temperature != 1:
             results = [[{**r, LOGITS: r[LOGITS] / temperature} for r in row] for row in results]
+        task = task.with_calibration(items, results) if calibrates else task
         scored = Scored.of(task.with_thresholds(items, results), items, results)
+        row_scores = np.array(list(map(task.row_score, scored.records, scored.predictions)))
+        row_losses = task.row_losses(scored.records, results)
         return cls(
             score=float(scored.metrics[task.metric]),
-            row_scores=np.array(list(map(task.row_score, scored.records, scored.predictions))),
-            row_losses=task.row_losses(scored.records, results),
+            row_scores=row_scores,
+            row_losses=-row_scores if row_losses is None else row_losses,
             temperature=temperature,
             items=items,
             results=results,

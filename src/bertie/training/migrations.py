@@ -20,6 +20,9 @@ def migrated_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(task, dict) and "method" not in identity:
         # Release 0.1.0 had no probes, and lower limits on the length.
         migrated["settings"] = {"method": "full", "max_length": task["bertie"]["max_length"]}
+    elif isinstance(task, dict) and (task["bertie"]["task"], identity["method"]) == ("tag", "full"):
+        # Release 0.2.0 had no probe for tags.
+        migrated["settings"] = {"method": "full"}
     if isinstance(task, dict):
         earlier = _EARLIER_FIELDS.get(task["bertie"]["task"], {})
         migrated["task"] = task | {"bertie": earlier | task["bertie"]}

@@ -109,7 +109,7 @@ def without_review_columns(table: Table) -> Table:
             if tuple(names[start:end]) == ours and _are_ours(table, ours, end):
                 rows = [Row(line, cells[:start] + cells[end:]) for line, cells in table.rows]
                 columns = table.columns[:start] + table.columns[end:]
-                return replace(table, columns=columns, rows=rows)
+                return replace(table, columns=columns, rows=rows, is_from_review=True)
     return table
 
 

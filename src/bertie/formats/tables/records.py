@@ -45,6 +45,15 @@ class Span(NamedTuple):
     end: int
     label: str
 
+    @classmethod
+    def of_entity(cls, entity: Mapping[str, Any]) -> "Span":
+        return cls(entity["start"], entity["end"], entity["label"])
+
+    def as_entity(self, text: str) -> dict[str, Any]:
+        """The span of this text, as a prediction gives it."""
+        words = text[self.start : self.end]
+        return {"text": words, "label": self.label, "start": self.start, "end": self.end}
+
 
 @dataclass(slots=True)
 class Record:
@@ -113,6 +122,7 @@ class Table:
     delimiter: str | None = None
     format: str = "a table"  # as `check` names it
     aliases: Mapping[str, str] = field(default_factory=dict)  # the usual names of JSON's paths
+    is_from_review: bool = False  # and so an empty label means that nobody has given one
 
     @property
     def keys(self) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from bertie.errors import InputError, listed
+from bertie.errors import InputError, counted, listed
 from bertie.formats.tables.columns import ALL_LABEL_NAMES, as_list, choose_columns
 from bertie.formats.tables.records import (
     BadRowError,
@@ -15,15 +15,22 @@ from bertie.formats.tables.records import (
     Table,
     as_structure,
     cell_text,
+    column_key,
+    is_empty,
 )
 from bertie.formats.tables.spans import SpanReader, entity_parts, listed_entities
 from bertie.formats.tables.tags import OUTSIDE, are_plain, chunks_of, has_prefix, standard_spellings
-from bertie.notes import warn
+from bertie.notes import note, warn
 from bertie.settings import ReadSettings
 
 _WORD_NAMES = ("words", "tokens", "tokenized_text")
 _TAG_NAMES = ("tags", "ner_tags", "labels", "label", "ner", "tag", "pos_tags", "upos")
 SPAN_NAMES = ("entities", "spans", "ents", "annotations", "labels", "label", "ner")
+
+
+def is_annotation_name(column: str) -> bool:
+    """Whether a column of this name would be read as words, tags or entities."""
+    return column_key(column) in map(column_key, (*_WORD_NAMES, *_TAG_NAMES, *SPAN_NAMES))
 
 
 def word_column(table: Table, settings: ReadSettings) -> int | None:
@@ -71,13 +78,39 @@ def read_tagged(table: Table, settings: ReadSettings, labelled: bool) -> Dataset
             "Name them with --label."
         )
     label = label if labelled else None
-    if words is None:
-        return _read_spans(table, settings, label)
-    if label is not None and _holds_spans(table, label):
-        if table.find("text") in (None, words) or settings.text:
-            return _read_word_spans(table, words, label)
-        return _read_spans(table, settings, label)
-    return _read_words(table, words, label)
+    has_spans = words is None or (label is not None and _holds_spans(table, label))
+    if words is not None and not has_spans:
+        dataset = _read_words(table, words, label)
+    elif (
+        words is not None
+        and label is not None
+        and (table.find("text") in (None, words) or settings.text)
+    ):
+        dataset = _read_word_spans(table, words, label)
+    else:
+        dataset = _read_spans(table, settings, label)
+    if label is not None:
+        _part_unlabelled(
+            dataset, table, label, settings.empty_labels if has_spans else "unlabelled"
+        )
+    return dataset
+
+
+def _part_unlabelled(dataset: Dataset, table: Table, label: int, meaning: str | None) -> None:
+    """An empty cell means no entity, unless the file has another way to say that, which is `[]`."""
+    empty = {line for line, cells in table.rows if is_empty(cells[label])}
+    if not empty or meaning == "none-apply":
+        return
+    says_none = any(as_structure(cell) in ([], {}) for cell in table.values(label))
+    if meaning or says_none or table.is_from_review:
+        dataset.unlabelled = [replace(r, label=None) for r in dataset.records if r.line in empty]
+        dataset.records = [record for record in dataset.records if record.line not in empty]
+        dataset.empty_labels = [record.line for record in dataset.unlabelled]
+    else:
+        note(
+            f"{table.source}: an empty cell is read as no entity, in {counted(len(empty), 'row')}. "
+            "If nobody has labelled those yet, add --empty-labels unlabelled."
+        )
 
 
 def words_record(words: Any) -> Record:
@@ -108,7 +141,7 @@ def _read_words(table: Table, words: int, label: int | None) -> Dataset:
     def read_row(cells: list[Any]) -> Record:
         record = words_record(cells[words])
         record.document = None if document is None else cell_text(cells[document], "document")
-        if label is not None:
+        if label is not None and not is_empty(cells[label]):
             if not isinstance(cells[label], list) or len(cells[label]) != len(cells[words]):
                 raise BadRowError(f"needs a list of {len(cells[words])} tags, one for each word")
             tags = [cell_text(tag, "tag").strip() for tag in cells[label]]

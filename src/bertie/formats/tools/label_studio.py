@@ -8,9 +8,10 @@ from bertie.errors import InputError, counted, listed
 from bertie.formats.tables.columns import ALL_TEXT_NAMES
 from bertie.formats.tables.records import Table, as_structure, is_empty
 from bertie.formats.tools.labels import single_where_possible
-from bertie.notes import note
+from bertie.notes import note, warn
 from bertie.settings import ReadSettings
 
+_RESULTS = ("annotations", "completions", "predictions")
 _BOOKKEEPING = (
     "id",
     "annotator",
@@ -55,23 +56,27 @@ def is_label_studio_task(value: Any) -> bool:
     if {"annotation_id", "annotator"} <= value.keys():
         return True
     has_data = isinstance(value.get("data"), dict)
-    return has_data and "text" not in value and not {"annotations", "completions"}.isdisjoint(value)
+    return has_data and "text" not in value and not set(_RESULTS).isdisjoint(value)
 
 
 def _is_whole_export(table: Table) -> bool:
     data = table.find("data")
     has_data = data is not None and isinstance(table.rows[0].cells[data], dict)
     has_own_text = table.find(*ALL_TEXT_NAMES)
-    is_task = table.find("annotations", "completions", "id") is not None
+    is_task = table.find(*_RESULTS, "id") is not None
     return has_data and is_task and has_own_text is None
 
 
 def _flattened(table: Table) -> list[tuple[int, dict[str, Any]]]:
     """The whole export in the shape of JSON-MIN: a row for each annotation."""
     rows = []
+    # An export has the key for annotations even where it has none. A file for import lacks it.
+    if is_import := table.find(*_RESULTS[:2]) is None and table.find("predictions") is not None:
+        warn(f"{table.source} has no annotations, so a model's predictions are read as its labels.")
     for line, task in table.objects():
         try:
-            for annotation in task.get("annotations") or task.get("completions") or [{}]:
+            given = task["predictions"] if is_import else None
+            for annotation in given or task.get("annotations") or task.get("completions") or [{}]:
                 row = {**task["data"], **{key: annotation.get(key) for key in _BOOKKEEPING}}
                 row["id"] = line
                 row["annotation_id"] = annotation.get("id", 0) if annotation else None

@@ -10,6 +10,7 @@ BINS = 15
 _Z_95 = 1.959963984540054
 FEWEST_TO_CALIBRATE = 20
 _TEMPERATURES = (0.1, 10.0)
+_SURE = 1e-6  # nearer to 0 or 1, a chance is mostly rounding
 
 
 def wilson_interval(right: int, total: int) -> tuple[float, float]:
@@ -49,6 +50,27 @@ def fit_temperature(logits: Array, gold: Array) -> float:
         return float(logsumexp(logits * inverse, axis=1).mean() - wanted * inverse)
 
     return math.exp(minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded").x)
+
+
+def fit_platt(scores: Array, right: Array) -> tuple[float, float]:
+    """The slope and the shift of the log-odds by which scores become chances (Platt 1999)."""
+    from scipy.optimize import minimize
+
+    # As if there had been one more row on each side, so that a perfect run promises no certainty.
+    odds, hits = log_odds(scores), right.sum()
+    wanted = np.where(right, (hits + 1) / (hits + 2), 1 / (len(right) - hits + 2))
+
+    def loss(line: Array) -> float:
+        logits = line[0] * odds + line[1]
+        return float(np.mean(np.logaddexp(0, logits) - wanted * logits))
+
+    slope, shift = minimize(loss, [0.5, 0.0], bounds=[(0.01, 10), (None, None)]).x
+    return float(slope), float(shift)
+
+
+def log_odds(chances: Array) -> Array:
+    chances = chances.clip(_SURE, 1 - _SURE)
+    return np.log(chances / (1 - chances))
 
 
 def threshold_for(precision: float, scores: Array, right: Array) -> float:

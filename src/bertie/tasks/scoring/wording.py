@@ -23,6 +23,7 @@ _TITLES = {
     "tfidf_macro_f1": "mean F1 of a word-counting model",
     "matthews": "Matthews correlation (0 is chance)",
     "predicted_classes": "labels that it predicts",
+    "entities_found": "entities that it found",
     "coverage": "share not flagged for review",
     "covered_precision": "share of those that is right",
     "out_of_scope_auroc": "chance that an in-scope text outranks another",

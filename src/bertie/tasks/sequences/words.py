@@ -1,16 +1,19 @@
 """Words, their pieces, and their places in the untouched text."""
 
 import re
+import string
 import unicodedata
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import itemgetter
 
 import numpy as np
 from tokenizers.pre_tokenizers import BertPreTokenizer
 
 from bertie.batch import Array, offsets_of
-from bertie.formats.tables.records import Record
+from bertie.formats.tables.records import Record, Span
 from bertie.model.tokenizer import Tokenizer, encodable
 
 Offsets = list[tuple[int, int]]
@@ -23,6 +26,9 @@ _JOINED_UP = re.compile(
 )
 _UNSPACED = re.compile(f"{_JOINED_UP.pattern}|[\u2e80-\u9fff]")
 _IDEOGRAPH = re.compile("[\u3400-\u9fff]")
+_LETTER = rf"(?:(?!{_UNSPACED.pattern})\S)"
+_WORD_OF_ENTITY = re.compile(rf"{_LETTER}+|\S")
+_WORD = re.compile(rf"(?=\w){_LETTER}+(?<![{re.escape(string.punctuation)}])|\S")
 _INITIALS = re.compile(r"(\w\.){2,}")
 
 
@@ -31,6 +37,24 @@ class Words:
     ids: list[int]  # the text's pieces
     firsts: Array  # each word's first piece
     offsets: Offsets  # each word's place in the text
+
+    def means(self, pieces: Array) -> Array:
+        """A row for each word, from a row for each piece."""
+        if not len(self.firsts):
+            return pieces[:0]
+        counts = np.diff(self.firsts, append=len(self.ids)).astype(pieces.dtype)
+        return np.add.reduceat(pieces, self.firsts) / counts[:, None]
+
+    def for_each_piece(self, rows: Array) -> Array:
+        """Rows whose `means` are these."""
+        if not len(self.firsts):
+            return rows
+        return rows[(np.searchsorted(self.firsts, np.arange(len(self.ids)), "right") - 1).clip(0)]
+
+    def covering(self, start: int, end: int) -> tuple[int, int]:
+        """The first word that a stretch of the text touches, and one past the last."""
+        first = bisect_right(self.offsets, start, key=itemgetter(1))
+        return first, bisect_left(self.offsets, end, key=itemgetter(0))
 
 
 def split_words(
@@ -92,6 +116,16 @@ def _as_word_list(record: Record, compounds: bool, characters: bool) -> Record:
     if compounds:
         offsets = _with_compounds(Words([], np.arange(len(offsets)), offsets), text).offsets
     return replace(record, words=offsets)
+
+
+def words_around(text: str, spans: Sequence[Span]) -> Offsets:
+    """Words for a file of tags. Those of an entity end only at spaces, so it reads the same."""
+    edges = [0, *(edge for span in spans for edge in (span.start, span.end)), len(text)]
+    return [
+        word.span()
+        for part, (start, end) in enumerate(pairwise(edges))
+        for word in (_WORD_OF_ENTITY if part % 2 else _WORD).finditer(text, start, end)
+    ]
 
 
 def is_unspaced(text: str) -> bool:

@@ -1,5 +1,6 @@
 """Fitting a regularised linear head: logistic, one sigmoid a label, or ridge."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -42,9 +43,24 @@ def fit_head(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
 
     Vectors and numeric targets are standardised first, so that one penalty suits every model.
     """
+    if len(rows.vectors) >= rows.vectors.shape[1]:
+        return _fit(rows, loss, penalty)
+    # The weights lie in the space that the rows span, which is much quicker to search.
+    axes, along_axes = np.linalg.qr(rows.vectors.T)
+    weight, bias = _fit(rows._replace(vectors=along_axes.T), loss, penalty)
+    return LinearHead((weight @ axes.T).astype(np.float32), bias)
+
+
+def minimised(
+    objective: Callable[[Array], tuple[float, Array]], size: int, tolerance: float = 1e-5
+) -> Array:
+    """The point of the least loss, by L-BFGS from 0. `objective` also gives the gradient."""
+    from scipy.optimize import minimize
+
+    limits = {"maxiter": _MOST_ITERATIONS, "ftol": tolerance, "maxcor": 5}
     # NumPy and SciPy each have a pool of threads. Taking turns, they are ten times slower than one.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        return _fit(rows, loss, penalty)
+        return minimize(objective, np.zeros(size), jac=True, method="L-BFGS-B", options=limits).x
 
 
 @cache
@@ -55,8 +71,6 @@ def _thread_pools() -> ThreadpoolController:
 
 
 def _fit(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
-    from scipy.optimize import minimize
-
     centre = rows.vectors.mean(0)
     length = float(np.sqrt(rows.vectors.var(0).sum())) or 1.0
     x = np.column_stack([(rows.vectors - centre) / length, np.ones(len(rows.vectors))])
@@ -83,11 +97,7 @@ def _fit(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
         gradient = (slopes * weights[:, None]).T @ x + shrinking
         return float(total), gradient.ravel().astype(np.float64)
 
-    limits = {"maxiter": _MOST_ITERATIONS, "ftol": 1e-5, "maxcor": 5}
-    found = minimize(
-        objective, np.zeros(outputs * len(basis)), jac=True, method="L-BFGS-B", options=limits
-    )
-    solution = found.x.reshape(outputs, -1) @ basis.T * scale
+    solution = minimised(objective, outputs * len(basis)).reshape(outputs, -1) @ basis.T * scale
     weight = solution[:, :-1] / length
     bias = solution[:, -1] - weight @ centre + shift
     return LinearHead(weight.astype(np.float32), bias.astype(np.float32))

@@ -13,6 +13,7 @@ from bertie.tasks.classify import Classify
 from bertie.tasks.scoring.calibration import FEWEST_TO_CALIBRATE, wilson_interval
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.wording import title
+from bertie.tasks.tag import Tag
 from bertie.workflows.finetune.job import Candidate
 
 
@@ -51,7 +52,15 @@ def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) ->
         warnings.append("Some test rows also served in training, so their score is optimistic.")
     if classifier and valid:
         _describe_scope(classifier, valid)
-        warnings += _precision_warnings(classifier, valid)
+        warnings += _precision_warnings(classifier, valid, valid["examples"], "row", "rows")
+    elif isinstance(task, Tag) and valid:
+        found = valid.get("entities_found", 0)
+        warnings += _precision_warnings(task, valid, found, "entity", "entities")
+        if task.is_probe and not task.calibration:
+            note(
+                f"The scores are not calibrated. That takes {FEWEST_TO_CALIBRATE} held-out "
+                "entities."
+            )
     for warning in warnings:
         warn(warning)
     return warnings
@@ -66,27 +75,32 @@ def _describe_scope(task: Classify, valid: Metrics) -> None:
         )
 
 
-def _precision_warnings(task: Classify, valid: Metrics) -> list[str]:
+def _precision_warnings(
+    task: Classify | Tag, valid: Metrics, count: int, one: str, many: str
+) -> list[str]:
+    """`count` of what is flagged were validated: rows or entities."""
     if not task.min_precision:
         return []
-    rows, wanted = valid["examples"], f"a precision of {task.min_precision:g}"
-    covered = round(valid["coverage"] * rows)
+    wanted, covered = (
+        f"a precision of {task.min_precision:g}",
+        round(valid.get("coverage", 0) * count),
+    )
     needed = math.ceil(3 / (1 - task.min_precision))  # to rule out a lower one at 95% confidence
     if not covered:
-        cause = "Too few rows to promise" if rows < needed else "No threshold gives"
+        cause = f"Too few {many} to promise" if count < needed else "No threshold gives"
         return [
-            f"{cause} {wanted} on {rows:,} validation rows, so every row will be flagged for "
+            f"{cause} {wanted} on {count:,} validation {many}, so every {one} will be flagged for "
             "review. Lower --min-precision, or add rows."
         ]
     low, _ = wilson_interval(round(valid["covered_precision"] * covered), covered)
     note(
-        f"For {wanted}, rows that score up to {task.review_below:.3f} are flagged for review. The "
-        f"rest are {valid['coverage']:.0%} of the validation rows. On new rows their precision "
-        f"could be as low as {low:.2f}."
+        f"For {wanted}, {many} that score up to {task.review_below:.3f} are flagged for review. "
+        f"The rest are {valid['coverage']:.0%} of the validation {many}. On new rows their "
+        f"precision could be as low as {low:.2f}."
     )
     if covered >= needed:
         return []
-    return [f"Too few rows to promise {wanted}: it rests on {covered:,}, and needs {needed:,}."]
+    return [f"Too few {many} to promise {wanted}: it rests on {covered:,}, and needs {needed:,}."]
 
 
 def _classifier_warnings(task: Classify, metrics: Metrics) -> list[str]:

@@ -12,13 +12,15 @@ from bertie.tasks.base import tokens_in
 from bertie.training.clock import reading_cost, training_cost
 from bertie.training.migrations import migrated_identity
 from bertie.workflows.finetune.job import Job
-from bertie.workflows.finetune.recipes import Effort, efforts
+from bertie.workflows.finetune.recipes import USUAL_BATCH, Effort, default_steps, efforts
 
-_MEASURED_ROWS, _TIMED_OPERATIONS = 200, 1e11
+_TIMED_OPERATIONS = 1e11
 # All the fits of a probe take as long as so many operations for each row, fold and weight.
 _FITTING_OPERATIONS, _FEWEST_OUTPUTS = 5000, 8
 _FEWEST_ROWS_A_LABEL, _FEWEST_ROWS = 5, 100
-_FEWEST_STEPS, _TORCH_SECONDS = 10, 3  # the latter to import it
+_FEWEST_STEPS = 10
+# With fewer, a probe tags better than fine-tuning does. See docs/results.md.
+_FEWEST_ROWS_TO_TAG, _CHEAP_OPERATIONS = 1000, 5e12
 _SAFE_SHARE = 0.8  # of the time that is left, since costs are only estimates
 
 
@@ -36,32 +38,29 @@ def measure_speed(job: Job) -> None:
     job.run.clock.speed = reading_cost(config, tokens_in(items)) / seconds
 
 
-def tokens_a_row(job: Job) -> float:
-    records = spread(job.labelled or job.descriptions, _MEASURED_ROWS)
-    return tokens_in(job.task.encode(records, job.folder.tokenizer)) / len(records)
-
-
 def scoring_cost(job: Job) -> float:
     """Of the rows that only the finished model reads."""
     rows = len(job.tested) + len(job.out_of_scope)
-    return reading_cost(job.folder.config, rows * tokens_a_row(job)) / _SAFE_SHARE
+    return reading_cost(job.folder.config, rows * job.tokens_a_row) / _SAFE_SHARE
 
 
 def fitting_cost(job: Job) -> float:
     """Of all the linear heads that a probe takes."""
     weights = job.folder.config.hidden_size * max(len(job.task.labels), _FEWEST_OUTPUTS)
-    rows = len(job.training) + len(job.unlabelled)
+    rows: float = len(job.training) + len(job.unlabelled)
+    if not job.task.reads_whole_texts:  # each word is a row, and has few outputs
+        weights, rows = job.folder.config.hidden_size * _FEWEST_OUTPUTS, rows * job.tokens_a_row
     return _FITTING_OPERATIONS * weights * rows * max(len(job.folds), 1)
 
 
 def probing_cost(job: Job) -> float:
     rows = len(job.labelled) + len(job.unlabelled)
-    return reading_cost(job.folder.config, rows * tokens_a_row(job)) + fitting_cost(job)
+    return reading_cost(job.folder.config, rows * job.tokens_a_row) + fitting_cost(job)
 
 
 def tuning_cost(job: Job, effort: Effort) -> float:
     """Of every fold and the final model, and of reading all the rows before and after."""
-    config, row_tokens = job.folder.config, tokens_a_row(job)
+    config, row_tokens = job.folder.config, job.tokens_a_row
     tokens = (
         max(len(job.folds), 1)
         * effort.steps
@@ -73,7 +72,7 @@ def tuning_cost(job: Job, effort: Effort) -> float:
 
 
 def efforts_of(job: Job) -> list[Effort]:
-    rows, row_tokens = len(job.fine_tuned_rows), tokens_a_row(job)
+    rows, row_tokens = len(job.fine_tuned_rows), job.tokens_a_row
     examples = round(rows * max(row_tokens / job.task.max_length, 1))
     tokens, is_whole = round(rows * row_tokens), job.method == "full"
     return efforts(job.folder.config, examples, tokens, job.options, is_whole)
@@ -85,6 +84,8 @@ def fits(job: Job, operations: float) -> bool:
 
 def with_effort(job: Job) -> Job:
     """The job with the cheapest way to go on from its probe, or the best that the limit allows."""
+    if job.method == "auto" and not is_worth_tuning(job):
+        return replace(job, method="probe")
     if not job.starts_from_probe:
         return job
     if began := migrated_identity(job.run.earlier_identity).get("effort"):
@@ -101,7 +102,7 @@ def with_rows_that_fit(job: Job) -> Job:
     if not clock.is_limited or job.run.has_checkpoint or fits(job, probing_cost(job)):
         return job
     share = _SAFE_SHARE * clock.left() / clock.seconds(probing_cost(job))
-    fewest = max(_FEWEST_ROWS, _FEWEST_ROWS_A_LABEL * len(job.task.labels))
+    fewest = max(_FEWEST_ROWS, _FEWEST_ROWS_A_LABEL * len(job.task.label_names))
     training = job.records(job.sample(job.training, max(share, fewest / (len(job.training) or 1))))
     valid = job.labelled[len(job.training) :]
     valid = spread(valid, max(int(share * len(valid)), _FEWEST_ROWS))
@@ -120,10 +121,26 @@ def with_rows_that_fit(job: Job) -> Job:
     )
 
 
+def is_worth_tuning(job: Job) -> bool:
+    """Whether fine-tuning could beat the probe, and validation could show it."""
+    if job.task.reads_whole_texts:
+        # Without validation there is no telling which is better, and the likelier winner is taken.
+        return bool(job.folds) or not job.starts_from_probe
+    if job.keeps_head or (job.folds and len(job.training) >= _FEWEST_ROWS_TO_TAG):
+        return True
+    config, rows = job.folder.config, len(job.training)
+    batch_size = min(USUAL_BATCH, rows)
+    tokens = (
+        default_steps(config, len(job.task.labels), rows, batch_size)
+        * batch_size
+        * job.tokens_a_row
+    )
+    return bool(job.folds) and training_cost(config, tokens) < _CHEAP_OPERATIONS
+
+
 def has_time_to_tune(job: Job) -> bool:
     """Whether enough of the fine-tuning fits for it to have a chance against the probe."""
     if not job.run.clock.is_limited or job.run.has_checkpoint:
         return True
     effort = job.effort or efforts_of(job)[0]._replace(frozen=0)
-    shortest = tuning_cost(job, effort._replace(steps=_FEWEST_STEPS))
-    return fits(job, shortest + _TORCH_SECONDS * job.run.clock.speed)
+    return fits(job, tuning_cost(job, effort._replace(steps=_FEWEST_STEPS)))

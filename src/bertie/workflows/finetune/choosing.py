@@ -9,23 +9,22 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import ModelError, counted, listed
-from bertie.inference.pooling import MeanVectors
 from bertie.notes import note
-from bertie.tasks.base import LOGITS
 from bertie.tasks.scoring.wording import title
 from bertie.training.calibration import HeldOut
 from bertie.training.choice import NOISE, Margin, Standing, choose
 from bertie.training.clock import reading_cost
 from bertie.training.estimate import optimism
-from bertie.training.probes.ridge import leave_one_out
 from bertie.training.run import digest_of_tensors
 from bertie.workflows.finetune import budget
 from bertie.workflows.finetune.job import Job
-from bertie.workflows.finetune.probing import labelled_rows
+from bertie.workflows.finetune.probing import Probing
 from bertie.workflows.finetune.starts import is_here
+from bertie.workflows.finetune.tag_probing import TagProbing
+from bertie.workflows.finetune.text_probing import TextProbing
 
-# Of the sample on which the choice is made. Long texts stop at the tokens, or at the usual rows.
-_MOST_ROWS, _MOST_TOKENS, _USUAL_ROWS = 1000, 50_000, 100
+# Of the sample on which the choice is made. Long texts stop sooner, but not under the usual rows.
+_MOST_ROWS, _USUAL_ROWS = 1000, 100
 _FEWEST_ROWS, _FEWEST_A_LABEL = 16, 2
 _SHARE_OF_TIME = 0.3
 _MEGABYTES_A_SECOND = 10  # that a download is assumed to reach
@@ -46,12 +45,16 @@ class _Layer(NamedTuple):
 
     job: Job
     depth: int
-    vectors: Array
-    held: HeldOut  # whose losses are squared errors, which tell layers apart on few rows
+    vectors: Sequence[Array]
+    held: HeldOut
 
     @property
     def standing(self) -> Standing:
         return Standing(score=-self.held.loss, row_scores=-np.asarray(self.held.row_losses))
+
+
+def probing_for(job: Job) -> type[Probing]:
+    return TextProbing if job.task.reads_whole_texts else TagProbing
 
 
 def choose_start(jobs: Sequence[Job]) -> Choice:
@@ -65,13 +68,12 @@ def choose_start(jobs: Sequence[Job]) -> Choice:
         budget.measure_speed(favourite)
     if began := favourite.run.earlier_identity.get("start"):
         return Choice(_cut(favourite, began["layers"]), optimism=began["optimism"])
-    has_layers = favourite.listed is not None and favourite.listed.layers
-    if not (has_layers or (rivals and favourite.listed is None)):
+    if not (favourite.layers_to_try or (rivals and favourite.listed is None)):
         return Choice(favourite)
 
     rivals = [job for job in rivals if _has_time_for(job)]
     rows, flatters = _sample(favourite, rivals)
-    if len(rows) < max(_FEWEST_ROWS, _FEWEST_A_LABEL * len(favourite.task.labels)):
+    if len(rows) < max(_FEWEST_ROWS, _FEWEST_A_LABEL * len(favourite.task.label_names)):
         note(f"Too few rows to compare models on: going on with {favourite.folder.name}.")
         return Choice(favourite)
     best, models, every = None, [], []
@@ -126,9 +128,9 @@ def _sample(job: Job, rivals: Sequence[Job]) -> tuple[Array, bool]:
     rows = np.array([*{job.labelled[row].content: row for row in rows.tolist()}.values()], np.int64)
     if not len(rows):
         return rows, False
-    clock, row_tokens = job.run.clock, budget.tokens_a_row(job)
-    most = min(max(_MOST_TOKENS / row_tokens, _USUAL_ROWS), _MOST_ROWS)
-    most = max(most, 5 * _FEWEST_A_LABEL * len(job.task.labels))
+    clock, row_tokens = job.run.clock, job.tokens_a_row
+    most = min(max(probing_for(job).sample_tokens / row_tokens, _USUAL_ROWS), _MOST_ROWS)
+    most = max(most, 5 * _FEWEST_A_LABEL * len(job.task.label_names))
     if clock.is_limited:
         cost = sum(reading_cost(each.folder.config, row_tokens) for each in (job, *rivals))
         most = min(most, _SHARE_OF_TIME * clock.left() / clock.seconds(cost))
@@ -136,20 +138,10 @@ def _sample(job: Job, rivals: Sequence[Job]) -> tuple[Array, bool]:
 
 
 def _judged_layers(job: Job, rows: Array) -> list[_Layer]:
-    folder, task, group = job.folder.without_mean_layer(), job.task, job.run.group
-    top = folder.config.num_hidden_layers
-    depths = sorted({min(depth, top) for depth in job.listed.layers}) if job.listed else [top]
-    items = task.encode(job.records(rows), folder.tokenizer)
-    vectors = MeanVectors(folder, task, job.options, group, depths)(items)
-
-    def judged(vectors: Array) -> HeldOut:
-        answers, errors = leave_one_out(labelled_rows(task, items, vectors))
-        results = [[{LOGITS: answer[None]}] for answer in answers]
-        return replace(HeldOut.of(task, items, results, calibrates=False), row_losses=errors)
-
-    each = np.hsplit(vectors, len(depths))
-    held = group.on_main(lambda: list(map(judged, each)))
-    return [_Layer(job, *layer) for layer in zip(depths, each, held, strict=True)]
+    top = job.folder.without_mean_layer().config.num_hidden_layers
+    depths = sorted({min(depth, top) for depth in job.layers_to_try}) or [top]
+    judged = probing_for(job).judged_layers(job, rows, depths)
+    return [_Layer(job, depth, *found) for depth, found in zip(depths, judged, strict=True)]
 
 
 def _line(layer: _Layer, seconds: float) -> dict[str, Any]:
@@ -159,5 +151,4 @@ def _line(layer: _Layer, seconds: float) -> dict[str, Any]:
 
 
 def _cut(job: Job, depth: int) -> Job:
-    is_cut = job.listed is not None and job.listed.layers
-    return replace(job, folder=job.folder.first_layers(depth)) if is_cut else job
+    return replace(job, folder=job.folder.first_layers(depth)) if job.layers_to_try else job

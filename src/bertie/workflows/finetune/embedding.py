@@ -31,6 +31,7 @@ from bertie.settings import DecodingSettings, EmbedSettings, FinetuneSettings, R
 from bertie.tasks.classify import Classify
 from bertie.tasks.embed import STATES, Embed
 from bertie.tasks.scoring.wording import title
+from bertie.tasks.tag import Tag
 from bertie.training.choice import Margin, Standing, choose
 from bertie.training.plan import Plan
 from bertie.training.run import Run, digest, digest_of_tensors, digest_of_text
@@ -174,13 +175,14 @@ def _refuse_what_does_not_apply(sources: Sources, options: FinetuneSettings) -> 
     names = [*FinetuneSettings.__annotations__, *DecodingSettings.__annotations__]
     given = [n for n in names if getattr(options, n) != getattr(FinetuneSettings, n)]
     given = [name for name in given if name not in _APPLYING]
-    given += [name for name in Classify.extra_sources if getattr(sources, name) is not None]
+    extras = (*Classify.extra_sources, *Tag.extra_sources)
+    given += [name for name in extras if getattr(sources, name) is not None]
     if options.long_text not in (None, "cut"):
         given.append("long_text")
     if given := [name for name in given if (name, options.method) != ("method", "full")]:
         raise InputError(f"{flag(given[0])} does not apply to embed. Leave it out.")
     if len(options.models) > 1:
-        raise InputError("Only classifiers and regression compare models. Give one --model.")
+        raise InputError("Embedding models are not compared. Give one --model.")
 
 
 def _with_held_out(data: Pairs, options: FinetuneSettings) -> tuple[Pairs, Pairs | None]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bertie.batch import Array
+from bertie.batch import Array, spread
 from bertie.datasets.splitting import Fold, hold_out
 from bertie.formats.tables.records import Record
 from bertie.inference.model_tasks import trained_task
@@ -16,12 +16,14 @@ from bertie.inference.predictor import encode_all
 from bertie.inference.trained import TrainedModel
 from bertie.model.folder import ModelFolder
 from bertie.settings import FinetuneSettings, Method
-from bertie.tasks.base import Encoded, Results, TrainableTask
+from bertie.tasks.base import Encoded, Results, TrainableTask, tokens_in
 from bertie.training.calibration import HeldOut, Supervised
 from bertie.training.plan import Plan, with_dropout
-from bertie.training.run import Run, digest, digest_of_records, digest_of_tensors
+from bertie.training.run import Run, digest, digest_of_records, digest_of_tensors, digest_of_text
 from bertie.workflows.finetune.recipes import Effort, plan_finetuning
 from bertie.workflows.finetune.starts import Start
+
+_MEASURED_ROWS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +43,23 @@ class Job:
     unlabelled: Sequence[Record] = ()
     descriptions: Sequence[Record] = ()
     out_of_scope: Sequence[Record] = ()
+    names: Mapping[str, Sequence[str]] | None = None  # that the user knows, by type
     listed: Start | None = None  # the model's line in the table, unless the user named it
     effort: Effort | None = None  # where fine-tuning starts from the probe
 
     @cached_property
     def items(self) -> list[Encoded]:
         return encode_all(self.task, self.labelled, self.folder.tokenizer)
+
+    @cached_property
+    def tokens_a_row(self) -> float:
+        records = spread(self.labelled or self.descriptions, _MEASURED_ROWS)
+        return tokens_in(self.task.encode(records, self.folder.tokenizer)) / len(records)
+
+    @property
+    def layers_to_try(self) -> tuple[int, ...]:
+        """Those after which a probe may cut the model. One that the user named stays whole."""
+        return self.listed.layers if self.listed else ()
 
     def rows(self, indices: Array) -> list[Encoded]:
         return [self.items[index] for index in indices]
@@ -90,8 +103,10 @@ class Job:
     @property
     def starts_from_probe(self) -> bool:
         """A probe is a poor start, unless the model was trained on such texts or such pairs."""
+        if not self.task.reads_whole_texts:
+            return False
         if self.listed is not None:
-            return bool(self.listed.layers) and self.method != "probe"
+            return bool(self.layers_to_try) and self.method != "probe"
         is_suited = self.folder.is_embedder and not (self.keeps_head or self.is_paired)
         return self.method == "auto" and is_suited
 
@@ -140,6 +155,7 @@ class Job:
             validation=digest_of_records(item.record for item in held),
             test=digest_of_records(self.tested),
             extras=digest_of_records([*self.unlabelled, *self.descriptions, *self.out_of_scope]),
+            names=self.names and digest_of_text(self.names.items()),
             model=digest_of_tensors(self.start.tensors),
             task=self.task.to_config(),
             method=self.method,

@@ -1,7 +1,7 @@
 """From the user's files and settings to a `Job`: read, checked, split and encoded."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from bertie.datasets.checks import (
     vocabulary_fit,
 )
 from bertie.datasets.descriptions import read_descriptions
+from bertie.datasets.names import read_names
 from bertie.datasets.reading import read_for, read_labelled, read_texts, task_named
 from bertie.datasets.splitting import Fold, hold_out, k_folds
 from bertie.errors import InputError, NoLabelsError, NoRowsError, listed
@@ -28,6 +29,7 @@ from bertie.model.mean_layer import takes_mean_layer
 from bertie.notes import note, quiet, warn
 from bertie.settings import FinetuneSettings, Method, flag
 from bertie.tasks.base import TrainableTask
+from bertie.tasks.tag import Tag
 from bertie.training.migrations import migrated_identity
 from bertie.training.run import Run
 from bertie.workflows.finetune.job import Job
@@ -50,6 +52,7 @@ class Sources(NamedTuple):
     label_descriptions: Source = None
     out_of_scope: Source = None
     corpus: Source = None
+    names: Source = None
 
 
 def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[Job]:
@@ -58,7 +61,7 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
     if sources.label_descriptions is not None:
         descriptions = read_descriptions(sources.label_descriptions, options.encoding)
     kind, data = _read_training(sources.data, options, bool(descriptions))
-    for name in ("label_descriptions", "out_of_scope", "corpus"):
+    for name in ("label_descriptions", "out_of_scope", "corpus", "names"):
         if getattr(sources, name) is not None and name not in kind.extra_sources:
             raise InputError(f"{flag(name)} does not apply to {kind.name}. Leave it out.")
 
@@ -105,14 +108,16 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
             "Only a probe on single texts learns from --label-descriptions. Leave it out."
         )
 
+    names = _known_names(sources.names, options, method, starts[0][2], task)
+
     folds = _folds(data.records, len(valid), task, options, method)
     if not folds and (options.min_precision or out_of_scope):
         wanted = "--min-precision" if options.min_precision else "--out-of-scope"
         raise InputError(f"{wanted} needs validation rows. Add --valid, or more rows.")
     if len(options.models) > 1 and not all(_can_probe(t, f) for _, _, f, t in starts):
         raise InputError(
-            "Several models are compared by a probe, which needs classify, multilabel or regress. "
-            "Give one --model."
+            "Several models are compared by a probe, which needs classify, multilabel, regress or "
+            "tag. Give one --model."
         )
     return [
         Job(
@@ -130,6 +135,7 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
             unlabelled=list(spread(unlabelled, _MOST_UNLABELLED)),
             descriptions=descriptions,
             out_of_scope=out_of_scope,
+            names=names,
         )
         for (listed_start, _), (options, method, folder, task) in zip(opened, starts, strict=True)
     ]
@@ -164,7 +170,8 @@ def _start(
     if listed_start is not None and listed_start.layers:
         # The user did not ask for any labels that it has, so they are not theirs to lose.
         folder = folder.first_layers(folder.config.num_hidden_layers)
-        options = with_short_windows(options, data.records, folder)
+        if kind.reads_whole_texts:
+            options = with_short_windows(options, data.records, folder)
     options = as_update(options, kind, data, folder, began, run.out)
     task = build_task(kind, data, options, folder)
     task = replace(task, **{name: began[name] for name in task.fixed_at_start if name in began})
@@ -174,7 +181,29 @@ def _start(
 
 
 def _can_probe(task: TrainableTask, folder: ModelFolder) -> bool:
-    return task.reads_whole_texts and takes_mean_layer(folder.without_mean_layer().config)
+    takes_mean = task.reads_whole_texts and takes_mean_layer(folder.without_mean_layer().config)
+    return takes_mean or isinstance(task, Tag)
+
+
+def _known_names(
+    source: Source,
+    options: FinetuneSettings,
+    method: Method,
+    folder: ModelFolder,
+    task: TrainableTask,
+) -> Mapping[str, Sequence[str]] | None:
+    """The user's list, or else that of the tagger which is being updated."""
+    if source is not None and method == "full":
+        raise InputError("Only a probe uses --names. Leave it out, or add --method probe.")
+    if source is not None:
+        return read_names(source, task.label_names, options.encoding)
+    earlier = trained_task(folder)
+    if not (isinstance(earlier, Tag) and earlier.names):
+        return None
+    if method == "full":
+        warn(f"Only a probe uses known names, so those of {folder.name} are left out.")
+        return None
+    return {kind: names for kind, names in earlier.names.items() if kind in task.label_names}
 
 
 def _read_training(
@@ -221,6 +250,8 @@ def _method(options: FinetuneSettings, task: TrainableTask, folder: ModelFolder)
     asked = [flag(name) for name in _FINE_TUNING_SETTINGS if getattr(options, name) is not None]
     if options.recipe == "paper":
         asked.append("--recipe paper")
+    if options.document_context:
+        asked.append("--document-context")
     can_probe = _can_probe(task, folder)
     if options.method == "probe" and asked:
         raise InputError(f"{asked[0]} is for fine-tuning. Leave it out, or use --method full.")
@@ -229,8 +260,8 @@ def _method(options: FinetuneSettings, task: TrainableTask, folder: ModelFolder)
             f"{folder.name} departs from BERT in {listed(folder.config.variations)}, so no probe "
             "can be built on it. Leave out --method, or use another --model."
             if task.reads_whole_texts
-            else f"A probe is for classes, sets of labels and numbers, not for {task.name}. Leave "
-            "out --method."
+            else f"A probe is for classes, sets of labels, numbers and tags, not for {task.name}. "
+            "Leave out --method."
         )
     return "full" if asked or not can_probe else options.method or "auto"
 

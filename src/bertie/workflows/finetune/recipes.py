@@ -24,6 +24,7 @@ _DIRECT_SETTINGS = (
     "precision",
     "compile",
 )
+USUAL_BATCH = 32
 _MOST_HELD_OUT = 2000
 _MANY_EXAMPLES, _TOKENS_FROM_PROBE = 2000, 300_000
 # A head on a frozen encoder starts from nothing, and has nothing to forget.
@@ -108,7 +109,7 @@ def plan_finetuning(
     from_probe: Effort | None = None,
 ) -> Plan:
     paper = settings.recipe == "paper"
-    usual_batch = min(from_probe.batch_size if from_probe else 32, examples)
+    usual_batch = min(from_probe.batch_size if from_probe else USUAL_BATCH, examples)
     batch_size = settings.batch_size or (task.paper.batch_size if paper else usual_batch)
     if epochs := settings.epochs or (task.paper.epochs if paper else None):
         steps = int(examples / batch_size * epochs)

@@ -41,6 +41,9 @@ STARTS = (
     Start("cross-encoder/ms-marco-MiniLM-L6-v2", "pairs", 91, (4, 5, 6)),
     Start("cross-encoder/nli-MiniLM2-L6-H768", "pairs", 328, (4, 5, 6)),
     Start("multilingual-minilm", "pairs", 471, is_multilingual=True),
+    Start("roberta", "tag", 499, (8, 10)),
+    Start("dslim/bert-base-NER", "tag", 433, (8, 10)),
+    Start("xlm-roberta", "tag", 1116, (8, 10), is_multilingual=True),
     Start("deepset/tinyroberta-squad2", "qa", 326),
     Start("distilbert/distilbert-base-cased-distilled-squad", "qa", 261),
     Start("xlm-roberta", "qa", 1116, is_multilingual=True),
@@ -75,6 +78,14 @@ def starting_folders(
     return opened or [(None, ModelFolder(kind.default_model))]
 
 
+def favourite_start(kind: type[TrainableTask], records: Sequence[Record]) -> ModelFolder:
+    """The start that usually wins on such records, cut where it usually does best."""
+    opened = starting_folders(kind, records, FinetuneSettings(), {})
+    start, folder = next((pair for pair in opened if is_here(*pair)), opened[0])
+    depth = folder.config.num_hidden_layers
+    return folder.first_layers(min(start.layers[-1], depth) if start and start.layers else depth)
+
+
 def is_here(start: Start | None, folder: ModelFolder) -> bool:
     """Downloads a start's weights. If that fails, it says that the run goes on without them."""
     try:
@@ -90,6 +101,8 @@ def _is_auto(options: FinetuneSettings) -> bool:
     particular = [flag(name) for name in _ABOUT_A_MODEL if getattr(options, name) is not None]
     if options.recipe == "paper":
         particular.append("--recipe paper")
+    if options.document_context:
+        particular.append("--document-context")
     if AUTO in options.models and len(options.models) > 1:
         raise InputError("--model auto has candidates of its own. Give it alone, or name yours.")
     if AUTO in options.models and particular:
@@ -103,14 +116,14 @@ def _suited(
     starts = [start for start in starts if options.max_minutes or not start.is_large]
     english = [start for start in starts if not start.is_multilingual]
     multilingual = [start for start in starts if start.is_multilingual]
-    if not multilingual or _is_english(records, english, can_compare=bool(multilingual[0].layers)):
+    if not multilingual or _is_english(records, english, multilingual[0].inputs == "texts"):
         return english
     note("The text may not be English, so a multilingual model is brought in.")
     return [*multilingual, *(start for start in english if not start.is_large)]
 
 
 def _is_english(records: Sequence[Record], english: Sequence[Start], can_compare: bool) -> bool:
-    """Jargon splits badly too. Where no probe will tell, its small words show it to be English."""
+    """Jargon splits badly too. Unless a cheap probe will tell, small words show it is English."""
     texts = (f"{record.text} {record.pair or ''}" for record in spread(records, 200))
     words = [word for text in texts for word in text.lower().split()]
     if not can_compare and sum(word in _SMALL_WORDS for word in words) > len(words) / 25:

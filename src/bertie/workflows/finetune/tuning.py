@@ -30,6 +30,7 @@ from bertie.training.stream import ShuffledEpochs
 from bertie.workflows.finetune.job import Candidate, Job
 from bertie.workflows.finetune.probing import Probing
 from bertie.workflows.finetune.recipes import quicker_choices
+from bertie.workflows.finetune.text_probing import TextProbing
 
 # Without a time limit, further folds are tried only while all stay within this much arithmetic.
 _TRIAL_OPERATIONS = 8e12
@@ -82,9 +83,11 @@ class Tuning:
         return stored_states(network, self._frozen, sequences, plan.token_budget, job.run)
 
     def _is_chosen(self, held: HeldOut | None) -> bool:
-        """Whether it beats the probe. Where a probe is a poor start, a tie goes to fine-tuning."""
+        """Whether it beats the probe. Where one head reads a poor mean vector, a tie is a win."""
         if held is None or self._rival is None or self._has_won:
             return True
+        if not self._job.task.reads_whole_texts:
+            return choose(self._rival, held, Margin(0)) is held
         if not self._job.starts_from_probe:
             return choose(held, self._rival) is held
         # From a probe it seldom does harm, so any lead counts, unless those rows steered it.
@@ -135,7 +138,7 @@ class Tuning:
         # A model that is judged once would take longer to become an ONNX graph than to run.
         start = replace(job.start, settings=replace(job.start.settings, runtime="torch"))
         dropout = job.options.dropout
-        if self._probing and job.effort:
+        if isinstance(self._probing, TextProbing) and job.effort:
             start = start.with_mean_pooling().with_heads({LOGITS: self._probing.head_for(rows)})
             dropout = job.effort.dropout if dropout is None else dropout
         items, plan = job.rows(rows), job.plan(rows)

@@ -5,6 +5,7 @@ from typing import Any
 
 from bertie.inference.predictor import Scored
 from bertie.tasks.scoring.wording import title
+from bertie.tasks.tag import Tag
 from bertie.training.estimate import (
     distinct_rows,
     gain_from_more_rows,
@@ -12,6 +13,7 @@ from bertie.training.estimate import (
     optimism,
     threshold_optimism,
 )
+from bertie.workflows.finetune.budget import is_worth_tuning
 from bertie.workflows.finetune.job import Candidate, Job
 
 _GAIN_WORTH_LABELLING = 0.01  # from the last doubling of the rows
@@ -48,7 +50,7 @@ def verdict(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:
     if not ("test" in summary or "estimate" in summary):
         return "No row was held out, so nothing says how good the model is. To know, add --test."
     # A label's only row is judged by a model that has never seen that label.
-    has_lone_rows = len(job.folds) > 1 and len(job.training) < 2 * len(scored.task.labels)
+    has_lone_rows = len(job.folds) > 1 and len(job.training) < 2 * len(scored.task.label_names)
     if distinct_rows(scored) < _FEWEST_TO_JUDGE or (has_lone_rows and "test" not in summary):
         return "There are too few rows to say how good the model is. More of them would help most."
     if "test" in summary:
@@ -89,10 +91,12 @@ def _advice(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:
         return f"More labelled rows would help most: the last doubling gave the probe {gain:.2f}."
     if len(job.training) < (_FEW_ROWS if curve else _FEW_ROWS_WITHOUT_A_CURVE):
         return "With so few labelled rows, more of them are likely to help most."
+    if job.method != "full" and not (task.reads_whole_texts or is_worth_tuning(job)):
+        return "More labelled rows are likely to help most, and `bertie review` picks them."
     if job.options.method == "probe":
         return "Fine-tuning is likely to help most, so try leaving out --method probe."
     if job.method == "auto" and job.run.clock.is_limited and len(summary["candidates"]) == 1:
         return "More time is likely to help most, since there was none to try fine-tuning."
-    if task.reads_whole_texts:
+    if task.reads_whole_texts or isinstance(task, Tag):
         return "Correcting labels is likely to help most, and `bertie review` lists the doubtful."
     return "More labelled rows, or a larger --model, are likely to help most."

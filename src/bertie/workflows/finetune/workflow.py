@@ -16,11 +16,10 @@ from bertie.training.run import Run, started_run
 from bertie.workflows.describing import describe, start_of
 from bertie.workflows.finetune import budget
 from bertie.workflows.finetune.assessment import announcement, assess
-from bertie.workflows.finetune.choosing import choose_start
+from bertie.workflows.finetune.choosing import choose_start, probing_for
 from bertie.workflows.finetune.embedding import train_embedder
 from bertie.workflows.finetune.job import Candidate, Job
 from bertie.workflows.finetune.preparing import Sources, as_resumed, prepare_jobs
-from bertie.workflows.finetune.probing import Probing
 from bertie.workflows.finetune.task import opened_for_training
 from bertie.workflows.finetune.verdict import estimate_of, verdict
 
@@ -38,13 +37,16 @@ def finetune(
     label_descriptions: Source = None,
     out_of_scope: Source = None,
     corpus: Source = None,
+    names: Source = None,
     **settings: Any,
 ) -> Model:
     """Trains a model on `data`, writes it to the folder `out`, and returns it.
 
     `valid` picks the best model. `test` is scored once, at the end, and steers nothing. A probe
     also learns from `unlabelled` texts and `label_descriptions`, and `out_of_scope` holds texts
-    that fit no label. For an embedding model, `corpus` holds the documents that pairs may name.
+    that fit no label. For an embedding model, `corpus` holds the documents that pairs may name. For
+    a tagger, `names` holds known names with their types.
+
     `settings` are the fields of `FinetuneSettings`, and beat those in the TOML file `config`. The
     returned model's `summary` holds the scores.
     """
@@ -54,7 +56,8 @@ def finetune(
         # With descriptions of the labels, the file needs no label, and even no row.
         if not is_for_embedding and (label_descriptions is None or options.task):
             data, is_for_embedding = opened_for_training(data, options)
-        sources = Sources(data, valid, test, unlabelled, label_descriptions, out_of_scope, corpus)
+        extras = (unlabelled, label_descriptions, out_of_scope, corpus, names)
+        sources = Sources(data, valid, test, *extras)
         train = train_embedder if is_for_embedding else _train
         summary = train(sources, as_resumed(options, run), run)
     return saved_model(run.out, options.device, summary)
@@ -71,13 +74,12 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
         return ended
 
     # Probe. If fine-tuning follows, save that at once, so that a model exists whatever happens.
-    # Without validation there is no telling which is better, and the likelier winner is taken.
     probing = None
     if job.method != "full" or job.starts_from_probe:
         job = budget.with_rows_that_fit(whole)
-        probing = Probing(job, choice.vectors if job is whole else {})
+        probing = probing_for(job)(job, choice.vectors if job is whole else {})
     candidates = [probing.candidate] if probing and job.method != "full" else []
-    is_trying = job.method == "auto" and (job.folds or not job.starts_from_probe)
+    is_trying = job.method == "auto"
     if is_trying and not budget.has_time_to_tune(job):
         is_trying = False
         note("--max-minutes leaves no time to try fine-tuning.")

@@ -9,12 +9,14 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from bertie.batch import Array
 from bertie.errors import InputError
 from bertie.files import whole_file
 from bertie.model.saving import CARD_MARK, CARD_NAMES, REPORT_NAME, is_our_card
 from bertie.notes import note
 from bertie.progress import duration
 from bertie.tasks.scoring.calibration import reliability
+from bertie.tasks.scoring.entities import NO_ENTITY, entity_outcomes, types_by_place
 from bertie.tasks.scoring.wording import (
     candidate_table,
     label_scores,
@@ -51,7 +53,17 @@ def write_report(folder: Path, facts: RunFacts) -> None:
         sizes = [(point["rows"], point["score"]) for point in curve]
         extras["learning_curve"] = plots.curve(sizes, title(facts.metric), along="labelled rows")
     if facts.task == "classify":
-        extras |= _of_classes(facts)
+        guessed = [prediction["label"] for prediction in facts.predictions]
+        claimed = np.array([prediction["score"] for prediction in facts.predictions])
+        extras |= _of_scores(claimed, np.array(guessed) == facts.gold)
+        extras["confusions"] = tables.confusions(facts.gold, guessed)
+        extras["lookalikes"] = tables.lookalikes(facts.gold, guessed)
+    elif facts.task == "tag":
+        true, guessed = types_by_place(facts.gold, facts.predictions)
+        extras |= _of_scores(*entity_outcomes(facts.gold, facts.predictions))
+        extras["confusions"] = tables.confusions(true, guessed) if true else None
+        pairs = tables.lookalikes(true, guessed)
+        extras["lookalikes"] = [pair for pair in pairs if NO_ENTITY not in pair]
     elif facts.task == "regress":
         values = [prediction["value"] for prediction in facts.predictions]
         figures["Predictions against labels"] = plots.scatter(facts.gold, values)
@@ -59,15 +71,12 @@ def write_report(folder: Path, facts: RunFacts) -> None:
     _render("report.html", folder / REPORT_NAME, facts, **extras)
 
 
-def _of_classes(facts: RunFacts) -> dict[str, Any]:
+def _of_scores(claimed: Array, right: Array) -> dict[str, Any]:
     from bertie.workflows.reports import plots
 
-    guessed = [prediction["label"] for prediction in facts.predictions]
-    claimed = np.array([prediction["score"] for prediction in facts.predictions])
-    right = np.array([a == b for a, b in zip(facts.gold, guessed, strict=True)])
+    if not len(claimed):
+        return {}
     return {
-        "confusions": tables.confusions(facts.gold, guessed),
-        "lookalikes": tables.lookalikes(facts.gold, guessed),
         "review": tables.review_choices(claimed, right),
         "calibration": plots.reliability(*reliability(claimed, right)),
     }
