@@ -33,6 +33,7 @@ class Output:
     share: float = 1.0  # what its loss is multiplied by
     temperature: float = 1.0  # what its logits are divided by, in the loss alone
     widths: tuple[int, ...] = ()  # shorter vectors that must work too, cut from its own
+    exported_name: str = "logits"  # another, where a program must not take it for the usual ones
 
     @property
     def compares_examples(self) -> bool:

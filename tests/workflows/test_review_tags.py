@@ -1,4 +1,5 @@
 import csv
+import json
 
 import pytest
 from support import entities_in, json_lines, topic_rows, write_csv
@@ -58,6 +59,25 @@ def test_a_sheet_with_its_suggestions_pasted_in_is_a_training_file(as_words, pre
     assert sorted(entities_in(sheet)) == sorted([*truth, [("ada", "PER")]])
     model = bertie.finetune(sheet, tmp_path / "out", model=pretrained, method="probe")
     assert model.summary["valid"]["examples"] == 101
+
+
+def test_a_sheet_keeps_rows_without_entities_and_all_that_else_the_file_says(pretrained, tmp_path):
+    rows = [
+        {"id": n, "text": row["text"], "entities": json.dumps([row["entities"][0] | {"kb": "Q1"}])}
+        for n, row in enumerate(tag_rows(40))
+    ]
+    rows += [{"id": 99, "text": row["text"], "entities": ""} for row in topic_rows(12)]
+    file, sheet = write_csv(tmp_path / "in.csv", rows), tmp_path / "sheet.csv"
+    bertie.review(file, model=pretrained, out=sheet)
+    assert sorted(entities_in(sheet)) == sorted(entities_in(file))
+    assert sheet.read_text().count("Q1") == 40
+
+    rows = [
+        {"source": "mail", "text": " ".join(r["words"]), "tags": r["tags"]} for r in word_rows(20)
+    ]
+    bertie.review(rows, model=pretrained, out=sheet, overwrite=True)
+    assert sheet.read_text().count("mail") == 20
+    assert sorted(entities_in(sheet)) == sorted(entities_in(word_rows(20)))
 
 
 def test_a_conll_file_gets_comments_and_reads_as_it_did(pretrained, write, tmp_path, cli):

@@ -153,6 +153,13 @@ def test_known_names_are_found_and_stay_with_the_model(tagger, pretrained, tmp_p
         assert named(bertie.predict(tmp_path / folder, text)) == [("claim approved", "ORG")]
 
 
+def test_a_fine_tuned_winner_says_that_it_lacks_the_names(trained, tmp_path):
+    settings = {"model": trained("tag").path, "names": {"LOC": ["oslo"]}, "valid_share": 0}
+    summary = bertie.finetune(tag_rows(30), tmp_path, **settings).summary
+    assert summary["method"] == "full"
+    assert any("does not use the known names" in warning for warning in summary["warnings"])
+
+
 def test_names_that_do_harm_are_left_out(pretrained, tmp_path, monkeypatch):
     monkeypatch.setattr("bertie.workflows.finetune.tag_probing._NAME_WEIGHTS", (50.0,))
     names = {"PER": ["please", "today", "help"]}
@@ -200,10 +207,14 @@ def test_what_cannot_work_is_refused(pretrained, tmp_path, settings, said):
     ],
 )
 def test_predictions_read_back_as_the_same_entities(tagger, tmp_path, name, tool):
-    rows = [{"id": n, "text": text} for n, text in enumerate(TEXTS) if text.strip()]
+    rows = [
+        {"id": n, "label": "urgent", "text": text} for n, text in enumerate(TEXTS) if text.strip()
+    ]
     tagger.predict(rows, out=tmp_path / name, format=tool)
     expected = [named(prediction) for prediction in tagger.predict(rows)]
     assert entities_in(tmp_path / name) == expected
+    gold = [{"text": row["text"], **tagger.predict(row["text"])} for row in rows]
+    assert bertie.score(gold, tmp_path / name)["f1"] == 1
     if tool or name == "p.conll":
         with pytest.raises(bertie.InputError, match="may hold your corrections"):
             tagger.predict(rows, out=tmp_path / name, format=tool)

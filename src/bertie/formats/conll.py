@@ -69,7 +69,7 @@ def read_conll(text_lines: Iterable[str], source: str) -> Table:
     for document, sentence in _sentences(lines, width, is_numbered):
         if odd := [(line, len(fields)) for line, fields in sentence if len(fields) != width]:
             fault = f"has {counted(odd[0][1], 'column')}, not {width}"
-            table.reject(odd[0][0], fault)
+            table.reject(odd[0][0], fault, "\n".join(" ".join(fields) for _, fields in sentence))
         else:
             columns = zip(*(fields for _, fields in sentence), strict=True)
             table.rows.append(Row(sentence[0][0], [*map(list, columns), str(document)]))

@@ -117,13 +117,17 @@ class PredictionJob:
             annotations.write_conll(out, sentences)
             return
         shaped = annotations.for_doccano if tool == "doccano" else annotations.for_label_studio
-        # Old tags and entities stay behind, or they would be read in place of the new.
         columns = distinct_names(self._source.table.columns, [])
-        left_out = {*self._source.text_columns, *(c for c in columns if is_annotation_name(c))}
 
         def as_object(record: Record, cells: list[Any], prediction: Prediction) -> dict[str, Any]:
-            row = zip(columns, map(finite, cells), strict=True)
-            others = {name: cell for name, cell in row if name not in left_out}
+            # Under their own names, old tags would be read in place of the new.
+            others = {
+                f"input_{name}" if is_annotation_name(name) or name == "text" else name: finite(
+                    cell
+                )
+                for name, cell in zip(columns, cells, strict=True)
+                if name not in self._source.text_columns
+            }
             return shaped(record.text, prediction["entities"], others)
 
         write_objects(out, starmap(as_object, self._rows()))

@@ -188,6 +188,13 @@ class Tag(TrainableTask):
     def reads_documents(self) -> bool:
         return self.document_context
 
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        super().check(config, tokenizer)
+        if self.is_probe and self.document_context:
+            raise InputError(
+                "This probe learnt from sentences alone. Leave out --document-context."
+            )
+
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is not None for record in records):
             raise InputError(f"Tagging takes single texts, but {source} has pairs. Give one text.")
@@ -198,8 +205,13 @@ class Tag(TrainableTask):
             record.label = [span._replace(label=names[span.label]) for span in record.label]
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        size = PARTS * (ROLES + len(self.label_names)) if self.is_probe else len(self.labels)
-        return self.through_head(Output(name=LOGITS, size=size, dropout=True, loss="softmax"))
+        if self.is_probe:
+            return self.through_head(
+                Output(name=LOGITS, size=self._probe_width, exported_name="span_heads")
+            )
+        return self.through_head(
+            Output(name=LOGITS, size=len(self.labels), dropout=True, loss="softmax")
+        )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         one_by_one = self.one_by_one and not tokenizer.is_wordpiece
@@ -277,7 +289,7 @@ class Tag(TrainableTask):
 
     def span_scores(self, item: Encoded, results: Sequence[Arrays]) -> SpanScores:
         """What a probe's heads say of the text."""
-        pieces = _joined(results, PARTS * (ROLES + len(self.label_names)))
+        pieces = _joined(results, self._probe_width)
         words, matches = item.layout, []
         if self.names:
             matches = list(self._known.matches(item.record.text, words.offsets, self.name_weight))
@@ -390,6 +402,10 @@ class Tag(TrainableTask):
 
     def why_not_learnt(self, metrics: Metrics) -> str | None:
         return "it finds no entity correctly" if metrics["entities"] and not metrics["f1"] else None
+
+    @property
+    def _probe_width(self) -> int:
+        return PARTS * (ROLES + len(self.label_names))
 
     @cached_property
     def _numbers(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Scoring a predictions file against a gold file, without a model."""
 
 import json
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +13,10 @@ from bertie.formats.conll import CONLL
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, open_table, read_table
 from bertie.formats.tables.records import BadRowError, Dataset, Table
-from bertie.formats.tables.tagged import read_tagged, word_column
+from bertie.formats.tables.tagged import holds_tagged_text, read_tagged, word_column
+from bertie.formats.tools.label_studio import read_label_studio
 from bertie.inference.predictor import score_all
-from bertie.notes import warn
+from bertie.notes import quiet, warn
 from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
 from bertie.tasks.base import Prediction, TrainableTask
@@ -44,7 +46,12 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
         names = [str(n) if name == "tags" else name for n, name in enumerate(table.columns, 1)]
         table = replace(table, columns=[*names[:-2], "tags", names[-1]])
     table.require_whole()
-    is_tagged = word_column(table, ReadSettings()) is not None and table.find("entities") is None
+    if table.columns == ["data", "predictions"]:
+        with quiet(logging.ERROR):  # here they are meant to be predictions
+            table = read_label_studio(table, ReadSettings(task="tag"))
+    has_words = word_column(table, ReadSettings()) is not None
+    has_spans = table.columns[-1] == "label" and holds_tagged_text(table, ReadSettings())  # doccano
+    is_tagged = (has_words or has_spans) and table.find("entities") is None
     name, column = ("tag", None) if is_tagged else _answer_column(table, options.task)
     kind, dataset = read_labelled(gold, replace(options, task=name))
     if len(table.rows) != len(dataset.records):
@@ -128,10 +135,21 @@ def _parsed(table: Table, column: int, task: TrainableTask, dataset: Dataset) ->
 def _tagged(table: Table, dataset: Dataset) -> list[Prediction]:
     guessed = read_tagged(table, ReadSettings(), labelled=True)
     guessed.require_usable_rows(skip=False)
+    predictions = []
     for guess, record in zip(guessed.records, dataset.records, strict=True):
-        if guess.text != record.text:
+        if "".join(guess.text.split()) != "".join(record.text.split()):
             raise InputError(
                 f"{table.source}, line {guess.line}: the words are not those of {dataset.source}, "
                 f"line {record.line}. Score predictions of the same sentences."
             )
-    return [{"entities": [span._asdict() for span in guess.label]} for guess in guessed.records]
+        # A file of words has lost the text's own spacing.
+        theirs, ours = (
+            [n for n, c in enumerate(r.text) if not c.isspace()] for r in (guess, record)
+        )
+        place = dict(zip(theirs, ours, strict=True)) if guess.text != record.text else {}
+        spans = (
+            s._replace(start=place.get(s.start, s.start), end=place.get(s.end - 1, s.end - 1) + 1)
+            for s in guess.label
+        )
+        predictions.append({"entities": [span._asdict() for span in spans]})
+    return predictions

@@ -102,14 +102,16 @@ def _part_unlabelled(dataset: Dataset, table: Table, label: int, meaning: str | 
     if not empty or meaning == "none-apply":
         return
     says_none = any(as_structure(cell) in ([], {}) for cell in table.values(label))
-    if meaning or says_none or table.is_from_review:
+    is_unlabelled = bool(meaning or says_none or table.is_from_review)
+    if is_unlabelled:
         dataset.unlabelled = [replace(r, label=None) for r in dataset.records if r.line in empty]
         dataset.records = [record for record in dataset.records if record.line not in empty]
         dataset.empty_labels = [record.line for record in dataset.unlabelled]
-    else:
+    if not (meaning or table.is_from_review):
+        read_as, other = ("unlabelled", "none-apply") if says_none else ("no entity", "unlabelled")
         note(
-            f"{table.source}: an empty cell is read as no entity, in {counted(len(empty), 'row')}. "
-            "If nobody has labelled those yet, add --empty-labels unlabelled."
+            f"{table.source}: an empty cell is read as {read_as}, in {counted(len(empty), 'row')}. "
+            f"If that is wrong, add --empty-labels {other}."
         )
 
 

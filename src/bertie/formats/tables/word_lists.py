@@ -61,10 +61,12 @@ def _from_sentences(table: Table, settings: ReadSettings) -> Table | None:
             texts = [row.cells[words] for row in sample]
             counts = [len(text.split()) if isinstance(text, str) else -1 for text in texts]
             if words != tags and sum(map(operator.eq, counts, map(len, lists))) > len(lists) / 2:
-                rows = [
-                    (n, str(cells[words] or "").split(), _split_tags(cells[tags]))
-                    for n, cells in table.rows
-                ]
+                rows = [Row(line, list(cells)) for line, cells in table.rows]
+                for _, cells in rows:
+                    cells[words], cells[tags] = (
+                        str(cells[words] or "").split(),
+                        _split_tags(cells[tags]),
+                    )
                 return _of_lists(table, settings, words, tags, rows, "a sentence a row")
     return None
 
@@ -114,7 +116,7 @@ def _from_word_rows(table: Table, settings: ReadSettings) -> Table | None:
     if sentences is None and words > 0 and len(set(cells(0))) < len(sample) / 2 and tags:
         sentences = 0  # whatever it is called
 
-    rows: list[tuple[int, list[str], list[str]]] = []
+    rows: list[Row] = []
     previous_line, number = 0, None
     for line, row in table.rows:
         if sentences is None:
@@ -123,12 +125,13 @@ def _from_word_rows(table: Table, settings: ReadSettings) -> Table | None:
             starts = not is_empty(row[sentences]) and row[sentences] != number
             number = number if is_empty(row[sentences]) else row[sentences]
         if starts or not rows:
-            rows.append((line, [], []))
+            rows.append(Row(line, [[] for _ in row]))
         previous_line = line
         if not is_empty(row[words]):
-            rows[-1][1].append(str(row[words]).strip())
-            rows[-1][2].append("" if is_empty(row[tags]) else str(row[tags]))
-    return _of_lists(table, settings, words, tags, [row for row in rows if row[1]], "a word a row")
+            for column, cell in zip(rows[-1].cells, row, strict=True):
+                column.append("" if is_empty(cell) else str(cell).strip())
+    rows = [row for row in rows if row.cells[words]]
+    return _of_lists(table, settings, words, tags, rows, "a word a row")
 
 
 def _candidates(table: Table, given: Any, flag: str, usual: Sequence[str]) -> list[int]:
@@ -145,15 +148,12 @@ def _of_lists(
     settings: ReadSettings,
     words: int,
     tags: int,
-    rows: Sequence[tuple[int, list[str], list[str]]],
+    rows: list[Row],
     shape: str,
 ) -> Table:
     """The table of lists. For the flags' sake, columns keep their places and any given names."""
     names = [f"({name})" for name in table.columns]
     names[words] = table.columns[words] if settings.text else "words"
     names[tags] = table.columns[tags] if settings.label else "tags"
-    listed_rows = [
-        Row(line, [{words: a, tags: b}.get(i) for i in range(len(names))]) for line, a, b in rows
-    ]
     described = f"{table.format}, with {shape}"
-    return replace(table, columns=names, rows=listed_rows, named=True, format=described)
+    return replace(table, columns=names, rows=rows, named=True, format=described)

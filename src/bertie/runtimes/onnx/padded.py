@@ -29,7 +29,7 @@ def input_names(config: EncoderConfig) -> tuple[str, ...]:
 
 
 def output_names(output: Output) -> tuple[str, ...]:
-    return _NAMES.get(output.name, ("logits",))
+    return _NAMES.get(output.name, (output.exported_name,))
 
 
 def write_padded(

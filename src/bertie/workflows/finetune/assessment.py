@@ -25,7 +25,9 @@ def announcement(probe: Candidate, folder: Path, out: Path) -> str:
     return f"{saved}." if folder == out else f"{saved}. {out} keeps its model until this run ends."
 
 
-def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) -> list[str]:
+def assess(
+    task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any], has_names: bool
+) -> list[str]:
     """Gives the warnings that the final scores call for, and returns them."""
     warnings, valid = [], summary.get("valid")
     classifier = task if isinstance(task, Classify) else None
@@ -45,6 +47,11 @@ def assess(task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any]) ->
         note(
             f"With only {counted(valid['examples'], 'validation row')}, the scores are not "
             f"calibrated, and any threshold is rough. That takes {FEWEST_TO_CALIBRATE} rows."
+        )
+    if has_names and summary["method"] != "probe":
+        warnings.append(
+            "The fine-tuned model was kept, and it does not use the known names. For the model "
+            "that does, add --method probe."
         )
     if "cut_short" in summary:
         warnings.append(f"--max-minutes left no time for {summary['cut_short']}. Raise it.")

@@ -19,8 +19,8 @@ _TIMED_OPERATIONS = 1e11
 _FITTING_OPERATIONS, _FEWEST_OUTPUTS = 5000, 8
 _FEWEST_ROWS_A_LABEL, _FEWEST_ROWS = 5, 100
 _FEWEST_STEPS = 10
-# With fewer, a probe tags better than fine-tuning does. See docs/results.md.
-_FEWEST_ROWS_TO_TAG, _CHEAP_OPERATIONS = 1000, 5e12
+# With fewer rows, fine-tuning gains less over a probe than they could show. See docs/results.md.
+_FEWEST_ROWS_TO_TAG, _CHEAP_OPERATIONS = 500, 5e12
 _SAFE_SHARE = 0.8  # of the time that is left, since costs are only estimates
 
 

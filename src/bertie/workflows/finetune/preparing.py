@@ -194,7 +194,10 @@ def _known_names(
 ) -> Mapping[str, Sequence[str]] | None:
     """The user's list, or else that of the tagger which is being updated."""
     if source is not None and method == "full":
-        raise InputError("Only a probe uses --names. Leave it out, or add --method probe.")
+        raise InputError(
+            "Only a probe uses --names, and a setting such as --epochs, --lr or --method full asks "
+            "for fine-tuning. Leave out one or the other."
+        )
     if source is not None:
         return read_names(source, task.label_names, options.encoding)
     earlier = trained_task(folder)

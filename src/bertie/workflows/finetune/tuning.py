@@ -211,7 +211,10 @@ class Tuning:
         if job.keeps_head:
             note(f"{folder.name} has a head for these labels, which is trained further.")
         elif trained_task(folder) is not None and job.listed is None:
-            note(f"{folder.name} has a head for other labels, so a new one is trained.")
+            note(
+                f"{folder.name} has a head for other labels or of another kind, so a new one is "
+                "trained."
+            )
         pools = job.task.outputs(folder.config)[0].mixer == "pooler"
         if pools and not job.starts_from_probe and POOLER + "weight" not in job.start.tensors:
             note(f"{folder.name} has no pooler, so a new one is trained.")

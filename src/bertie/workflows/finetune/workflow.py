@@ -107,7 +107,7 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
 
     # Score, and report.
     scored = _scored(job, kept, model, summary)
-    summary["warnings"] = assess(model.task, scored.metrics, summary)
+    summary["warnings"] = assess(model.task, scored.metrics, summary, bool(job.names))
     summary = {"verdict": verdict(scored, summary, job)} | summary
     describe(run, job.folder, summary, f"{len(kept.rows):,} rows", scored)
     run.end(summary)

@@ -8,7 +8,7 @@ from bertie.errors import InputError
 from bertie.formats.annotations import write_conll
 from bertie.formats.sheets import Survey, distinct_names, write_rows
 from bertie.formats.tables.columns import BAD_ROW, LIKELY_WRONG, REVIEW_COLUMNS, as_list
-from bertie.formats.tables.records import Dataset, Record, Row, Span, Table
+from bertie.formats.tables.records import Dataset, Record, Row, Span, Table, is_empty
 from bertie.formats.tables.tagged import words_record
 from bertie.notes import note
 from bertie.tasks.tag import Tag
@@ -39,7 +39,7 @@ def write_sheet(out: Path, table: Table, dataset: Dataset, found: Sequence[Findi
 
 
 def write_tagged_sheet(out: Path, table: Table, dataset: Dataset, found: Sequence[Finding]) -> None:
-    """The label and the suggestion take one form, so that either can be pasted over the other."""
+    """A suggestion can be pasted over its label, and a text without entities says so."""
     records = {record.line: record for record in (*dataset.records, *dataset.unlabelled)}
     label, task = table.columns.index(dataset.columns["label"][0]), Tag.for_gold(dataset)
 
@@ -51,8 +51,11 @@ def write_tagged_sheet(out: Path, table: Table, dataset: Dataset, found: Sequenc
         return [span.as_entity(record.text) for span in spans]
 
     for line, cells in table.rows:
-        if line in records:
-            cells[label] = as_cell(records[line], records[line].label)
+        record, cell = records.get(line), cells[label]
+        has_tags = isinstance(cell, list) and all(isinstance(tag, str) for tag in cell)
+        # Spans that count words could not stand beside a suggestion, which is a list of tags.
+        if record and (is_empty(cell) or (record.words is not None and not has_tags)):
+            cells[label] = as_cell(record, record.label)
     shown = []
     for entry in found:
         spans = entry["suggested"] and list(map(Span.of_entity, entry["suggested"]))
@@ -80,7 +83,7 @@ def write_commented_conll(out: Path, dataset: Dataset, found: Sequence[Finding])
         for record in dataset.records
     )
     write_conll(out, sentences)
-    note(f"Wrote {out}, with '# review' above each doubtful sentence. Correct it for finetune.")
+    note(f"Wrote the words and tags to {out}, with '# review' above each doubtful sentence.")
 
 
 def add_unlabelled(table: Table, dataset: Dataset, records: Sequence[Record]) -> None:

@@ -8,7 +8,7 @@ from bertie.datasets.reading import read_labelled, read_texts
 from bertie.errors import InputError, counted
 from bertie.formats import conll
 from bertie.formats.sheets import TABLE_SUFFIXES
-from bertie.formats.sources import JSON_SUFFIXES, Source, read_table
+from bertie.formats.sources import IN_MEMORY, JSON_SUFFIXES, Source, read_table
 from bertie.formats.writing import check_destination, require_no_corrections
 from bertie.notes import note
 from bertie.settings import PathLike, ReviewSettings
@@ -31,7 +31,9 @@ def review(
     options = ReviewSettings.of(settings)
     path = None if out is None else Path(out).expanduser()
     table = read_table(data, options, labelled=True)
-    if Tag.recognises(table, options):  # so that the rows to label need no flag
+    # An empty cell of a sheet may mean no entity. In JSON that is `[]`, and null asks for tags.
+    has_nulls = table.format.startswith("JSON") or table.source == IN_MEMORY
+    if has_nulls and Tag.recognises(table, options):
         options = replace(options, empty_labels=options.empty_labels or "unlabelled")
     kind, dataset = read_labelled(table, options, partly=True)
     if not issubclass(kind, PooledTask | Tag):
