@@ -81,7 +81,7 @@ def choose_start(jobs: Sequence[Job]) -> Choice:
         if not is_here(job.listed, job.folder):
             continue
         started, layers = time.perf_counter(), _judged_layers(job, rows)
-        top = min(layers, key=lambda layer: layer.held.loss)
+        top = _best_layer(layers)
         models.append(_line(top, time.perf_counter() - started))
         every += [layer.held for layer in layers]
         standing = top.standing
@@ -142,6 +142,15 @@ def _judged_layers(job: Job, rows: Array) -> list[_Layer]:
     depths = sorted({min(depth, top) for depth in job.layers_to_try}) or [top]
     judged = probing_for(job).judged_layers(job, rows, depths)
     return [_Layer(job, depth, *found) for depth, found in zip(depths, judged, strict=True)]
+
+
+def _best_layer(layers: Sequence[_Layer]) -> _Layer:
+    """A count of wrong entities is noisy, so for tags the deepest stays unless it is clearly beaten."""
+    best, deepest = min(layers, key=lambda layer: layer.held.loss), layers[-1]
+    if best.job.task.reads_whole_texts:
+        return best
+    standing = best.standing
+    return best if choose(deepest.standing, standing) is standing else deepest
 
 
 def _line(layer: _Layer, seconds: float) -> dict[str, Any]:
