@@ -15,6 +15,7 @@ from bertie.errors import (
     InputError,
     ModelError,
     TrainingError,
+    WorseModelError,
 )
 
 __version__ = "0.3.0"
@@ -48,6 +49,7 @@ __all__ = [
     "Model",
     "ModelError",
     "TrainingError",
+    "WorseModelError",
     "check",
     "convert",
     "distill",

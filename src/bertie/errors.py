@@ -58,6 +58,14 @@ class ExportError(BertieError, RuntimeError):
         self.report = report
 
 
+class WorseModelError(BertieError, RuntimeError):
+    """A model is worse than another by more than it may be. `report` holds the comparison."""
+
+    def __init__(self, message: str, report: dict[str, object]) -> None:
+        super().__init__(message)
+        self.report = report
+
+
 class DistillError(TrainingError):
     """No student came near enough to its teacher. `report` holds the run's summary."""
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Loss = Literal["softmax", "sigmoid", "squared", "group", "cosine", "contrastive", "cosent"]
+Loss = Literal[
+    "softmax", "softmaxes", "sigmoid", "squared", "group", "cosine", "contrastive", "cosent"
+]
 Mixer = Literal["pooler", "mean", "max", "transform", "bilstm", "pooled-bilstm"]
 Combine = Literal["join", "sum", "weighted"]
 
@@ -33,6 +35,7 @@ class Output:
     share: float = 1.0  # what its loss is multiplied by
     temperature: float = 1.0  # what its logits are divided by, in the loss alone
     widths: tuple[int, ...] = ()  # shorter vectors that must work too, cut from its own
+    parts: tuple[int, ...] = ()  # for `softmaxes`: the size of each, side by side
     exported_name: str = "logits"  # another, where a program must not take it for the usual ones
 
     @property

@@ -62,9 +62,10 @@ def test_sets_of_labels_and_numbers_are_reviewed_too(task, field, wrong, embedde
     assert 8 in [row["line"] for row in bertie.review(rows, model=embedder)[:3]]
 
 
-def test_with_no_label_at_all_the_rows_are_varied(embedder):
+def test_with_one_label_the_rows_are_only_varied(embedder):
     rows = topic_rows(60)
-    found = bertie.review([row | {"label": ""} for row in rows], model=embedder, top_k=6)
+    partly = [rows[0], *(row | {"label": ""} for row in rows[1:])]
+    found = bertie.review(partly, model=embedder, top_k=6)
     assert {row["suggested"] for row in found} == {None}
     assert len({rows[row["line"] - 1]["label"] for row in found}) == 3
 

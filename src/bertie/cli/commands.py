@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,10 +13,19 @@ from typer.core import TyperCommand, TyperGroup
 import bertie
 from bertie.cli import printing
 from bertie.cli.flags import NO_VALUE, add_flags, flags_of
-from bertie.errors import SKIP_REMEDY, BadRowsError, DistillError, ExportError, InputError, Problem
+from bertie.errors import (
+    SKIP_REMEDY,
+    BadRowsError,
+    DistillError,
+    ExportError,
+    InputError,
+    Problem,
+    WorseModelError,
+)
 from bertie.settings import (
     MODEL_HELP,
     CheckSettings,
+    ComparisonSettings,
     ConvertSettings,
     DistillSettings,
     EmbeddingEvaluateSettings,
@@ -52,6 +61,7 @@ def _option(text: str, value: str) -> Any:
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Data = Annotated[Path, Argument(metavar="FILE", help="A labelled file.")]
+Files = Annotated[list[Path], Argument(metavar="FILE...", help="Labelled files, the newest last.")]
 Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", show_default=False)]
 Sources = Annotated[list[str], Argument(metavar="CORPUS...", help="Files, folders or patterns.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON.", metavar=NO_VALUE)]
@@ -132,19 +142,25 @@ def _command(
 
 
 @_command(_LABELLED, CheckSettings)
-def check(data: Data, json: Json = False, **settings: Any) -> None:
-    """Show how a labelled file is read, and what is wrong with it. Exits 2 if it has bad rows."""
+def check(data: Files, json: Json = False, **settings: Any) -> None:
+    """Show how labelled files are read, and what is wrong with them. Exits 2 on bad rows."""
     found = bertie.check(data, **settings)
     printing.show(found, json, printing.print_check)
     if found["problems"] and not settings["skip_bad_rows"]:
-        problems = [Problem(**problem) for problem in found["problems"]]
-        raise BadRowsError(str(data), problems, SKIP_REMEDY)
+        by_file = groupby(found["problems"], lambda problem: problem.get("file", str(data[0])))
+        errors = [
+            BadRowsError(file, [Problem(p["line"], p["message"]) for p in problems], SKIP_REMEDY)
+            for file, problems in by_file
+        ]
+        raise InputError("\n".join(map(str, errors)))
 
 
 @_command(_LABELLED, FinetuneSettings)
 def finetune(
     out: OutFolder,
-    data: Annotated[Path | None, Argument(metavar="FILE", help="A labelled file.")] = None,
+    data: Annotated[
+        list[Path] | None, Argument(metavar="FILE...", help="Labelled files, the newest last.")
+    ] = None,
     valid: Annotated[Path | None, _option("Picks the best model and thresholds.", "FILE")] = None,
     test: Annotated[Path | None, _option("Scored once, at the end.", "FILE")] = None,
     unlabelled: Unlabelled = None,
@@ -156,10 +172,10 @@ def finetune(
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Train a model on a labelled file. The rows choose its start, unless --model names one."""
+    """Train a model on labelled files. The rows choose its start, unless --model names one."""
     settings |= {"unlabelled": unlabelled, "label_descriptions": label_descriptions, "names": names}
     settings |= {"valid": valid, "test": test, "out_of_scope": out_of_scope, "corpus": corpus}
-    model = bertie.finetune(data, out, config=config, **settings)
+    model = bertie.finetune(data or None, out, config=config, **settings)
     printing.show(model.summary, json, printing.print_run)
 
 
@@ -186,16 +202,18 @@ def distill(
 
 @_command(_LABELLED, ReviewSettings, ["stride", "token_budget"])
 def review(
-    data: Data,
+    data: Annotated[Path, Argument(metavar="FILE", help="Texts, with labels or without.")],
     unlabelled: Unlabelled = None,
     out: OutFile = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """List the labels that are probably wrong, and the rows most worth labelling next."""
+    """List the labels that are probably wrong and the rows to label next, or group raw texts."""
     found = bertie.review(data, unlabelled=unlabelled, out=out, **settings)
     if out is None or json:
         printing.print_json(found)
+    elif found and "group" in found[0]:
+        printing.print_groups(found)
 
 
 @_command(_LABELLED, FinetuneSettings, _NOT_FOR_GLUE)
@@ -240,7 +258,7 @@ def pretrain(
 
 
 @dataclass(frozen=True, kw_only=True)
-class _AnyEvaluation(EmbeddingEvaluateSettings, EvaluateSettings):
+class _AnyEvaluation(ComparisonSettings, EmbeddingEvaluateSettings, EvaluateSettings):
     """The flags of both kinds of model."""
 
 
@@ -252,14 +270,21 @@ def evaluate(
     ],
     out_of_scope: OutOfScope = None,
     corpus: Documents = None,
+    against: Annotated[str | None, _option("The model that it would replace.", "MODEL")] = None,
+    out: Annotated[Path | None, _option("Write the rows on which they differ.", "FILE")] = None,
     max_examples: Annotated[int | None, _option("How much of a corpus to score.", "N")] = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
     """Score a model on a labelled file, an embedding model on pairs, or a pre-trained on text."""
     settings |= {"max_examples": max_examples, "out_of_scope": out_of_scope, "corpus": corpus}
-    metrics = bertie.evaluate(model, data, **_given(**settings))
-    printing.show(metrics, json, printing.print_metrics)
+    in_words = printing.print_metrics if against is None else printing.print_comparison
+    try:
+        metrics = bertie.evaluate(model, data, **_given(against=against, out=out, **settings))
+    except WorseModelError as failure:
+        printing.show(failure.report, json, in_words)
+        raise
+    printing.show(metrics, json, in_words)
 
 
 @_command(_USING, PredictSettings, _LABEL_FLAGS)

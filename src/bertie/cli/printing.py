@@ -4,7 +4,7 @@ What needs NumPy is imported where it is used, so that --help stays quick.
 """
 
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from bertie.group import is_main_process
@@ -94,6 +94,30 @@ def print_metrics(metrics: Mapping[str, Any], per_label: bool = True) -> None:
         print_table([["label", *PER_LABEL.values()], *rows[:_MOST_CLASSES]])
 
 
+def print_comparison(report: Mapping[str, Any]) -> None:
+    from bertie.tasks.scoring.wording import overall_scores
+
+    print(textwrap.fill(report["explanation"], _WIDTH, break_on_hyphens=False), end="\n\n")
+    before = overall_scores(report["against"])
+    after = overall_scores({key: report[key] for key in report["against"] if key in report})
+    print_table([["", "against", "this model"], *([k, before[k], v] for k, v in after.items())])
+    if worse := report["worse_labels"]:
+        rows = [list(label.values()) for label in worse[:_MOST_CLASSES]]
+        print(f"\nLabels that got worse: {len(worse):,}")
+        print_table([["label", "F1 before", "after", "rows"], *rows])
+
+
+def print_groups(found: Sequence[Mapping[str, Any]]) -> None:
+    """The largest groups. Each one's first row is its most typical."""
+    firsts = {row["group"]: row for row in reversed(found)}
+    for number in sorted(firsts)[:_MOST_CLASSES]:
+        row = firsts[number]
+        print(f"  {number:>2}. {row['suggested']} ({row['group_size']:,} texts)")
+        print(f"      {textwrap.shorten(row['text'], _WIDTH)}")
+    if len(firsts) > _MOST_CLASSES:
+        print(f"  The sheet has all {len(firsts):,} groups.")
+
+
 def print_check(found: Mapping[str, Any]) -> None:
     if found["task"] == "embed":
         _print_checked_pairs(found)
@@ -116,6 +140,11 @@ def print_check(found: Mapping[str, Any]) -> None:
             ["unknown tokens", f"{found['unknown_rate']:.2%}"],
         ]
     )
+    if files := found.get("files"):
+        print()
+        rows = [[file["file"], file["examples"], len(file["labels"])] for file in files]
+        print_table([["file", "rows", "labels"], *rows])
+        print(f"  Rows to which a later file gives another label: {found['relabelled']:,}")
     counts = [[name, count] for name, count in found["labels"].items()]
     if len(counts) > 2 * _MOST_CLASSES:
         hidden = [f"({len(counts) - 2 * _MOST_CLASSES} more; --json has all)", ""]
@@ -127,7 +156,8 @@ def print_check(found: Mapping[str, Any]) -> None:
     for example in found["first_examples"]:
         label = example["label"]
         label = ", ".join(label) or "none" if isinstance(label, list) else label
-        print(f"  line {example['line']}: {textwrap.shorten(' '.join(example['tokens']), 300)}")
+        place = f"{example['line']} of {example['file']}" if "file" in example else example["line"]
+        print(f"  line {place}: {textwrap.shorten(' '.join(example['tokens']), 300)}")
         print(f"    learns: {label}")
 
 

@@ -49,7 +49,10 @@ def _tfidf_answers(
         if task.ranks_classes:
             model = LinearSVC(random_state=0).fit(learnt, [record.label for record in training])
             return [{"label": label} for label in model.predict(asked).tolist()]
-        if task.has_classes:
+        if task.loss == "softmaxes":
+            model = OneVsRestClassifier(LinearSVC(random_state=0))
+            logits = model.fit(learnt, task.target_matrix(training)).decision_function(asked)
+        elif task.has_classes:
             model = OneVsRestClassifier(LinearSVC(class_weight="balanced", random_state=0))
             flags = model.fit(learnt, task.target_matrix(training)).predict(asked)
             logits = np.where(flags, np.inf, -np.inf)

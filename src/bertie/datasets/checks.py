@@ -22,10 +22,10 @@ _MOST_LABELS_COMPARED = 1000
 
 
 class Repeats(NamedTuple):
-    """Each repeated row's line, with the line of its first copy."""
+    """Each repeated row, with its first copy."""
 
-    duplicates: list[tuple[int, int]]
-    conflicts: list[tuple[int, int]]  # once for each text
+    duplicates: list[tuple[Record, Record]]
+    conflicts: list[tuple[Record, Record]]  # once for each text
 
 
 class VocabularyFit(NamedTuple):
@@ -62,17 +62,21 @@ def label_names(record: Record) -> list[str]:
     return [name for name in names if isinstance(name, str)]
 
 
+def contradicts(record: Record, copy: Record) -> bool:
+    """Spans are places in a text, so only an exact copy can contradict them."""
+    is_comparable = not isinstance(record.label, list) or copy.text == record.text
+    return is_comparable and copy.label != record.label
+
+
 def repeats(records: Sequence[Record]) -> Repeats:
     first: dict[Hashable, Record] = {}
     duplicates, conflicts = [], {}
     for record in records:
         earlier = first.setdefault(record.content, record)
-        # Spans are places in a text, so only an exact copy can contradict them.
-        comparable = not isinstance(record.label, list) or earlier.text == record.text
-        if comparable and earlier.label != record.label:
-            conflicts[earlier.line] = (record.line, earlier.line)
+        if contradicts(record, earlier):
+            conflicts[record.content] = (record, earlier)
         elif earlier is not record:
-            duplicates.append((record.line, earlier.line))
+            duplicates.append((record, earlier))
     return Repeats(duplicates, list(conflicts.values()))
 
 
@@ -84,8 +88,11 @@ def check_rows(dataset: Dataset) -> list[Problem]:
     ):
         if lines:
             later, earlier = lines[0]
-            message = f"{counted(len(lines), noun)} {fault}, as on lines {earlier} and {later}."
-            findings.append(Problem(later, message))
+            where = f"{earlier.place} and {later.place}"
+            where = where if later.file else f"lines {earlier.line} and {later.line}"
+            findings.append(
+                Problem(later.line, f"{counted(len(lines), noun)} {fault}, as on {where}.")
+            )
     return findings
 
 
@@ -102,8 +109,9 @@ def apart_from(records: Sequence[Record], scored: Sequence[Record], flag: str) -
     """The training records without those that are scored, and would flatter the score."""
     known = {record.content for record in scored}
     kept = [record.content not in known for record in records]
-    lines = [record.line for record, is_kept in zip(records, kept, strict=True) if not is_kept]
-    report_overlap(len(lines), len(records), flag, f", as on line {lines[0]}" if any(lines) else "")
+    shared = [record for record, is_kept in zip(records, kept, strict=True) if not is_kept]
+    where = f", as on {shared[0].place}" if shared and shared[0].line else ""
+    report_overlap(len(shared), len(records), flag, where)
     return list(compress(records, kept))
 
 
@@ -132,7 +140,7 @@ def vocabulary_fit(records: Sequence[Record], tokenizer: Tokenizer) -> Vocabular
 def _similar_labels(records: Sequence[Record]) -> list[Problem]:
     """A label that differs from another only in punctuation, or that looks like a rare slip."""
     counts = Counter(name for record in records for name in label_names(record))
-    lines = {name: record.line for record in reversed(records) for name in label_names(record)}
+    firsts = {name: record for record in reversed(records) for name in label_names(record)}
     commoner: dict[str, str] = {}  # by their letters and digits
     findings = []
     for name, count in counts.most_common(_MOST_LABELS_COMPARED):
@@ -145,10 +153,11 @@ def _similar_labels(records: Sequence[Record]) -> list[Problem]:
         if near and _digits(near[0]) == _digits(key):
             other = commoner[near[0]]
             message = (
-                f"the label {name!r} ({counted(count, 'time')}, first on line {lines[name]}) looks "
-                f"like {other!r} ({counts[other]:,}). They stay apart: if they are one, respell it."
+                f"the label {name!r} ({counted(count, 'time')}, first on {firsts[name].place}) "
+                f"looks like {other!r} ({counts[other]:,}). They stay apart: if they are one, "
+                "respell it."
             )
-            findings.append(Problem(lines[name], message))
+            findings.append(Problem(firsts[name].line, message))
         commoner.setdefault(key, name)
     return findings
 

@@ -23,7 +23,7 @@ from bertie.formats.pages import ASSET_SUFFIXES, PAGE_SUFFIXES, visible_text
 from bertie.formats.sources import Source, open_table
 from bertie.formats.tables.columns import ID_NAMES
 from bertie.formats.tables.records import cell_text, column_key, is_empty
-from bertie.notes import held_back, note, warn
+from bertie.notes import held_back, note, quiet, warn
 from bertie.settings import ReadSettings
 from bertie.tasks.embed import Embed
 
@@ -47,6 +47,28 @@ def beir_file(folder: Source, stem: str) -> Path | None:
     if not isinstance(folder, str | os.PathLike):
         return None
     return next(iter(sorted(Path(folder).expanduser().glob(f"{stem}.jsonl*"))), None)
+
+
+def reopenable(source: Source, options: ReadSettings) -> Source:
+    """A pipe can be read only once, and a file may be tried with labels and then without."""
+    is_pipe = isinstance(source, str | os.PathLike) and (
+        str(source) == "-" or Path(source).is_fifo()
+    )
+    return InputFile(Path(source), options.encoding) if is_pipe else as_rows(source)
+
+
+def is_plain_text(source: Source, options: ReadSettings) -> bool:
+    """Bare texts, a folder of documents, or a text file that is no table and has no tags."""
+    if isinstance(source, list):
+        return all(row.keys() == {"text"} for row in source)
+    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).exists():
+        if path.is_dir():
+            return not any(path.rglob("*.ann")) and any(child.is_file() for child in path.iterdir())
+        source = InputFile(path, options.encoding)
+    if not isinstance(source, InputFile) or source.suffix not in (".txt", ".md", ""):
+        return False
+    with quiet():
+        return open_table(source, options, labelled=False).columns == ["text"]
 
 
 def as_rows(source: Source) -> Source:

@@ -9,7 +9,7 @@ from bertie.datasets.plausibility import check_plausible, embedding_sides
 from bertie.errors import InputError, Problem, counted, listed, suggestion
 from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
 from bertie.formats.tables.columns import as_list, choose_columns, is_prose
-from bertie.formats.tables.labels import kind_of_labels
+from bertie.formats.tables.labels import class_columns, kind_of_labels
 from bertie.formats.tables.records import Dataset, Record, Table
 from bertie.notes import note
 from bertie.settings import ReadSettings
@@ -33,6 +33,12 @@ def read_labelled(
     If it need only be `partly` labelled, rows with an empty label are kept apart.
     """
     kind, dataset = read_with_problems(source, settings)
+    accept(dataset, kind, settings, partly)
+    return kind, dataset
+
+
+def accept(dataset: Dataset, kind: type[Task] | None, settings: ReadSettings, partly: bool) -> None:
+    """Refuses the bad rows or skips them, and says what the file has."""
     if not partly:
         dataset.require_labels()
     if dataset.unlabelled:
@@ -45,7 +51,6 @@ def read_labelled(
         note(
             f"{dataset.source}: {rows} with an empty label, from line {line}, taken as unlabelled."
         )
-    return kind, dataset
 
 
 def read_texts(
@@ -73,6 +78,9 @@ def read_with_problems(
             "embedding model, with bertie finetune --task embed. They are not classes. If "
             "another column holds labels, name it with --label."
         )
+    given = [table.index(column, "--label") for column in as_list(settings.label)]
+    if settings.task == "classify" and len(given) > 1 and class_columns(table, given):
+        kind = task_named("multitarget")
     kind = kind or next((task for task in TASKS.values() if task.recognises(table, settings)), None)
     kind = kind or task_named(kind_of_labels(table, choose_columns(table, settings, True).label))
     dataset = kind.read(table, settings, labelled=True)
@@ -93,8 +101,8 @@ def read_for(
     """Reads a labelled file for a model, by the columns and conventions of its training file."""
     recalled = {k: v for k, v in (conventions or {}).items() if getattr(settings, k, v) is None}
     settings = replace(settings, task=kind.name, **recalled)
-    table = read_table(source, settings, True, _names(remembered), split)
-    dataset = kind.read(table, _with_columns(settings, remembered, table), labelled=True)
+    table = read_table(source, settings, True, remembered_names(remembered), split)
+    dataset = kind.read(table, with_columns(settings, remembered, table), labelled=True)
     drop_total(dataset)
     if not partly:
         dataset.require_labels()
@@ -104,7 +112,7 @@ def read_for(
     return dataset
 
 
-def _names(remembered: Mapping[str, Any]) -> list[str]:
+def remembered_names(remembered: Mapping[str, Any]) -> list[str]:
     return [str(name) for columns in remembered.values() for name in as_list(columns)]
 
 
@@ -120,9 +128,9 @@ class Unlabelled:
     ) -> None:
         self._kind = kind
         for_task = replace(settings, task=kind.name)
-        self.table = open_table(source, for_task, False, _names(remembered))
+        self.table = open_table(source, for_task, False, remembered_names(remembered))
         first = next(self.table.parts(_PART_ROWS))
-        settings = _with_columns(settings, remembered, first)
+        settings = with_columns(settings, remembered, first)
         self._first = kind.read(first, settings, labelled=False)
         # What the first part shows holds for all, or a later one might choose another column.
         chosen = {r: c for r, c in self._first.columns.items() if getattr(settings, r) is None}
@@ -159,14 +167,14 @@ class Unlabelled:
             _describe(whole, count, self._kind)
 
 
-def _with_columns(
+def with_columns(
     settings: ReadSettings, remembered: Mapping[str, Any], table: Table
 ) -> ReadSettings:
     def present(columns: Sequence[Any]) -> bool:
         return all(table.find(str(name)) is not None for name in columns)
 
     # Numbers name the same columns only in a file that has all of them.
-    if not table.named and not present(_names(remembered)):
+    if not table.named and not present(remembered_names(remembered)):
         return settings
     texts = as_list(remembered.get("text")) if settings.text is None else []
     if not table.named and texts:
@@ -189,9 +197,10 @@ def _with_columns(
     return replace(settings, **recalled)
 
 
-def _describe(dataset: Dataset, rows: int, kind: type[Task]) -> None:
+def _describe(dataset: Dataset, rows: int, kind: type[Task] | None) -> None:
     roles = [
         f"{role.replace('_', ' ')} {listed(as_list(columns), 4)}"
         for role, columns in dataset.columns.items()
     ]
-    note(f"{dataset.source}: {', '.join([counted(rows, 'row'), f'task {kind.name}', *roles])}.")
+    task = "no labels" if kind is None else f"task {kind.name}"
+    note(f"{dataset.source}: {', '.join([counted(rows, 'row'), task, *roles])}.")

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -56,7 +56,19 @@ Source = Any
 
 IN_MEMORY = "the data"  # what messages call a list or a frame
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_FILE_NAME = re.compile(r"hf:\S+|\S+\.(csv|tsv|txt|jsonl?|parquet|xlsx|conllu?|gz)")
 _TOOL_READERS = (read_label_studio, read_prodigy, read_spacy, read_doccano)
+
+
+def each_source(data: Source) -> list[Source]:
+    """A list is of sources if its first entry is one, and otherwise of texts or rows."""
+    first = data[0] if isinstance(data, list | tuple) and data else None
+    if isinstance(first, str):
+        is_source = os.path.lexists(first) or first == "-" or bool(_FILE_NAME.fullmatch(first))
+    else:
+        has_rows = isinstance(first, list) and all(isinstance(row, Mapping) for row in first)
+        is_source = has_rows or isinstance(first, os.PathLike | Table) or hasattr(first, "columns")
+    return list(data) if is_source else [data]
 
 
 def read_table(

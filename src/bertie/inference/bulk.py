@@ -11,6 +11,7 @@ from bertie.datasets.reading import Unlabelled
 from bertie.errors import InputError, counted
 from bertie.files import read_json_object, write_json
 from bertie.formats import annotations, conll
+from bertie.formats.predictions import GUESS
 from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, finite, write_rows
 from bertie.formats.sources import JSON_SUFFIXES, columns_of
 from bertie.formats.squad import prediction_files
@@ -26,7 +27,7 @@ from bertie.tasks.qa import N_BEST, QuestionAnswering
 from bertie.tasks.tag import Tag
 
 FLAGS = ("review", "out_of_scope", "truncated", "empty")
-_OPTIONAL_KEYS = ["scores", "evidence", "answers", *FLAGS]  # which depend on the settings
+_OPTIONAL_KEYS = ["scores", GUESS, "evidence", "answers", *FLAGS]  # which depend on the settings
 _WHOLE_NUMBERS = ("start", "end")  # None where a question has no answer
 
 
@@ -139,9 +140,9 @@ class PredictionJob:
         drops_scores = self._task.ranks_classes and not (as_json or self._task.top_k)
         if drops_scores:
             self._task = replace(self._task, top_k=1)
-        rows = self._rows()
+        rows = ((c, p if as_json else self._task.as_cells(p)) for _, c, p in self._rows())
         head = list(islice(rows, 1))
-        first = head[0][2] if head else {}
+        first = head[0][1] if head else {}
         keys = [key for key in first if key not in ("id", *FLAGS)]
         if drops_scores and first:
             keys.remove("scores")
@@ -154,7 +155,7 @@ class PredictionJob:
         def values(cells: list[Any], prediction: Prediction) -> list[Any]:
             return [*cells, *map(prediction.get, keys), *(bool(prediction.get(f)) for f in flags)]
 
-        lines = (values(cells, prediction) for _, cells, prediction in chain(head, rows))
+        lines = (values(*row) for row in chain(head, rows))
         kinds = [int if key in _WHOLE_NUMBERS else type(first[key]) for key in keys]
         kinds = [*self._survey.kinds(), *kinds, *[bool] * len(flags)]
         write_rows(out, names, lines, kinds, table.schema)

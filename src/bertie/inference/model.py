@@ -1,40 +1,38 @@
 """A loaded model, and the three things that it does."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bertie.datasets.documents import read_documents
-from bertie.datasets.pair_files import is_beir, read_pairs
-from bertie.datasets.reading import read_for, read_texts
+from bertie.datasets.pair_files import is_beir
 from bertie.errors import InputError
 from bertie.formats.sheets import TABLE_SUFFIXES
 from bertie.formats.sources import JSON_SUFFIXES, Source
 from bertie.formats.writing import check_destination, require_replaceable
 from bertie.inference import vectors
 from bertie.inference.bulk import FLAGS, PredictionJob, prediction_suffixes
+from bertie.inference.comparison import Comparison
+from bertie.inference.evaluation import Opened, judged_on_pairs, judged_on_task, scored_on_corpus
 from bertie.inference.inputs import Inputs
 from bertie.inference.model_tasks import (
     apply_settings,
     embedding_task,
     no_head,
     pretrained_task,
-    reading_conventions,
     trained_task,
     with_given_prompt,
 )
-from bertie.inference.predictor import score_all
-from bertie.inference.retrieval import Embedder, Reranker, bm25_scores, passage_limit, score_pairs
 from bertie.inference.runners import Runners
 from bertie.inference.search import holds_hits, search, write_hits
 from bertie.inference.stored_vectors import origin_of, write_origin
 from bertie.model.folder import ModelFolder, read_run
 from bertie.model.names import POOLER
-from bertie.notes import note, warn
+from bertie.notes import note
 from bertie.settings import (
+    ComparisonSettings,
     CorpusEvaluateSettings,
     EmbeddingEvaluateSettings,
     EmbedSettings,
@@ -48,10 +46,8 @@ from bertie.settings import (
 from bertie.tasks.base import Prediction, Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.features import Features, split_at_separator
-from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pretrained import PRETRAINED_TASKS
 from bertie.tasks.scoring.metrics import Metrics
-from bertie.tasks.scoring.scope import scope_scores
 
 if TYPE_CHECKING:
     from bertie.nn import Encoder
@@ -177,23 +173,46 @@ class Model:
         return self._job(given, settings, context is not None).predictions()
 
     def evaluate(
-        self, data: Source, *, out_of_scope: Source = None, corpus: Source = None, **settings: Any
+        self,
+        data: Source,
+        *,
+        out_of_scope: Source = None,
+        corpus: Source = None,
+        against: "Model | PathLike | None" = None,
+        out: PathLike | None = None,
+        **settings: Any,
     ) -> Metrics:
         """The task's metrics on a labelled file, list of dicts or data frame.
 
         `out_of_scope` holds texts that fit no label. An embedding model is scored on a BEIR folder
         or on pairs, whose documents `corpus` may add to. A model that is only pre-trained is scored
         on raw text.
+
+        With `against`, that model is scored on the same rows, and `out` gets the rows on which the
+        two differ. If this one is worse by more than `max_loss`, `WorseModelError` has the metrics.
         """
         self._stay_whole()
+        asked = {f.name: settings.pop(f.name, f.default) for f in fields(ComparisonSettings)}
+        comparison = Comparison(
+            ComparisonSettings.of(asked), _expanded(out), data, against is not None
+        )
         if out_of_scope is not None and not (self._trained and self._trained.ranks_classes):
             raise InputError("--out-of-scope is for classifiers. Leave it out.")
+        models = [
+            Opened(self._folder, self._runners),
+            *([] if against is None else [self._rival(against)]),
+        ]
+        given = self._merged(settings)
         if self._is_judged_as_embedder(data, settings.get("task")) or corpus is not None:
-            options = EmbeddingEvaluateSettings.of(self._merged(settings))
-            return self._evaluate_on_pairs(data, corpus, options)
-        if self._trained is None:
-            return self._evaluate_on_corpus(data, CorpusEvaluateSettings.of(self._merged(settings)))
-        return self._evaluate_task(data, out_of_scope, EvaluateSettings.of(self._merged(settings)))
+            judged = judged_on_pairs(models, data, corpus, EmbeddingEvaluateSettings.of(given))
+        elif self._trained is not None:
+            options = EvaluateSettings.of(given)
+            judged = judged_on_task(models, self._trained_for(options), data, out_of_scope, options)
+        elif against is not None:
+            raise no_head(self._folder)
+        else:
+            return scored_on_corpus(models[0], data, CorpusEvaluateSettings.of(given))
+        return judged[0].metrics if against is None else comparison.of(*judged)
 
     def _is_judged_as_embedder(self, data: Source, task: str | None) -> bool:
         if task is not None or is_beir(data):
@@ -201,38 +220,11 @@ class Model:
         is_embedder = self._trained is None and self._folder.is_embedder
         return is_embedder and "pretraining" not in self._folder.own
 
-    def _evaluate_on_pairs(
-        self, data: Source, corpus: Source, options: EmbeddingEvaluateSettings
-    ) -> Metrics:
-        plain = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
-        limit = passage_limit(self._folder, options)
-        documents = [] if corpus is None else list(read_documents(corpus, plain, limit))
-        pairs = read_pairs(data, options, options.split or "test,dev", corpus=documents)
-        reranker = None
-        if options.rerank is not None:
-            reranker = Reranker(options.rerank, options, options.relevant_label)
-        embedder = Embedder.of(self._folder, self._runners, options)
-        scores = score_pairs(embedder, pairs, reranker, options.rerank_depth)
-        return scores | (bm25_scores(pairs) if options.baseline else {})
-
-    def _evaluate_task(
-        self, data: Source, out_of_scope: Source, options: EvaluateSettings
-    ) -> Metrics:
-        task = apply_settings(self._trained_for(options), options, self._folder)
-        conventions = reading_conventions(self._folder, task)
-        dataset = read_for(type(task), data, options, self._columns, conventions)
-        task.check_records(dataset.records, dataset.source)
-        task = task.for_scoring(dataset.records)
-        foreign = read_texts(type(task), out_of_scope, options, self._columns)
-        task.check_records(foreign, "the --out-of-scope file")
-        predictor = self._runners.predictor(task, options)
-        predictions = list(predictor.predict(dataset.records))
-        metrics = score_all(task, dataset.records, predictions)
-        if foreign:
-            metrics |= scope_scores(predictions, list(predictor.predict(foreign)))
-        if reason := task.why_not_learnt(metrics):
-            warn(f"The model does not fit {dataset.source}: {reason}.")
-        return metrics
+    def _rival(self, model: "Model | PathLike") -> Opened:
+        """The model to compare with. A loaded one is used as it is."""
+        other = model if isinstance(model, Model) else Model(model)
+        other._stay_whole()
+        return Opened(other._folder, other._runners)
 
     def embed(
         self,
@@ -362,15 +354,6 @@ class Model:
                 "Leave out --task, or fine-tune a model for it."
             )
         return self._trained
-
-    def _evaluate_on_corpus(self, data: Source, options: CorpusEvaluateSettings) -> Metrics:
-        from bertie.inference.corpus_scoring import evaluate_on_corpus
-
-        runners = self._runners
-        if options.task or options.label or not runners.has_head(WORDS):
-            raise no_head(self._folder)
-        runner_of = partial(runners.get, options=options)
-        return evaluate_on_corpus(self._folder, data, options, runners.has_head(IS_NEXT), runner_of)
 
 
 def _expanded(path: PathLike | None) -> Path | None:

@@ -161,31 +161,34 @@ def metric_of(data: Pairs) -> str:
 def score_pairs(
     embedder: Embedder, data: Pairs, reranker: Reranker | None = None, depth: int = DEPTH
 ) -> Metrics:
-    """With a `reranker`, the best `depth` hits are put in its order."""
+    return judged_pairs(embedder, data, reranker, depth)[0]
+
+
+def judged_pairs(
+    embedder: Embedder, data: Pairs, reranker: Reranker | None = None, depth: int = DEPTH
+) -> tuple[Metrics, Array]:
+    """The metrics, and each query's or pair's part in the main one, by which noise is told apart.
+
+    With a `reranker`, the best `depth` hits are put in its order.
+    """
+    from scipy import stats
+
     if isinstance(data, ScoredPairs):
         if reranker:
             raise InputError("--rerank orders the hits of a search, and scored pairs have none.")
         gold, guessed = _gold_and_cosines(embedder, data)
-        return {"examples": len(data)} | correlations(gold, guessed)
+        gaps = stats.zscore(stats.rankdata(gold)) - stats.zscore(stats.rankdata(guessed))
+        return {"examples": len(data)} | correlations(gold, guessed), np.nan_to_num(1 - gaps**2 / 2)
     rankings = embedder.search(data, max(DEPTH, depth) + 1).rows
-    scores = score_rankings(data.queries, rankings)
+    first = _query_scores(data.queries, rankings)
     if reranker is None:
-        return scores
+        return ranking_scores(first), first[:, 0]
     texts = [[data.documents[number] for number in ranking[:depth]] for ranking in rankings]
     again = reranker.scores([query.text for query in data.queries], texts)
     for ranking, own in zip(rankings, again, strict=True):
         ranking[: len(own)] = ranking[np.argsort(-own, kind="stable")]
-    return score_rankings(data.queries, rankings) | {f"first_stage_{METRIC}": scores[METRIC]}
-
-
-def row_scores(embedder: Embedder, data: Pairs) -> Array:
-    """Each query's or pair's part in the metric, to tell a real difference from noise."""
-    from scipy import stats
-
-    if isinstance(data, ScoredPairs):
-        gold, guessed = (stats.zscore(stats.rankdata(x)) for x in _gold_and_cosines(embedder, data))
-        return np.nan_to_num(1 - (gold - guessed) ** 2 / 2)
-    return _query_scores(data.queries, embedder.search(data, DEPTH + 1).rows)[:, 0]
+    each = _query_scores(data.queries, rankings)
+    return ranking_scores(each) | {f"first_stage_{METRIC}": float(first[:, 0].mean())}, each[:, 0]
 
 
 def _gold_and_cosines(embedder: Embedder, data: ScoredPairs) -> tuple[Array, Array]:

@@ -14,6 +14,7 @@ from bertie.model.tokenizer import Tokenizer
 from bertie.serving import shapes
 from bertie.serving.refusals import RefusalError, refusing_faults
 from bertie.tasks.base import Arrays, Encoded, Prediction, Task
+from bertie.tasks.multitarget import Multitarget
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import ANY_MASK, FillMask
 from bertie.tasks.qa import QuestionAnswering
@@ -99,6 +100,15 @@ def _labels(task: PooledTask, outcome: Outcome, asked: Parameters) -> list[dict[
         usual = "sigmoid" if outcome.is_scored else "none"
     function = asked.function_to_apply or usual
     return shapes.label_list(task.labels, task.logits(outcome.results), function)[: asked.top_k]
+
+
+def _target_labels(task: Multitarget, outcome: Outcome, asked: Parameters) -> list[dict[str, Any]]:
+    """The best labels of one column after another, each as `column=class`."""
+    return [
+        {"label": f"{column}={label}", "score": score}
+        for column, answer in outcome.prediction["targets"].items()
+        for label, score in list(answer["scores"].items())[: asked.top_k]
+    ]
 
 
 def _with_overlap(task: Task, asked: Parameters, tokenizer: Tokenizer) -> Task:
@@ -193,6 +203,7 @@ _QUESTION_PARAMETERS = ("top_k", "handle_impossible_answer", "align_to_words", "
 _QUESTION_LIMITS = ("max_answer_len", "max_seq_len", "max_question_len")
 _INTERFACES: dict[type, Interface] = {
     PooledTask: Interface(_labels, ("top_k", "function_to_apply"), is_pooled=True),
+    Multitarget: Interface(_target_labels, ("top_k",), is_pooled=True),
     Tag: Interface(_entities, ("aggregation_strategy", "ignore_labels", "stride"), _with_overlap),
     QuestionAnswering: Interface(
         _spans, _QUESTION_PARAMETERS + _QUESTION_LIMITS, _with_limits, needs_passage=True

@@ -51,6 +51,8 @@ class Metrics:
                     self._labels.labels(found["label"]).inc()
             for label in prediction.get("labels", ()):
                 self._labels.labels(label).inc()
+            for column, answer in prediction.get("targets", {}).items():
+                self._labels.labels(f"{column}={answer['label'] or ''}").inc()
             for flag in filter(prediction.get, FLAGS):
                 self._flags.labels(flag).inc()
 

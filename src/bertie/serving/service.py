@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, cast
 
-from bertie.errors import InputError
+from bertie.errors import InputError, listed
 from bertie.formats.tables.records import Record
 from bertie.inference.inputs import Inputs
 from bertie.inference.model_tasks import (
@@ -70,7 +70,9 @@ class Service:
         """What its clients rely on: the task, and the shape of an input or a vector."""
         if EMBED in self.predictors:
             return f"vectors of {cast(Embed, self.task).width(self.folder.config)} dimensions"
-        return self.task.name + (" on pairs" if getattr(self.task, "paired", None) else "")
+        columns = getattr(self.task, "targets", ()) if self.task.name == "multitarget" else ()
+        name = f"{self.task.name} for {listed(sorted(columns))}" if columns else self.task.name
+        return name + (" on pairs" if getattr(self.task, "paired", None) else "")
 
     @property
     def is_reranker(self) -> bool:

@@ -13,6 +13,7 @@ from bertie.settings.running import (
     PAIRED_FORMATS,
     CheckSettings,
     Column,
+    ComparisonSettings,
     ConvertSettings,
     CorpusEvaluateSettings,
     CorpusSettings,

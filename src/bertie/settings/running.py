@@ -29,11 +29,14 @@ LAYERS_HELP = "The layers to read, as in --layers=-1,-2. 0 is the embeddings."
 class ReadSettings(Settings):
     heading = "Reading a file (inferred where it leaves no doubt)"
     task: str | None = option(
-        "classify, multilabel, regress, tag, qa, choice or embed; or fill-mask or next-sentence."
+        "classify, multilabel, multitarget, regress, tag, qa, choice or embed; or fill-mask or "
+        "next-sentence."
     )
     text: Columns | None = option("The text's column: a name or number. Repeat it to join columns.")
     text_pair: Column | None = option("The second text's column.")
-    label: Columns | None = option("The label's column. Repeat it for 0/1 columns, one a label.")
+    label: Columns | None = option(
+        "The label's column. Repeat it for several class columns, or 0/1 columns."
+    )
     encoding: str | None = option("Such as utf-8 or cp1252.")
     delimiter: str | None = option("One character, or tab.", shown="CHAR")
     header: bool | None = option("Whether the first row names the columns.")
@@ -125,6 +128,12 @@ class DecodingSettings(Settings):
 class EvaluateSettings(DecodingSettings, FlaggingSettings, ReadSettings):
     always_answer: bool | None = option("Never abstain from answering.")
     no_answer_threshold: float | None = option("Abstain above these null odds.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComparisonSettings(OutputSettings):
+    heading = "Comparing two models"
+    max_loss: float | None = option("Exit 1 if the model is worse by more than this.", ge=0)
 
 
 @dataclass(frozen=True, kw_only=True)

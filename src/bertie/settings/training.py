@@ -124,6 +124,7 @@ class ReviewSettings(RunSettings, ReadSettings):
         f"By default minilm, or roberta for tags. {MODEL_HELP}", shown="MODEL"
     )
     top_k: int | None = option("The most rows to list for each reason.", ge=1)
+    groups: int | None = option("Sort the texts into so many groups.", ge=2, le=1000)
     overwrite: bool = option("Replace the sheet in --out.", False)
     folds: int = setting("Each row is judged by a head that learnt from the other folds.", 10, ge=2)
     seed: int = setting("Decides the folds.", 0, ge=0)

@@ -19,7 +19,7 @@ from bertie.model.names import Tensors
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Combine, Output
 from bertie.settings import FinetuneSettings, LongText, ReadSettings
-from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.metrics import Metrics, shares
 from bertie.tasks.sequences.windows import LengthLimit
 
 Prediction = dict[str, Any]
@@ -144,6 +144,10 @@ class Task(LengthLimit, ABC):
     def decode_many(self, items: Sequence[Encoded], results: Results) -> Iterable[Prediction]:
         """As `decode`, for a task that does it more quickly for many items at once."""
         return map(self.decode, items, results)
+
+    def as_cells(self, prediction: Prediction) -> Prediction:
+        """A prediction as the columns of a sheet."""
+        return prediction
 
     def to_config(self) -> dict[str, Any]:
         """What config.json says of the task."""
@@ -299,8 +303,8 @@ class TrainableTask(Task):
         """The task with its thresholds set from validation data."""
         return self
 
-    def temperature(self, items: Sequence[Encoded], results: Results) -> float:
-        """What to divide the logits by, for their probabilities to fit validation data."""
+    def temperature(self, items: Sequence[Encoded], results: Results) -> float | Array:
+        """What to divide the logits or each of them by, for them to fit validation data."""
         return 1.0
 
     def with_calibration(self, items: Sequence[Encoded], results: Results) -> Self:
@@ -329,6 +333,18 @@ class TrainableTask(Task):
     def row_score(self, record: Record, prediction: Prediction) -> float:
         """One row's part in the metric, to tell whether two models differ by more than noise."""
         return float(self.mistake(record, prediction) is None)
+
+    def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
+        """[rows, parts, 2]. The metric is the mean over parts of one sum over rows by the other.
+
+        So it is quick to find for any resample of the rows. Usually it is a mean of rows' scores.
+        """
+        rows = zip(records, predictions, strict=True)
+        return shares([self.score([record], [answer])[self.metric] for record, answer in rows])
+
+    def shown(self, label: Any, record: Record) -> Any:
+        """A record's label as JSON and sheets give it."""
+        return list(label) if isinstance(label, tuple) else label
 
     def row_losses(self, records: Sequence[Record], results: Results) -> Array | None:
         """Each row's loss, where the task has one."""

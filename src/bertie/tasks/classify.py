@@ -11,6 +11,7 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError
+from bertie.formats.predictions import GUESS
 from bertie.formats.tables.columns import TextColumns
 from bertie.formats.tables.labels import (
     flag_value,
@@ -31,12 +32,14 @@ from bertie.tasks.pooled import PooledTask, all_mean_logits, mean_logits
 from bertie.tasks.scoring.calibration import (
     FEWEST_TO_CALIBRATE,
     calibration_error,
+    closeness,
     fit_temperature,
+    log_odds_of,
     softmax,
     threshold_for,
     wilson_interval,
 )
-from bertie.tasks.scoring.metrics import Metrics, class_scores
+from bertie.tasks.scoring.metrics import Metrics, class_scores, shares
 from bertie.tasks.scoring.scope import scope_threshold
 
 _PROBABILITY_SHARE = 0.25  # of `in_scope`
@@ -150,9 +153,7 @@ class Classify(PooledTask):
         return task if has_labels else replace(task, min_precision=None)
 
     def uncertainty(self, logits: Array) -> Array:
-        """One minus the gap between the two likeliest labels."""
-        second, first = np.sort(softmax(logits), axis=1)[:, -2:].T
-        return 1 - (first - second)
+        return closeness(softmax(logits))
 
     def _logits_and_gold(self, items: Sequence[Encoded], results: Results) -> tuple[Array, Array]:
         """A label that the model never saw is -1."""
@@ -206,9 +207,18 @@ class Classify(PooledTask):
                 prediction["out_of_scope"] = in_scope < self.out_of_scope_below
             yield prediction
 
-    def support(self, logits: Array, chosen: int) -> float:
-        """The log-odds, which still move where a probability is stuck near 1."""
-        return float(logits[chosen] - np.logaddexp.reduce(np.delete(logits, chosen)))
+    def support(self, logits: Array, whole: Array) -> float:
+        return log_odds_of(logits, int(whole.argmax()))
+
+    def as_cells(self, prediction: Prediction) -> Prediction:
+        return prediction | {GUESS: prediction["label"]}
+
+    def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
+        gold = self.target_matrix(records)
+        guessed = self.target_matrix([Record("", label=p["label"]) for p in predictions])
+        if self.class_weights:
+            return np.stack([2 * gold * guessed, gold + guessed], -1)
+        return shares([r.label == p["label"] for r, p in zip(records, predictions, strict=True)])
 
     def row_score(self, record: Record, prediction: Prediction) -> float:
         return self.weight(record.label) if prediction["label"] == record.label else 0.0

@@ -29,7 +29,7 @@ from bertie.settings import FinetuneSettings, ReadSettings
 from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, Results
 from bertie.tasks.pooled import PooledTask, mean_logits
 from bertie.tasks.scoring.calibration import sigmoid
-from bertie.tasks.scoring.metrics import Metrics, micro_scores
+from bertie.tasks.scoring.metrics import Metrics, f1_tallies, micro_scores
 
 # With fewer validation rows than this, a label's own threshold would fit their noise.
 _FEWEST_FOR_OWN_THRESHOLD = 20
@@ -117,6 +117,9 @@ class Multilabel(PooledTask):
     def row_score(self, record: Record, prediction: Prediction) -> float:
         gold, found = set(record.label), set(prediction["labels"])
         return len(gold & found) - len(gold ^ found) / 2
+
+    def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
+        return f1_tallies((set(r.label) for r in records), (set(p["labels"]) for p in predictions))
 
     def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         scores = _probabilities(results)

@@ -31,14 +31,14 @@ from bertie.tasks.base import (
     require_segments,
 )
 from bertie.tasks.scoring.calibration import sigmoid, softmax
-from bertie.tasks.scoring.losses import losses_and_slopes
+from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes
 from bertie.tasks.scoring.noise import chances_of_slips
 from bertie.tasks.sequences.occlusion import occlusions
 from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
 
 _MOST_EVIDENCE = 10
-_LEAST_WRONG = 0.02  # the share of a file's labels, even where its rows show none
-_CHANCE_WORTH_A_LOOK = 0.25
+LEAST_WRONG = 0.02  # the share of a file's labels, even where its rows show none
+CHANCE_WORTH_A_LOOK = 0.25
 _WRONG_DEVIATIONS = 2.5  # of a number
 
 
@@ -75,9 +75,24 @@ class PooledTask(TrainableTask):
         """One text's outputs, as transformers would give them."""
         return mean_logits(results)
 
-    def support(self, logits: Array, chosen: int) -> float:
-        """How strongly some logits speak for the output that was `chosen`."""
-        return float(logits[chosen])
+    def support(self, logits: Array, whole: Array) -> float:
+        """How strongly some logits speak for the answer that those of the `whole` text give."""
+        return float(logits[whole.argmax()])
+
+    @property
+    def head_loss(self) -> HeadLoss:
+        """What a probe minimises."""
+        return self.loss
+
+    def named_labels(self) -> list[tuple[str, Any]]:
+        """Each class's name, and the label of a row that has just that class."""
+        return [(name, self.label_named(name)) for name in self.labels] if self.has_classes else []
+
+    def soft_answer(self, logits: Array) -> Array:
+        """A teacher's logits as the targets that a student learns."""
+        if self.loss == "softmax":
+            return softmax(logits / SOFT_TEMPERATURE)
+        return sigmoid(logits) if self.loss == "sigmoid" else logits
 
     @classmethod
     def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
@@ -92,7 +107,11 @@ class PooledTask(TrainableTask):
 
         def read_row(cells: list[Any]) -> Record:
             record = columns.record(cells, allow_empty=False)
-            is_missing = bool(missing) and label_key(str(cells[label])) == label_key(missing or "")
+            is_missing = (
+                cls.loss != "softmaxes"
+                and bool(missing)
+                and label_key(str(cells[label])) == label_key(missing or "")
+            )
             if not is_missing and (learns_empty or not columns.lacks_label(cells)):
                 record.label = read_label(cells)
             return record
@@ -164,14 +183,13 @@ class PooledTask(TrainableTask):
             return self.answer(item, results)
         windows, variants = item.layout
         whole, evidence = mean_logits(results[:windows]), []
-        chosen = int(whole.argmax())
         for number, (place, _, window) in enumerate(variants, 1):
             if window is None:
                 rest = mean_logits(results[number * windows : (number + 1) * windows])
             else:
                 rest = (windows * whole - results[window][LOGITS][0]) / (windows - 1)
             evidence.append(
-                place | {"weight": self.support(whole, chosen) - self.support(rest, chosen)}
+                place | {"weight": self.support(whole, whole) - self.support(rest, whole)}
             )
         if self.loss != "squared":  # a number has no side to speak against
             evidence = [word for word in evidence if word["weight"] > 0]
@@ -196,7 +214,7 @@ class PooledTask(TrainableTask):
     def row_losses(self, records: Sequence[Record], results: Results) -> Array:
         logits = np.stack([mean_logits(result) for result in results])
         weights = [self.weight(record.label) for record in records]
-        return losses_and_slopes(logits, self.target_matrix(records), self.loss)[0] * weights
+        return losses_and_slopes(logits, self.target_matrix(records), self.head_loss)[0] * weights
 
     def doubts(self, logits: Array, targets: Array) -> tuple[Array, Array]:
         """How doubtful each row's label is, and whether it deserves a look.
@@ -204,15 +222,15 @@ class PooledTask(TrainableTask):
         That is the chance that the label is wrong, or a number's error in deviations.
         """
         if self.loss == "softmax":
-            scores = chances_of_slips(logits, targets, _LEAST_WRONG)
-            return scores, (scores > _CHANCE_WORTH_A_LOOK) & (logits.argmax(1) != targets.argmax(1))
+            scores = chances_of_slips(logits, targets, LEAST_WRONG)
+            return scores, (scores > CHANCE_WORTH_A_LOOK) & (logits.argmax(1) != targets.argmax(1))
         if self.loss == "sigmoid" and np.isin(targets, (0, 1)).all():
             # Each label of each row is a choice between two classes: off and on.
             two_logits = np.column_stack([np.zeros(logits.size), logits.ravel()])
             two_targets = np.column_stack([1 - targets.ravel(), targets.ravel()])
-            each = chances_of_slips(two_logits, two_targets, _LEAST_WRONG / targets.shape[1])
+            each = chances_of_slips(two_logits, two_targets, LEAST_WRONG / targets.shape[1])
             scores = 1 - np.prod(1 - each.reshape(targets.shape), axis=1)
-            return scores, (scores > _CHANCE_WORTH_A_LOOK) & (logits.max(1) > 0)
+            return scores, (scores > CHANCE_WORTH_A_LOOK) & (logits.max(1) > 0)
         answers = sigmoid(logits) if self.loss == "sigmoid" else logits
         errors = np.abs(answers - targets).mean(1, dtype=np.float64)
         scores = errors / max(np.sqrt(np.mean(errors**2)), 1e-12)
@@ -230,13 +248,10 @@ class PooledTask(TrainableTask):
         return {name: mean_logits(results, name)[None].astype(np.float32) for name in results[0]}
 
     def soft_examples(self, item: Encoded, taught: Arrays) -> list[Example]:
-        answer = taught[LOGITS]
+        answer = self.soft_answer(taught[LOGITS])
         gold = None if item.record.label is None else self.target_matrix([item.record])
-        if self.loss == "softmax":
-            answer = softmax(answer / SOFT_TEMPERATURE)
-            gold = gold if gold is not None and gold.any() else None  # a label that it lacks
-        elif self.loss == "sigmoid":
-            answer = sigmoid(answer)
+        if self.loss == "softmax" and gold is not None and not gold.any():
+            gold = None  # a label that it lacks
         targets = {**taught, LOGITS: mixed_target(answer, gold)}
         weights = dict.fromkeys(targets, UNIT_WEIGHT / len(item.sequences))
         rows = dict.fromkeys(targets, FIRST_ROW)

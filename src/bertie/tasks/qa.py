@@ -280,6 +280,10 @@ class QuestionAnswering(TrainableTask):
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
         return squad_scores(records, predictions)
 
+    def shown(self, label: Any, record: Record) -> Any:
+        """Its first answer, if it has a list of them."""
+        return next((answer.text for answer in label), None) if isinstance(label, list) else label
+
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
         if answer_words(prediction["answer"]) in gold_answers(record, False):
             return None

@@ -103,6 +103,12 @@ class Regress(PooledTask):
     def row_score(self, record: Record, prediction: Prediction) -> float:
         return float(-((record.label - prediction["value"]) ** 2))
 
+    def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
+        gold = np.array([record.label for record in records])
+        errors = (gold - [prediction["value"] for prediction in predictions]) ** 2
+        spread = (gold - gold.mean()) ** 2
+        return np.column_stack([spread - errors, spread])[:, None]
+
     def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         return {"value": float(self.logits(results)[0])}
 

@@ -45,7 +45,7 @@ from bertie.tasks.scoring.calibration import (
     threshold_for,
 )
 from bertie.tasks.scoring.entities import entity_outcomes, entity_scores
-from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.metrics import Metrics, f1_tallies
 from bertie.tasks.sequences.contexts import WordWindows
 from bertie.tasks.sequences.paths import best_valid_path, forbidden_steps
 from bertie.tasks.sequences.sharing import SharedWindows
@@ -151,7 +151,7 @@ class Tag(TrainableTask):
                 edges = [e for e in (span.start, span.end) if not splits_a_word(record.text, e)]
                 if any(start < edge < end for start, end in words.offsets for edge in edges):
                     warn(
-                        f"{dataset.source}, line {record.line}: the span "
+                        f"{dataset.source}, {record.place}: the span "
                         f"{record.text[span.start : span.end]!r} starts or ends inside one of the "
                         "model's pieces. So this tagger encodes each word alone."
                     )
@@ -388,6 +388,14 @@ class Tag(TrainableTask):
     def row_score(self, record: Record, prediction: Prediction) -> float:
         """Less one for each entity that is missed, and for each that is wrong."""
         return -len(set(record.label) ^ set(self.as_label(prediction)))
+
+    def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
+        return f1_tallies(
+            (set(r.label) for r in records), map(set, map(self.as_label, predictions))
+        )
+
+    def shown(self, label: Any, record: Record) -> Any:
+        return [span.as_entity(record.text) for span in label]
 
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
         """As confident as its surest wrong entity. Entities that were only missed come last."""

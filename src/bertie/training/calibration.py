@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from bertie.batch import Array
 from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Scored, decode_all
 from bertie.inference.runners import Outputs
@@ -25,7 +26,7 @@ Supervised = TrainedModel[TrainableTask]
 class HeldOut(Standing):
     """Held-out rows, with the temperature and the thresholds that suit them."""
 
-    temperature: float
+    temperature: float | Array
     items: Sequence[Encoded]
     results: Results  # after the temperature
     scored: Scored  # by the task with its thresholds
@@ -36,7 +37,7 @@ class HeldOut(Standing):
         cls, task: TrainableTask, items: Sequence[Encoded], results: Results, calibrates: bool
     ) -> Self:
         temperature = task.temperature(items, results) if calibrates else 1.0
-        if temperature != 1:
+        if np.any(temperature != 1):
             results = [[{**r, LOGITS: r[LOGITS] / temperature} for r in row] for row in results]
         task = task.with_calibration(items, results) if calibrates else task
         scored = Scored.of(task.with_thresholds(items, results), items, results)
@@ -70,13 +71,16 @@ def calibrated(
     `foreign` are the user's examples of texts that are out of scope.
     """
     task, tensors = held.scored.task.with_centroids(model.has_head(SCOPE)), dict(model.tensors)
-    is_tuned = held.has_thresholds or held.temperature != 1
+    temperature = np.asarray(held.temperature)
+    is_tuned = held.has_thresholds or bool(np.any(temperature != 1))
     summary: dict[str, Any] = {"valid": held.scored.metrics | {"optimistic": is_tuned}}
-    if held.temperature != 1:
-        summary["temperature"] = held.temperature
+    if np.any(temperature != 1):
+        summary["temperature"] = temperature.tolist()
         # In the head's own weights, so that any program that loads them agrees.
         for name in ("heads.logits.projection.weight", "heads.logits.projection.bias"):
-            tensors[name] = tensors[name] / np.float32(held.temperature)
+            tensors[name] = np.ascontiguousarray(
+                (tensors[name].T / temperature.astype(np.float32)).T
+            )
     model = replace(model, task=task, tensors=tensors)
     items = task.encode(foreign, model.tokenizer)
     results = model.run(items) if foreign else []

@@ -22,6 +22,9 @@ def summed_loss(output: Output, values: Tensor, batch: Batch) -> Tensor:
             losses = VocabularyLoss.apply(values, targets)
         case "softmax":
             losses = functional.cross_entropy(values, targets, reduction="none")
+        case "softmaxes":  # a part whose targets are all 0 has no label, and no loss
+            logs = torch.cat([part.log_softmax(1) for part in values.split(output.parts, 1)], 1)
+            losses = -(logs * targets).sum(1)
         case "sigmoid":
             each = functional.binary_cross_entropy_with_logits(values, targets, reduction="none")
             losses = each.mean(1)

@@ -1,4 +1,4 @@
-"""What a labelled file holds and what is wrong with it, without loading a model's weights."""
+"""What labelled files hold and what is wrong with them, without loading a model's weights."""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from bertie.datasets.checks import check_rows, label_names, repeats, report_findings, vocabulary_fit
+from bertie.datasets.joining import file_facts, joined, read_each
 from bertie.datasets.pair_files import MOST_MADE_UP, read_pairs
 from bertie.datasets.pairs import ScoredPairs
-from bertie.datasets.reading import read_with_problems
 from bertie.errors import BadRowsError, InputError, Problem
-from bertie.formats.sources import Source
+from bertie.formats.sources import Source, each_source
 from bertie.formats.tables.records import Span
 from bertie.model.tokenizer import Tokenizer
 from bertie.settings import CheckSettings, FinetuneSettings
@@ -30,11 +30,11 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     data, is_for_embedding = opened_for_training(data, options)
     if is_for_embedding:
         return _check_pairs(data, options)
-    kind, dataset = read_with_problems(data, options)
-    problems, found = list(dataset.problems), dataset.records
-    if not found:
-        dataset.require_labels()
-        dataset.require_usable_rows(skip=False)
+    kind, files = read_each(each_source(data), options)
+    dataset = joined(files)
+    if not (found := dataset.records):
+        files[0].require_labels()
+        files[0].require_usable_rows(skip=False)
     lenient = FinetuneSettings.shared_with(options, skip_bad_rows=True)
     start, folder = starting_folders(kind, found, lenient, {})[0]
     if start is not None and start.layers:
@@ -42,9 +42,15 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     try:
         task = build_task(kind, dataset, lenient, folder)
     except InputError:
-        dataset.report_problems(skip=False)  # the rows that were left out are the likelier cause
+        for file in files:  # the rows that were left out are the likelier cause
+            file.report_problems(skip=False)
         raise
-    problems, records = sorted({*problems, *dataset.problems}), dataset.records
+    records = dataset.records
+    problems = [
+        _listed(problem) | ({"file": file.source} if dataset.files else {})
+        for file in files
+        for problem in sorted({*file.problems})
+    ]
     tokenizer, sample = folder.tokenizer, records[:: len(records) // _MOST_MEASURED + 1]
     whole = [" ".join([r.text, r.pair or "", max(r.choices, key=len, default="")]) for r in sample]
     is_paired = records[0].pair is not None or records[0].choices
@@ -62,7 +68,7 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
         "columns": dataset.columns,
         "labels": dict(Counter(name for r in records for name in label_names(r)).most_common()),
         "first_examples": [_as_seen(item, tokenizer) for item in first],
-        "problems": list(map(_listed, problems)),
+        "problems": problems,
         "warnings": list(map(_listed, findings)),
         "duplicates": len(repeated.duplicates),
         "conflicts": len(repeated.conflicts),
@@ -72,6 +78,7 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
         "truncated_share": float(np.mean([i.truncated for i in task.encode(sample, tokenizer)])),
         "unknown_rate": fit.unknown_rate,
         "pieces_a_word": fit.pieces_a_word,
+        **file_facts(dataset),
     }
 
 
@@ -119,4 +126,5 @@ def _as_seen(item: Encoded, tokenizer: Tokenizer) -> dict[str, Any]:
     ids = item.sequences[0].ids.tolist() if item.sequences else []
     texts = {"text": record.text} | ({} if record.pair is None else {"text_pair": record.pair})
     label = list(label) if isinstance(label, tuple) else label
+    texts |= {"file": record.file} if record.file else {}
     return {"line": record.line, **texts, "tokens": list(map(tokenizer.token, ids)), "label": label}

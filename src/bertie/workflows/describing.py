@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Scored
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
@@ -41,7 +42,7 @@ def describe(
         task, metrics, part = scored.task, scored.metrics, part or "training"
         rows = zip(scored.records, scored.predictions, strict=True)
         mistakes = [
-            (record.line, wrong) for record, p in rows if (wrong := task.mistake(record, p))
+            (_line_of(record), wrong) for record, p in rows if (wrong := task.mistake(record, p))
         ]
         stored = task.to_config()["bertie"]
         settings = {k: v for k, v in stored.items() if isinstance(v, str | int | float)}
@@ -54,6 +55,10 @@ def describe(
             mistakes=heapq.nlargest(_MISTAKES_SHOWN, mistakes, lambda entry: entry[1].confidence),
         )
     run.group.on_main(lambda: _write(run, replace(facts, data=data, part=part, metrics=metrics)))
+
+
+def _line_of(record: Record) -> int | str:
+    return f"{record.line} of {Path(record.file).name}" if record.file else record.line
 
 
 def start_of(

@@ -12,7 +12,7 @@ from bertie.errors import BadRowsError, InputError, Problem, counted, listed
 from bertie.formats.conll import CONLL
 from bertie.formats.decoding import InputFile
 from bertie.formats.sources import Source, open_table, read_table
-from bertie.formats.tables.records import BadRowError, Dataset, Table
+from bertie.formats.tables.records import BadRowError, Dataset, Table, as_structure
 from bertie.formats.tables.tagged import holds_tagged_text, read_tagged, word_column
 from bertie.formats.tools.label_studio import read_label_studio
 from bertie.inference.predictor import score_all
@@ -53,6 +53,8 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
     has_spans = table.columns[-1] == "label" and holds_tagged_text(table, ReadSettings())  # doccano
     is_tagged = (has_words or has_spans) and table.find("entities") is None
     name, column = ("tag", None) if is_tagged else _answer_column(table, options.task)
+    if name == "multitarget" and column is not None and not options.label:
+        options = replace(options, label=list(as_structure(table.rows[0].cells[column])))
     kind, dataset = read_labelled(gold, replace(options, task=name))
     if len(table.rows) != len(dataset.records):
         raise InputError(

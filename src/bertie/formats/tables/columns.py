@@ -48,7 +48,8 @@ ALL_LABEL_NAMES = tuple(name for names in LABEL_NAMES for name in names)
 ID_NAMES = ("id", "idx", "index", "guid", "uid")
 _TAGGED_NAMES = ("word", "words", "token", "tokens", "tag", "ner_tags", "sentence_id", "Sentence #")
 REVIEW_COLUMNS = ("line", "suggested", "score", "reason")  # which `review` adds to a sheet
-LIKELY_WRONG, LABEL_NEXT, BAD_ROW = REVIEW_REASONS = ("likely-wrong", "label-next", "bad-row")
+REVIEW_REASONS = ("likely-wrong", "label-next", "bad-row", "in-group", "no-group")
+LIKELY_WRONG, LABEL_NEXT, BAD_ROW, IN_GROUP, NO_GROUP = REVIEW_REASONS
 _OTHER_NAMES = ("context", "choices", "suggested", "anchor")
 KNOWN_NAMES = {
     column_key(name)

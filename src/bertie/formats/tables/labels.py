@@ -129,16 +129,21 @@ def is_flag_column(table: Table, column: int) -> bool:
     return bool(values) and all(flag_value(value) is not None for value in values)
 
 
+def class_columns(table: Table, columns: Sequence[int]) -> list[int]:
+    """Those that hold something else than the 0 and 1 of a column for one label."""
+    values = {column: table.values(column) for column in columns}
+    return [
+        c for c, cells in values.items() if 2 * [*map(flag_value, cells)].count(None) > len(cells)
+    ]
+
+
 def require_flag_columns(table: Table, columns: Sequence[int]) -> None:
-    """Refuses several label columns that hold classes, where each should be 0 or 1."""
-    for column in columns:
-        values = table.values(column)
-        if 2 * sum(flag_value(value) is None for value in values) > len(values):
-            raise InputError(
-                f"{table.source}: column {table.names([column])} holds values such as "
-                f"{values[0]!r}, and several label columns must each be 0 or 1. A model learns one "
-                "column of classes or numbers: name one with --label."
-            )
+    for column in class_columns(table, columns):
+        raise InputError(
+            f"{table.source}: column {table.names([column])} holds values such as "
+            f"{table.values(column)[0]!r}, and here several label columns must each be 0 or 1. "
+            "Name one with --label, or for a class in each add --task multitarget."
+        )
 
 
 def flag_value(cell: Any) -> bool | None:
@@ -147,7 +152,16 @@ def flag_value(cell: Any) -> bool | None:
 
 
 def kind_of_labels(table: Table, columns: list[int]) -> str:
-    """`classify`, `multilabel` or `regress`, or an error where the column leaves a doubt."""
+    """The task that the columns are for, or an error where they leave a doubt."""
+    if len(columns) > 1 and class_columns(table, columns):
+        for column in columns:
+            if (kind := kind_of_labels(table, [column])) != "classify":
+                raise InputError(
+                    f"{table.source}: column {table.names([column])} is for {kind}, and several "
+                    "label columns must each hold classes. Train a model for it alone, or if they "
+                    "are classes, add --task multitarget."
+                )
+        return "multitarget"
     values = table.values(columns[0])
     if len(columns) > 1 or any(isinstance(v, list | tuple) or _is_list_text(v) for v in values):
         return "multilabel"

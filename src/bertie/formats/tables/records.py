@@ -65,6 +65,12 @@ class Record:
     choices: tuple[str, ...] = ()
     words: list[tuple[int, int]] | None = None  # offsets, where the file gave the words
     document: str | None = None  # records that belong together share this
+    file: str = ""  # where the rows come from several
+
+    @property
+    def place(self) -> str:
+        """Where it is, for a message."""
+        return f"line {self.line} of {self.file}" if self.file else f"line {self.line}"
 
     @property
     def characters(self) -> int:
@@ -90,6 +96,8 @@ class Dataset:
     format: str = ""
     # Settings that this file has shown, and by which the model's later files are read.
     conventions: dict[str, Any] = field(default_factory=dict)
+    files: list["Dataset"] = field(default_factory=list)  # where it joins several
+    relabelled: int = 0  # rows that a later one of those has overruled
 
     def require_labels(self) -> None:
         """Makes bad rows of those with an empty label, for a use that has no place for them."""

@@ -25,6 +25,8 @@ def _answer(prediction: Prediction, key: str) -> Any:
     answer = prediction[key]
     if key == "entities":
         return [(entity["start"], entity["end"], entity["label"]) for entity in answer]
+    if key == "targets":
+        return {column: own["label"] for column, own in answer.items()}
     if key == "masks":
         return [candidates[0]["token"] for candidates in answer if candidates]
     return set(answer) if key == "labels" else answer

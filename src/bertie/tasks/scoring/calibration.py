@@ -1,6 +1,7 @@
 """How far a classifier's scores can be trusted: intervals, calibration and thresholds."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -36,7 +37,6 @@ def calibration_error(scores: Array, right: Array) -> float:
 
 def fit_temperature(logits: Array, gold: Array) -> float:
     """The divisor of the logits with the least cross-entropy."""
-    from scipy.optimize import minimize_scalar
     from scipy.special import logsumexp
 
     if len(gold) < FEWEST_TO_CALIBRATE:
@@ -45,11 +45,14 @@ def fit_temperature(logits: Array, gold: Array) -> float:
     smoothing = 1 / (len(gold) + 1)
     wanted = (1 - smoothing) * logits[np.arange(len(gold)), gold].mean() + smoothing * logits.mean()
 
-    def loss(log_temperature: float) -> float:
-        inverse = math.exp(-log_temperature)
-        return float(logsumexp(logits * inverse, axis=1).mean() - wanted * inverse)
+    return best_temperature(lambda t: float(logsumexp(logits / t, axis=1).mean() - wanted / t))
 
-    return math.exp(minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded").x)
+
+def best_temperature(loss: Callable[[float], float]) -> float:
+    from scipy.optimize import minimize_scalar
+
+    limits = np.log(_TEMPERATURES)
+    return math.exp(minimize_scalar(lambda x: loss(math.exp(x)), bounds=limits, method="bounded").x)
 
 
 def fit_platt(scores: Array, right: Array) -> tuple[float, float]:
@@ -66,6 +69,17 @@ def fit_platt(scores: Array, right: Array) -> tuple[float, float]:
 
     slope, shift = minimize(loss, [0.5, 0.0], bounds=[(0.01, 10), (None, None)]).x
     return float(slope), float(shift)
+
+
+def closeness(chances: Array) -> Array:
+    """For each row, one minus the gap between the two likeliest labels."""
+    second, first = np.sort(chances, axis=1)[:, -2:].T
+    return 1 - (first - second)
+
+
+def log_odds_of(logits: Array, chosen: int) -> float:
+    """Of one class. They still move where its probability is stuck near 1."""
+    return float(logits[chosen] - np.logaddexp.reduce(np.delete(logits, chosen)))
 
 
 def log_odds(chances: Array) -> Array:

@@ -53,13 +53,20 @@ PER_LABEL = {"precision": "precision", "recall": "recall", "f1": "F1", "support"
 
 def title(key: str) -> str:
     """The words for a metric or a setting."""
+    if "/" in key:  # one column's
+        metric, _, column = key.partition("/")
+        return f"{title(metric)}: {column}"
     first, *rest = key.split("_")
     return _TITLES.get(key, " ".join([_PREFIXES.get(first, first), *rest]))
 
 
+def is_of_a_label(key: str) -> bool:
+    return "/" in key and key.partition("/")[0] in PER_LABEL
+
+
 def overall_scores(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """The scores over all labels, by their titles, with the accuracy beside its baselines."""
-    scores = {key: value for key, value in metrics.items() if "/" not in key}
+    scores = {key: value for key, value in metrics.items() if not is_of_a_label(key)}
     scores.pop("optimistic", None)
     for name in ("accuracy", "ndcg@10"):
         if f"{name}_low" in scores:

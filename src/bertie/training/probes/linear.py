@@ -8,8 +8,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from bertie.batch import Array
-from bertie.outputs import Loss
-from bertie.tasks.scoring.losses import losses_and_slopes
+from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes
 
 _MOST_ITERATIONS = 300
 _BIAS_PENALTY = 1e-4  # only to bound the bias of a label that has no rows
@@ -38,7 +37,7 @@ class LinearHead(NamedTuple):
         return vectors @ self.weight.T + self.bias
 
 
-def fit_head(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
+def fit_head(rows: Rows, loss: HeadLoss, penalty: float) -> LinearHead:
     """Minimises the summed loss plus `penalty` / 2 times the squared weights.
 
     Vectors and numeric targets are standardised first, so that one penalty suits every model.
@@ -70,14 +69,15 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def _fit(rows: Rows, loss: Loss, penalty: float) -> LinearHead:
+def _fit(rows: Rows, loss: HeadLoss, penalty: float) -> LinearHead:
     centre = rows.vectors.mean(0)
     length = float(np.sqrt(rows.vectors.var(0).sum())) or 1.0
-    x = np.column_stack([(rows.vectors - centre) / length, np.ones(len(rows.vectors))])
+    x = np.ones((len(rows.vectors), len(centre) + 1), np.float32)
+    x[:, :-1] = (rows.vectors - centre) / length
     shift, scale = 0.0, 1.0
     if loss == "squared":
         shift, scale = float(rows.targets.mean()), float(rows.targets.std(dtype=np.float64)) or 1.0
-    x, targets = x.astype(np.float32), ((rows.targets - shift) / scale).astype(np.float32)
+    targets = ((rows.targets - shift) / scale).astype(np.float32)
     weights = rows.weights.astype(np.float32)
     penalties = np.append(np.full(len(centre), penalty), _BIAS_PENALTY)
 

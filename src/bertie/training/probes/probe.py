@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bertie.batch import Array
-from bertie.outputs import Loss
+from bertie.tasks.scoring.losses import HeadLoss
 from bertie.training.probes.linear import LinearHead, Rows, fit_head
 
 _FIRST_PENALTY, _PENALTY_STEP, _MOST_STEPS = 1 / 30, 3, 7
@@ -16,7 +16,7 @@ _UNLABELLED_WEIGHT = 2  # of all unlabelled rows together, at most, against the 
 
 @dataclass(frozen=True)
 class Probe:
-    loss: Loss
+    loss: HeadLoss
     penalty: float = _FIRST_PENALTY
     extra_rows: tuple[Rows, ...] = ()  # such as the labels' names, in every fit
     unlabelled: Array | None = None  # vectors to learn from by self-training

@@ -12,6 +12,8 @@ from bertie.training.probes.linear import LinearHead, Rows, fit_head, minimised
 
 # Set by cross-validation on five unlike jobs. A third or three times of each does as well.
 _ROLE_PENALTY, _TYPE_PENALTY = 0.03, 0.01
+# Beyond so many entities the penalties have to grow, or the heads learn the file's oddities.
+_FEW_SPANS, _PENALTY_GROWTH = 600, 0.65
 # How large a word itself, the one before and the one after are to each head.
 _ROLE_SIZES = np.array([1, 0.6, 0.6], np.float32)
 _TYPE_SIZES = np.array([1, 0.4, 0.4], np.float32)
@@ -42,15 +44,20 @@ def fit_span_heads(texts: Sequence[TaggedWords], types: int, are_single: bool) -
         centre, scale = sample.mean(0), (sample.std(0) + 1e-6) * np.float32(x.shape[1] ** 0.5)
         x -= centre
         x /= scale
+        growth = max(min(len(spans), _MOST_SPANS) / _FEW_SPANS, 1) ** _PENALTY_GROWTH
         if not are_single:
-            weight[:, :ROLES], bias[0, :ROLES] = _role_head(x, is_first, spans)
-        weight[:, ROLES:], bias[0, ROLES:] = _type_head(x, is_first, spans, types)
+            weight[:, :ROLES], bias[0, :ROLES] = _role_head(
+                x, is_first, spans, growth * _ROLE_PENALTY
+            )
+        rows = _span_rows(x, is_first, spans[:: len(spans) // _MOST_SPANS + 1], types)
+        del x, sample  # which may take a gigabyte
+        weight[:, ROLES:], bias[0, ROLES:] = _type_head(rows, growth * _TYPE_PENALTY)
         weight /= scale
         bias -= weight @ centre
     return LinearHead(weight.reshape(bias.size, -1), bias.ravel())
 
 
-def _role_head(x: Array, is_first: Array, spans: Array) -> tuple[Array, Array]:
+def _role_head(x: Array, is_first: Array, spans: Array, penalty: float) -> tuple[Array, Array]:
     """A conditional random field over each word's role. Its weights are [parts, roles, H]."""
     words = len(x)
     roles = np.full(-(-words // _CHAIN) * _CHAIN, OUTSIDE)
@@ -85,21 +92,25 @@ def _role_head(x: Array, is_first: Array, spans: Array) -> tuple[Array, Array]:
         by_part[:-1, 1], by_part[1:, 2] = slopes[1:] * follows, slopes[:-1] * follows
         of_weight = (by_part * _ROLE_SIZES[:, None]).reshape(words, -1).T @ x
         gradient = np.append(_BIAS_SIZE * slopes.sum(0), of_weight)
-        return loss + _ROLE_PENALTY * flat @ flat / 2, gradient + _ROLE_PENALTY * flat
+        return loss + penalty * flat @ flat / 2, gradient + penalty * flat
 
     return unpacked(minimised(objective, ROLES * (1 + PARTS * x.shape[1]), tolerance=1e-4))
 
 
-def _type_head(x: Array, is_first: Array, spans: Array, types: int) -> tuple[Array, Array]:
-    """Logistic regression on the mean of a span's words, and on the word at each side of it."""
-    firsts, ends, kinds = spans[:: len(spans) // _MOST_SPANS + 1].T
-    means = np.stack([x[first:end].mean(0) for first, end in zip(firsts, ends, strict=True)])
-    before = x[firsts - 1] * ~is_first[firsts, None]
-    after = x[ends % len(x)] * ~is_first[ends, None]
-    vectors = np.hstack(
-        [size * v for size, v in zip(_TYPE_SIZES, (means, before, after), strict=True)]
-    )
+def _span_rows(x: Array, is_first: Array, spans: Array, types: int) -> Rows:
+    """For each span, the mean of its words beside the word at each side of it."""
+    firsts, ends, kinds = spans.T
+    parts = np.empty((len(spans), PARTS, x.shape[1]), np.float32)
+    parts[:, 0] = [x[first:end].mean(0) for first, end in zip(firsts, ends, strict=True)]
+    parts[:, 1] = x[firsts - 1] * ~is_first[firsts, None]
+    parts[:, 2] = x[ends % len(x)] * ~is_first[ends, None]
+    parts *= _TYPE_SIZES[:, None]
     targets = np.eye(types, dtype=np.float32)[kinds]
-    weight, bias = fit_head(Rows(vectors, targets, np.ones(len(kinds))), "softmax", _TYPE_PENALTY)
-    weight = weight.reshape(types, PARTS, -1).swapaxes(0, 1) * _TYPE_SIZES[:, None, None]
-    return weight, bias - _RARITY_BONUS * np.log(targets.sum(0) + 0.5)
+    return Rows(parts.reshape(len(spans), -1), targets, np.ones(len(spans)))
+
+
+def _type_head(rows: Rows, penalty: float) -> tuple[Array, Array]:
+    """Logistic regression. Its weights are [parts, types, H]."""
+    weight, bias = fit_head(rows, "softmax", penalty)
+    weight = weight.reshape(len(bias), PARTS, -1).swapaxes(0, 1) * _TYPE_SIZES[:, None, None]
+    return weight, bias - _RARITY_BONUS * np.log(rows.targets.sum(0) + 0.5)

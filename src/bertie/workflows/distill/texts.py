@@ -1,26 +1,23 @@
 """The user's files as what a student learns from, and what it is judged on."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
-from pathlib import Path
 from random import Random
 
 from bertie.batch import spread
 from bertie.datasets.checks import apart_from
-from bertie.datasets.documents import as_rows, read_documents
+from bertie.datasets.documents import as_rows, is_plain_text, read_documents, reopenable
 from bertie.datasets.pair_files import read_pairs, read_pairs_or_documents
 from bertie.datasets.pairs import Pairs, ScoredPairs
 from bertie.datasets.reading import Unlabelled, read_for
 from bertie.datasets.splitting import hold_out
 from bertie.errors import BadRowsError, InputError, counted
-from bertie.formats.decoding import InputFile
-from bertie.formats.sources import Source, open_table
+from bertie.formats.sources import Source
 from bertie.formats.tables.records import Record
 from bertie.inference.model_tasks import reading_conventions
 from bertie.model.folder import ModelFolder
-from bertie.notes import note, quiet
+from bertie.notes import note
 from bertie.settings import DistillSettings, ReadSettings
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
@@ -60,7 +57,7 @@ def read_distill_texts(
     task: TrainableTask | Embed,
     options: DistillSettings,
 ) -> Texts:
-    sources, valid = [_opened(source, options) for source in sources], _opened(valid, options)
+    sources, valid = [reopenable(source, options) for source in sources], reopenable(valid, options)
     if isinstance(task, Embed):
         return _for_embedding(sources, valid, test, task, options)
     columns, conventions = folder.own.get("columns", {}), reading_conventions(folder, task)
@@ -72,7 +69,7 @@ def read_distill_texts(
         return [*dataset.records, *dataset.unlabelled]
 
     def any_rows(source: Source, split: str = "train") -> list[Record]:
-        if _is_plain_text(source, options):
+        if is_plain_text(source, options):
             records = _lines(source, task, options)
         else:
             try:
@@ -99,28 +96,6 @@ def read_distill_texts(
         held = _held_out(pool, task.strata(pool) if enough else [""] * len(pool), options)
         records = _without(held, records)
     return Texts(apart_from(records, tested, "--test"), held, tested)
-
-
-def _opened(source: Source, options: ReadSettings) -> Source:
-    """A pipe can be read only once, and a file may be tried with labels and then without."""
-    is_pipe = isinstance(source, str | os.PathLike) and (
-        str(source) == "-" or Path(source).is_fifo()
-    )
-    return InputFile(Path(source), options.encoding) if is_pipe else as_rows(source)
-
-
-def _is_plain_text(source: Source, options: ReadSettings) -> bool:
-    """Bare texts, a folder of documents, or a text file that is no table and has no tags."""
-    if isinstance(source, list):
-        return all(row.keys() == {"text"} for row in source)
-    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).exists():
-        if path.is_dir():
-            return not any(path.rglob("*.ann")) and any(child.is_file() for child in path.iterdir())
-        source = InputFile(path, options.encoding)
-    if not isinstance(source, InputFile) or source.suffix not in (".txt", ".md", ""):
-        return False
-    with quiet():
-        return open_table(source, options, labelled=False).columns == ["text"]
 
 
 def _lines(source: Source, task: Task, options: ReadSettings) -> list[Record]:

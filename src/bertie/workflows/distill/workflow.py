@@ -1,13 +1,11 @@
 """Distillation, from a trained model and some texts to a smaller model that answers alike."""
 
-import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from bertie.errors import DistillError, InputError
-from bertie.formats.sources import Source
+from bertie.formats.sources import Source, each_source
 from bertie.inference.model import Model, saved_model
 from bertie.model.folder import ModelFolder, read_run
 from bertie.notes import note, warn
@@ -20,8 +18,6 @@ from bertie.workflows.distill.resuming import Kept, identity_of
 from bertie.workflows.distill.students import ladder
 from bertie.workflows.distill.teacher import Teacher
 from bertie.workflows.distill.texts import Texts, read_distill_texts, with_variations
-
-_FILE_NAME = re.compile(r"hf:\S+|\S+\.(csv|tsv|txt|jsonl?|parquet|xlsx|conllu?|gz)")
 
 
 def distill(
@@ -58,7 +54,7 @@ def _distill(
     """Writes a student to the run's folder, and returns the summary."""
     # Read, check and split.
     folder = teacher.folder
-    texts = read_distill_texts(_sources(data), valid, test, folder, teacher.task, options)
+    texts = read_distill_texts(each_source(data), valid, test, folder, teacher.task, options)
     starts, given_rows = ladder(folder, texts.training, options), len(texts.training)
     texts = with_variations(texts, teacher.task, options)
     if ended := run.begin(None, **identity_of(folder, starts, texts, options)):
@@ -134,17 +130,6 @@ def _too_poor(metric: str, loss: float, options: DistillSettings, run: Run) -> s
         f"{options.max_loss:g}, so it is not saved to {run.out}. It lies in {run.draft}. More "
         "texts, even without labels, or a larger student would help."
     )
-
-
-def _sources(data: Source) -> list[Source]:
-    """A list is of sources if its first entry is one, and otherwise of texts or rows."""
-    first = data[0] if isinstance(data, list | tuple) and data else None
-    if isinstance(first, str):
-        is_source = os.path.lexists(first) or first == "-" or bool(_FILE_NAME.fullmatch(first))
-    else:
-        has_rows = isinstance(first, list) and all(isinstance(row, Mapping) for row in first)
-        is_source = has_rows or isinstance(first, os.PathLike) or hasattr(first, "columns")
-    return list(data) if is_source else [data]
 
 
 def _bar(teacher: ModelFolder, score: float, metric: str, texts: Texts, valid: Source) -> float:

@@ -10,6 +10,7 @@ from bertie.notes import note, warn
 from bertie.progress import duration
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.classify import Classify
+from bertie.tasks.multitarget import Multitarget
 from bertie.tasks.scoring.calibration import FEWEST_TO_CALIBRATE, wilson_interval
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.wording import title
@@ -60,6 +61,8 @@ def assess(
     if classifier and valid:
         _describe_scope(classifier, valid)
         warnings += _precision_warnings(classifier, valid, valid["examples"], "row", "rows")
+    elif isinstance(task, Multitarget) and valid:
+        warnings += _precision_warnings(task, valid, valid["examples"], "row", "rows")
     elif isinstance(task, Tag) and valid:
         found = valid.get("entities_found", 0)
         warnings += _precision_warnings(task, valid, found, "entity", "entities")
@@ -83,7 +86,7 @@ def _describe_scope(task: Classify, valid: Metrics) -> None:
 
 
 def _precision_warnings(
-    task: Classify | Tag, valid: Metrics, count: int, one: str, many: str
+    task: Classify | Multitarget | Tag, valid: Metrics, count: int, one: str, many: str
 ) -> list[str]:
     """`count` of what is flagged were validated: rows or entities."""
     if not task.min_precision:

@@ -145,7 +145,7 @@ def _judged_layers(job: Job, rows: Array) -> list[_Layer]:
 
 
 def _best_layer(layers: Sequence[_Layer]) -> _Layer:
-    """A count of wrong entities is noisy, so for tags the deepest stays unless it is clearly beaten."""
+    """A count of wrong entities is noisy, so for tags the deepest has to be beaten clearly."""
     best, deepest = min(layers, key=lambda layer: layer.held.loss), layers[-1]
     if best.job.task.reads_whole_texts:
         return best

@@ -18,9 +18,9 @@ from bertie.inference.model_tasks import embedding_task
 from bertie.inference.retrieval import (
     Embedder,
     bm25_scores,
+    judged_pairs,
     metric_of,
     passage_limit,
-    row_scores,
     score_pairs,
 )
 from bertie.inference.trained import TrainedModel
@@ -229,7 +229,9 @@ def _is_kept(before: Embedder, after: Embedder, held: Pairs, widths: list[int]) 
 
     def standing(embedder: Embedder) -> Standing:
         short = [replace(embedder.task, dimensions=width) for width in sorted(widths)[:1]]
-        each = [row_scores(replace(embedder, task=task), held) for task in (embedder.task, *short)]
+        each = [
+            judged_pairs(replace(embedder, task=task), held)[1] for task in (embedder.task, *short)
+        ]
         return Standing(score=float(np.mean(each)), row_scores=np.sum(each, 0))
 
     trained, start = standing(after), standing(before)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -44,6 +44,7 @@ class Job:
     descriptions: Sequence[Record] = ()
     out_of_scope: Sequence[Record] = ()
     names: Mapping[str, Sequence[str]] | None = None  # that the user knows, by type
+    files: Mapping[str, Any] = field(default_factory=dict)  # for the summary, if there are several
     listed: Start | None = None  # the model's line in the table, unless the user named it
     effort: Effort | None = None  # where fine-tuning starts from the probe
 

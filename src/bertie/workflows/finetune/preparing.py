@@ -16,11 +16,12 @@ from bertie.datasets.checks import (
     vocabulary_fit,
 )
 from bertie.datasets.descriptions import read_descriptions
+from bertie.datasets.joining import file_facts, joined, read_each
 from bertie.datasets.names import read_names
-from bertie.datasets.reading import read_for, read_labelled, read_texts, task_named
+from bertie.datasets.reading import accept, read_for, read_texts, task_named
 from bertie.datasets.splitting import Fold, hold_out, k_folds
 from bertie.errors import InputError, NoLabelsError, NoRowsError, listed
-from bertie.formats.sources import Source, read_table
+from bertie.formats.sources import Source, each_source, read_table
 from bertie.formats.tables.labels import sorted_names, spelt_as_in
 from bertie.formats.tables.records import Dataset, Record
 from bertie.inference.model_tasks import trained_task
@@ -136,6 +137,7 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
             descriptions=descriptions,
             out_of_scope=out_of_scope,
             names=names,
+            files=file_facts(data),
         )
         for (listed_start, _), (options, method, folder, task) in zip(opened, starts, strict=True)
     ]
@@ -216,13 +218,18 @@ def _read_training(
     try:
         if source is None:
             raise NoRowsError("Name a labelled file, or give --label-descriptions.")
-        kind, data = read_labelled(source, options, partly=options.recipe != "paper")
+        kind, datasets = read_each(each_source(source), options)
+        for dataset in datasets:
+            accept(dataset, kind, options, partly=options.recipe != "paper")
+        data = joined(datasets)
     except (NoRowsError, NoLabelsError) as error:
-        if not described:
+        if not described or len(each_source(source)) > 1:
             raise
         kind, data = task_named(options.task or "classify"), Dataset("the descriptions", [])
         if isinstance(error, NoLabelsError):
-            data = kind.read(read_table(source, options, False), options, labelled=False)
+            data = kind.read(
+                read_table(each_source(source)[0], options, False), options, labelled=False
+            )
             data.records, data.unlabelled = [], data.records
     if not (data.records or described):
         raise InputError(

@@ -9,10 +9,11 @@ import numpy as np
 
 from bertie.batch import spread
 from bertie.datasets.checks import label_names
+from bertie.datasets.joining import reading_settings
 from bertie.datasets.pair_files import is_beir
 from bertie.datasets.plausibility import embedding_sides
 from bertie.errors import InputError, counted, listed
-from bertie.formats.sources import Source, read_table
+from bertie.formats.sources import Source, each_source, read_table
 from bertie.formats.tables.labels import label_key
 from bertie.formats.tables.records import Dataset, Record
 from bertie.inference.model_tasks import apply_settings, trained_task
@@ -26,14 +27,16 @@ from bertie.tasks.base import TrainableTask
 _SHORT_WINDOW, _LONG_SHARE, _MEASURED_ROWS = 128, 0.1, 200
 
 
-def opened_for_training(source: Source, settings: ReadSettings) -> tuple[Source, bool]:
-    """The source, as a table if it had to be read, and whether it is for an embedding model."""
-    if settings.task is not None or source is None:
-        return source, settings.task == "embed"
-    if is_beir(source):
-        return source, True
-    table = read_table(source, settings, labelled=True)
-    return table, embedding_sides(table, settings) is not None
+def opened_for_training(data: Source, settings: ReadSettings) -> tuple[Source, bool]:
+    """The data, with any table that had to be read, and whether they are for an embedding model."""
+    first, *others = each_source(data)
+    is_for_embedding = settings.task == "embed" or (settings.task is None and is_beir(first))
+    if not (settings.task or is_for_embedding or first is None):
+        first = read_table(first, reading_settings(first, settings, 1 + len(others)), labelled=True)
+        is_for_embedding = embedding_sides(first, settings) is not None
+    if others and is_for_embedding:
+        raise InputError("An embedding model learns from one file of pairs. Put them all in one.")
+    return [first, *others] if others else first, is_for_embedding
 
 
 def build_task(
@@ -72,8 +75,8 @@ def as_update(
     if (lost := [name for key, name in old.items() if key not in new]) and not resumed:
         raise InputError(
             f"{data.source} has no row of {listed(lost)}, so the model would forget "
-            f"{len(lost)} of the {len(old)} labels of {folder.name}. To keep them, put the rows of "
-            "both files, the earlier and this, in one file. To start afresh, add --forget-labels."
+            f"{len(lost)} of the {len(old)} labels of {folder.name}. To keep them, give the "
+            "earlier file beside this one. To start afresh, add --forget-labels."
         )
     promised = resumed or vars(earlier)
     carried = {

@@ -35,7 +35,7 @@ class TextProbing(Probing):
         assert isinstance(job.task, PooledTask)
         self._task, self.probe, folder = (
             job.task,
-            Probe(job.task.loss),
+            Probe(job.task.head_loss),
             job.folder.without_mean_layer(),
         )
         self._embed = MeanVectors(folder, job.task, job.options, job.run.group)
@@ -88,11 +88,11 @@ class TextProbing(Probing):
         job, task, tokenizer = self.job, self._task, self._folder.tokenizer
         is_short = len(job.training) < _PLENTY_A_LABEL * len(task.labels)
         texts = {"label descriptions": job.descriptions}
-        if job.options.label_names and is_short and not task.paired and task.has_classes:
+        if job.options.label_names and is_short and not task.paired:
             texts["label names"] = [
-                Record(words, label=task.label_named(label))
-                for label in task.labels
-                if (words := name_as_words(label))
+                Record(words, label=label)
+                for name, label in task.named_labels()
+                if (words := name_as_words(name))
             ]
         extras: dict[str, Rows | Array] = {}
         for name, records in texts.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 from bertie.batch import spread
 from bertie.datasets.baselines import baseline_scores
-from bertie.formats.sources import Source
+from bertie.formats.sources import Source, each_source
 from bertie.inference.model import Model, saved_model
 from bertie.inference.predictor import Scored, encode_all
 from bertie.notes import note
@@ -40,7 +40,7 @@ def finetune(
     names: Source = None,
     **settings: Any,
 ) -> Model:
-    """Trains a model on `data`, writes it to the folder `out`, and returns it.
+    """Trains a model on `data`, which may be a list of files, writes it to `out`, and returns it.
 
     `valid` picks the best model. `test` is scored once, at the end, and steers nothing. A probe
     also learns from `unlabelled` texts and `label_descriptions`, and `out_of_scope` holds texts
@@ -57,6 +57,7 @@ def finetune(
         if not is_for_embedding and (label_descriptions is None or options.task):
             data, is_for_embedding = opened_for_training(data, options)
         extras = (unlabelled, label_descriptions, out_of_scope, corpus, names)
+        data = data if len(each := each_source(data)) > 1 else each[0]
         sources = Sources(data, valid, test, *extras)
         train = train_embedder if is_for_embedding else _train
         summary = train(sources, as_resumed(options, run), run)
@@ -95,7 +96,7 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     kept = [candidate for candidate in candidates if candidate.model][-1]
     model, summary = _saved(job, kept)
     summary["candidates"] = [_listed(candidate, candidates[0]) for candidate in candidates]
-    summary |= start_of(job.folder, summary, choice.models)
+    summary |= start_of(job.folder, summary, choice.models) | dict(job.files)
     has_curve = len(kept.rows) and budget.fits(job, budget.fitting_cost(job) / 4)
     if probing and has_curve and (held := probing.candidate.held):
         summary["learning_curve"] = run.group.on_main(lambda: probing.learning_curve(held))

@@ -19,6 +19,7 @@ class MistakeStyle(NamedTuple):
 _MISTAKE_STYLES = {
     "classify": MistakeStyle(has_labels=True),
     "multilabel": MistakeStyle(has_labels=True),
+    "multitarget": MistakeStyle(has_labels=True),
     "regress": MistakeStyle("largest errors", "off by", has_labels=True),
 }
 
@@ -38,7 +39,7 @@ class RunFacts:
     metrics: Metrics = field(default_factory=dict)
     gold: Sequence[Any] = ()
     predictions: Sequence[Prediction] = ()
-    mistakes: Sequence[tuple[int, Mistake]] = ()  # with their lines
+    mistakes: Sequence[tuple[int | str, Mistake]] = ()  # with their lines
 
     @property
     def mistake_style(self) -> MistakeStyle:

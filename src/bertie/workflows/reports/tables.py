@@ -76,7 +76,7 @@ def mistakes_by_line(facts: RunFacts) -> list[list[Any]]:
     ]
 
 
-def mistake(line: int, wrong: Mistake) -> dict[str, Any]:
+def mistake(line: int | str, wrong: Mistake) -> dict[str, Any]:
     """One mistake. Each side is plain words, or an excerpt of the text in parts, some marked."""
     sides = (wrong.expected, wrong.found)
     marked = [set(side) for side in sides if not isinstance(side, str)]

@@ -3,19 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from bertie.batch import Array
 from bertie.formats.tables.columns import LABEL_NEXT, LIKELY_WRONG
-from bertie.formats.tables.records import Dataset, Record, Span
+from bertie.formats.tables.records import Dataset, Span
 from bertie.formats.tables.tags import Chunk
 from bertie.inference.model_tasks import apply_settings
 from bertie.inference.pooling import WordVectors
 from bertie.model.folder import ModelFolder
 from bertie.settings import FinetuneSettings, ReviewSettings
 from bertie.tasks.base import Encoded
+from bertie.tasks.pooled import LEAST_WRONG
 from bertie.tasks.scoring.calibration import fit_temperature, log_odds, softmax
 from bertie.tasks.scoring.noise import chances_of_slips
 from bertie.tasks.span_heads import Run, SpanScores
@@ -31,8 +32,9 @@ from bertie.workflows.review.findings import (
     worth_labelling,
 )
 
-_LEAST_WRONG = 0.02  # the share of a file's entities, even where its rows show none
 _CHANCE_WORTH_A_LOOK = 0.05  # lower than for a class, since a probe is less sure of an entity
+# Where it disputes an entity's place, a probe is often sure and wrong, which looks like a slip.
+_TRUST_IN_PLACES = 0.15
 
 
 class Fault(NamedTuple):
@@ -84,7 +86,7 @@ def reviewed_entities(
     for place, score in worth_labelling(means, uncertainty, options):
         row, suggested = waiting[place], None
         if guesses:
-            suggested = _entities(every[row], task.as_label(task.decode(items[row], guesses[row])))
+            suggested = task.shown(task.as_label(task.decode(items[row], guesses[row])), every[row])
         label_next.append(finding(every[row], None, suggested, score, LABEL_NEXT))
     return wrong, label_next
 
@@ -94,10 +96,12 @@ def _likely_wrong(
 ) -> list[Finding]:
     gold = [task.gold_chunks(item) for item in items]
     by_row = defaultdict(list)
-    for fault in (*_wrong_places(task, gold, heads), *_wrong_types(task, gold, heads)):
-        if fault.chance > _CHANCE_WORTH_A_LOOK:
-            by_row[fault.row].append(fault)
-    found = [_corrected(items[row], faults) for row, faults in by_row.items()]
+    for faults, trust in ((_wrong_places, _TRUST_IN_PLACES), (_wrong_types, 1)):
+        for fault in faults(task, gold, heads):
+            if fault.chance > _CHANCE_WORTH_A_LOOK:
+                chance = trust * fault.chance / (trust * fault.chance + 1 - fault.chance)
+                by_row[fault.row].append(fault._replace(chance=chance))
+    found = [_corrected(task, items[row], faults) for row, faults in by_row.items()]
     return sorted(found, key=lambda entry: (-entry["score"], entry["line"]))
 
 
@@ -143,14 +147,14 @@ def _wrong_places(
 
 def _slips(logits: Array, targets: Array) -> Array:
     calibrated = logits / fit_temperature(logits, targets)
-    return chances_of_slips(calibrated, np.eye(logits.shape[1])[targets], _LEAST_WRONG)
+    return chances_of_slips(calibrated, np.eye(logits.shape[1])[targets], LEAST_WRONG)
 
 
 def _overlap(first: Chunk | Run | Span, second: Chunk | Run | Span) -> bool:
     return first[0] < second[1] and second[0] < first[1]
 
 
-def _corrected(item: Encoded, faults: Sequence[Fault]) -> Finding:
+def _corrected(task: Tag, item: Encoded, faults: Sequence[Fault]) -> Finding:
     """The text with the likeliest corrections that do not get in each other's way."""
     record, words = item.record, item.layout.offsets
 
@@ -166,7 +170,7 @@ def _corrected(item: Encoded, faults: Sequence[Fault]) -> Finding:
             ]
             suggested, added = sorted(kept + new), [*added, *fault.suggested]
             said.append(_in_words(record.text, old, new))
-    entities = _entities(record, record.label), _entities(record, suggested)
+    entities = task.shown(record.label, record), task.shown(suggested, record)
     chance = max(fault.chance for fault in faults)
     return finding(record, *entities, chance, LIKELY_WRONG) | {"faults": said}
 
@@ -180,7 +184,3 @@ def _in_words(text: str, old: Sequence[Span], new: Sequence[Span]) -> str:
     if old[0][:2] == new[0][:2]:
         return f"wrong type: {before} may be {new[0].label}, not {old[0].label}"
     return f"wrong bounds: {before} may be {after}"
-
-
-def _entities(record: Record, spans: Sequence[Span]) -> list[dict[str, Any]]:
-    return [span.as_entity(record.text) for span in spans]

@@ -40,7 +40,7 @@ def reviewed_labels(
     folder = ModelFolder(options.model or "minilm", options.subfolder, options.revision)
     folder, records = folder.without_mean_layer(), dataset.records
     can_learn = len(records) >= FEWEST_LABELLED and len({r.label for r in records}) > 1
-    task = kind.for_training(dataset, FinetuneSettings()) if can_learn else kind()
+    task = kind.for_training(dataset, FinetuneSettings()) if can_learn else kind.for_gold(dataset)
     task = replace(task, max_length=min(task.max_length, folder.longest_text))
     task = apply_settings(task, replace(options, top_k=None), folder)
     embed = MeanVectors(folder, task, options)
@@ -79,7 +79,7 @@ def _out_of_fold(
     @cache
     def at(penalty: float) -> tuple[Array, float]:
         def answer(fold: Fold) -> list[Array]:
-            head = Probe(task.loss, penalty).fit(rows.take(fold.train))
+            head = Probe(task.head_loss, penalty).fit(rows.take(fold.train))
             return list(head(rows.vectors[fold.held]))
 
         order, answers = cross_validate(folds, answer)
@@ -89,11 +89,13 @@ def _out_of_fold(
 
     def loss_at(penalty: float) -> float:
         logits, temperature = at(penalty)
-        losses, _ = losses_and_slopes(logits / np.float64(temperature), rows.targets, task.loss)
+        losses, _ = losses_and_slopes(
+            logits / np.float64(temperature), rows.targets, task.head_loss
+        )
         return float(losses.mean())
 
     penalty = best_penalty(loss_at)
-    return Probe(task.loss, penalty), *at(penalty)
+    return Probe(task.head_loss, penalty), *at(penalty)
 
 
 def _likely_wrong(
@@ -109,6 +111,6 @@ def _finding(
 ) -> Finding:
     record, suggested = item.record, None
     if logits is not None:
-        suggested = task.answer(item, [{LOGITS: logits[None]}])[task.answer_key]
-    label = list(record.label) if isinstance(record.label, tuple) else record.label
+        suggested = task.shown(task.as_label(task.answer(item, [{LOGITS: logits[None]}])), record)
+    label = None if record.label is None else task.shown(record.label, record)
     return finding(record, label, suggested, score, reason)

@@ -1,6 +1,7 @@
 """The file that `review` writes. It has every row, so once corrected it is the training file."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,27 @@ def write_sheet(out: Path, table: Table, dataset: Dataset, found: Sequence[Findi
     note(f"Wrote all {len(rows):,} rows to {out}, these first. Correct it for finetune.")
 
 
+def write_grouped_sheet(
+    out: Path, table: Table, dataset: Dataset, found: Sequence[Finding]
+) -> None:
+    """With each row's group, and with a column for the labels if the file has none."""
+    added = ["group", "group_size", *([] if "label" in dataset.columns else ["label"])]
+    # Those of an earlier sheet give way.
+    kept = [
+        n for n, name in enumerate(table.columns) if not (table.is_from_review and name in added)
+    ]
+    entries = {entry["line"]: entry for entry in found}
+    rows = [
+        Row(line, [*(cells[n] for n in kept), *map(entries.get(line, {}).get, added)])
+        for line, cells in table.rows
+    ]
+    columns = distinct_names([table.columns[n] for n in kept], added)
+    if not table.named:  # or the header would be taken for a row
+        columns = ["text" if [name] == dataset.columns["text"] else name for name in columns]
+        dataset = replace(dataset, columns={"text": ["text"]})
+    write_sheet(out, replace(table, columns=columns, rows=rows), dataset, found)
+
+
 def write_tagged_sheet(out: Path, table: Table, dataset: Dataset, found: Sequence[Finding]) -> None:
     """A suggestion can be pasted over its label, and a text without entities says so."""
     records = {record.line: record for record in (*dataset.records, *dataset.unlabelled)}
@@ -48,7 +70,7 @@ def write_tagged_sheet(out: Path, table: Table, dataset: Dataset, found: Sequenc
             return None
         if record.words is not None:
             return task.sentence(record, spans).tags
-        return [span.as_entity(record.text) for span in spans]
+        return task.shown(spans, record)
 
     for line, cells in table.rows:
         record, cell = records.get(line), cells[label]
@@ -74,7 +96,9 @@ def require_place_in_conll(out: Path, dataset: Dataset) -> None:
         )
 
 
-def write_commented_conll(out: Path, dataset: Dataset, found: Sequence[Finding]) -> None:
+def write_commented_conll(
+    out: Path, table: Table, dataset: Dataset, found: Sequence[Finding]
+) -> None:
     """The sentences stay in their order, since they may form documents."""
     faults = {entry["line"]: entry["faults"] for entry in found if entry["reason"] == LIKELY_WRONG}
     task = Tag.for_gold(dataset)

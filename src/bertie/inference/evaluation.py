@@ -1,0 +1,166 @@
+"""Scoring one model, or two on the same rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.datasets.documents import read_documents
+from bertie.datasets.pair_files import read_pairs
+from bertie.datasets.pairs import Pairs, ScoredPairs
+from bertie.datasets.reading import read_for, read_texts
+from bertie.errors import InputError
+from bertie.formats.sources import Source
+from bertie.formats.tables.records import Record
+from bertie.inference.model_tasks import apply_settings, no_head, reading_conventions, trained_task
+from bertie.inference.predictor import Scored, score_all
+from bertie.inference.retrieval import (
+    Embedder,
+    Reranker,
+    bm25_scores,
+    judged_pairs,
+    metric_of,
+    passage_limit,
+)
+from bertie.inference.runners import Runners
+from bertie.model.folder import ModelFolder
+from bertie.notes import warn
+from bertie.settings import (
+    CorpusEvaluateSettings,
+    EmbeddingEvaluateSettings,
+    EvaluateSettings,
+    ReadSettings,
+)
+from bertie.tasks.base import TrainableTask
+from bertie.tasks.objective import IS_NEXT, WORDS
+from bertie.tasks.scoring.metrics import Metrics, shares
+from bertie.tasks.scoring.scope import scope_scores
+
+
+class Opened(NamedTuple):
+    folder: ModelFolder
+    runners: Runners
+
+
+class JudgedRows(NamedTuple):
+    """What a comparison needs of each row."""
+
+    inputs: Sequence[dict[str, Any]]  # its line, its texts and its label
+    answers: Sequence[Any]  # as people read them
+    scores: Array
+    tallies: Array  # see `TrainableTask.tallies`
+
+
+@dataclass(frozen=True)
+class Judged:
+    """One model on the rows."""
+
+    name: str
+    metric: str
+    metrics: Metrics
+    rows: Callable[[], JudgedRows]  # which are worked out only for a comparison
+
+
+def judged_on_task(
+    models: Sequence[Opened],
+    trained: TrainableTask,
+    data: Source,
+    out_of_scope: Source,
+    options: EvaluateSettings,
+) -> list[Judged]:
+    """The first model says how the file is read, and which metric counts."""
+    first = models[0].folder
+    tasks = [apply_settings(_same_task(m.folder, trained), options, m.folder) for m in models]
+    columns, conventions = first.own.get("columns", {}), reading_conventions(first, trained)
+    dataset = read_for(type(trained), data, options, columns, conventions)
+    foreign = read_texts(type(trained), out_of_scope, options, columns)
+    # Each model spells the labels in its own way.
+    copies = [[replace(record) for record in dataset.records] for _ in models]
+    for model, task, records in zip(models, tasks, copies, strict=True):
+        source = (
+            dataset.source if model is models[0] else f"{dataset.source}, for {model.folder.name}"
+        )
+        task.check_records(records, source)
+        task.check_records(foreign, "the --out-of-scope file")
+
+    judged = []
+    for (folder, runners), task, records in zip(models, tasks, copies, strict=True):
+        task = task.for_scoring(records)
+        predictor = runners.predictor(task, options)
+        predictions = list(predictor.predict(records))
+        metrics = score_all(task, records, predictions)
+        if foreign:
+            metrics |= scope_scores(predictions, list(predictor.predict(foreign)))
+        if reason := task.why_not_learnt(metrics):
+            subject = "The model" if len(models) == 1 else folder.name
+            warn(f"{subject} does not fit {dataset.source}: {reason}.")
+        scored = Scored(tasks[0], records, predictions, metrics)
+        judged.append(Judged(folder.name, tasks[0].metric, metrics, partial(_rows_of, scored)))
+    return judged
+
+
+def _same_task(folder: ModelFolder, wanted: TrainableTask) -> TrainableTask:
+    if (task := trained_task(folder)) is None:
+        raise no_head(folder)
+    if task.name != wanted.name:
+        raise InputError(
+            f"{folder.name} was trained for {task.name}, not {wanted.name}. Give --against a "
+            "model for the same task."
+        )
+    return task
+
+
+def _rows_of(scored: Scored) -> JudgedRows:
+    task, rows = scored.task, list(zip(scored.records, scored.predictions, strict=True))
+    return JudgedRows(
+        [_as_input(record) | {"label": task.shown(record.label, record)} for record, _ in rows],
+        [task.shown(task.as_label(prediction), record) for record, prediction in rows],
+        np.array([task.row_score(*row) for row in rows]),
+        task.tallies(scored.records, scored.predictions),
+    )
+
+
+def _as_input(record: Record) -> dict[str, Any]:
+    pair = {} if record.pair is None else {"text_pair": record.pair}
+    return {"line": record.line, "text": record.text, **pair}
+
+
+def judged_on_pairs(
+    models: Sequence[Opened], data: Source, corpus: Source, options: EmbeddingEvaluateSettings
+) -> list[Judged]:
+    plain = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
+    limit = passage_limit(models[0].folder, options)
+    documents = [] if corpus is None else list(read_documents(corpus, plain, limit))
+    pairs = read_pairs(data, options, options.split or "test,dev", corpus=documents)
+    reranker = None
+    if options.rerank is not None:
+        reranker = Reranker(options.rerank, options, options.relevant_label)
+    baseline, judged = bm25_scores(pairs) if options.baseline else {}, []
+    for folder, runners in models:
+        embedder = Embedder.of(folder, runners, options)
+        metrics, scores = judged_pairs(embedder, pairs, reranker, options.rerank_depth)
+        rows = partial(_rows_of_pairs, pairs, scores)
+        judged.append(Judged(folder.name, metric_of(pairs), metrics | baseline, rows))
+    return judged
+
+
+def _rows_of_pairs(pairs: Pairs, scores: Array) -> JudgedRows:
+    """An embedding model's answer is how well it did on the row."""
+    if isinstance(pairs, ScoredPairs):
+        inputs = [_as_input(record) | {"label": record.label} for record in pairs.records]
+    else:
+        inputs = [{"text": query.text} for query in pairs.queries]
+    return JudgedRows(inputs, scores.tolist(), scores, shares(scores))
+
+
+def scored_on_corpus(model: Opened, data: Source, options: CorpusEvaluateSettings) -> Metrics:
+    from bertie.inference.corpus_scoring import evaluate_on_corpus
+
+    folder, runners = model
+    if options.task or options.label or not runners.has_head(WORDS):
+        raise no_head(folder)
+    runner_of = partial(runners.get, options=options)
+    return evaluate_on_corpus(folder, data, options, runners.has_head(IS_NEXT), runner_of)

@@ -1,0 +1,110 @@
+"""Reviewing texts that have no label yet: their themes, and the rows to label first."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bertie.batch import Array
+from bertie.errors import InputError, counted
+from bertie.formats.tables.columns import IN_GROUP, LABEL_NEXT, NO_GROUP
+from bertie.formats.tables.records import Record
+from bertie.inference.model_tasks import apply_settings
+from bertie.inference.pooling import MeanVectors
+from bertie.model.folder import ModelFolder
+from bertie.notes import note
+from bertie.settings import ReviewSettings
+from bertie.tasks.classify import Classify
+from bertie.training.probes.clustering import Clusters, clustered
+from bertie.training.probes.selection import uncertain_and_varied
+from bertie.workflows.finetune.starts import favourite_start
+from bertie.workflows.review.findings import Finding, finding
+
+_FEWEST_TEXTS = 4
+_TO_LABEL, _MOST_VARIED = 3, 20  # of each group
+_KEYWORDS, _MOST_WORDS = 4, 50_000
+_WORD = r"[\u3040-\u9fff]{2}|[^\W\d_\u3040-\u9fff]{2,}"  # in Chinese and Japanese, two characters
+_TEXTS_AT_ONCE = 10_000
+
+
+def grouped_texts(records: Sequence[Record], options: ReviewSettings) -> list[Finding]:
+    """Every row. Each group's most typical text comes first, and then more of each in turn."""
+    distinct = list({record.content: record for record in reversed(records)}.values())[::-1]
+    if len(distinct) < max(_FEWEST_TEXTS, options.groups or 0):
+        raise InputError(
+            f"The file has no labels, and {counted(len(distinct), 'different text')}, which is too "
+            f"few to make {options.groups or 'any'} groups of. Add rows, or check --text."
+        )
+    vectors = _vectors(distinct, options)
+    clusters = clustered(vectors, options.groups, options.seed)
+    numbers = {record.content: number for number, record in enumerate(distinct)}
+    copies_of = np.array([numbers[record.content] for record in records])
+    sizes = np.bincount(clusters.groups[copies_of])
+    keywords, ranks = _keywords(distinct, clusters.groups), _ranks(vectors, clusters)
+
+    def entry(record: Record, number: int) -> tuple[float, Finding]:
+        group, rank = int(clusters.groups[number]), ranks[number]
+        is_first_copy = record is distinct[number]
+        reason = LABEL_NEXT if is_first_copy and rank < _TO_LABEL else IN_GROUP
+        # A large group has its turn more often. Copies and strays teach the least.
+        turn = rank / sizes[group] ** 0.5 if is_first_copy else len(records)
+        if clusters.are_stray[number] and rank:
+            reason, turn = NO_GROUP, np.inf
+        found = finding(record, None, keywords[group], clusters.cosines[number], reason)
+        return turn, found | {"group": group + 1, "group_size": int(sizes[group])}
+
+    entries = sorted(map(entry, records, copies_of), key=lambda each: (each[0], each[1]["group"]))
+    strays = sum(found["reason"] == NO_GROUP for _, found in entries)
+    note(f"{counted(len(sizes), 'group')}, and {counted(strays, 'text')} that fit none of them.")
+    return [found for _, found in entries]
+
+
+def _vectors(records: Sequence[Record], options: ReviewSettings) -> Array:
+    if options.model is None:
+        folder = favourite_start(Classify, [replace(record, pair=None) for record in records])
+    else:
+        folder = ModelFolder(
+            options.model, options.subfolder, options.revision
+        ).without_mean_layer()
+    task = Classify().at_usual_length(folder.config)
+    task = replace(task, max_length=min(task.max_length, folder.longest_text))
+    task = apply_settings(task, replace(options, top_k=None), folder)
+    embed, starts = MeanVectors(folder, task, options), range(0, len(records), _TEXTS_AT_ONCE)
+    parts = (
+        task.encode(records[start : start + _TEXTS_AT_ONCE], folder.tokenizer) for start in starts
+    )
+    return np.concatenate([embed(items) for items in parts])
+
+
+def _ranks(vectors: Array, clusters: Clusters) -> Array:
+    """Each text's place in its group: the most typical, then some that cover it, then the rest."""
+    ranks = np.zeros(len(vectors), np.int64)
+    for group in np.unique(clusters.groups):
+        members = np.flatnonzero(clusters.groups == group)
+        members = members[np.lexsort((-clusters.cosines[members], clusters.are_stray[members]))]
+        fitting = members[: max(int((~clusters.are_stray[members]).sum()), 1)]
+        varied = uncertain_and_varied(vectors[fitting], np.ones(len(fitting)), _MOST_VARIED)
+        ranks[members[list(dict.fromkeys([0, *varied, *range(len(members))]))]] = range(
+            len(members)
+        )
+    return ranks
+
+
+def _keywords(records: Sequence[Record], groups: Array) -> list[str]:
+    """The words that many of a group's texts have, and far fewer of the others."""
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    counter = CountVectorizer(
+        token_pattern=_WORD, stop_words="english", binary=True, max_features=_MOST_WORDS
+    )
+    try:
+        has_word = counter.fit_transform(f"{r.text} {r.pair or ''}" for r in records)
+    except ValueError:  # no text has a word
+        return [""] * (groups.max() + 1)
+    words, overall, keywords = counter.get_feature_names_out(), has_word.mean(0).A1, []
+    for group in range(groups.max() + 1):
+        share = has_word[groups == group].mean(0).A1
+        weights = share * np.log((share + 1e-9) / overall)
+        best = np.argsort(-weights, kind="stable")[:_KEYWORDS]
+        keywords.append(", ".join(words[best[weights[best] > 0]]))
+    return keywords

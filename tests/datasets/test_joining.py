@@ -1,0 +1,116 @@
+"""Several training files, and predictions among them."""
+
+import csv
+import json
+
+import pytest
+from support import json_lines, topic_rows, write_csv
+from task_data import tag_rows
+
+import bertie
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def test_two_files_give_the_model_that_their_joined_rows_give(embedder, tmp_path, cli):
+    rows = topic_rows(90)
+    first = write_csv(
+        tmp_path / "may.csv", [{"Body": r["text"], "Team": r["label"]} for r in rows[:60]]
+    )
+    second = write_lines(
+        tmp_path / "june.jsonl", [r | {"label": r["label"].title() + " "} for r in rows[60:]]
+    )
+    flags = ["--model", embedder, "--method", "probe", "--json"]
+    code, printed, _ = cli(
+        "finetune", first, second, "--label", "Team", "--out", tmp_path / "two", *flags
+    )
+    assert (
+        cli("finetune", write_csv(tmp_path / "all.csv", rows), "--out", tmp_path / "one", *flags)[0]
+        == code
+        == 0
+    )
+    weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("one", "two")]
+    assert weights[0] == weights[1]
+    files = json.loads(printed)["files"]
+    assert [(f["file"], f["examples"], f["labels"]["bug"]) for f in files] == [
+        ("may.csv", 60, 20),
+        ("june.jsonl", 30, 10),
+    ]
+    assert str(tmp_path) not in (tmp_path / "two/run.json").read_text()
+
+
+def test_the_later_file_wins_and_messages_name_the_files(pretrained, tmp_path, cli):
+    rows = topic_rows(30)
+    first = write_csv(tmp_path / "a.csv", rows)
+    second = write_csv(
+        tmp_path / "b.csv", [rows[0], {"text": rows[1]["text"].upper(), "label": "new"}]
+    )
+    code, printed, said = cli("check", first, second, "--model", pretrained, "--json")
+    found = json.loads(printed)
+    assert (code, found["examples"], found["relabelled"], found["conflicts"]) == (0, 31, 1, 0)
+    assert found["labels"]["new"] == 1
+    assert f"line 3 of {second} does over line 3 of {first}" in said
+    assert f"as on line 2 of {first} and line 2 of {second}" in said
+
+    second.write_text("text,label\nfine,bug\n,bug\n")
+    for verb in (["check"], ["finetune", "--out", tmp_path / "out"]):
+        code, _, said = cli(*verb, first, second, "--model", pretrained)
+        assert (code, f"{second} has 1 bad row:\n  line 3" in said) == (2, True)
+
+
+def test_tagged_files_join_across_formats_and_spellings(pretrained, write):
+    found = bertie.check(
+        [tag_rows(40), write("b.conll", "we O\nsaw O\nparis B-loc\n")], model=pretrained
+    )
+    assert (found["examples"], set(found["labels"])) == (41, {"LOC", "ORG", "PER"})
+
+
+def test_pairs_do_not_join_single_texts(pretrained):
+    pairs = [row | {"text_pair": "help"} for row in topic_rows(9)]
+    with pytest.raises(bertie.InputError, match="table 1 has pairs, and table 2 single texts"):
+        bertie.check([pairs, topic_rows(9)], model=pretrained)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+@pytest.mark.parametrize("own_column", [None, "label", "Team"])
+def test_of_predictions_only_what_a_person_has_checked_is_learnt(
+    suffix, own_column, probe, pretrained, tmp_path
+):
+    name = own_column or "label"
+    first, file = (
+        [{"text": r["text"], name: r["label"]} for r in topic_rows(30)],
+        tmp_path / f"p{suffix}",
+    )
+    inbox = [
+        {"text": row["text"]} | ({own_column: ""} if own_column else {})
+        for row in topic_rows(12, 5)
+    ]
+    if own_column:
+        inbox[0][own_column] = "given"
+    probe.predict(inbox, out=file, review_below=1)  # so that every row is flagged
+    assert bertie.check([first, file], model=pretrained)["examples"] == 30 + bool(own_column)
+
+    text = file.read_text(encoding="utf-8-sig")
+    rows = json_lines(text) if suffix == ".jsonl" else list(csv.DictReader(text.splitlines()))
+    rows = [row | {"checked": "x" if n == 2 else ""} for n, row in enumerate(rows)]
+    rows[1]["predicted_label" if own_column == "label" else "label"] = "corrected"
+    (write_lines if suffix == ".jsonl" else write_csv)(file, rows)
+    found = bertie.check([first, file], model=pretrained)
+    assert found["examples"] == 32 + bool(own_column)
+    assert found["labels"]["corrected"] == 1
+
+
+def test_an_earlier_releases_predictions_give_their_flagged_rows(pretrained):
+    flags = {"score": 0.5, "in_scope": 0.5, "review": False, "truncated": False, "empty": False}
+    rows = [row | flags | {"review": n < 4} for n, row in enumerate(topic_rows(12, 5))]
+    assert bertie.check([topic_rows(30), rows], model=pretrained)["examples"] == 34
+
+
+@pytest.mark.parametrize("task", ["classify", "tag"])
+def test_guesses_alone_are_refused(task, trained, tmp_path):
+    trained(task).predict([row["text"] for row in tag_rows(12)], out=tmp_path / "p.xlsx")
+    with pytest.raises(bertie.InputError, match="No row has a label from a person"):
+        bertie.finetune(tmp_path / "p.xlsx", tmp_path / "out", model=trained(task).path)
