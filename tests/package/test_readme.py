@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -59,17 +60,33 @@ def test_the_readmes_commands_run(clone, corpus_file, monkeypatch, cli):
         assert (clone / made).exists()
 
 
-def test_the_tutorial_ends_in_a_served_model(clone, monkeypatch, cli):
-    ((address, *_, body),), answers = commands("curl", TUTORIAL), []
+def test_the_tutorial_ends_in_a_server_that_switches_to_the_new_model(clone, monkeypatch, cli):
+    ((address, *_, body),), served = commands("curl", TUTORIAL), []
+    *before, switch = commands("bertie", TUTORIAL)
+    monkeypatch.setattr("bertie.serving.watcher._SECONDS_BETWEEN_LOOKS", 0.05)
 
-    def ask(app):
-        with TestClient(app, base_url="http://localhost:8080") as client:
-            answers.extend(client.post(f"http://{address}", json=json.loads(body)).json())
+    def ask_and_switch(server, *_):
+        with TestClient(server.config.app, base_url="http://localhost:8080") as client:
+            first = client.get("/info").json()["model_sha"]
+            served.append(client.post(f"http://{address}", json=json.loads(body)).json())
+            assert cli(*switch)[0] == 0
+            deadline = time.monotonic() + 30
+            while client.get("/info").json()["model_sha"] == first and time.monotonic() < deadline:
+                time.sleep(0.05)
+            served.append(client.post(f"http://{address}", json=json.loads(body)).json())
 
-    run_page(TUTORIAL, cli, monkeypatch, ask)
-    assert len(answers) == 6
-    assert sum(answer["score"] for answer in answers) == pytest.approx(1)
-    assert (clone / "routed.xlsx").exists()
+    monkeypatch.setattr("uvicorn.Server.run", ask_and_switch)
+    for words in before:
+        # The stand-ins know no English, so either model may be the better.
+        more = {"serve": ["--port", "0"], "evaluate": ["--max-loss", "1"]}.get(words[0], [])
+        code, _, said = cli(*words, *more)
+        assert code == 0, said
+    for answer, model in zip(served, ("router", "router-new"), strict=True):
+        expected = bertie.predict(model, json.loads(body)["inputs"])["scores"]
+        assert {each["label"]: each["score"] for each in answer} == pytest.approx(
+            expected, abs=1e-3
+        )
+    assert all((clone / name).exists() for name in ("to-label.csv", "routed.csv", "changed.xlsx"))
 
 
 def test_the_page_on_tagging_ends_in_a_served_tagger(clone, monkeypatch, cli):

@@ -69,7 +69,7 @@ def _opened_after(
 
 def joined(datasets: Sequence[Dataset]) -> Dataset:
     """One data set, as if the rows were in one file, but for those that a later file overrules."""
-    first, source = datasets[0], " and ".join(dataset.source for dataset in datasets)
+    first, source = datasets[0], f"the set of {len(datasets)} files"
     if len(datasets) == 1:
         return first
     _require_alike([dataset for dataset in datasets if dataset.records])

@@ -23,7 +23,8 @@ from bertie.workflows.review.findings import Finding, finding
 _FEWEST_TEXTS = 4
 _TO_LABEL, _MOST_VARIED = 3, 20  # of each group
 _KEYWORDS, _MOST_WORDS = 4, 50_000
-_WORD = r"[\u3040-\u9fff]{2}|[^\W\d_\u3040-\u9fff]{2,}"  # in Chinese and Japanese, two characters
+# In Chinese and Japanese, two characters. The first half of "doesn't" is no word.
+_WORD = r"[\u3040-\u9fff]{2}|[^\W\d_\u3040-\u9fff]{2,}+(?!['\u2019]t\b)"
 _TEXTS_AT_ONCE = 10_000
 
 
