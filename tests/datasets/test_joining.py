@@ -3,6 +3,7 @@
 import csv
 import json
 
+import pandas
 import pytest
 from support import json_lines, topic_rows, write_csv
 from task_data import tag_rows
@@ -109,8 +110,36 @@ def test_an_earlier_releases_predictions_give_their_flagged_rows(pretrained):
     assert bertie.check([topic_rows(30), rows], model=pretrained)["examples"] == 34
 
 
-@pytest.mark.parametrize("task", ["classify", "tag"])
-def test_guesses_alone_are_refused(task, trained, tmp_path):
-    trained(task).predict([row["text"] for row in tag_rows(12)], out=tmp_path / "p.xlsx")
+@pytest.mark.parametrize(
+    "tidy",
+    [
+        lambda frame: frame,
+        lambda frame: frame.drop(columns=["truncated", "empty"]),
+        lambda frame: frame[frame.columns[::-1]],
+        lambda frame: frame.assign(checked="?"),
+    ],
+)
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+def test_guesses_alone_are_refused_however_the_file_was_tidied(tidy, suffix, probe, tmp_path):
+    file = tmp_path / f"p{suffix}"
+    probe.predict([row["text"] for row in topic_rows(12)], out=file)
+    frame = pandas.read_csv(file) if suffix == ".csv" else pandas.read_json(file, lines=True)
+    tidy(frame).to_parquet(tmp_path / "p.parquet")  # which gives every row's scores in one order
     with pytest.raises(bertie.InputError, match="No row has a label from a person"):
-        bertie.finetune(tmp_path / "p.xlsx", tmp_path / "out", model=trained(task).path)
+        bertie.finetune(tmp_path / "p.parquet", tmp_path / "out", model=probe.path)
+    with pytest.raises(bertie.InputError, match="their own column is gone"):
+        bertie.check(frame.rename(columns={"label": "category"}), model=probe.path)
+
+
+def test_a_named_label_is_not_replaced_by_any_column_of_a_later_file(pretrained):
+    later = [{"text": row["text"], "channel": row["label"][0]} for row in topic_rows(12)]
+    with pytest.raises(bertie.InputError, match="no column 'label'"):
+        bertie.check([topic_rows(12), later], label="label", model=pretrained)
+
+
+def test_a_later_file_may_add_a_column_of_flags(pretrained):
+    first = [
+        {"text": row["text"], "a": n % 2, "b": n % 3 // 2} for n, row in enumerate(topic_rows(12))
+    ]
+    later = [row | {"text": row["text"] + " too", "c": n % 2} for n, row in enumerate(first)]
+    assert bertie.check([first, later], model=pretrained)["labels"]["c"] == 6

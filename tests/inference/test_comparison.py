@@ -40,7 +40,7 @@ def test_the_interval_is_scipys(is_macro):
         np.where(generator.random(300) < p, gold, generator.integers(3, size=300))
         for p in (0.8, 0.7)
     )
-    task = Classify(labels=tuple(labels), class_weights={"a": 1.0} if is_macro else None)
+    task = Classify(labels=("a", "b"), class_weights={"a": 1.0} if is_macro else None)
     records = [Record("", label=name) for name in labels[gold]]
     tallies = [task.tallies(records, [{"label": n} for n in labels[x]]) for x in (ours, theirs)]
 
@@ -121,6 +121,22 @@ def test_a_worse_model_stops_a_pipeline_and_shows_what_broke(probe, confused, cl
         "evaluate", probe.path, file, "--against", confused.path, "--max-loss", 0
     )
     assert (code, "is better than" in " ".join(printed.split())) == (0, True)
+
+
+def test_each_model_reads_its_own_column(embedder, tmp_path):
+    rows = [
+        {"body": r["text"], "subject": f"help {n}", "label": r["label"]}
+        for n, r in enumerate(topic_rows(60))
+    ]
+    old, new = (
+        bertie.finetune(rows, tmp_path / c, model=embedder, method="probe", text=c)
+        for c in ("body", "subject")
+    )
+    found = new.evaluate(rows, against=old)
+    assert (found["verdict"], found["against"]["accuracy"]) == (
+        "worse",
+        old.evaluate(rows)["accuracy"],
+    )
 
 
 def test_embedding_models_are_compared_too(embedder, pretrained):

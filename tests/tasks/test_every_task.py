@@ -20,7 +20,7 @@ from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
 from bertie.training.loop import Step, accumulate
 
-pytestmark = pytest.mark.parametrize("name", TASKS)
+pytestmark = pytest.mark.parametrize("name", ROWS)
 
 
 def test_is_inferred_and_overfits(name, trained):

@@ -187,7 +187,16 @@ def test_a_sheet_has_a_column_for_each_and_its_corrections_are_learnt(model, pre
     assert list(rows[0])[:5] == ["text", "team", "team_score", "topic", "topic_score"]
     rows[4]["city"] = "paris"
     found = bertie.check([ticket_rows(30), write_csv(sheet, rows)], label=COLUMNS, model=pretrained)
-    assert (found["examples"], found["labels"]["city=paris"]) == (31, 1)
+    assert (found["examples"], found["files"][1]["labels"]) == (31, {"city=paris": 1})
+    assert bertie.score(ticket_rows(10, 3), sheet)["accuracy/city"] <= 0.9
+
+
+def test_a_later_file_overrules_only_the_columns_that_it_fills(pretrained):
+    first = ticket_rows(30)
+    later = [{"text": row["text"], "Team": row["team"]} for row in first[:5]]
+    later[0]["Team"] = "other"
+    found = bertie.check([first, later], label=COLUMNS, model=pretrained)
+    assert (found["relabelled"], found["examples"], found["labels"]["team=other"]) == (1, 34, 1)
 
 
 def test_a_column_of_numbers_among_them_is_refused(pretrained, tmp_path):

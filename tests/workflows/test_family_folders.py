@@ -217,4 +217,4 @@ def test_of_several_models_the_best_goes_on(start, embedder, cli, tmp_path):
     assert (code, summary["model"], len(summary["models"])) == (0, str(embedder), 3)
     assert summary["valid"]["accuracy"] == max(model["score"] for model in summary["models"])
     with pytest.raises(bertie.InputError, match="Give one model"):
-        bertie.finetune(ROWS["tag"](60), tmp_path / "tag", model=[embedder, start["roberta"]])
+        bertie.finetune(ROWS["qa"](60), tmp_path / "qa", model=[embedder, start["roberta"]])

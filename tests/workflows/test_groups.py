@@ -92,6 +92,11 @@ def test_a_file_without_labels_needs_no_flag(content, embedder, write):
     )
 
 
+def test_ids_and_dates_are_not_taken_for_labels(embedder):
+    rows = [{"date": f"day {n}", "text": row["text"]} for n, row in enumerate(topic_rows(30))]
+    assert all("group" in row for row in bertie.review(rows, model=embedder))
+
+
 def test_text_stays_text_and_a_sheet_is_not_replaced(embedder, tmp_path, cli):
     rows, sheet = [{"text": "=1+1 " + row["text"]} for row in topic_rows(30)], tmp_path / "s.xlsx"
     command = ["review", write_csv(tmp_path / "a.csv", rows), "--model", embedder, "--out", sheet]

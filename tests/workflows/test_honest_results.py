@@ -169,7 +169,7 @@ def test_only_a_difference_beyond_noise_decides_on_an_embedder(
     is_made_up, gains, is_kept, finetune, monkeypatch
 ):
     scores = iter([np.array(gains), np.zeros(6)])
-    monkeypatch.setattr(embedding, "row_scores", lambda *_: next(scores))
+    monkeypatch.setattr(embedding, "judged_pairs", lambda *_: ({}, next(scores)))
     rows = [{"text": f"{row['text']} {row['text']} {n}"} for n, row in enumerate(topic_rows(40))]
     if not is_made_up:
         rows = [{"query": row["text"], "positive": f"help {n}"} for n, row in enumerate(rows)]
@@ -217,8 +217,10 @@ def test_a_span_that_ends_inside_a_piece_is_still_learnt(tmp_path, capsys):
 
 def test_two_columns_of_classes_are_explained(pretrained):
     rows = [row | {"team": "red"} for row in topic_rows(30)]
-    with pytest.raises(bertie.InputError, match="name one with label="):
+    with pytest.raises(bertie.InputError, match="column 'team' has fewer than two labels"):
         bertie.check(rows, label=["label", "team"], model=pretrained)
+    with pytest.raises(bertie.InputError, match="Name one with label="):
+        bertie.check(rows, label=["label", "team"], task="multilabel", model=pretrained)
 
 
 @pytest.mark.parametrize(

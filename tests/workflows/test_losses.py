@@ -159,7 +159,9 @@ def test_a_fit_that_is_refused_leaves_the_fitted_model(embedder):
 
 def test_an_update_never_forgets_labels_unasked(probe, trained, tmp_path):
     rows = [row for row in topic_rows(30) if row["label"] != "bug"]
-    with pytest.raises(bertie.InputError, match=r"no row of 'bug'.*both files.*forget_labels=True"):
+    with pytest.raises(
+        bertie.InputError, match=r"no row of 'bug'.*the earlier file.*forget_labels=True"
+    ):
         bertie.finetune(rows, tmp_path, model=probe.path)
     places = [row for row in tag_rows(30) if row["entities"][0]["label"] == "LOC"]
     with pytest.raises(bertie.InputError, match="no row of 'ORG', 'PER'"):

@@ -1,7 +1,7 @@
 """The rows to learn from, out of any number of files. Where two disagree, the later one wins."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,15 @@ from bertie.datasets.reading import read_with_problems, remembered_names, with_c
 from bertie.errors import InputError, counted, listed
 from bertie.formats.predictions import checked_rows, is_of_predictions
 from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
-from bertie.formats.tables.columns import as_list
+from bertie.formats.tables.columns import LABEL_NAMES, as_list
 from bertie.formats.tables.labels import one_spelling, sorted_names
-from bertie.formats.tables.records import Dataset, OpenTable, Record, Span, Table, column_key
+from bertie.formats.tables.records import Dataset, OpenTable, Record, Row, Span, Table, column_key
 from bertie.notes import note
 from bertie.settings import ReadSettings
 from bertie.tasks.base import TrainableTask
+from bertie.tasks.multitarget import Multitarget
 
+_USUAL_LABELS = {column_key(name) for names in LABEL_NAMES[:2] for name in names}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
@@ -37,6 +39,10 @@ def read_each(
         if is_of_predictions(table):
             labels = as_list(settings.label or remembered.get("label"))
             table = checked_rows(table, [name for name in map(str, labels) if not name.isdecimal()])
+        if kind is Multitarget:
+            table = _with_class_columns(table, remembered["label"])
+        elif len(remembered.get("label", ())) > 1:  # of 0 and 1, and this file may have more
+            remembered = {role: names for role, names in remembered.items() if role != "label"}
         if table.rows or table.problems:
             kind, dataset = read_with_problems(table, with_columns(options, remembered, table))
             datasets.append(dataset)
@@ -62,12 +68,23 @@ def _opened_after(
     for role in ("text", "text_pair", "label"):
         given = [str(name) for name in as_list(getattr(settings, role))]
         is_absent = all(column_key(name) not in map(column_key, table.columns) for name in given)
-        if len(given) == 1 and is_absent and not given[0].isdecimal():
+        # Any column that repeats could pass for labels, so only a usual name will do for those.
+        has_other = role != "label" or not _USUAL_LABELS.isdisjoint(map(column_key, table.columns))
+        if len(given) == 1 and is_absent and has_other and not given[0].isdecimal():
             changes[role] = None
     return table, replace(settings, **changes)
 
 
-def joined(datasets: Sequence[Dataset]) -> Dataset:
+def _with_class_columns(table: Table, names: Sequence[str]) -> Table:
+    """The table with the first file's spelling of each, and with any that it lacks left empty."""
+    places = {place: name for name in names if (place := table.find(name)) is not None}
+    lacking = [name for name in names if name not in places.values()] if places else []
+    columns = [places.get(place, name) for place, name in enumerate(table.columns)]
+    rows = [Row(line, [*cells, *[None] * len(lacking)]) for line, cells in table.rows]
+    return replace(table, columns=columns + lacking, rows=rows)
+
+
+def joined(kind: type[TrainableTask], datasets: Sequence[Dataset]) -> Dataset:
     """One data set, as if the rows were in one file, but for those that a later file overrules."""
     first, source = datasets[0], f"the set of {len(datasets)} files"
     if len(datasets) == 1:
@@ -87,10 +104,11 @@ def joined(datasets: Sequence[Dataset]) -> Dataset:
                 f"{listed(sorted_names(counts), 6)}."
             )
 
+    differ = Multitarget.for_gold(first).contradicts if kind is Multitarget else contradicts
     records: list[Record] = []
     overruled: list[tuple[Record, Record]] = []
     for dataset in datasets:
-        beaten = list(_overruled(records, dataset.records))
+        beaten = list(_overruled(records, dataset.records, differ))
         gone = {id(earlier) for earlier, _ in beaten}
         records = [record for record in records if id(record) not in gone] + dataset.records
         overruled += beaten
@@ -119,13 +137,13 @@ def file_facts(dataset: Dataset) -> dict[str, Any]:
 
 
 def _overruled(
-    earlier: Sequence[Record], later: Sequence[Record]
+    earlier: Sequence[Record], later: Sequence[Record], differ: Callable[[Record, Record], bool]
 ) -> Iterator[tuple[Record, Record]]:
     copies = defaultdict(list)
     for record in later:
         copies[record.content].append(record)
     for record in earlier:
-        if (found := copies.get(record.content)) and all(contradicts(record, r) for r in found):
+        if (found := copies.get(record.content)) and all(differ(record, r) for r in found):
             yield record, found[0]
 
 

@@ -7,11 +7,12 @@ from typing import Any
 from bertie.datasets.checks import drop_total
 from bertie.datasets.plausibility import check_plausible, embedding_sides
 from bertie.errors import InputError, Problem, counted, listed, suggestion
+from bertie.formats.predictions import is_of_predictions
 from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
 from bertie.formats.tables.columns import as_list, choose_columns, is_prose
 from bertie.formats.tables.labels import class_columns, kind_of_labels
 from bertie.formats.tables.records import Dataset, Record, Table
-from bertie.notes import note
+from bertie.notes import note, warn
 from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
 from bertie.tasks.base import Task, TrainableTask
@@ -104,6 +105,10 @@ def read_for(
     table = read_table(source, settings, True, remembered_names(remembered), split)
     dataset = kind.read(table, with_columns(settings, remembered, table), labelled=True)
     drop_total(dataset)
+    if is_of_predictions(table) and not any(
+        name.startswith("predicted_") for name in table.columns
+    ):
+        warn(f"{table.source} holds predictions, so check that its labels are not a model's own.")
     if not partly:
         dataset.require_labels()
     dataset.require_usable_rows(settings.skip_bad_rows)

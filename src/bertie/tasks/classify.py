@@ -214,11 +214,15 @@ class Classify(PooledTask):
         return prediction | {GUESS: prediction["label"]}
 
     def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
-        gold = self.target_matrix(records)
-        guessed = self.target_matrix([Record("", label=p["label"]) for p in predictions])
-        if self.class_weights:
-            return np.stack([2 * gold * guessed, gold + guessed], -1)
-        return shares([r.label == p["label"] for r, p in zip(records, predictions, strict=True)])
+        gold, guessed = (
+            np.array([r.label for r in records]),
+            np.array([p["label"] for p in predictions]),
+        )
+        if not self.class_weights:
+            return shares(gold == guessed)
+        names = np.union1d(gold, guessed)
+        is_gold, is_guessed = (1.0 * (side[:, None] == names) for side in (gold, guessed))
+        return np.stack([2 * is_gold * is_guessed, is_gold + is_guessed], -1)
 
     def row_score(self, record: Record, prediction: Prediction) -> float:
         return self.weight(record.label) if prediction["label"] == record.label else 0.0

@@ -11,8 +11,8 @@ from bertie.tasks.scoring.calibration import softmax
 
 NONE = -1  # in place of a label's number
 # Knowing the finer label must spare this share of the mistakes of always naming the commonest.
-_LEAST_SPARED, _FEWEST_SPARED = 0.75, 8
-_SLIP_SHARE, _FEWEST_TO_OUTVOTE = 0.05, 3
+_LEAST_SPARED, _FEWEST_SPARED = 0.75, 5
+_SLIP_SHARE, _FEWEST_TO_OUTVOTE = 0.02, 3
 
 Pair = tuple[int, int]  # a finer label, and a coarser one that it may go with
 

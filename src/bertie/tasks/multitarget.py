@@ -161,6 +161,11 @@ class Multitarget(PooledTask):
                 f"{listed(self.targets)}. Rename the file's columns, or check --label."
             )
 
+    def contradicts(self, record: Record, copy: Record) -> bool:
+        """Whether they differ in a column that both fill."""
+        ours, theirs = (dict(map(self._parted, each.label)) for each in (record, copy))
+        return any(ours[column] != theirs[column] for column in ours.keys() & theirs.keys())
+
     def strata(self, records: Sequence[Record]) -> list[str]:
         return ["\n".join(record.label) for record in records]
 

@@ -31,7 +31,7 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     if is_for_embedding:
         return _check_pairs(data, options)
     kind, files = read_each(each_source(data), options)
-    dataset = joined(files)
+    dataset = joined(kind, files)
     if not (found := dataset.records):
         files[0].require_labels()
         files[0].require_usable_rows(skip=False)

@@ -11,6 +11,7 @@ from bertie.datasets.reading import read_labelled
 from bertie.errors import BadRowsError, InputError, Problem, counted, listed
 from bertie.formats.conll import CONLL
 from bertie.formats.decoding import InputFile
+from bertie.formats.predictions import with_targets
 from bertie.formats.sources import Source, open_table, read_table
 from bertie.formats.tables.records import BadRowError, Dataset, Table, as_structure
 from bertie.formats.tables.tagged import holds_tagged_text, read_tagged, word_column
@@ -46,6 +47,7 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
         names = [str(n) if name == "tags" else name for n, name in enumerate(table.columns, 1)]
         table = replace(table, columns=[*names[:-2], "tags", names[-1]])
     table.require_whole()
+    table = with_targets(table)
     if table.columns == ["data", "predictions"]:
         with quiet(logging.ERROR):  # here they are meant to be predictions
             table = read_label_studio(table, ReadSettings(task="tag"))

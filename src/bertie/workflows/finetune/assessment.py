@@ -27,7 +27,7 @@ def announcement(probe: Candidate, folder: Path, out: Path) -> str:
 
 
 def assess(
-    task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any], has_names: bool
+    task: TrainableTask, metrics: Metrics, summary: Mapping[str, Any], has_names: bool = False
 ) -> list[str]:
     """Gives the warnings that the final scores call for, and returns them."""
     warnings, valid = [], summary.get("valid")

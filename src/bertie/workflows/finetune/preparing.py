@@ -221,7 +221,7 @@ def _read_training(
         kind, datasets = read_each(each_source(source), options)
         for dataset in datasets:
             accept(dataset, kind, options, partly=options.recipe != "paper")
-        data = joined(datasets)
+        data = joined(kind, datasets)
     except (NoRowsError, NoLabelsError) as error:
         if not described or len(each_source(source)) > 1:
             raise

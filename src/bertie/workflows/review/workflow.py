@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -9,14 +10,19 @@ from typing import Any
 
 from bertie.datasets.documents import is_plain_text, reopenable
 from bertie.datasets.reading import accept, read_labelled, read_texts
-from bertie.errors import InputError, NoLabelsError, counted
+from bertie.errors import BadRowsError, InputError, NoLabelsError, counted
 from bertie.formats import conll
 from bertie.formats.sheets import TABLE_SUFFIXES
 from bertie.formats.sources import IN_MEMORY, JSON_SUFFIXES, Source, read_table
-from bertie.formats.tables.columns import choose_columns, without_review_columns
+from bertie.formats.tables.columns import (
+    ALL_LABEL_NAMES,
+    as_list,
+    choose_columns,
+    without_review_columns,
+)
 from bertie.formats.tables.records import Dataset, Table
 from bertie.formats.writing import check_destination, require_no_corrections
-from bertie.notes import note
+from bertie.notes import note, quiet
 from bertie.settings import PathLike, ReviewSettings
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.classify import Classify
@@ -81,18 +87,30 @@ def _read(data: Source, options: ReviewSettings) -> tuple[Table, type[TrainableT
         if options.groups is None:
             return _read_labelled(source, options)
     except InputError as error:
-        # A file with a text on each line may fail as a table in any way.
-        is_raw = isinstance(error, NoLabelsError) or is_plain_text(source, options)
-        if options.task or options.label or not is_raw:
+        if options.task or options.label or not _looks_raw(source, options, error):
             raise
     table = without_review_columns(read_table(source, options, labelled=False))
     columns = choose_columns(table, options, labelled=False)
     dataset = table.records(lambda cells: columns.record(cells, True), **columns.by_setting())
     dataset.records = [record for record in dataset.records if any(record.content)]
     accept(dataset, None, options, partly=True)
-    if (label := table.find("label")) is not None:
+    if (label := table.find(*map(str, as_list(options.label)), "label")) is not None:
         dataset.columns["label"] = [table.columns[label]]
     return table, Classify, replace(dataset, records=[], unlabelled=dataset.records)
+
+
+def _looks_raw(source: Source, options: ReviewSettings, error: InputError) -> bool:
+    """Whether a file that fails as a labelled one has only texts, beside such things as ids."""
+    if isinstance(error, NoLabelsError) or is_plain_text(source, options):
+        return True
+    with suppress(InputError), quiet():
+        table = read_table(source, options, labelled=False)
+        columns = (table.values(column) for column in range(len(table.columns)))
+        has_classes = any(1 < len(set(map(str, cells))) <= len(cells) / 2 for cells in columns)
+        is_flat = not any(isinstance(cell, list | dict) for cell in table.rows[0].cells)
+        if is_flat and table.find(*ALL_LABEL_NAMES) is None and not isinstance(error, BadRowsError):
+            return not has_classes
+    return False
 
 
 def _read_labelled(
@@ -104,6 +122,8 @@ def _read_labelled(
     if has_nulls and Tag.recognises(table, options):
         options = replace(options, empty_labels=options.empty_labels or "unlabelled")
     kind, dataset = read_labelled(table, options, partly=True)
+    if not options.label and issubclass(kind, PooledTask) and table.find(*ALL_LABEL_NAMES) is None:
+        note("If that column is not your labels, and the texts have none yet, add --groups N.")
     if not issubclass(kind, PooledTask | Tag):
         raise InputError(
             f"review is for classes, sets of labels, numbers and tags, not for {kind.name}."
