@@ -20,6 +20,7 @@ from pathlib import Path
 from contest import BERTIE, as_rows, parser_for, peak_bytes, print_row, records_of, start_quietly
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_mutual_info_score
+from xopen import xopen
 
 import bertie
 
@@ -62,13 +63,13 @@ def many(data, scratch):
     files = (
         "banking77/train.csv",
         "clinc150/train.csv",
-        "goemotions/train.tsv",
+        "goemotions/train.tsv.gz",
         "glue/SST-2/train.tsv",
     )
     texts = {}
     for name in files:
-        with (data / name).open(encoding="utf-8", newline="") as file:
-            dialect = {"delimiter": "\t", "quoting": csv.QUOTE_NONE} if name.endswith("tsv") else {}
+        with xopen(data / name, encoding="utf-8", newline="") as file:
+            dialect = {"delimiter": "\t", "quoting": csv.QUOTE_NONE} if ".tsv" in name else {}
             texts |= {row[0].casefold(): row[0] for row in list(csv.reader(file, **dialect))[1:]}
     with (scratch / "texts.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([text] for text in ["text", *list(texts.values())[:100_000]])

@@ -17,7 +17,8 @@ from bertie.training.probes import clustering
 def test_themes_are_counted_and_found_as_well_as_by_k_means_with_their_number(
     most_clustered, monkeypatch
 ):
-    monkeypatch.setattr(clustering, "_MOST_CLUSTERED", most_clustered)
+    monkeypatch.setattr(clustering, "_MOST_NEIGHBOURS", most_clustered)
+    monkeypatch.setattr(clustering, "_MOST_LINKED", most_clustered // 2)
     generator = np.random.default_rng(0)
     truth = generator.choice(9, 900, p=np.arange(3, 12) / 63)
     x = generator.normal(size=(9, 40))[truth] + 0.7 * generator.normal(size=(900, 40))

@@ -7,12 +7,13 @@ import numpy as np
 from bertie.batch import Array
 from bertie.tasks.embed import unit_length
 
-_MOST_CLUSTERED = 5000  # the others join the nearest group
-_AVERAGED, _LINKED = 6, 11  # nearest neighbours, with the vector itself
-_COUNTS_TRIED, _SMALLEST_MEAN_SIZE = 24, 8
+_MOST_NEIGHBOURS, _MOST_LINKED = 20_000, 5000  # vectors; all the others join a group too
+_AVERAGED, _COUNTED = 6, 11  # nearest neighbours, with the vector itself
+_ROWS_A_NEIGHBOUR = 400  # with more rows more are counted, or ever finer groups would win
+_COUNTS_TRIED, _SMALLEST_MEAN_SIZE = 48, 8
 _ROWS_A_RESOLUTION, _MOST_RESOLUTION = 250, 10
 _STRAY_DEVIATIONS = 2.5
-_ROWS_AT_ONCE = 10_000
+_ROWS_AT_ONCE = 5000
 
 
 class Clusters(NamedTuple):
@@ -32,24 +33,33 @@ def clustered(vectors: Array, count: int | None, seed: int) -> Clusters:
     from sklearn.neighbors import NearestNeighbors
 
     x = unit_length(vectors - vectors.mean(0))
-    sample = np.sort(np.random.default_rng(seed).permutation(len(x))[:_MOST_CLUSTERED])
-    index = NearestNeighbors(n_neighbors=min(_LINKED, len(sample))).fit(x[sample])
+    sample = np.random.default_rng(seed).permutation(len(x))[:_MOST_NEIGHBOURS]
+    counted = max(min(_COUNTED, len(sample)), len(sample) // _ROWS_A_NEIGHBOUR)
+    index = NearestNeighbors(n_neighbors=counted).fit(x[sample])
     distances, near = index.kneighbors(x)
     averaged = near[:, : min(_AVERAGED, len(sample) // (count or _SMALLEST_MEAN_SIZE) // 2 + 1)]
-    drawn = unit_length(x[sample][averaged[sample]].mean(1))
-    parts = np.array_split(averaged, len(x) // _ROWS_AT_ONCE + 1)
-    drawn = np.concatenate([unit_length(drawn[part].mean(1)) for part in parts])
+    drawn = _means(_means(x[sample], averaged[sample]), averaged)
 
-    tree = linkage(drawn[sample], "ward")
-    counts = np.geomspace(2, max(len(sample) / _SMALLEST_MEAN_SIZE, 2), _COUNTS_TRIED).round()
-    cuts = (fcluster(tree, k, "maxclust") - 1 for k in ([count] if count else np.unique(counts)))
-    cut = max(cuts, key=lambda groups: _modularity(groups, near[sample]))
-    groups = _k_means(drawn, _centres(drawn[sample], cut))
+    linked = drawn[sample[:_MOST_LINKED]]
+    tree, most = linkage(linked, "ward"), max(len(linked) / _SMALLEST_MEAN_SIZE, 2)
+    counts = [count] if count else np.unique(np.geomspace(2, most, _COUNTS_TRIED).round())
+    starts = (_centres(linked, fcluster(tree, each, "maxclust")) for each in counts)
+    start = max(starts, key=lambda at: _modularity(_nearest(drawn[sample], at), near[sample]))
+    groups = _k_means(drawn, start)
 
     by_size = np.argsort(-np.bincount(groups), kind="stable")
     groups = np.argsort(by_size)[groups]
     cosines = np.einsum("nh,nh->n", x, unit_length(_centres(x, groups))[groups])
     return Clusters(groups, cosines, _are_far(distances[:, 1:_AVERAGED].mean(1)))
+
+
+def _means(x: Array, members: Array) -> Array:
+    parts = np.array_split(members, len(members) // _ROWS_AT_ONCE + 1)
+    return np.concatenate([unit_length(x[part].mean(1)) for part in parts])
+
+
+def _nearest(x: Array, centres: Array) -> Array:
+    return (x @ centres.T - np.square(centres).sum(1) / 2).argmax(1)
 
 
 def _k_means(x: Array, centres: Array) -> Array:
