@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from bertie.batch import Array, Batch, TokenSequence
+from bertie.batch import Array, Batch, TokenSequence, within_budget
 from bertie.errors import BatchTooLargeError, NotFiniteError
 from bertie.notes import note
 from bertie.runtimes.base import Runner
@@ -49,7 +49,7 @@ def start_sequences(
 ) -> Callable[[], list[Arrays]]:
     """As `run_sequences`, but gives a function that waits for the results."""
     order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-    batches = list(_batches(order, sequences, runner.token_budget))
+    batches = list(_batches(order, sequences, runner))
     results: dict[int, Arrays] = {}
 
     def keep(members: list[int], batch: Batch, work: Callable[[], dict[str, Array]]) -> None:
@@ -88,14 +88,18 @@ def start_sequences(
                 raise
             runner.token_budget = len(batch.ids) // 2
             note(f"Out of memory: going on with at most {runner.token_budget:,} tokens at a time.")
-            waiting = deque(_batches(order[len(results) :], sequences, runner.token_budget))
+            waiting = deque(_batches(order[len(results) :], sequences, runner))
     return finished
 
 
 def _batches(
-    order: list[int], sequences: Sequence[TokenSequence], budget: int
+    order: list[int], sequences: Sequence[TokenSequence], runner: Runner
 ) -> Iterator[list[int]]:
-    """Attention pads to a batch's longest sequence, so that is what counts against the budget."""
+    """Where attention pads to a batch's longest sequence, that is what counts against the budget."""
+    budget = runner.token_budget
+    if not runner.pads:
+        yield from within_budget(order, lambda index: len(sequences[index]), budget)
+        return
     lengths, start = [len(sequences[index]) for index in order], 0
     while start < len(order):
         end = min(start + max(budget // lengths[start], 1), len(order))

@@ -23,7 +23,11 @@ from bertie.tasks.base import Task
 Outputs = tuple[Output, ...]
 
 # The quickest comes first. Each is imported only when it is tried, since torch takes seconds.
-RUNTIMES = {"onnx": "bertie.runtimes.onnx.runner", "torch": "bertie.nn.runner"}
+RUNTIMES = {
+    "native": "bertie.runtimes.native.runner",
+    "onnx": "bertie.runtimes.onnx.runner",
+    "torch": "bertie.nn.runner",
+}
 
 
 class Runners:
@@ -86,7 +90,7 @@ class Runners:
         remedy = "Use the model that it was made from."
         if (outputs[0].name, list(outputs[0].layers)) != (stored["output"], stored["layers"]):
             raise ModelError(f"{folder.name} was exported for {stored['task']} alone. {remedy}")
-        if options.runtime == "torch" or options.device not in ("auto", "cpu"):
+        if options.runtime in ("torch", "native") or options.device not in ("auto", "cpu"):
             raise ModelError(
                 f"{folder.name} is an export, which runs on ONNX Runtime and the CPU. {remedy}"
             )
@@ -108,10 +112,10 @@ def build_runner(
     reasons = []
     for name in RUNTIMES if options.runtime == "auto" else [options.runtime]:
         runtime = cast(Runtime, import_module(RUNTIMES[name]))
-        reasons.append(runtime.refusal(outputs, options))
+        reasons.append(runtime.refusal(model.config, outputs, options))
         if reasons[-1] is None:
             return runtime.build(model, tensors, outputs, options, is_intact)
-    raise InputError(reasons[0])
+    raise InputError(reasons[0] if len(reasons) == 1 else reasons[-2])
 
 
 def _is_cpu(device: str) -> bool:

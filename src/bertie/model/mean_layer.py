@@ -5,6 +5,7 @@ is the mean, a head on the mean is still a plain folder of its family. Where no 
 built, the pooler takes the mean itself, which of transformers' models only ModernBERT can.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -101,3 +102,22 @@ def lifted(config: EncoderConfig, tensors: Tensors, direction: int) -> Tensors:
         stored = moved[name] if direction > 0 else tensors[name]
         moved[bias] = tensors[bias] - direction * height * stored.sum(1, dtype=np.float64)
     return tensors | {name: x.astype(np.float32) for name, x in moved.items()}
+
+
+def only_averages(tensors: Mapping[str, Array], layer: str) -> bool:
+    """True of a mean layer's attention: no query, and values that are the states themselves."""
+    value = tensors[layer + "value.weight"]
+    biases = [tensors.get(f"{layer}{name}.bias") for name in ("query", "value")]
+    is_plain = is_zero(tensors[layer + "query.weight"]) and only_scales(value)
+    return is_plain and value[0, 0] == 1 and not any(b is not None and b.any() for b in biases)
+
+
+def only_scales(weight: Array) -> bool:
+    """True in a mean layer, whose products then cost nothing, and stay exact in int8."""
+    if weight.shape[0] != weight.shape[1] or weight[0, 1:].any():
+        return False
+    return np.array_equal(weight, weight[0, 0] * np.eye(len(weight), dtype=weight.dtype))
+
+
+def is_zero(weight: Array) -> bool:
+    return not (weight[0].any() or weight.any())  # the first row spares reading the rest

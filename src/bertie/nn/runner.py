@@ -6,6 +6,7 @@ import torch
 
 from bertie.batch import Array, Batch
 from bertie.errors import BatchTooLargeError
+from bertie.model.config import EncoderConfig
 from bertie.model.names import Tensors
 from bertie.nn.device import free_cached_memory, is_out_of_memory, pick_device, token_budget
 from bertie.nn.network import Network
@@ -15,7 +16,9 @@ from bertie.runtimes.base import Described, Runner
 from bertie.settings import InferenceSettings
 
 
-def refusal(outputs: Sequence[Output], options: InferenceSettings) -> str | None:
+def refusal(
+    config: EncoderConfig, outputs: Sequence[Output], options: InferenceSettings
+) -> str | None:
     return "--int8 does not run on torch. Leave it out." if options.int8 else None
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Protocol
 
 from bertie.batch import Array, Batch
+from bertie.cpu import core_count
 from bertie.model.config import EncoderConfig
 from bertie.model.names import Tensors
 from bertie.model.tokenizer import Tokenizer
@@ -12,6 +13,10 @@ from bertie.outputs import Output
 from bertie.settings import InferenceSettings
 
 Work = Callable[[], dict[str, Array]]
+
+# Hidden values in a batch. Beyond this the products gain nothing, and the rest leaves the cache.
+_BATCH_VALUES = 2**19
+_MOST_STREAMS = 16  # with more cores, a chunk of texts has too few batches to keep all busy
 
 
 class Described(Protocol):
@@ -30,6 +35,7 @@ class Runner(Protocol):
 
     token_budget: int
     streams: int = 1  # how many batches it can run side by side
+    pads: bool = True  # whether a batch's short sequences cost as much as its longest
 
     def __call__(self, batch: Batch) -> dict[str, Array]: ...
 
@@ -45,7 +51,9 @@ class Runner(Protocol):
 class Runtime(Protocol):
     """A module that builds runners."""
 
-    def refusal(self, outputs: Sequence[Output], options: InferenceSettings) -> str | None:
+    def refusal(
+        self, config: EncoderConfig, outputs: Sequence[Output], options: InferenceSettings
+    ) -> str | None:
         """Why it cannot compute these outputs under these settings, if it cannot."""
 
     def build(
@@ -57,3 +65,12 @@ class Runtime(Protocol):
         is_intact: Callable[[], bool],
     ) -> Runner:
         """A runner. `is_intact` says whether the tensors, which may be mapped, are unchanged."""
+
+
+def cpu_token_budget(config: EncoderConfig) -> int:
+    return min(_BATCH_VALUES // config.hidden_size, 4096)
+
+
+def stream_count(threads: int | None) -> int:
+    cores = core_count(threads)
+    return cores if cores <= _MOST_STREAMS else 1

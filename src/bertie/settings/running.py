@@ -98,17 +98,19 @@ class RunSettings(HubSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceSettings(RunSettings):
-    runtime: Literal["auto", "torch", "onnx"] = option("The engine.", "auto")
+    runtime: Literal["auto", "torch", "onnx", "native"] = option("The engine.", "auto")
     int8: bool = option("Quicker on a CPU, and slightly less exact.", False)
-    threads: int | None = option("For ONNX Runtime. By default, the CPU quota.", ge=1)
+    threads: int | None = option("On a CPU. By default, the CPU quota.", ge=1)
     prepack: bool = setting("Whether to copy the weights into a quicker layout.", True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.int8 and self.runtime == "torch":
-            raise InputError("--int8 runs on ONNX Runtime. Leave out --runtime torch.")
-        if (self.int8 or self.runtime == "onnx") and self.device not in ("auto", "cpu"):
-            raise InputError("ONNX Runtime and --int8 run on the CPU. Leave out --device.")
+            raise InputError("--int8 does not run on torch. Leave out --runtime torch.")
+        if (self.int8 or self.runtime in ("onnx", "native")) and self.device not in ("auto", "cpu"):
+            raise InputError(
+                "ONNX Runtime, the native runtime and --int8 run on the CPU. Leave out --device."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from bertie.model.saving import claim_folder, write_folder
 from bertie.model.tokenizer import Tokenizer
 from bertie.model.weights import check_tensors
 from bertie.notes import note
-from bertie.runtimes.onnx.shapes import expected_shapes
+from bertie.runtimes.shapes import expected_shapes
 from bertie.settings import ConvertSettings, PathLike
 from bertie.staging import locked
 from bertie.tasks import TASKS

@@ -1,15 +1,11 @@
-"""int8 products that keep BERT's answers.
-
-Each token has its own scale, so a row never depends on its neighbours. The few channels that are
-huge in every BERT would set that scale and leave the rest no precision, so they stay in fp32.
-"""
+"""int8 products in ONNX Runtime's operators."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bertie.batch import Array, Batch
-from bertie.model.config import ACTIVATIONS, EncoderConfig
+from bertie.batch import Array
+from bertie.model.config import EncoderConfig
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Output
 from bertie.runtimes.onnx.graph import Graph
@@ -17,21 +13,17 @@ from bertie.runtimes.onnx.kernels import Fused, Linear
 from bertie.runtimes.onnx.network import NetworkWriter
 from bertie.runtimes.onnx.packed import packed_feeds, write_packed
 from bertie.runtimes.onnx.session import Session
+from bertie.runtimes.quantising import (
+    byte_range,
+    has_one_sided_activation,
+    is_exact_layer,
+    outliers_of,
+    quantised,
+    sample_batch,
+)
 
 # Without VNNI, two products of a byte and a weight are summed in 16 bits: 2 * 255 * 64 fits.
 LARGEST_WEIGHT = 64
-_OUTLIERS = 8
-# GELU and ReLU are never far below zero, so most of a byte can go to their positive side.
-_ONE_SIDED_ZERO, _LEAST_ACTIVATION = 32, -0.171
-# Which channels are huge depends on the weights, and hardly on the text.
-_PROBES = (
-    ("Could you tell me why my card was declined at the station yesterday?", None),
-    ("thanks, that's all", None),
-    (
-        "In 1912 the Lisbon Observatory reported 3.5 million stars (most of them faint).",
-        "Who counted them, and how long did it take? Nobody knows; the records were lost.",
-    ),
-)
 
 
 class Int8(Fused):
@@ -40,8 +32,6 @@ class Int8(Fused):
         super().__init__(graph, config)
         self._sizes = sizes
         self._rounded: dict[tuple[str, int], tuple[Array, Array, Array]] = {}  # for shared layers
-        activation = ACTIVATIONS[config.hidden_act]
-        self._is_one_sided = "elu" in activation and not config.gated_feed_forward
 
     def lookup(self, table: Array, ids: str) -> str:
         return self.graph("Cast", super().lookup(table.astype(np.float16), ids), to=np.float32)
@@ -50,13 +40,13 @@ class Int8(Fused):
         config, layer = self.config, int(site.split(".")[2])
         # A shared layer makes the same errors at every depth, and most of them in its last product.
         is_shared = config.distinct_layers < config.num_hidden_layers and site.endswith("contract")
-        return is_shared or layer < round(config.family.exact_share * config.num_hidden_layers)
+        return is_shared or is_exact_layer(config, layer)
 
     def project(self, site: str, x: str, linears: Sequence[Linear]) -> list[str]:
         if self._stays_exact(site):
             return super().project(site, x, linears)
         op, sizes = self.graph, self._sizes[site]
-        outliers = np.sort(np.argsort(-sizes)[: min(_OUTLIERS, len(sizes) // 8)])
+        outliers = outliers_of(sizes)
         usual = np.ones(len(sizes), np.float32)
         usual[outliers] = 0
         rest, apart = op("Mul", x, usual), op("Gather", x, outliers, axis=1)
@@ -64,10 +54,9 @@ class Int8(Fused):
         apart = op("Pad", apart, [0, 0, 0, 1], 1.0)
 
         highest = op("ReduceMax", rest, axes=[1])
-        if site.endswith("contract") and self._is_one_sided:
-            zero, least_step = _ONE_SIDED_ZERO, -_LEAST_ACTIVATION / _ONE_SIDED_ZERO
-        else:
-            zero, least_step = 128, 1e-12
+        one_sided = site.endswith("contract") and has_one_sided_activation(self.config)
+        zero, least_step = byte_range(one_sided)
+        if not one_sided:
             highest = op("Max", highest, op("Neg", op("ReduceMin", rest, axes=[1])))
         steps = op("Max", op("Div", highest, 255.0 - zero), least_step)  # [rows, 1]
         flat_steps = op("Reshape", steps, [-1])
@@ -77,7 +66,7 @@ class Int8(Fused):
         results = []
         for weight, bias in linears:
             if (key := (site, weight.ctypes.data)) not in self._rounded:
-                rounded, weight_steps = quantised(weight * usual)
+                rounded, weight_steps = quantised(weight, outliers, LARGEST_WEIGHT)
                 bias = np.zeros_like(weight_steps) if bias is None else bias
                 exact = np.column_stack([weight[:, outliers], bias])
                 self._rounded[key] = rounded.T, weight_steps, exact
@@ -89,12 +78,6 @@ class Int8(Fused):
         return results
 
 
-def quantised(weight: Array) -> tuple[Array, Array]:
-    """Whole numbers [out, in], and the step of each output channel."""
-    steps = np.maximum(np.abs(weight).max(1) / LARGEST_WEIGHT, np.float32(1e-12))
-    return np.rint(weight / steps[:, None]).astype(np.int8), steps
-
-
 def channel_sizes(
     config: EncoderConfig, tensors: Mapping[str, Array], tokenizer: Tokenizer
 ) -> dict[str, Array]:
@@ -102,14 +85,7 @@ def channel_sizes(
     kernels = _Watched(Graph(), config)
     outputs = [Output(name="states")]
     write_packed(NetworkWriter(kernels, tensors), outputs)
-    sequences, room = [], config.max_position_embeddings // 2 - 2
-    for first, second in _PROBES:
-        ids = [pieces[:room] for pieces in tokenizer.ids([first, second or ""])]
-        paired = second is not None and config.type_vocab_size > 1
-        sequence = tokenizer.sequence(ids[0], ids[1] if paired else None, {})
-        sequence.rows = {"states": np.arange(len(sequence))}
-        sequences.append(sequence)
-    feeds = packed_feeds(Batch.of_sequences(sequences), config, outputs)
+    feeds = packed_feeds(sample_batch(config, tokenizer), config, outputs)
     inputs = Session(kernels.graph, None).run(list(kernels.sites), feeds)
     sizes: dict[str, Array] = {}
     for site, x in zip(kernels.sites.values(), inputs, strict=True):

@@ -7,11 +7,12 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.model.config import relative_buckets
+from bertie.model.mean_layer import is_zero, only_averages, only_scales
 from bertie.model.names import POOLER
 from bertie.outputs import Output
 from bertie.runtimes.onnx.kernels import Standard
 from bertie.runtimes.onnx.layout import GraphBatch, View, local_view, sequence_means, whole_view
-from bertie.runtimes.onnx.shapes import is_tied
+from bertie.runtimes.shapes import is_tied
 
 
 def covers(outputs: Sequence[Output]) -> bool:
@@ -105,7 +106,7 @@ class NetworkWriter:
             attended = self._rows(self._attention(number, seen, batch, view, None), rows)
         x = add_and_norm(attended, "attention_out", self._rows(x, rows), "attention_norm")
 
-        if not pre_norm and _is_zero(self._weight(prefix + "contract")):
+        if not pre_norm and is_zero(self._weight(prefix + "contract")):
             x = kernels.add_bias(x, self._bias(prefix + "contract"))
             return self._norm(x, prefix + "output_norm")
         seen = self._norm(x, prefix + "output_norm") if pre_norm else x
@@ -115,7 +116,7 @@ class NetworkWriter:
         self, number: int, x: str, batch: GraphBatch, view: View, rows: str | None
     ) -> str:
         op, kernels, prefix = self.graph, self._kernels, f"encoder.layers.{number}."
-        if self._only_averages(prefix) and not (view.bias or self.config.rotary_bases):
+        if only_averages(self._tensors, prefix) and not (view.bias or self.config.rotary_bases):
             width = op("Gather", op("Shape", view.queries.grid), 1)
             return op("Gather", sequence_means(op, x, batch), op("Div", view.queries.cells, width))
         if rows is None:
@@ -134,13 +135,6 @@ class NetworkWriter:
         attended = op("Reshape", kernels.attend(grids, view), [-1, self.config.hidden_size])
         return op("Gather", attended, view.queries.cells)
 
-    def _only_averages(self, prefix: str) -> bool:
-        """True in a mean layer: no query, and values that are the states themselves."""
-        value = self._weight(prefix + "value")
-        biases = [self._bias(prefix + name) for name in ("query", "value")]
-        is_plain = _is_zero(self._weight(prefix + "query")) and _only_scales(value)
-        return is_plain and value[0, 0] == 1 and not any(b is not None and b.any() for b in biases)
-
     def _expanded(self, x: str, prefix: str) -> str:
         kernels, config = self._kernels, self.config
         if not config.gated_feed_forward:
@@ -153,7 +147,7 @@ class NetworkWriter:
 
     def _project(self, x: str, prefix: str, site: str, *names: str) -> list[str]:
         linears = [(self._weight(prefix + n), self._bias(prefix + n)) for n in names or [site]]
-        if all(_only_scales(weight) for weight, _ in linears):
+        if all(only_scales(weight) for weight, _ in linears):
             return [self._kernels.add_bias(self.graph("Mul", x, w[0, 0]), b) for w, b in linears]
         return self._kernels.project(prefix + site, x, linears)
 
@@ -175,14 +169,3 @@ class NetworkWriter:
 
     def _bias(self, name: str) -> Array | None:
         return self._tensors.get(name + ".bias")
-
-
-def _only_scales(weight: Array) -> bool:
-    """True in a mean layer, whose products then cost nothing, and stay exact in int8."""
-    if weight.shape[0] != weight.shape[1] or weight[0, 1:].any():
-        return False
-    return np.array_equal(weight, weight[0, 0] * np.eye(len(weight), dtype=weight.dtype))
-
-
-def _is_zero(weight: Array) -> bool:
-    return not (weight[0].any() or weight.any())  # the first row spares reading the rest

@@ -6,12 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bertie.batch import Array, Batch
-from bertie.cpu import core_count
 from bertie.model.config import EncoderConfig
-from bertie.model.names import POOLER, Tensors
-from bertie.model.weights import check_tensors
+from bertie.model.names import Tensors
 from bertie.outputs import Output
-from bertie.runtimes.base import Described, Runner, Work
+from bertie.runtimes.base import Described, Runner, Work, cpu_token_budget, stream_count
 from bertie.runtimes.onnx.graph import Graph
 from bertie.runtimes.onnx.int8 import Int8, channel_sizes
 from bertie.runtimes.onnx.kernels import Fused, Standard
@@ -19,16 +17,15 @@ from bertie.runtimes.onnx.network import NetworkWriter, covers
 from bertie.runtimes.onnx.packed import packed_feeds, write_packed
 from bertie.runtimes.onnx.padded import output_names, padded_feeds, read_rows
 from bertie.runtimes.onnx.session import Session
-from bertie.runtimes.onnx.shapes import expected_shapes
+from bertie.runtimes.shapes import check_shapes
 from bertie.settings import InferenceSettings
 
-# Hidden values in a batch. Beyond this the products gain nothing, and the rest leaves the cache.
-_BATCH_VALUES = 2**19
 _MOST_ALWAYS_PACKED = 2**24  # weights; a copy of so few is not worth saving
-_MOST_STREAMS = 16  # with more cores, a chunk of texts has too few batches to keep all busy
 
 
-def refusal(outputs: Sequence[Output], options: InferenceSettings) -> str | None:
+def refusal(
+    config: EncoderConfig, outputs: Sequence[Output], options: InferenceSettings
+) -> str | None:
     if not covers(outputs):
         return "A BiLSTM head runs only on torch. Leave out --runtime and --int8."
     return None if options.device == "cpu" else "ONNX Runtime runs on the CPU. Leave out --device."
@@ -79,9 +76,8 @@ class _RuntimeRunner(Runner):
         threads: int | None,
     ) -> None:
         self._sessions, self._config, self._outputs = sessions, config, outputs
-        self.token_budget = min(_BATCH_VALUES // config.hidden_size, 4096)
-        cores, self._is_settled = core_count(threads), False
-        self.streams = cores if cores <= _MOST_STREAMS else 1
+        self.token_budget, self.streams = cpu_token_budget(config), stream_count(threads)
+        self._is_settled = False
 
     def __call__(self, batch: Batch) -> dict[str, Array]:
         return self._prepared(batch, self._sessions.get(on_one_core=False))()
@@ -162,8 +158,7 @@ def network_writer(
     portable: bool = False,
 ) -> NetworkWriter:
     config = model.config
-    optional = () if any(map(config.uses_pooler, outputs)) else (POOLER,)
-    check_tensors(expected_shapes(config, outputs), tensors, optional, model.name, config)
+    check_shapes(model, tensors, outputs)
     if int8:
         sizes = channel_sizes(config, tensors, model.tokenizer)
         return NetworkWriter(Int8(Graph(), config, sizes), tensors)

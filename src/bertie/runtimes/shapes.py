@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 
 from bertie.model.config import EncoderConfig
-from bertie.model.names import POOLER
+from bertie.model.names import POOLER, Tensors
+from bertie.model.weights import check_tensors
 from bertie.outputs import Output
+from bertie.runtimes.base import Described
 
 Shapes = dict[str, tuple[int, ...]]
+
+
+def check_shapes(model: Described, tensors: Tensors, outputs: Sequence[Output]) -> None:
+    config = model.config
+    optional = () if any(map(config.uses_pooler, outputs)) else (POOLER,)
+    check_tensors(expected_shapes(config, outputs), tensors, optional, model.name, config)
 
 
 def expected_shapes(config: EncoderConfig, outputs: Sequence[Output]) -> Shapes:
