@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo
+# Installing compiles the kernels.
+INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard src/bertie/runtimes/native/c/*)
 
 .PHONY: demo test test-all test-lowest lint gpu
 
@@ -38,10 +40,10 @@ lint: .venv/.installed-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.installed: $(INSTALLED_FROM) | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
-.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/.installed-dev: $(INSTALLED_FROM) | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@ .venv/.installed

@@ -25,7 +25,7 @@ def test_its_commands_install_and_serve(classifier, tmp_path):
     work.mkdir()
     for line in (ROOT / "Dockerfile").read_text().splitlines():
         instruction, _, rest = line.partition(" ")
-        if instruction == "COPY":
+        if instruction == "COPY" and not rest.startswith("--from"):  # both stages share `work`
             *sources, target = rest.split()
             for source in sources:
                 copy = shutil.copytree if (ROOT / source).is_dir() else shutil.copy
@@ -36,6 +36,7 @@ def test_its_commands_install_and_serve(classifier, tmp_path):
         elif instruction in ("CMD", "HEALTHCHECK"):
             commands[instruction] = json.loads(rest.removeprefix("CMD "))
     assert not list(tmp_path.glob("environment/lib/*/site-packages/torch"))
+    assert list(tmp_path.glob("environment/lib/*/site-packages/bertie/runtimes/native/kernels-*"))
 
     # Only where the model lies and where it listens differ from the image.
     local = {"/model": str(classifier.path), "0.0.0.0": "127.0.0.1", "8080": "0"}

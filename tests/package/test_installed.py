@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from support import topic_rows, write_csv
 
+from bertie.runtimes.native.library import runnable_here
+
 ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 ALONE = ["--no-deps", "--no-build-isolation"]
@@ -18,6 +20,11 @@ import json, sys, bertie
 model = bertie.finetune("rows.csv", "model", model=sys.argv[1], lr=3e-3, max_steps=80)
 study = bertie.study("cramming", "study", scale="smoke", dry_run=True)  # reads two recipes too
 print(json.dumps([bertie.__file__, model.predict("my parcel")["label"], len(study["runs"])]))
+"""
+USE_INT8 = """
+import json, sys, bertie
+label = bertie.predict(sys.argv[1], "my parcel", int8=True)["label"]
+print(json.dumps([bertie.__file__, label, bertie.inspect(sys.argv[1])["int8_kernel"]]))
 """
 
 
@@ -31,7 +38,7 @@ def as_git_url(folder):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a git checkout")
     shutil.copytree(ROOT / "src", folder / "src")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "hatch_build.py", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-C", folder]
     for step in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
@@ -39,18 +46,39 @@ def as_git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
+def installed(source, folder):
+    site = folder / "site"
+    subprocess.run(
+        [*PIP, "install", *ALONE, "--target", site, source(folder / "source")], check=True
+    )
+    return site
+
+
+def said_by(script, model, site):
+    environment = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-c", script, model]
+    package, *said = json.loads(subprocess.check_output(command, cwd=site.parent, env=environment))
+    assert package == str(site / "bertie/__init__.py")
+    return said
+
+
+@pytest.mark.parametrize("source", [as_wheel, as_git_url])
+def test_without_a_compiler_it_installs_and_predicts_in_int8(
+    source, classifier, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert said_by(USE_INT8, classifier.path, installed(source, tmp_path)) == ["delivery", None]
+
+
 @pytest.mark.parametrize("source", [as_wheel, as_git_url])
 def test_it_trains_predicts_reports_and_finds_its_files(source, pretrained, tmp_path):
-    site = tmp_path / "site"
-    subprocess.run(
-        [*PIP, "install", *ALONE, "--target", site, source(tmp_path / "source")], check=True
-    )
+    site = installed(source, tmp_path)
     write_csv(tmp_path / "rows.csv", topic_rows(90))
-    environment = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
-    said = subprocess.check_output(
-        [sys.executable, "-c", USE, pretrained], cwd=tmp_path, env=environment
-    )
-    assert json.loads(said) == [str(site / "bertie/__init__.py"), "delivery", 8]
+    assert said_by(USE, pretrained, site) == ["delivery", 8]
+    assert said_by(USE_INT8, tmp_path / "model", site) == [
+        "delivery",
+        next(iter(runnable_here()), None),
+    ]
     assert "data:image/svg" in (tmp_path / "model/report.html").read_text(encoding="utf-8")
 
     def data_files(package):

@@ -15,7 +15,7 @@ from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
 from bertie.outputs import Output
 from bertie.runtimes.onnx.graph import Graph
-from bertie.runtimes.onnx.int8 import Int8, quantised
+from bertie.runtimes.onnx.int8 import LARGEST_WEIGHT, Int8
 from bertie.runtimes.onnx.session import Session
 from bertie.settings import InferenceSettings
 from bertie.tasks.objective import Objective
@@ -97,13 +97,16 @@ def test_weighted_layers_run_on_onnx_and_a_bilstm_falls_back(pretrained, tmp_pat
 @pytest.mark.parametrize(("int8", "tolerance"), [(False, 1e-5), (True, 1e-3)])
 def test_an_answer_does_not_depend_on_its_neighbours(int8, tolerance, classifier):
     texts = [row["text"] for row in topic_rows(20)]
-    alone = [classifier.predict(text, int8=int8) for text in texts]
-    together = classifier.predict([*texts, "the " * 500], int8=int8, token_budget=20_000)
+    model = bertie.load(classifier.path, int8=int8, runtime="onnx")
+    alone = [model.predict(text) for text in texts]
+    together = model.predict([*texts, "the " * 500], token_budget=20_000)
     assert close(alone, together[:-1], tolerance)
 
 
 def test_int8_is_close_to_fp32_and_not_equal(pretrained):
-    exact, rough = (bertie.embed(pretrained, TEXTS, int8=int8) for int8 in (False, True))
+    exact, rough = (
+        bertie.embed(pretrained, TEXTS, int8=int8, runtime="onnx") for int8 in (False, True)
+    )
     assert 1e-4 < np.linalg.norm(rough - exact) / np.linalg.norm(exact) < 0.03
 
 
@@ -122,7 +125,7 @@ def int8_product(x, weight):
 
 def test_int8_cannot_saturate():
     x, weight = np.ones((4, 256), np.float32), np.ones((16, 256), np.float32)
-    assert 2 * 255 * int(np.abs(quantised(weight)[0]).max()) < 2**15
+    assert 2 * 255 * LARGEST_WEIGHT < 2**15
     for sign in (1, -1):
         np.testing.assert_allclose(int8_product(x, sign * weight), sign * 256, rtol=1e-5)
 

@@ -95,7 +95,7 @@ def start_sequences(
 def _batches(
     order: list[int], sequences: Sequence[TokenSequence], runner: Runner
 ) -> Iterator[list[int]]:
-    """Where attention pads to a batch's longest sequence, that is what counts against the budget."""
+    """Where attention pads to a batch's longest sequence, that counts against the budget."""
     budget = runner.token_budget
     if not runner.pads:
         yield from within_budget(order, lambda index: len(sequences[index]), budget)

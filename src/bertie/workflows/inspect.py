@@ -15,6 +15,7 @@ from bertie.inference.model import Model
 from bertie.inference.model_tasks import trained_task
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
+from bertie.runtimes.native.runner import kernel_for
 from bertie.settings import InspectSettings, PathLike
 from bertie.staging import locked, staged_folder
 from bertie.tasks.embed import Embed
@@ -57,6 +58,7 @@ def _facts(folder: ModelFolder) -> dict[str, Any]:
         IS_NEXT: "sentence-order" if folder.sentence_head == "sop" else "next-sentence",
     }
     found = [name for head, name in heads.items() if f"heads.{head}.projection.bias" in tensors]
+    has_bilstm = task and any(output.has_bilstm for output in task.outputs(config))
     sizes = [tensor.size for name, tensor in tensors.items() if name.startswith("encoder.")]
     return {
         "model": folder.name,
@@ -76,6 +78,7 @@ def _facts(folder: ModelFolder) -> dict[str, Any]:
         "max_length": task.max_length if task else config.max_position_embeddings,
         "segment_types": config.type_vocab_size,
         "exported": bool(folder.exported),
+        "int8_kernel": None if folder.exported or has_bilstm else kernel_for(config),
     }
 
 

@@ -39,6 +39,12 @@ def refusal(
     return None
 
 
+def kernel_for(config: EncoderConfig) -> str | None:
+    """The instruction set on which this model runs in int8, if the kernels run it."""
+    library = installed_library()
+    return library.name if library and covers(config, ()) else None
+
+
 class NativeRunner(Runner):
     """It keeps copies of the weights, and so needs the tensors only while it is built."""
 

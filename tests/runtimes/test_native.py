@@ -1,0 +1,145 @@
+"""Whole models on the native runtime, against torch."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from families import FAMILIES, write_small_model
+from hypothesis import given
+from hypothesis import strategies as st
+from support import close, edit_json, topic_rows
+from task_data import ROWS
+
+import bertie
+from bertie.batch import Batch
+from bertie.inference.runners import Runners
+from bertie.model.folder import ModelFolder
+from bertie.outputs import Output
+from bertie.runtimes.native import runner
+from bertie.runtimes.native.library import installed_library, runnable_here
+from bertie.settings import InferenceSettings
+from bertie.tasks.objective import Objective
+
+pytestmark = pytest.mark.skipif(not runnable_here(), reason="no kernel suits this CPU")
+TEXTS = ["my van", "", "the courier was from oslo today, again and again", "we saw " * 200]
+BOTH = ("native", "torch")
+
+
+def error_of(rough, exact):
+    return np.linalg.norm(rough - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("task", ROWS)
+def test_every_task_matches_torch_and_nearly_does_in_int8(task, trained):
+    model, rows = trained(task), ROWS[task](20)
+    assert close(*(model.predict(rows, runtime=name) for name in BOTH))
+    exact, rough = (model.evaluate(rows, runtime="native", int8=int8) for int8 in (False, True))
+    assert close(rough, exact, 0.06)
+
+
+def test_a_probe_matches_torch(probe):
+    assert close(*(probe.predict(TEXTS, runtime=name) for name in BOTH))
+    assert close(*(probe.embed(TEXTS, runtime=name, pooling="tokens") for name in BOTH))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"layers": [0]},
+        {"layers": [1, -1, 0], "pooling": "words"},
+        {"layers": [1, 2], "combine": "sum"},
+    ],
+)
+def test_embeddings_match_torch(settings, pretrained):
+    assert close(*(bertie.embed(pretrained, TEXTS, runtime=n, **settings) for n in BOTH))
+
+
+def test_weighted_layers_match_torch(pretrained, tmp_path):
+    settings = {"max_steps": 3, "lr": 0.1, "layers": [0, 2], "combine": "weighted"}
+    model = bertie.finetune(ROWS["tag"](9), tmp_path, model=pretrained, **settings)
+    assert close(*(model.predict(TEXTS, runtime=name) for name in BOTH))
+
+
+@pytest.mark.parametrize("activation", ["gelu_new", "relu"])
+def test_other_activations_match_torch(activation, copy_of_pretrained):
+    edit_json(copy_of_pretrained / "config.json", hidden_act=activation)
+    assert close(*(bertie.embed(copy_of_pretrained, TEXTS, runtime=n) for n in BOTH))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_torch_or_stays_on_onnx_runtime(family, tmp_path):
+    model = bertie.load(write_small_model(family, "ForSequenceClassification", tmp_path))
+    if family not in ("albert", "mpnet", "modernbert"):
+        assert close(*(model.predict(TEXTS, runtime=name) for name in BOTH))
+        assert bertie.inspect(model)["int8_kernel"] == runnable_here()[0]
+        return
+    with pytest.raises(bertie.InputError, match="lacks this model's arithmetic"):
+        model.predict(TEXTS, runtime="native")
+    assert model.predict(TEXTS, int8=True) == model.predict(TEXTS, int8=True, runtime="onnx")
+    assert bertie.inspect(model)["int8_kernel"] is None
+
+
+@pytest.fixture(scope="module")
+def runners(pretrained):
+    folder = ModelFolder(pretrained)
+    outputs = (*Objective().outputs(folder.config), Output(name="states", layers=(1,)))
+    return [Runners(folder).get(outputs, InferenceSettings(runtime=n)) for n in BOTH]
+
+
+@given(st.lists(st.lists(st.booleans(), max_size=12), min_size=1, max_size=5))
+def test_any_choice_of_rows_matches_torch(runners, tokenizer, choices):
+    sequences = []
+    for chosen in choices:
+        rows = {"words": np.flatnonzero(chosen), "is_next": np.array([0]), "states": np.array([1])}
+        sequences.append(tokenizer.sequence(range(10, 10 + len(chosen)), [7], rows))
+    ours, theirs = (each(Batch.of_sequences(sequences)) for each in runners)
+    for name, values in theirs.items():
+        np.testing.assert_allclose(ours[name], values, atol=1e-4)
+
+
+@pytest.mark.parametrize("ids", [[10**6], [-1], [5] * 511])
+def test_a_token_outside_the_tables_is_never_looked_up(ids, runners, tokenizer):
+    rows = dict.fromkeys(("words", "is_next", "states"), np.array([0]))
+    with pytest.raises(IndexError, match="outside its table"):
+        runners[0](Batch.of_sequences([tokenizer.sequence(ids, None, rows)]))
+
+
+def test_int8_runs_here_and_errs_no_more_than_on_onnx_runtime(pretrained):
+    texts = [row["text"] for row in topic_rows(60)]
+    exact, ours = bertie.embed(pretrained, texts), bertie.embed(pretrained, texts, int8=True)
+    assert np.array_equal(ours, bertie.embed(pretrained, texts, int8=True, runtime="native"))
+    theirs = bertie.embed(pretrained, texts, int8=True, runtime="onnx")
+    assert 1e-4 < error_of(ours, exact) < 1.1 * error_of(theirs, exact)
+
+
+def test_a_row_has_the_same_bits_with_any_neighbours_and_threads(pretrained, monkeypatch):
+    monkeypatch.setattr(runner, "_PRODUCTS_A_THREAD", 1)
+    texts, model = (
+        [*TEXTS, *(row["text"] for row in topic_rows(40))],
+        bertie.load(pretrained, int8=True),
+    )
+    alone = np.stack([model.embed(text, threads=1) for text in texts])
+    ways = [{"threads": n, "token_budget": b} for n in (1, 2, 5) for b in (40, 20_000)] * 3
+    with ThreadPoolExecutor(3) as pool:
+        for together in pool.map(lambda way: model.embed(texts, **way), ways):
+            assert np.array_equal(together, alone)
+
+
+def test_a_weight_that_is_not_finite_is_reported(copy_of_pretrained):
+    path = copy_of_pretrained / "model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    tensors["bert.encoder.layer.0.intermediate.dense.weight"][5, 7] = np.nan
+    safetensors.numpy.save_file(tensors, path)
+    with pytest.raises(bertie.BertieError, match="not finite"):
+        bertie.embed(copy_of_pretrained, "van", int8=True)
+
+
+def test_without_kernels_int8_runs_on_onnx_runtime(pretrained, monkeypatch):
+    assert installed_library().name == runnable_here()[0]
+    monkeypatch.setattr(runner, "installed_library", lambda: None)
+    ours, theirs = (bertie.embed(pretrained, TEXTS, int8=True, runtime=n) for n in ("auto", "onnx"))
+    assert np.array_equal(ours, theirs)
+    with pytest.raises(bertie.InputError, match="installed without kernels"):
+        bertie.embed(pretrained, TEXTS, runtime="native")
