@@ -40,7 +40,7 @@ def test_every_task_matches_torch_and_nearly_does_in_int8(task, trained):
 
 def test_a_probe_matches_torch(probe):
     assert close(*(probe.predict(TEXTS, runtime=name) for name in BOTH))
-    assert close(*(probe.embed(TEXTS, runtime=name, pooling="tokens") for name in BOTH))
+    assert close(*(probe.embed(TEXTS, runtime=name, pooling="none") for name in BOTH))
 
 
 @pytest.mark.parametrize(

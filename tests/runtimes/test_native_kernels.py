@@ -121,12 +121,12 @@ def test_linear_after_gelu(both, seed, lengths, inputs, size):
 @pytest.mark.parametrize("one_sided", [False, True])
 def test_the_largest_bytes_and_weights_do_not_saturate(both, one_sided):
     x, weight = (
-        np.ones((7, 4096), np.float32),
+        np.full((7, 4096), 2, np.float32),
         np.ones((2, 4096), np.float32) * np.float32([[1], [-1]]),
     )
     more = {"int8": True, "one_sided": one_sided}
     y = result(both[0], x, [7], lambda k, x: k.linear("y", x, weight, weight[:, 0] * 0, **more))
-    np.testing.assert_allclose(y, [[4096, -4096]] * 7, rtol=1e-5)
+    np.testing.assert_allclose(y, [[8192, -8192]] * 7, rtol=1e-5)
 
 
 def attention(heads, pruned=False):

@@ -20,7 +20,7 @@ class Kernels:
         out = self.program.rows("states", words.shape[1], pruned=False)
         tables = {"words": words, "segments": segments, "positions": positions}
         self.program.table_sizes = (len(words), len(segments), len(positions))
-        return self.program.add(Kind.EMBED, NO_ROWS, out, **tables)
+        return self.program.add(Kind.EMBED, NO_ROWS, out, NO_ROWS, **tables)
 
     def norm(self, x: Rows, gain: Array, bias: Array, epsilon: float) -> Rows:
         """In place."""
