@@ -1,6 +1,7 @@
 """A server on loopback against offline prediction: its answers, its throughput, and a reload.
 
-    python benchmarks/serving_speed.py CLASSIFIER FILE [--workers 2] [--texts 1 32] [--then MODEL]
+    python benchmarks/serving_speed.py CLASSIFIER FILE [--workers 2] [--texts 1 32] [--int8]
+        [--then MODEL]
 
 The clients share the machine with the server, so their own share of it is shown. With --then, the
 served folder is overwritten by that model while the requests go on.
@@ -118,14 +119,16 @@ def main():
     parser.add_argument("--texts", type=int, nargs="*", default=[1, 32], help="in one request")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--then")
+    parser.add_argument("--int8", action="store_true")
     arguments = parser.parse_args()
     keep_freed_memory()
     records = records_of(arguments.file)
     texts = [record.text for record in itertools.islice(itertools.cycle(records), arguments.rows)]
     np.random.default_rng(0).shuffle(texts)
-    model = bertie.load(arguments.model)
+    model = bertie.load(arguments.model, int8=arguments.int8)
     model.predict(texts[:1000])
-    with served(arguments.model, "--workers", arguments.workers) as address:
+    flags = ["--workers", arguments.workers, *["--int8"] * arguments.int8]
+    with served(arguments.model, *flags) as address:
         uvloop.run(send(address, texts[:200], 1, arguments.clients))
         for size in arguments.texts:
             throughput(model, address, texts, size, arguments.clients)

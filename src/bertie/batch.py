@@ -71,7 +71,7 @@ class Batch:
 
     @classmethod
     def of_sequences(cls, sequences: Sequence[TokenSequence]) -> Self:
-        lengths = [len(sequence) for sequence in sequences]
+        lengths = [len(sequence.ids) for sequence in sequences]
         offsets = offsets_of(lengths)
         positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
         second_starts = np.repeat([sequence.second_start for sequence in sequences], lengths)

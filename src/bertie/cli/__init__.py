@@ -11,8 +11,8 @@ from bertie.spelling import for_command
 
 
 def main(arguments: list[str] | None = None) -> None:
-    prepare_process()
     verb = next(iter(sys.argv[1:] if arguments is None else arguments), "")
+    prepare_process(verb)
     with for_command(*WORDS_OF_COMMANDS.get(verb, ((), ()))):
         _run(arguments)
 

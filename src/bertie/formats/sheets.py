@@ -49,6 +49,8 @@ class Survey:
         for types, cell in zip(self._types, cells, strict=True):
             if isinstance(cell, str):
                 self._longest_cell = max(self._longest_cell, len(cell))
+                types.add(type(cell))
+                continue
             has_zone = getattr(cell, "tzinfo", None) is not None
             if has_zone or (isinstance(cell, int) and abs(cell) >= 2**53):
                 types.add(str)
@@ -95,7 +97,7 @@ def write_rows(
 
 
 def _as_text(value: Any) -> str:
-    if isinstance(value, list | tuple | dict | bool):
+    if isinstance(value, (list, tuple, dict, bool)):
         return to_json(value)
     return "" if value is None else encodable(str(value))
 

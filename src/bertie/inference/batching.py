@@ -48,8 +48,9 @@ def start_sequences(
     runner: Runner, sequences: Sequence[TokenSequence], reduce: Reduce, streams: Streams | None
 ) -> Callable[[], list[Arrays]]:
     """As `run_sequences`, but gives a function that waits for the results."""
-    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-    batches = list(_batches(order, sequences, runner))
+    lengths = [len(sequence.ids) for sequence in sequences]
+    order = sorted(range(len(sequences)), key=lengths.__getitem__, reverse=True)
+    batches = list(_batches(order, lengths, runner))
     results: dict[int, Arrays] = {}
 
     def keep(members: list[int], batch: Batch, work: Callable[[], dict[str, Array]]) -> None:
@@ -88,19 +89,17 @@ def start_sequences(
                 raise
             runner.token_budget = len(batch.ids) // 2
             note(f"Out of memory: going on with at most {runner.token_budget:,} tokens at a time.")
-            waiting = deque(_batches(order[len(results) :], sequences, runner))
+            waiting = deque(_batches(order[len(results) :], lengths, runner))
     return finished
 
 
-def _batches(
-    order: list[int], sequences: Sequence[TokenSequence], runner: Runner
-) -> Iterator[list[int]]:
+def _batches(order: list[int], every_length: list[int], runner: Runner) -> Iterator[list[int]]:
     """Where attention pads to a batch's longest sequence, that counts against the budget."""
     budget = runner.token_budget
     if not runner.pads:
-        yield from within_budget(order, lambda index: len(sequences[index]), budget)
+        yield from within_budget(order, every_length.__getitem__, budget)
         return
-    lengths, start = [len(sequences[index]) for index in order], 0
+    lengths, start = [every_length[index] for index in order], 0
     while start < len(order):
         end = min(start + max(budget // lengths[start], 1), len(order))
         # A few long texts go apart from many short ones, once that saves enough padding.

@@ -7,6 +7,7 @@ from itertools import chain, islice, starmap, tee
 from pathlib import Path
 from typing import Any
 
+from bertie.batch import within_budget
 from bertie.datasets.reading import Unlabelled
 from bertie.errors import InputError, counted
 from bertie.files import read_json_object, write_json
@@ -28,6 +29,7 @@ from bertie.tasks.tag import Tag
 
 FLAGS = ("review", "out_of_scope", "truncated", "empty")
 _OPTIONAL_KEYS = ["scores", GUESS, "evidence", "answers", *FLAGS]  # which depend on the settings
+_CHECKED_AT_ONCE = 100_000  # characters
 _WHOLE_NUMBERS = ("start", "end")  # None where a question has no answer
 
 
@@ -57,9 +59,12 @@ class PredictionJob:
         self._task, self._source, self._predictor_for = task, source, predictor_for
         self._survey = Survey(len(source.table.columns))
         self._flagged: Counter[str] = Counter()
-        for record, cells in source.checked_rows():
-            task.check_records([record], source.table.source)
-            self._survey.add(cells)
+        for rows in within_budget(
+            source.checked_rows(), lambda row: row[0].characters, _CHECKED_AT_ONCE
+        ):
+            task.check_records([record for record, _ in rows], source.table.source)
+            for _, cells in rows:
+                self._survey.add(cells)
 
     def predictions(self) -> Iterator[Prediction]:
         return (prediction for _, _, prediction in self._rows())
@@ -90,7 +95,8 @@ class PredictionJob:
         records = (record for record, _ in for_records)
         predictions = self._predictor_for(self._task).predict(records, self._survey.rows)
         for prediction, (record, cells) in zip(predictions, for_cells, strict=True):
-            self._flagged.update(flag for flag in FLAGS if prediction.get(flag))
+            for flag in filter(prediction.get, FLAGS):
+                self._flagged[flag] += 1
             yield record, cells, prediction
 
     def _holds_answers(self, out: Path) -> bool:
@@ -153,7 +159,7 @@ class PredictionJob:
         require_replaceable(out, overwrite, lambda path: ours >= set(columns_of(path)))
 
         def values(cells: list[Any], prediction: Prediction) -> list[Any]:
-            return [*cells, *map(prediction.get, keys), *(bool(prediction.get(f)) for f in flags)]
+            return [*cells, *map(prediction.get, keys), *map(bool, map(prediction.get, flags))]
 
         lines = (values(*row) for row in chain(head, rows))
         kinds = [int if key in _WHOLE_NUMBERS else type(first[key]) for key in keys]

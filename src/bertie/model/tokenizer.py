@@ -5,12 +5,13 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import tokenizers
-from tokenizers import AddedToken, Encoding, decoders, pre_tokenizers
+from tokenizers import AddedToken, Encoding, decoders, normalizers, pre_tokenizers
 from tokenizers.models import WordPiece
 
 from bertie.batch import Array, TokenSequence
@@ -20,6 +21,7 @@ from bertie.model.config import EncoderConfig
 from bertie.model.tokenizer_files import read_tokenizer
 
 _BYTE_SPACE, _WORD_MARK = "\u0120", "\u2581"  # byte-level BPE's space, and SentencePiece's
+_MOST_KNOWN_CHARACTERS = 2**19  # about 12 MB
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -32,6 +34,8 @@ class Tokenizer:
         backend.encode_special_tokens = True
         self._backend = backend
         self._options = dict(options)
+        self._known: dict[str, list[int]] = {}  # words' pieces
+        self._known_characters = 0
         self.is_wordpiece = isinstance(backend.model, WordPiece)
         # In byte-level BPE the space before a word is a part of its first piece.
         self.keeps_spaces = isinstance(backend.decoder, decoders.ByteLevel)
@@ -133,6 +137,31 @@ class Tokenizer:
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's pieces, without markers."""
+        if not self._splits_at_spaces:
+            return self._encoded(texts)
+        # Most words come again, and to look one up is ten times as quick as to encode it.
+        if self._known_characters > _MOST_KNOWN_CHARACTERS:
+            self._known, self._known_characters = {}, 0
+        known, split = self._known, [text.split(" ") for text in texts]
+        if new := [word for word in set(chain.from_iterable(split)) if word not in known]:
+            known.update(zip(new, self._encoded(new), strict=True))
+            self._known_characters += sum(map(len, new))
+        return [list(chain.from_iterable(map(known.__getitem__, words))) for words in split]
+
+    @cached_property
+    def _splits_at_spaces(self) -> bool:
+        """Whether a text's pieces are always those of its words, each taken alone."""
+        backend = self._backend
+        return (
+            isinstance(backend.normalizer, normalizers.BertNormalizer)
+            and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+            and not any(
+                " " in token.content + self.normalised(token.content)
+                for token in backend.get_added_tokens_decoder().values()
+            )
+        )
+
+    def _encoded(self, texts: Sequence[str]) -> list[list[int]]:
         texts = list(map(encodable, texts))
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]

@@ -67,8 +67,10 @@ class TextColumns:
     label: list[int]  # several are 0/1 flags, one a label
 
     def record(self, cells: list[Any], allow_empty: bool) -> Record:
-        parts = [cell_text(cells[index]) for index in self.text]
-        text = parts[0] if len(parts) == 1 else "\n".join(part for part in parts if part.strip())
+        if len(self.text) == 1:
+            text = cell_text(cells[self.text[0]])
+        else:
+            text = "\n".join(filter(str.strip, (cell_text(cells[index]) for index in self.text)))
         pair = None if self.pair is None else cell_text(cells[self.pair])
         if not allow_empty and not (text + (pair or "")).strip():
             raise BadRowError("the text is empty")

@@ -243,7 +243,8 @@ class OpenTable:
             part.rows.append(row)
             found = True
             if most_rows:
-                size += sum(len(cell) for cell in row.cells if isinstance(cell, str))
+                for cell in row.cells:
+                    size += len(cell) if isinstance(cell, str) else 0
         if not found and part.problems:
             remedy = "No row is usable. Check the format."
             raise NoUsableRowsError(self.source, part.problems, remedy)
