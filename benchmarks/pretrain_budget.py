@@ -42,7 +42,7 @@ def main():
     parser.add_argument("--tunings", type=int, default=1, help="of each model")
     parser.add_argument("--tuning-rate", type=float, default=FINETUNING["lr"])
     given = parser.parse_args()
-    prepare_process()
+    prepare_process("pretrain")
 
     print_header("recipe", "seed", "tokens", "loss on [MASK]", "entity F1")
     for seed in range(given.seeds):

@@ -19,7 +19,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def prepare_process(verb: str) -> None:
     keep_freed_memory()
     if verb in ("predict", "embed", "serve"):
-        # Rows form no cycles, and to look for them after every 700 objects takes a tenth of the time.
+        # Rows form no cycles, and looking for them every 700 objects takes a tenth of the time.
         gc.set_threshold(50_000)
     _keep_plots_out_of_home()
     if quota := cpu_quota():

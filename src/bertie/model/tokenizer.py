@@ -22,6 +22,7 @@ from bertie.model.tokenizer_files import read_tokenizer
 
 _BYTE_SPACE, _WORD_MARK = "\u0120", "\u2581"  # byte-level BPE's space, and SentencePiece's
 _MOST_KNOWN_CHARACTERS = 2**19  # about 12 MB
+_FEW_CHARACTERS = 200
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -163,6 +164,8 @@ class Tokenizer:
 
     def _encoded(self, texts: Sequence[str]) -> list[list[int]]:
         texts = list(map(encodable, texts))
+        if sum(map(len, texts)) < _FEW_CHARACTERS:  # less work than waking the library's threads
+            return [self._backend.encode(text, add_special_tokens=False).ids for text in texts]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 

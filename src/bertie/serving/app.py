@@ -19,7 +19,7 @@ from starlette.types import Scope
 
 from bertie.formats.tables.records import Record
 from bertie.inference.bulk import FLAGS
-from bertie.inference.predictor import Predictor, decode_all
+from bertie.inference.predictor import Predictor
 from bertie.serving import hub_client, shapes
 from bertie.serving.batcher import Batcher, Computed, Job
 from bertie.serving.gate import SERVICE, Gate
@@ -27,7 +27,6 @@ from bertie.serving.metrics import Metrics
 from bertie.serving.refusals import RefusalError, json_response
 from bertie.serving.service import EMBED, Service, as_batch
 from bertie.serving.watcher import Watcher
-from bertie.tasks.base import Prediction
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import ANY_MASK
 from bertie.tasks.scoring.calibration import sigmoid
@@ -56,22 +55,21 @@ class Routes:
         if body.raw_scores and (body.explain or not self._service.gives_label_list):
             raise RefusalError(422, f"raw_scores does not apply to {predictor.task.name}.")
         computed = await self._compute(predictor, records, body.truncate)
-        answers: list[Any] = self._decoded(predictor, computed)
-        headers = _headers(computed, answers)
+        answers: list[Any] = computed.predictions
         if self._service.gives_label_list and not body.explain:
-            answers = shapes.label_lists(predictor.task, computed, answers, body.raw_scores)
-        return json_response(answers[0] if is_single else answers, headers=headers)
+            answers = shapes.label_lists(predictor.task, computed, body.raw_scores)
+        return json_response(answers[0] if is_single else answers, headers=_headers(computed))
 
     async def embed(self, body: shapes.EmbedRequest) -> Response:
-        computed, answers = await self._embedded(body.inputs, body.truncate, body.prompt_name)
-        matrix = shapes.vectors(answers, body.normalize, body.dimensions)
-        return json_response(matrix.tolist(), headers=_headers(computed, answers))
+        computed = await self._embedded(body.inputs, body.truncate, body.prompt_name)
+        matrix = shapes.vectors(computed.predictions, body.normalize, body.dimensions)
+        return json_response(matrix.tolist(), headers=_headers(computed))
 
     async def openai_embeddings(self, body: shapes.OpenAiRequest) -> Response:
-        computed, answers = await self._embedded(body.input, None)
-        matrix = shapes.vectors(answers, True, body.dimensions)
+        computed = await self._embedded(body.input, None)
+        matrix = shapes.vectors(computed.predictions, True, body.dimensions)
         reply = shapes.openai_embeddings(matrix, body.encoding_format, self._name, computed.tokens)
-        return json_response(reply, headers=_headers(computed, answers))
+        return json_response(reply, headers=_headers(computed))
 
     async def rerank(self, body: shapes.RerankRequest) -> Response:
         if not self._service.is_reranker:
@@ -89,7 +87,7 @@ class Routes:
             | ({"text": body.texts[index]} if body.return_text else {})
             for index in sorted(range(len(values)), key=lambda index: -values[index])
         ]
-        return json_response(ranks, headers=_headers(computed, self._decoded(predictor, computed)))
+        return json_response(ranks, headers=_headers(computed))
 
     async def tokenize(self, body: shapes.TokenizeRequest) -> Response:
         return await asyncio.to_thread(self._tokenized, body)
@@ -105,10 +103,10 @@ class Routes:
         service, asked, is_batch = self._service, body.parameters, isinstance(body.inputs, list)
         if isinstance(body.inputs, dict) and "source_sentence" in body.inputs:
             texts = hub_client.sentences(body.inputs)
-            computed, answers = await self._embedded(texts, body.truncate, body.prompt_name)
-            source, *others = shapes.vectors(answers, True, None)
+            computed = await self._embedded(texts, body.truncate, body.prompt_name)
+            source, *others = shapes.vectors(computed.predictions, True, None)
             cosines = [float(source @ other) for other in others]
-            return json_response(cosines, headers=_headers(computed, answers))
+            return json_response(cosines, headers=_headers(computed))
         inputs = body.inputs if is_batch else [body.inputs]
         are_texts = all(isinstance(value, str) for value in inputs)
         has_mask = are_texts and any(map(ANY_MASK.search, inputs))
@@ -123,14 +121,13 @@ class Routes:
         interface = hub_client.interface_of(predictor.task)
         predictor = interface.applied(predictor, asked, service.folder)
         computed = await self._compute(predictor, records, body.truncate)
-        predictions = self._decoded(predictor, computed)
         outcomes = [
             hub_client.Outcome(item, results, prediction, service.gives_label_list)
-            for item, results, prediction in zip(*computed, predictions, strict=True)
+            for item, results, prediction in zip(*computed, strict=True)
         ]
         answers = [interface.answer(predictor.task, outcome, asked) for outcome in outcomes]
         reply = answers if is_batch or interface.is_pooled else answers[0]
-        return json_response(reply, headers=_headers(computed, predictions))
+        return json_response(reply, headers=_headers(computed))
 
     async def info(self) -> Response:
         service, task = self._service, self._service.task
@@ -188,15 +185,9 @@ class Routes:
 
     async def _embedded(
         self, inputs: str | list[str], truncate: bool | None, prompt_name: str | None = None
-    ) -> tuple[Computed, list[Prediction]]:
+    ) -> Computed:
         predictor, records = self._service.embedding(shapes.as_texts(inputs), prompt_name)
-        computed = await self._compute(predictor, records, truncate)
-        return computed, self._decoded(predictor, computed)
-
-    def _decoded(self, predictor: Predictor, computed: Computed) -> list[Prediction]:
-        predictions = list(decode_all(predictor.task, computed.items, computed.results))
-        self._metrics.count_predictions(predictions)
-        return predictions
+        return await self._compute(predictor, records, truncate)
 
     async def _compute(
         self, predictor: Predictor, records: list[Record], truncate: bool | None
@@ -204,7 +195,9 @@ class Routes:
         encode = partial(self._service.encode, predictor, records, truncate is not False)
         is_large = sum(record.characters for record in records) > _QUICK_CHARACTERS
         items = await asyncio.to_thread(encode) if is_large else encode()
-        return await asyncio.wrap_future(self._batcher.submit(Job(predictor, items)))
+        computed = await self._batcher.submit(Job(predictor, items))
+        self._metrics.count_predictions(computed.predictions)
+        return computed
 
 
 # Each path's method of `Routes`, and the shape of its body.
@@ -280,9 +273,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return RefusalError(status, error.detail).response(request.url.path)
 
 
-def _headers(computed: Computed, predictions: list[Prediction]) -> dict[str, str]:
+def _headers(computed: Computed) -> dict[str, str]:
     """Headers that list the inputs with each flag, for which labels and vectors have no room."""
-    headers = {"x-compute-tokens": str(computed.tokens)}
+    headers, predictions = {"x-compute-tokens": str(computed.tokens)}, computed.predictions
     if "in_scope" in predictions[0]:
         headers["x-bertie-in-scope"] = ",".join(f"{row['in_scope']:.4f}" for row in predictions)
     for flag in FLAGS:

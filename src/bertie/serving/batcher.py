@@ -1,29 +1,31 @@
 """One worker that runs the inputs of all waiting requests together."""
 
+import asyncio
 import threading
 import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from bertie.batch import within_budget
-from bertie.inference.predictor import Predictor
+from bertie.inference.predictor import Predictor, decode_all
 from bertie.notes import logger
 from bertie.serving.refusals import RefusalError
-from bertie.tasks.base import Arrays, Encoded, Results
+from bertie.tasks.base import Arrays, Encoded, Prediction, Results
 
 _ENOUGH_INPUTS = 64
 _PATIENCE_SHARE, _MOST_PATIENCE = 0.4, 0.05  # of the last round; seconds
+_PATIENCE_A_REQUEST = 0.0004  # seconds; about what HTTP takes to answer one and to read the next
 
 
 class Computed(NamedTuple):
     items: Sequence[Encoded]
     results: Results
+    predictions: list[Prediction]
 
     @property
     def tokens(self) -> int:
@@ -36,24 +38,26 @@ class Job:
 
     predictor: Predictor
     items: Sequence[Encoded]
-    future: Future[Computed] = field(default_factory=Future)
+    future: asyncio.Future[Computed] = field(default_factory=asyncio.Future)
     outputs: list[Arrays] = field(default_factory=list)  # of the sequences that have run
 
-    @cached_property
-    def pieces(self) -> list[Encoded]:
-        """An item for each sequence."""
-        return [replace(i, sequences=[sequence]) for i in self.items for sequence in i.sequences]
+    def __post_init__(self) -> None:
+        self.pieces = [  # an item for each sequence
+            item if len(item.sequences) == 1 else replace(item, sequences=[sequence])
+            for item in self.items
+            for sequence in item.sequences
+        ]
 
     def next_pieces(self, tokens: int) -> list[Encoded]:
         left = islice(self.pieces, len(self.outputs), None)
         return next(within_budget(left, lambda piece: len(piece.sequences[0]), tokens), [])
 
-    def finish(self) -> None:
+    def results(self) -> Results:
         outputs = iter(self.outputs)
-        results = [[next(outputs) for _ in item.sequences] for item in self.items]
-        self.future.set_result(Computed(self.items, results))
+        return [[next(outputs) for _ in item.sequences] for item in self.items]
 
 
+Outcome = tuple[Job, Computed | RefusalError]
 Turn = tuple[Job, list[Encoded]]
 
 
@@ -66,6 +70,7 @@ class Batcher:
         self._queue: deque[Job] = deque()
         self._changed = threading.Condition()
         self._closing = False
+        self._expected = 1  # the requests that the next round waits for
         self.waiting = 0  # inputs
         self._worker = threading.Thread(target=self._work, name="bertie-batcher", daemon=True)
         self._worker.start()
@@ -78,14 +83,13 @@ class Batcher:
     def is_full(self) -> bool:
         return self.waiting >= self._max_queue
 
-    def submit(self, job: Job) -> Future[Computed]:
+    def submit(self, job: Job) -> asyncio.Future[Computed]:
         with self._changed:
             if not self.is_healthy:
                 raise RefusalError(503, "The server is stopping.")
             # An empty queue takes any request, or a large one could never be served.
             if self.waiting and self.waiting + len(job.items) > self._max_queue:
                 raise RefusalError(429, "The queue is full. Try again shortly.")
-            job.future.set_running_or_notify_cancel()
             self._enqueue(job)
         return job.future
 
@@ -100,26 +104,30 @@ class Batcher:
         with self._changed:
             self._queue.append(job)
             self.waiting += len(job.items)
-            self._changed.notify()
+            if self._is_ready():
+                self._changed.notify()
+
+    def _is_ready(self) -> bool:
+        is_full = self.waiting >= min(_ENOUGH_INPUTS, self._max_queue)
+        return len(self._queue) >= self._expected or is_full or self._closing
 
     def _work(self) -> None:
-        expected, patience = 1, 0.0
-        while turns := self._next_round(expected, patience):
+        patience = 0.0
+        while turns := self._next_round(patience):
             started = time.monotonic()
-            self._attempt(turns)
+            outcomes = self._attempt(turns)
             # Clients that were just answered tend to ask again. Waiting a moment for them makes one
             # large batch of two small ones, and leaves the cores to HTTP meanwhile.
-            expected = sum(job.future.done() for job, _ in turns) + len(self._queue)
-            patience = min((time.monotonic() - started) * _PATIENCE_SHARE, _MOST_PATIENCE)
+            self._expected = len(outcomes) + len(self._queue)
+            patience = (time.monotonic() - started) * _PATIENCE_SHARE
+            patience = min(patience + _PATIENCE_A_REQUEST * len(outcomes), _MOST_PATIENCE)
+            _deliver(outcomes)
 
-    def _next_round(self, expected: int, patience: float) -> list[Turn]:
-        def is_ready() -> bool:
-            is_full = self.waiting >= min(_ENOUGH_INPUTS, self._max_queue)
-            return len(self._queue) >= expected or is_full or self._closing
-
+    def _next_round(self, patience: float) -> list[Turn]:
         with self._changed:
-            self._changed.wait_for(is_ready, patience)
-            self._changed.wait_for(lambda: self._queue or self._closing)
+            self._changed.wait_for(self._is_ready, patience)
+            self._expected = 1
+            self._changed.wait_for(self._is_ready)
             if not self._queue:
                 return []
             first, turns = self._queue[0].predictor, []
@@ -131,25 +139,53 @@ class Batcher:
                 room -= count_tokens(turns[-1][1])
             return turns
 
-    def _attempt(self, turns: list[Turn]) -> None:
+    def _attempt(self, turns: list[Turn]) -> list[Outcome]:
         """Runs a round. After a failure each request runs alone, so one cannot fail the others."""
-        pieces = [piece for _, part in turns for piece in part]
+        predictor, pieces = turns[0][0].predictor, [piece for _, part in turns for piece in part]
+        before = [len(job.outputs) for job, _ in turns]
         try:
-            results = iter(turns[0][0].predictor.run(pieces))
+            results = iter(predictor.run(pieces))
+            for job, part in turns:
+                job.outputs += [next(results)[0] for _ in part]
+            outcomes = _decoded(predictor, [j for j, _ in turns if len(j.outputs) == len(j.pieces)])
         except Exception as error:
             if len(turns) == 1:
-                turns[0][0].future.set_exception(failure(error))
-                return
-            for turn in turns:
-                self._attempt([turn])
-            return
+                return [(turns[0][0], failure(error))]
+            for (job, _), count in zip(turns, before, strict=True):
+                del job.outputs[count:]
+            return [outcome for turn in turns for outcome in self._attempt([turn])]
         self._on_round(len(pieces), count_tokens(pieces), self.waiting)
-        for job, part in turns:
-            job.outputs += [next(results)[0] for _ in part]
+        for job, _ in turns:
             if len(job.outputs) < len(job.pieces):
                 self._enqueue(job)
+        return outcomes
+
+
+def _decoded(predictor: Predictor, jobs: Sequence[Job]) -> list[Outcome]:
+    """All of the jobs' predictions are made at once, which costs little more than one's."""
+    items, results = [item for job in jobs for item in job.items], [job.results() for job in jobs]
+    predictions = decode_all(predictor.task, items, list(chain.from_iterable(results)))
+    return [
+        (job, Computed(job.items, own, list(islice(predictions, len(own)))))
+        for job, own in zip(jobs, results, strict=True)
+    ]
+
+
+def _deliver(outcomes: Sequence[Outcome]) -> None:
+    """Hands a round's outcomes to their requests, and wakes the event loop only once for them."""
+
+    def settle(loop: asyncio.AbstractEventLoop) -> None:
+        for job, outcome in outcomes:
+            if job.future.get_loop() is not loop or job.future.cancelled():
+                continue
+            if isinstance(outcome, RefusalError):
+                job.future.set_exception(outcome)
             else:
-                job.finish()
+                job.future.set_result(outcome)
+
+    for loop in {job.future.get_loop() for job, _ in outcomes}:
+        with suppress(RuntimeError):  # the loop has closed, and nobody waits
+            loop.call_soon_threadsafe(settle, loop)
 
 
 def failure(error: Exception) -> RefusalError:

@@ -80,6 +80,7 @@ def _run(
         app,
         http=impatient_protocol(options.request_timeout),
         access_log=False,
+        proxy_headers=False,  # nothing here asks who the client is
         log_level="warning",
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )

@@ -61,14 +61,14 @@ def as_texts(inputs: str | list[str]) -> list[str]:
     return [inputs] if isinstance(inputs, str) else inputs
 
 
-def label_lists(
-    task: Any, computed: Computed, predictions: list[Prediction], raw: bool
-) -> list[list[dict[str, Any]]]:
+def label_lists(task: Any, computed: Computed, raw: bool) -> list[list[dict[str, Any]]]:
     """Each input's scored labels. A single output is put through a sigmoid."""
     if raw or len(task.labels) == 1:
         function = "none" if raw else "sigmoid"
         return [label_list(task.labels, task.logits(each), function) for each in computed.results]
-    return [[{"label": k, "score": v} for k, v in row["scores"].items()] for row in predictions]
+    return [
+        [{"label": k, "score": v} for k, v in row["scores"].items()] for row in computed.predictions
+    ]
 
 
 def label_list(labels: Sequence[str], logits: Array, function: str) -> list[dict[str, Any]]:
