@@ -3,6 +3,7 @@
     python benchmarks/command_costs.py start MODEL               against a transformers pipeline
     python benchmarks/command_costs.py bulk CLASSIFIER CSV_FILE  30,000 rows and 300,000
     python benchmarks/command_costs.py student TEACHER STUDENT CSV_FILE
+    python benchmarks/command_costs.py int8 CLASSIFIER CSV_FILE OTHER_CHECKOUT
     python benchmarks/command_costs.py prepare CORPUS            once over, and ten times
 
 Memory is the peak of the process's own pages, without mapped files. It needs Linux.
@@ -84,6 +85,17 @@ def student(work, teacher, model, file):
     show("transformers on the teacher", *measured(sys.executable, "-c", BULK, teacher, flags[1]))
 
 
+def int8(work, model, file, other):
+    """The whole file in int8, three times each, by turns with another checkout of bertie."""
+    trees, runs = {"this checkout": Path(__file__).parents[1], "the other": Path(other)}, {}
+    for turn, (name, tree) in enumerate([*trees.items()] * 3):
+        flags = ["--int8", "--input", file, "--out", work / f"{turn}.csv"]
+        command = ["env", f"PYTHONPATH={tree / 'src'}", *BERTIE, "predict", model, *flags]
+        runs.setdefault(name, []).append(measured(*command))
+    for name, results in runs.items():
+        show(name, *map(statistics.median, zip(*results, strict=True)))
+
+
 def prepare(work, corpus):
     for copies in (1, 10):
         flags = ["--out", work / "corpus", "--overwrite"]
@@ -91,7 +103,7 @@ def prepare(work, corpus):
 
 
 if __name__ == "__main__":
-    commands = {"start": start, "bulk": bulk, "student": student, "prepare": prepare}
+    commands = {"start": start, "bulk": bulk, "student": student, "int8": int8, "prepare": prepare}
     if len(sys.argv) < 3 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:

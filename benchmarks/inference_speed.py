@@ -3,15 +3,16 @@
     python benchmarks/inference_speed.py CLASSIFIER TRAIN_FILE TEST_FILE [--rows 1540]
 
 The classifier is a fully fine-tuned BERT. Every engine starts from token ids, and the engines take
-turns, a quarter of the rows at a time. The peers get batches of similar length and run one on each
-core, which is their quickest way. NNCF calibrates on 300 training rows. It needs the `benchmarks`
-extra.
+turns, a quarter of the rows at a time, which each runs again and again for two seconds or more. The
+peers get batches of similar length and run one on each core, which is their quickest way. NNCF
+calibrates on 300 training rows. It needs the `benchmarks` extra.
 """
 
 import itertools
 import os
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -39,11 +40,11 @@ from bertie.tasks.base import LOGITS
 
 os.environ["CI"] = "true"  # switches off the telemetry of OpenVINO and NNCF
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
-TURNS, BATCH_SIZE, CORES = 4, 16, os.cpu_count()
+TURNS, LEAST_SECONDS, BATCH_SIZE, CORES = 4, 2, 16, os.cpu_count()
 
 
-def on_bertie(path, work, int8):
-    options = InferenceSettings(runtime="onnx", int8=int8)
+def on_bertie(path, work, int8, runtime="auto"):
+    options = InferenceSettings(runtime=runtime, int8=int8)
     runner = Runners(ModelFolder(path)).get((Output(name=LOGITS, mixer="pooler"),), options)
 
     def run(examples):
@@ -112,11 +113,13 @@ def on_ctranslate2(path, work, precision):
 
 ENGINES = {
     "bertie": (on_bertie, False),
+    "bertie on ONNX Runtime": (on_bertie, False, "onnx"),
     "transformers": (on_transformers,),
     "ONNX Runtime, fused": (on_onnxruntime,),
     "OpenVINO": (on_openvino, "plain.onnx", "f32"),
     "CTranslate2": (on_ctranslate2, "float32"),
     "bertie int8": (on_bertie, True),
+    "bertie int8 on ONNX Runtime": (on_bertie, True, "onnx"),
     "OpenVINO bf16": (on_openvino, "plain.onnx", "bf16"),
     "OpenVINO int8": (on_openvino, "int8.xml", "f32"),
     "OpenVINO int8 and bf16": (on_openvino, "int8.xml", "bf16"),
@@ -135,7 +138,25 @@ def engine_steps(name, path, work, parts):
     run(parts[0][-8 * BATCH_SIZE :])
     for index, part in itertools.cycle(enumerate(parts)):
         yield
-        np.save(work / f"{name}-{index}.npy", run(part))
+        started, passes = time.perf_counter(), 0
+        while time.perf_counter() - started < LEAST_SECONDS:
+            vectors, passes = run(part), passes + 1
+        seconds = (time.perf_counter() - started) / passes
+        alone = [seconds_of(run, [example]) for example in spread(part, 12)]
+        np.savez(work / f"{name}-{index}.npz", vectors=vectors, seconds=[seconds], alone=alone)
+
+
+def seconds_of(run, examples):
+    started = time.perf_counter()
+    run(examples)
+    return time.perf_counter() - started
+
+
+def multiply_adds(config, examples):
+    """Those of the dense layers, where the last layer has only keys and values for most rows."""
+    layer, tokens = config.dense_weights / config.num_hidden_layers, sum(e.tokens for e in examples)
+    last = 2 * config.hidden_size**2
+    return tokens * (config.dense_weights - layer + last) + len(examples) * (layer - last)
 
 
 def convert_for_peers(folder, work, calibration):
@@ -194,20 +215,27 @@ def examples_of(file, folder, most):
 def compare(examples, folder, work, names):
     parts = [examples[turn::TURNS] for turn in range(TURNS)]
     rivals = {name: (engine_steps, (name, folder.path, work, parts)) for name in names}
-    results, _ = compete(rivals, TURNS, warmup=0)
+    compete(rivals, TURNS, warmup=0)
     tensors, gold = folder.tensors(), [e.targets[LOGITS][0] for part in parts for e in part]
     weight, bias = (tensors[f"heads.{LOGITS}.projection.{name}"] for name in ("weight", "bias"))
 
-    def vectors(name):
-        return np.concatenate([np.load(work / f"{name}-{turn}.npy") for turn in range(TURNS)])
+    def saved(name, key):
+        return np.concatenate([np.load(work / f"{name}-{turn}.npz")[key] for turn in range(TURNS)])
 
-    exact = vectors(names[0])
+    exact, billions = saved(names[0], "vectors"), multiply_adds(folder.config, examples) / 1e9
     print()
-    print_header(f"{len(gold)} rows", "rows/s", "accuracy", "relative error")
-    for name, result in results.items():
-        error = np.linalg.norm(vectors(name) - exact) / np.linalg.norm(exact)
-        accuracy = np.mean((vectors(name) @ weight.T + bias).argmax(1) == gold)
-        print_row(name, f"{len(gold) / result.seconds:.1f}", f"{accuracy:.4f}", f"{error:.2g}")
+    columns = ("rows/s", "accuracy", "relative error", "one text, ms", "billion multiply-adds/s")
+    print_header(f"{len(gold)} rows", *columns)
+    for name in names:
+        vectors, seconds = saved(name, "vectors"), saved(name, "seconds").sum()
+        print_row(
+            name,
+            f"{len(gold) / seconds:.1f}",
+            f"{np.mean((vectors @ weight.T + bias).argmax(1) == gold):.4f}",
+            f"{np.linalg.norm(vectors - exact) / np.linalg.norm(exact):.2g}",
+            f"{np.median(saved(name, 'alone')) * 1000:.2f}",
+            f"{billions / seconds:.0f}",
+        )
 
 
 def main():

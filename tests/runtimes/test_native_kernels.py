@@ -155,6 +155,23 @@ def test_attention(both, seed, lengths, heads, size, spread, pruned):
     assert_agree(both, x, lengths, attention(heads, pruned), read, tolerance=1e-4)
 
 
+@seeded
+@given(SEEDS, LENGTHS, st.integers(1, 70))
+def test_a_sequence_has_the_same_bits_alone_and_among_others(both, seed, lengths, width):
+    x, weight = normal(seed, sum(lengths), width), normal(seed, 3 * width, width)
+
+    def write(kernels, x):
+        x = kernels.linear("y", x, weight, weight[:, 0], int8=True, activation="gelu")
+        return attention(1)(kernels, kernels.norm(x, weight[:, 0], weight[:, 0], 1e-12))
+
+    def run(x, lengths):
+        with pytest.MonkeyPatch.context() as patch:  # both runs need the same exact channels
+            patch.setattr(Kernels, "_channel_sizes", lambda *_: np.arange(width))
+            return result(both[0], x, lengths, write)
+
+    assert np.array_equal(run(x[-lengths[-1] :], lengths[-1:]), run(x, lengths)[-lengths[-1] :])
+
+
 def test_attention_with_huge_scores_picks_one_key(both):
     assert_agree(both, normal(0, 33, 48) * 1e12, [33], attention(2))
 

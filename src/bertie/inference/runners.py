@@ -109,13 +109,14 @@ def build_runner(
     """A runner in the runtime that the settings name, or else in the first that can do the job."""
     if options.int8 or options.runtime not in ("auto", "torch") or _is_cpu(options.device):
         options = replace(options, device="cpu")
-    reasons = []
+    reasons = {}
     for name in RUNTIMES if options.runtime == "auto" else [options.runtime]:
         runtime = cast(Runtime, import_module(RUNTIMES[name]))
-        reasons.append(runtime.refusal(model.config, outputs, options))
-        if reasons[-1] is None:
+        reasons[name] = runtime.refusal(model.config, outputs, options)
+        if reasons[name] is None:
             return runtime.build(model, tensors, outputs, options, is_intact)
-    raise InputError(reasons[0] if len(reasons) == 1 else reasons[-2])
+    # Only int8 can be refused by all, and ONNX Runtime is the last that could have run it.
+    raise InputError(reasons["onnx" if options.runtime == "auto" else options.runtime])
 
 
 def _is_cpu(device: str) -> bool:

@@ -16,6 +16,7 @@ Work = Callable[[], dict[str, Array]]
 
 # Hidden values in a batch. Beyond this the products gain nothing, and the rest leaves the cache.
 _BATCH_VALUES = 2**19
+_MOST_ALWAYS_COPIED = 2**24  # weights; a copy of so few is not worth saving
 _MOST_STREAMS = 16  # with more cores, a chunk of texts has too few batches to keep all busy
 
 
@@ -65,6 +66,11 @@ class Runtime(Protocol):
         is_intact: Callable[[], bool],
     ) -> Runner:
         """A runner. `is_intact` says whether the tensors, which may be mapped, are unchanged."""
+
+
+def copies_weights(config: EncoderConfig, options: InferenceSettings) -> bool:
+    """Whether to lay the weights out anew, which a few texts do not repay."""
+    return options.prepack or config.dense_weights < _MOST_ALWAYS_COPIED
 
 
 def cpu_token_budget(config: EncoderConfig) -> int:

@@ -11,7 +11,14 @@ from bertie.cpu import core_count
 from bertie.model.config import EncoderConfig
 from bertie.model.names import Tensors
 from bertie.outputs import Output
-from bertie.runtimes.base import Described, Runner, Work, cpu_token_budget, stream_count
+from bertie.runtimes.base import (
+    Described,
+    Runner,
+    Work,
+    copies_weights,
+    cpu_token_budget,
+    stream_count,
+)
 from bertie.runtimes.native.kernels import Kernels
 from bertie.runtimes.native.library import Library, installed_library
 from bertie.runtimes.native.network import NetworkWriter, covers
@@ -20,23 +27,25 @@ from bertie.runtimes.quantising import sample_batch
 from bertie.runtimes.shapes import check_shapes
 from bertie.settings import InferenceSettings
 
-_PART_TOKENS = 256
+_PART_TOKENS = 360  # from 128 to 512, the speed is much the same
+_QUICKER_IN_FP32 = ("avx512-vnni",)  # than ONNX Runtime; the others have not been compared
 _PRODUCTS_A_THREAD = 2**26  # multiply-adds that are worth waking a thread for
 
 
 def refusal(
     config: EncoderConfig, outputs: Sequence[Output], options: InferenceSettings
 ) -> str | None:
-    if not (options.int8 or options.runtime == "native"):
-        return "The native runtime is for --int8."
     if not covers(config, outputs):
         return "The native runtime lacks this model's arithmetic. Leave out --runtime."
-    if installed_library() is None:
+    if (library := installed_library()) is None:
         return (
             "bertie was installed without kernels for this CPU. Leave out --runtime, or install "
             "it again where there is GCC or Clang."
         )
-    return None
+    if options.int8 or options.runtime == "native":
+        return None
+    is_quicker = library.name in _QUICKER_IN_FP32 and copies_weights(config, options)
+    return None if is_quicker and options.device == "cpu" else "Another runtime suits fp32 better."
 
 
 def kernel_for(config: EncoderConfig) -> str | None:

@@ -9,7 +9,14 @@ from bertie.batch import Array, Batch
 from bertie.model.config import EncoderConfig
 from bertie.model.names import Tensors
 from bertie.outputs import Output
-from bertie.runtimes.base import Described, Runner, Work, cpu_token_budget, stream_count
+from bertie.runtimes.base import (
+    Described,
+    Runner,
+    Work,
+    copies_weights,
+    cpu_token_budget,
+    stream_count,
+)
 from bertie.runtimes.onnx.graph import Graph
 from bertie.runtimes.onnx.int8 import Int8, channel_sizes
 from bertie.runtimes.onnx.kernels import Fused, Standard
@@ -19,8 +26,6 @@ from bertie.runtimes.onnx.padded import output_names, padded_feeds, read_rows
 from bertie.runtimes.onnx.session import Session
 from bertie.runtimes.shapes import check_shapes
 from bertie.settings import InferenceSettings
-
-_MOST_ALWAYS_PACKED = 2**24  # weights; a copy of so few is not worth saving
 
 
 def refusal(
@@ -107,7 +112,7 @@ class OnnxRunner(_RuntimeRunner):
     ) -> None:
         writer = network_writer(model, tensors, outputs, options.int8)
         write_packed(writer, outputs)
-        prepack = options.prepack or model.config.dense_weights < _MOST_ALWAYS_PACKED
+        prepack = copies_weights(model.config, options)
         sessions = _Sessions(writer.graph, options.threads, prepack, is_intact)
         super().__init__(sessions, model.config, outputs, options.threads)
 

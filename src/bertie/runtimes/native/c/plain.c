@@ -18,7 +18,8 @@ void normalise(const Step *step, const float *in, float *out) {
 
 void quantise(const Step *step, const float *in, float *out) {
     float largest = 0;
-    for (Count i = 0; i < step->in.width; i++) largest = fmaxf(largest, fabsf(in[i] * step->usual[i]));
+    for (Count i = 0; i < step->in.width; i++)
+        largest = fmaxf(largest, fabsf(in[i] * step->usual[i]));
     float scale = fmaxf(largest / (float)(255 - step->zero), step->least_scale);
     uint8_t *bytes = (uint8_t *)(out + BYTES_AT);
     for (Count i = 0; i < step->in.width; i++)
@@ -50,7 +51,8 @@ void linear(const Step *step, Count first_output, Count rows, const float *in, c
             double sum = step->bias[output];
             if (step->fours) sum += (double)whole * x[SCALE_AT] * step->scales[output];
             for (Count i = 0; i < step->exact; i++)
-                sum += (double)x[i] * step->exact_weights[first_output * step->exact + i * panel + n];
+                sum +=
+                    (double)x[i] * step->exact_weights[first_output * step->exact + i * panel + n];
             sum = activated(sum, step->activation);
             if (skip) sum += skip[row * step->other.stride + output];
             out[row * step->out.stride + output] = (float)sum;

@@ -13,7 +13,7 @@
 #define give_way sched_yield
 #endif
 
-enum { ROWS_A_TASK = 16, SPINS = 4000 };
+enum { ROWS_A_TASK = 16, ROWS_A_PRODUCT = 120, SPINS = 4000 };
 
 typedef struct {
     const Step *steps;
@@ -61,22 +61,17 @@ static void one_row(const Job *job, const Step *step, Part part, Count number) {
     size_t bytes = (size_t)step->in.width * sizeof(float);
     float *out = row(job, step->out, number);
     switch (step->kind) {
-    case EMBED:
-        embed(job, step, first_token + number, out);
-        break;
-    case NORM:
-        normalise(step, row(job, step->in, number), out);
-        break;
-    case QUANTISE:
-        quantise(step, row(job, step->in, number), out);
-        break;
+    case EMBED: embed(job, step, first_token + number, out); break;
+    case NORM: normalise(step, row(job, step->in, number), out); break;
+    case QUANTISE: quantise(step, row(job, step->in, number), out); break;
     case TAKE: /* a share of a row, added to `other`, which is `out` itself or nothing */
         if (!step->other.width) memset(out, 0, bytes);
         if (step->rows_are_tokens) number = job->rows[read] - first_token;
         add(step->share, row(job, step->in, number), out, step->in.width);
         break;
     case EMIT:
-        memcpy(job->outputs[step->output] + read * step->in.width, row(job, step->in, number), bytes);
+        memcpy(job->outputs[step->output] + read * step->in.width, row(job, step->in, number),
+               bytes);
         break;
     }
 }
@@ -100,17 +95,22 @@ static void one_sequence(const Job *job, const Step *step, Part part, Count task
     }
 }
 
+static Count blocks(Count count, Count size) { return (count + size - 1) / size; }
+
 static Count tasks_of(const Job *job, const Step *step, Part part) {
-    if (step->kind == LINEAR) return (step->out.width + panel - 1) / panel;
+    Count rows = rows_of(job, step, part);
+    if (step->kind == LINEAR) return blocks(step->out.width, panel) * blocks(rows, ROWS_A_PRODUCT);
     if (step->heads) return (part.end - part.first) * step->heads;
-    return (rows_of(job, step, part) + ROWS_A_TASK - 1) / ROWS_A_TASK;
+    return blocks(rows, ROWS_A_TASK);
 }
 
 static void one_task(const Job *job, const Step *step, Part part, Count task, float *work) {
     Count rows = rows_of(job, step, part);
     if (step->kind == LINEAR) {
-        const float *skip = step->other.width ? row(job, step->other, 0) : NULL;
-        linear(step, task * panel, rows, row(job, step->in, 0), skip, row(job, step->out, 0));
+        Count down = blocks(rows, ROWS_A_PRODUCT), first = task % down * ROWS_A_PRODUCT;
+        const float *skip = step->other.width ? row(job, step->other, first) : NULL;
+        linear(step, task / down * panel, smaller(rows - first, ROWS_A_PRODUCT),
+               row(job, step->in, first), skip, row(job, step->out, first));
     } else if (step->heads) {
         one_sequence(job, step, part, task, work);
     } else {

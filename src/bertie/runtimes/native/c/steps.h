@@ -38,7 +38,7 @@ typedef struct {
     Count exact, zero;
     float least_scale;
     /* LINEAR */
-    Count fours; /* of int8 inputs */
+    Count fours;                /* of int8 inputs */
     const int8_t *weights;      /* [panels][fours][panel][4] */
     const float *exact_weights; /* [panels][exact][panel] */
     const float *scales;

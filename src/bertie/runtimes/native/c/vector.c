@@ -37,7 +37,8 @@ INLINE Floats hyperbolic_tangent(Floats x) {
 INLINE Floats activated(Floats x, Count activation) {
     switch (activation) {
     case GELU: return gelu(x);
-    case GELU_TANH: return x * (1 + hyperbolic_tangent(x * (0.79788456f + 0.03567741f * x * x))) / 2;
+    case GELU_TANH:
+        return x * (1 + hyperbolic_tangent(x * (0.79788456f + 0.03567741f * x * x))) / 2;
     case RELU: return at_least(x, splat(0));
     default: return hyperbolic_tangent(x);
     }
@@ -49,7 +50,8 @@ void normalise(const Step *step, const float *in, float *out) {
     Floats sums = {0}, squares = {0};
     for (Count i = 0; i < width; i += LANES) sums += load_some(in + i, width - i);
     float mean = total_of(sums) / (float)width;
-    for (Count i = 0; i < whole; i += LANES) squares += (load(in + i) - mean) * (load(in + i) - mean);
+    for (Count i = 0; i < whole; i += LANES)
+        squares += (load(in + i) - mean) * (load(in + i) - mean);
     float sum = total_of(squares);
     for (Count i = whole; i < width; i++) sum += (in[i] - mean) * (in[i] - mean);
     float scale = 1 / sqrtf(sum / (float)width + step->epsilon);
@@ -65,7 +67,10 @@ void quantise(const Step *step, const float *in, float *out) {
     Ints bits = {0}; /* compared as whole numbers, NaN is the largest, and so is never lost */
     for (Count i = 0; i < width; i += LANES)
         bits = larger(bits, (Ints)magnitude(load_some(in + i, width - i) * load(usual + i)));
-    union { int32_t bits; float value; } largest = {largest_of(bits)};
+    union {
+        int32_t bits;
+        float value;
+    } largest = {largest_of(bits)};
     float scale = largest.value / (float)(255 - step->zero);
     if (scale < step->least_scale) scale = step->least_scale;
     float inverse = 1 / scale, shift = ROUNDER + (float)step->zero;
@@ -77,7 +82,8 @@ void quantise(const Step *step, const float *in, float *out) {
     out[SCALE_AT] = scale;
 }
 
-#define EACH_CELL UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int c = 0; c < COLUMNS; c++)
+#define EACH_CELL \
+    UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int c = 0; c < COLUMNS; c++)
 
 /* Some rows by one panel. `soon` is memory that a later tile needs, and is fetched meanwhile. */
 INLINE void tile(const Step *step, const int height, Count first, const float *in,
@@ -94,7 +100,8 @@ INLINE void tile(const Step *step, const int height, Count first, const float *i
             EACH_CELL {
                 int32_t bytes;
                 memcpy(&bytes, in + r * stride + BYTES_AT + i, 4);
-                whole[r][c] = dot(whole[r][c], bytes - (Ints){0}, (Ints)load(weights + 4 * c * LANES));
+                whole[r][c] =
+                    dot(whole[r][c], bytes - (Ints){0}, (Ints)load(weights + 4 * c * LANES));
             }
         }
         EACH_CELL {
@@ -115,11 +122,13 @@ INLINE void tile(const Step *step, const int height, Count first, const float *i
 
 INLINE void activate(Count activation, Count rows, Count stride, float *out) {
     for (Count row = 0; row < rows; row++, out += stride)
-        UNROLLED for (int c = 0; c < PANEL; c += LANES) store(out + c, activated(load(out + c), activation));
+        UNROLLED for (int c = 0; c < PANEL; c += LANES)
+            store(out + c, activated(load(out + c), activation));
 }
 
 /* The rows of `skip` and `out` go on to a whole panel. A step has an activation or a skip. */
-void linear(const Step *step, Count first, Count rows, const float *in, const float *skip, float *out) {
+void linear(const Step *step, Count first, Count rows, const float *in, const float *skip,
+            float *out) {
     uintptr_t bytes = (uintptr_t)(4 * PANEL * step->fours);
     uintptr_t next_panel = (uintptr_t)step->weights + (uintptr_t)(first / PANEL + 1) * bytes;
     for (Count row = 0, height, number = 0; row < rows; row += height, number++) {
@@ -144,9 +153,11 @@ INLINE Floats score(const float *queries, Count size, const float *keys, Count c
     for (Count first = 0; first < count; first += KEYS_AT_ONCE) {
         Floats sums[KEYS_AT_ONCE] = {{0}};
         const float *rows[KEYS_AT_ONCE];
-        UNROLLED for (int k = 0; k < KEYS_AT_ONCE; k++) rows[k] = keys + smaller(first + k, count - 1) * stride;
+        UNROLLED for (int k = 0; k < KEYS_AT_ONCE; k++)
+            rows[k] = keys + smaller(first + k, count - 1) * stride;
         for (Count i = 0; i < size; i++)
-            UNROLLED for (int k = 0; k < KEYS_AT_ONCE; k++) sums[k] += rows[k][i] * load(queries + i * LANES);
+            UNROLLED for (int k = 0; k < KEYS_AT_ONCE; k++)
+                sums[k] += rows[k][i] * load(queries + i * LANES);
         UNROLLED for (int k = 0; k < KEYS_AT_ONCE; k++) {
             highest = at_least(sums[k], highest);
             store(scores + smaller(first + k, count - 1) * LANES, sums[k]);
@@ -184,7 +195,8 @@ void attend(const Step *step, Count query_count, const float *queries, Count key
         Count count = smaller(query_count - first, LANES);
         for (Count i = 0; i < size; i++) store(turned + i * LANES, splat(0));
         for (Count q = 0; q < count; q++)
-            UNROLLED for (Count i = 0; i < size; i++) turned[i * LANES + q] = queries[(first + q) * in_stride + i];
+            UNROLLED for (Count i = 0; i < size; i++)
+                turned[i * LANES + q] = queries[(first + q) * in_stride + i];
 
         Floats highest = score(turned, size, keys, key_count, stride, scores), total = {0};
         for (Count key = 0; key < key_count; key++) {
@@ -198,9 +210,11 @@ void attend(const Step *step, Count query_count, const float *queries, Count key
             float *to = out + (first + q) * out_stride;
             Count i = 0;
             for (; i + 2 * LANES <= size; i += 2 * LANES)
-                mix(scores + q, factors + q, values + i, key_count, stride, 2 * LANES, count - q, to + i, out_stride);
+                mix(scores + q, factors + q, values + i, key_count, stride, 2 * LANES, count - q,
+                    to + i, out_stride);
             if (i < size)
-                mix(scores + q, factors + q, values + i, key_count, stride, size - i, count - q, to + i, out_stride);
+                mix(scores + q, factors + q, values + i, key_count, stride, size - i, count - q,
+                    to + i, out_stride);
         }
     }
 }

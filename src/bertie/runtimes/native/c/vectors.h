@@ -76,7 +76,9 @@ INLINE Ints dot(Ints sums, Ints bytes, Ints weights) {
     int8x16_t shifted = veorq_s8((int8x16_t)bytes, vdupq_n_s8(-128));
     return (Ints)vdotq_s32((int32x4_t)sums, shifted, (int8x16_t)weights);
 }
-INLINE Floats at_least(Floats x, Floats low) { return (Floats)vmaxq_f32((float32x4_t)low, (float32x4_t)x); }
+INLINE Floats at_least(Floats x, Floats low) {
+    return (Floats)vmaxq_f32((float32x4_t)low, (float32x4_t)x);
+}
 INLINE float total_of(Floats x) { return vaddvq_f32((float32x4_t)x); }
 INLINE Ints larger(Ints a, Ints b) { return (Ints)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE int32_t largest_of(Ints x) { return vmaxvq_s32((int32x4_t)x); }
