@@ -22,7 +22,7 @@ INLINE Floats power_of_two(Floats x) {
     return power * (Floats)((Bits)rounded << 23);
 }
 
-/* x Φ(x) is max(x, 0) - |x| Φ(-|x|). The polynomial is log2 of that Φ, and GELU is within 1e-6. */
+/* x Φ(x) is max(x, 0) - |x| Φ(-|x|). The polynomial is log2 of that Φ. It errs by 1e-6. */
 INLINE Floats gelu(Floats x) {
     Floats a = magnitude(x), log = a * -0.000487607107f + 0.00719425794f;
     log = (((log * a - 0.0521314178f) * a - 0.459620272f) * a - 1.15098221f) * a - 1.0000051f;
