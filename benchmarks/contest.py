@@ -57,9 +57,8 @@ def labelled_table(file):
     return read_table(file, ReadSettings(), labelled=True)
 
 
-def sampled_table(file, count, seed=0):
-    table = labelled_table(file)
-    return replace(table, rows=random.Random(seed).sample(table.rows, count))
+def sampled_table(table, most, seed=0):
+    return replace(table, rows=random.Random(seed).sample(table.rows, min(most, len(table.rows))))
 
 
 def records_of(file):

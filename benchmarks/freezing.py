@@ -5,7 +5,7 @@ python benchmarks/freezing.py TRAIN_FILE TEST_FILE [--model base] [--rows 800] [
 
 import tempfile
 
-from contest import parser_for, print_header, print_row, sampled_table
+from contest import labelled_table, parser_for, print_header, print_row, sampled_table
 
 import bertie
 from bertie.cli.process import keep_freed_memory
@@ -21,7 +21,7 @@ def main():
     parser.add_argument("--frozen", type=int, nargs="+", default=[8, 0, 0, 8])  # against drift
     arguments = parser.parse_args()
     keep_freed_memory()
-    sample = sampled_table(arguments.train, arguments.rows)
+    sample = sampled_table(labelled_table(arguments.train), arguments.rows)
     print_header("frozen layers", "seconds of training", "score")
     for frozen in arguments.frozen:
         with tempfile.TemporaryDirectory() as out:

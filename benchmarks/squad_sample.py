@@ -3,7 +3,7 @@
 python benchmarks/squad_sample.py SQUAD_FILE [--model MODEL] [--questions 300] [--seed 0]
 """
 
-from contest import parser_for, print_json, sampled_table
+from contest import labelled_table, parser_for, print_json, sampled_table
 
 import bertie
 
@@ -17,7 +17,7 @@ def main():
     parser.add_argument("--questions", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    sample = sampled_table(arguments.file, arguments.questions, arguments.seed)
+    sample = sampled_table(labelled_table(arguments.file), arguments.questions, arguments.seed)
     print_json(bertie.evaluate(arguments.model, sample))
 
 
