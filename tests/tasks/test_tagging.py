@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from seqeval import metrics as seqeval
-from support import VOCABULARY, RuleRunner, entities_in, is_word
+from support import VOCABULARY, RuleRunner, entities_in, is_word, json_lines
 from task_data import tag_rows
 
 import bertie
@@ -25,6 +25,7 @@ from bertie.nn.runner import TorchRunner
 from bertie.settings import ReadSettings
 from bertie.tasks.sequences.words import split_words
 from bertie.tasks.tag import Tag
+from bertie.training.loop import Stepper
 
 LABELS = ("O", "B-ORG", "I-ORG", "B-LOC", "I-LOC")
 SENTENCE = ["Acme", "Ltd", "left", "Oslo", "Leeds", "."]
@@ -215,6 +216,14 @@ def test_document_context_comes_from_the_same_document_only(tokenizer):
     assert sequences[1].rows["logits"].tolist() == [4, 5]
 
 
+def test_each_sentence_of_a_document_ends_as_it_does_alone(tokenizer):
+    task = tagger(tokenizer, document_context=True, marks_sentences=True).task
+    items = task.encode(in_documents([[2, 1, 3]]), tokenizer)
+    (last,) = items[2].sequences
+    assert " ".join(VOCABULARY[i] for i in last.ids) == "[CLS] a b [SEP] c [SEP] d e f [SEP]"
+    assert last.rows["logits"].tolist() == [6, 7, 8]
+
+
 def in_documents(documents):
     records = []
     for number, lengths in enumerate(documents):
@@ -228,11 +237,15 @@ def in_documents(documents):
 DOCUMENTS = st.lists(st.lists(st.integers(1, 20), min_size=1, max_size=12), min_size=1, max_size=3)
 
 
-@given(DOCUMENTS, st.booleans())
-def test_a_shared_window_gives_each_sentence_what_it_would_alone(trained, documents, shared):
+@given(DOCUMENTS, st.booleans(), st.booleans())
+def test_a_shared_window_gives_each_sentence_what_it_would_alone(trained, documents, shared, marks):
     folder = ModelFolder(trained("tag").path)
     task = replace(
-        trained_task(folder), document_context=True, shared_windows=shared, max_length=18
+        trained_task(folder),
+        document_context=True,
+        shared_windows=shared,
+        marks_sentences=marks,
+        max_length=18,
     )
     network = Network.from_tensors(folder.config, task.outputs(folder.config), folder.tensors(), "")
     predictor = Predictor(task, folder.tokenizer, TorchRunner(network))
@@ -245,12 +258,34 @@ def test_a_shared_window_gives_each_sentence_what_it_would_alone(trained, docume
             np.testing.assert_allclose(ours["logits"], alone["logits"], atol=1e-4)
 
 
-def test_training_reads_a_document_once_for_all_of_its_sentences(pretrained, tmp_path):
+def document_rows():
     rows = []
     for number, row in enumerate(tag_rows(64)):
         words = row["text"].lower().split()
         tags = ["B-LOC" if word == "oslo" else "O" for word in words]
         rows.append({"words": words, "tags": tags, "document": number // 8})
+    return rows
+
+
+def test_training_begins_with_sentences_alone_and_is_validated_only_after_that(
+    pretrained, tmp_path, monkeypatch
+):
+    longest, start = [], Stepper.start
+
+    def watched(self, step, *others):
+        longest.append(max(example.tokens for example in step.examples))
+        return start(self, step, *others)
+
+    monkeypatch.setattr(Stepper, "start", watched)
+    settings = {"model": pretrained, "max_steps": 12, "validate_every": 1, "patience": 0}
+    bertie.finetune(document_rows(), tmp_path, document_context=True, **settings)
+    assert [length > 20 for length in longest] == [False] * 4 + [True] * 8
+    logged = json_lines((tmp_path / "metrics.jsonl").read_text())
+    assert min(line["step"] for line in logged if "valid" in line) == 4
+
+
+def test_training_reads_a_document_once_for_all_of_its_sentences(pretrained, tmp_path):
+    rows = document_rows()
     settings = {"model": pretrained, "valid_share": 0, "batch_size": 16, "epochs": 40, "lr": 5e-3}
     alone = bertie.finetune(rows, tmp_path / "alone", **settings).summary
     model = bertie.finetune(rows, tmp_path / "shared", document_context=True, **settings)

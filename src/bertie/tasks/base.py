@@ -287,6 +287,11 @@ class TrainableTask(Task):
     @abstractmethod
     def examples(self, item: Encoded) -> list[Example]: ...
 
+    @property
+    def first_stage(self) -> Self | None:
+        """An easier form of the task, if fine-tuning should begin with one."""
+        return None
+
     def joined(self, examples: list[Example]) -> list[Example]:
         """The examples, with any that read the same sequence made one."""
         return examples

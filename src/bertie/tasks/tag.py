@@ -76,7 +76,7 @@ class Tag(TrainableTask):
     specific_settings = ("document_context", "min_precision", "calibrate")
     extra_sources = ("names",)
     promises = ("min_precision",)
-    fixed_at_start = ("one_by_one", "shared_windows")
+    fixed_at_start = ("one_by_one", "shared_windows", "marks_sentences")
     long_text_options = ("windows",)
 
     long_text: LongText = "windows"
@@ -86,6 +86,7 @@ class Tag(TrainableTask):
     compounds: bool = True  # raw text keeps `a-b` as one word, as the training corpus did
     document_context: bool = False
     shared_windows: bool = False  # or else each sentence has a window centred on it
+    marks_sentences: bool = False  # [SEP] stands between those of a document
     characters: bool = False  # in scripts that join words up, each character is a word
     # For tokenisers other than WordPiece, whose pieces depend on the spaces around them.
     one_by_one: bool = False  # each word is encoded alone, with a space before it
@@ -127,6 +128,7 @@ class Tag(TrainableTask):
             one_by_one=any(r.words is not None or is_unspaced(r.text) for r in records),
             document_context=bool(settings.document_context),
             shared_windows=bool(settings.document_context),
+            marks_sentences=bool(settings.document_context),
             min_precision=settings.min_precision,
             max_length=512 if settings.document_context else _SENTENCE_WINDOW,
         )
@@ -223,6 +225,7 @@ class Tag(TrainableTask):
             room=self.max_length - 2,
             stride=self.stride,
             are_shared=self.shared_windows,
+            marks_sentences=self.marks_sentences,
             reads_every_piece=self.is_probe,
         )
         items = []
@@ -254,6 +257,13 @@ class Tag(TrainableTask):
             Example([sequence], {LOGITS: part}, {LOGITS: np.ones(len(part), dtype=np.float32)})
             for sequence, part in zip(item.sequences, parts, strict=False)
         ]
+
+    @property
+    def first_stage(self) -> Self | None:
+        """Sentences alone. A new head on long windows wears away the attention to neighbours."""
+        if not (self.document_context and self.marks_sentences):
+            return None
+        return replace(self, document_context=False, shared_windows=False)
 
     def joined(self, examples: list[Example]) -> list[Example]:
         if not self.shared_windows:

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-# Each sentence had a window centred on it, and no model's cosines were stretched.
+# Each sentence had a window centred on it, with no [SEP] after it, and no model's cosines were
+# stretched.
 _EARLIER_FIELDS: dict[str, dict[str, Any]] = {
-    "tag": {"shared_windows": False},
+    "tag": {"shared_windows": False, "marks_sentences": False},
     "classify": {"least_spread": 0.0},
 }
 

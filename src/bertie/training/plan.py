@@ -32,6 +32,7 @@ class Plan:
     bias_correction: bool = False
     validate_every: int = 0  # steps; 0 spreads `validations` over the budget
     validations: int = 1
+    unvalidated_share: float = 0.0  # of the budget, at its start
     keep_best: bool = False
     patience: int = 0  # validations without a gain before stopping; 0 never stops
 
@@ -75,6 +76,8 @@ class Plan:
 
     def validates_after(self, done: int, before: float, after: float) -> bool:
         """`before` and `after` are the progress at the two ends of the step."""
+        if after < self.unvalidated_share:
+            return False
         if self.validate_every:
             return done % self.validate_every == 0 or after == 1
         return math.floor(after * self.validations) > math.floor(before * self.validations)

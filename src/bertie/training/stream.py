@@ -1,6 +1,7 @@
 """Which examples each optimiser step gets."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -53,3 +54,30 @@ class ShuffledEpochs:
 
     def _shuffle(self, epoch: int) -> Array:
         return np.random.default_rng([self._seed, epoch]).permutation(len(self._examples))
+
+
+@dataclass(frozen=True)
+class TwoStages:
+    """One order of examples for the `first_share` of the budget, and another for the rest."""
+
+    first: ShuffledEpochs
+    second: ShuffledEpochs
+    first_share: float
+
+    def examples(self, step: int, progress: float, share: slice = slice(None)) -> list[Example]:
+        stage = self.first if progress < self.first_share else self.second
+        return stage.examples(step, progress, share)
+
+    def tokens(self, steps: int) -> float:
+        return self.first_share * self.first.tokens(steps) + (
+            1 - self.first_share
+        ) * self.second.tokens(steps)
+
+    def passes(self, steps: int) -> float:
+        return self.second.passes(steps)
+
+    def position(self) -> None:
+        """The step says it all."""
+
+    def seek(self, position: None) -> None:
+        pass

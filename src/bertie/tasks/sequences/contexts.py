@@ -18,6 +18,7 @@ class WordWindows:
     room: int  # pieces in a window
     stride: int | None
     are_shared: bool  # or else each sentence has a window centred on it
+    marks_sentences: bool  # in a document, each ends with [SEP], as it does alone
     reads_every_piece: bool  # or else only each word's first
 
     def alone(self, words: Words) -> list[TokenSequence]:
@@ -25,7 +26,9 @@ class WordWindows:
 
     def in_document(self, sentences: Sequence[Words]) -> Iterator[list[TokenSequence]]:
         """Each sentence amid as much of its document as fits, about evenly before and after."""
-        whole, start = [piece for words in sentences for piece in words.ids], 0
+        mark = [self.tokenizer.sep_id] if self.marks_sentences else []
+        whole = [piece for words in sentences for piece in (*mark, *words.ids)][len(mark) :]
+        start = 0
         arrays: dict[int, Array] = {}  # by a window's start: those that hold one array run as one
         for words in sentences:
             end = start + len(words.ids)
@@ -38,7 +41,7 @@ class WordWindows:
             if len(sequences) == 1 and spare:
                 sequences[0].ids = arrays.setdefault(first, sequences[0].ids)
             yield sequences
-            start = end
+            start = end + len(mark)
 
     def _shared_start(self, centred: int, earliest: int, latest: int, length: int) -> int:
         """The nearest start that holds the sentence, of a few that lie half a window apart."""

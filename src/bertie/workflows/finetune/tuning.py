@@ -17,7 +17,7 @@ from bertie.nn.frozen import FrozenStates
 from bertie.nn.runner import TorchRunner
 from bertie.notes import note
 from bertie.runtimes.base import Runner
-from bertie.tasks.base import LOGITS, SCOPE, Arrays, Results, tokens_in
+from bertie.tasks.base import LOGITS, SCOPE, Arrays, Encoded, Results, TrainableTask, tokens_in
 from bertie.tasks.scoring.wording import title
 from bertie.training.calibration import HeldOut, Supervised, with_centroids
 from bertie.training.choice import NOISE, Lead, Margin, choose, cross_validate
@@ -26,7 +26,8 @@ from bertie.training.fit import fit, network_of
 from bertie.training.frozen import stored_states
 from bertie.training.loop import Validation
 from bertie.training.monitor import Monitor
-from bertie.training.stream import ShuffledEpochs
+from bertie.training.plan import Plan
+from bertie.training.stream import ShuffledEpochs, TwoStages
 from bertie.workflows.finetune.job import Candidate, Job
 from bertie.workflows.finetune.probing import Probing
 from bertie.workflows.finetune.recipes import quicker_choices
@@ -36,6 +37,7 @@ from bertie.workflows.finetune.text_probing import TextProbing
 _TRIAL_OPERATIONS = 8e12
 _FEW_A_LABEL, _FOLDS_TO_GET_AHEAD = 15, 2
 _CLEAR_LEAD = 2  # standard errors
+_FIRST_STAGE = 1 / 3  # of the budget
 _FOLD_SHARE = 0.4  # of the time that is left, so that the final model can have as much
 
 
@@ -143,21 +145,24 @@ class Tuning:
             dropout = job.effort.dropout if dropout is None else dropout
         items, plan = job.rows(rows), job.plan(rows)
         held = job.rows(job.steering_rows) if is_final else []
-        examples = [example for item in items for example in task.examples(item)]
         if is_final:
+            examples = sum(len(task.examples(item)) for item in items)
             trained = job.folder.config.num_hidden_layers - self._frozen
             part = f"the top {counted(trained, 'layer')} of " if job.effort and self._frozen else ""
-            note(f"Fine-tuning {part}{start.name} on {run.device} {plan.in_words(len(examples))}.")
-        # Sentences that share a window are learnt together, and the batch still counts sentences.
-        joined = task.joined(examples)
-        batch_size = max(plan.batch_size * len(joined) / len(examples), 1)
+            note(f"Fine-tuning {part}{start.name} on {run.device} {plan.in_words(examples)}.")
+        stream: ShuffledEpochs | TwoStages
+        stream = epochs = _epochs(task, items, plan)
+        if (easier := task.first_stage) and not self._frozen:
+            first = _epochs(easier, easier.encode(job.records(rows), start.tokenizer), plan)
+            stream = TwoStages(first, epochs, _FIRST_STAGE)
+            plan = replace(plan, unvalidated_share=_FIRST_STAGE)
         is_slow = run.device.type == "cpu" and job.listed is None
         advice = quicker_choices(job.folder.config) if is_slow else "--max-minutes sets a limit."
         plan = plan.within(self._seconds_to_train() * (1 if is_final else _FOLD_SHARE))
         model, facts = fit(
             start,
             task.outputs(start.config),
-            ShuffledEpochs(joined, batch_size, plan.seed),
+            stream,
             plan,
             run,
             Monitor(run.log() if is_final else None, task.metric, advice),
@@ -218,3 +223,10 @@ class Tuning:
         pools = job.task.outputs(folder.config)[0].mixer == "pooler"
         if pools and not job.starts_from_probe and POOLER + "weight" not in job.start.tensors:
             note(f"{folder.name} has no pooler, so a new one is trained.")
+
+
+def _epochs(task: TrainableTask, items: Sequence[Encoded], plan: Plan) -> ShuffledEpochs:
+    """Sentences that share a window are learnt together, and the batch still counts sentences."""
+    examples = [example for item in items for example in task.examples(item)]
+    joined = task.joined(examples)
+    return ShuffledEpochs(joined, max(plan.batch_size * len(joined) / len(examples), 1), plan.seed)
