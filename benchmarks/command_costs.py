@@ -2,7 +2,6 @@
 
     python benchmarks/command_costs.py start MODEL               against a transformers pipeline
     python benchmarks/command_costs.py bulk CLASSIFIER CSV_FILE  30,000 rows and 300,000
-    python benchmarks/command_costs.py student TEACHER STUDENT CSV_FILE
     python benchmarks/command_costs.py int8 CLASSIFIER CSV_FILE OTHER_CHECKOUT
     python benchmarks/command_costs.py prepare CORPUS            once over, and ten times
 
@@ -24,12 +23,6 @@ from contest import BERTIE, print_row
 from bertie.model.folder import ModelFolder
 
 PIPELINE = "import sys, transformers; print(transformers.pipeline(*sys.argv[1:3])(sys.argv[3]))"
-
-BULK = """
-import csv, sys, transformers
-texts = sorted((row["text"] for row in csv.DictReader(open(sys.argv[2]))), key=len)
-print(transformers.pipeline("text-classification", sys.argv[1])(texts, batch_size=32))
-"""
 
 
 def measured(*command):
@@ -76,15 +69,6 @@ def bulk(work, model, file):
         show(f"{count:,} rows", *measured(*BERTIE, "predict", model, *repeated(work, file, count)))
 
 
-def student(work, teacher, model, file):
-    """30,800 rows with each. The pipeline gets batches of 32, sorted by length."""
-    flags = repeated(work, file, 30_800)
-    show("the student", *measured(*BERTIE, "predict", model, *flags))
-    show("the student in int8", *measured(*BERTIE, "predict", model, *flags, "--int8"))
-    show("the teacher", *measured(*BERTIE, "predict", teacher, *flags))
-    show("transformers on the teacher", *measured(sys.executable, "-c", BULK, teacher, flags[1]))
-
-
 def int8(work, model, file, other):
     """The whole file in int8, three times each, by turns with another checkout of bertie."""
     trees, runs = {"this checkout": Path(__file__).parents[1], "the other": Path(other)}, {}
@@ -103,7 +87,7 @@ def prepare(work, corpus):
 
 
 if __name__ == "__main__":
-    commands = {"start": start, "bulk": bulk, "student": student, "int8": int8, "prepare": prepare}
+    commands = {"start": start, "bulk": bulk, "int8": int8, "prepare": prepare}
     if len(sys.argv) < 3 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:

@@ -55,6 +55,15 @@ def test_models_predict_as_they_did(stored, name):
     assert same_as_stored(bertie.predict(folder / name, TEXTS), expected["predictions"])
 
 
+def test_an_int8_export_gives_its_recorded_labels(stored):
+    folder, expected = stored
+    predictions = bertie.predict(folder / "export-int8", TEXTS)
+    assert [row["label"] for row in predictions] == [row["label"] for row in expected["int8"]]
+    assert close(
+        [row["score"] for row in predictions], [r["score"] for r in expected["int8"]], 1e-2
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "said"), [("finetuning", "after step 3"), ("model", "already ended")]
 )

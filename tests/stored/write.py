@@ -155,6 +155,7 @@ def main(out):
     bertie.prepare([{"text": "A van. The bug. A bug."}] * 5, out / "corpus", vocab=start)
     model = bertie.finetune(ROWS, out / "model", model=start, report=False, **FINETUNE)
     bertie.export(model, out / "export")
+    bertie.export(model, out / "export-int8", int8=True)
     stopped_after_three_steps(
         lambda: bertie.finetune(ROWS, out / "finetuning", model=start, **FINETUNE)
     )
@@ -167,6 +168,7 @@ def main(out):
         ]
     write_study(out)
     expected = {"predictions": model.predict(TEXTS), "mlm_loss": loss}
+    expected["int8"] = bertie.predict(out / "export-int8", TEXTS)
     expected["answers"] = write_models(out, start)
     expected["hits"] = write_vectors(out)
     write_glue(out, start)

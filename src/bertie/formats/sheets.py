@@ -48,7 +48,8 @@ class Survey:
         self.rows += 1
         for types, cell in zip(self._types, cells, strict=True):
             if isinstance(cell, str):
-                self._longest_cell = max(self._longest_cell, len(cell))
+                if len(cell) > self._longest_cell:
+                    self._longest_cell = len(cell)
                 types.add(type(cell))
                 continue
             has_zone = getattr(cell, "tzinfo", None) is not None
@@ -107,9 +108,12 @@ def _write_delimited(path: Path, names: list[str], rows: Cells, delimiter: str) 
 
     def cell(value: Any) -> str:
         nonlocal guarded
-        if type(value) in (bool, float):  # most of a prediction's cells, and never a formula
-            return repr(value).lower()
-        text = _as_text(value)
+        # These two are most of a prediction's cells, and never a formula.
+        if (kind := type(value)) is float:
+            return repr(value)
+        if kind is bool:
+            return "true" if value else "false"
+        text = encodable(value) if kind is str else _as_text(value)
         if _FORMULA.match(text) and not looks_numeric(text):
             guarded += 1
             return "'" + text

@@ -194,11 +194,10 @@ class Classify(PooledTask):
             # The probability alone cannot say "neither": with two labels it is never under a half.
             nearness = all_mean_logits(results, SCOPE).max(1).clip(0, 1)
             in_scopes = (1 - _PROBABILITY_SHARE) * nearness + _PROBABILITY_SHARE * in_scopes
-        every_name = np.array(self.labels, dtype=object)
-        for item, order, chances, in_scope in zip(
-            items, ranked, values, in_scopes.tolist(), strict=True
+        ranked_names = np.array(self.labels, dtype=object)[ranked].tolist()
+        for item, names, scores, in_scope in zip(
+            items, ranked_names, values.tolist(), in_scopes.tolist(), strict=True
         ):
-            names, scores = every_name[order].tolist(), chances.tolist()
             prediction = {"label": names[0], "score": scores[0], "in_scope": in_scope}
             prediction["scores"] = dict(zip(names, scores, strict=True))
             if self.review_below is not None:
