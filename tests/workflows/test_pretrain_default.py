@@ -10,7 +10,7 @@ import bertie
 from bertie.settings import PretrainSettings
 from bertie.training.loop import Stepper
 from bertie.workflows.pretrain.budget import leaves_size_open, sized_to_budget
-from bertie.workflows.pretrain.migrations import migrated_settings
+from bertie.workflows.pretrain.migrations import migrated_settings, stored_size
 from bertie.workflows.pretrain.workflow import resolve_recipe
 
 SHORT = {"size": "tiny", "max_steps": 8, "batch_size": 4, "max_examples": 4, "save_every": 3}
@@ -48,8 +48,30 @@ def killed(corpus, tmp_path, monkeypatch):
     ],
 )
 def test_a_larger_budget_gets_a_larger_model(budget, device, size, lengths):
-    chosen = sized_to_budget(PretrainSettings(**budget), device)
+    chosen = sized_to_budget(PretrainSettings(**budget), device, corpus_tokens=10**10)
     assert (chosen.size, chosen.lengths) == (size, lengths)
+
+
+@pytest.mark.parametrize(("tokens", "size"), [(3e6, "tiny"), (1e7, "mini"), (3e8, "base")])
+def test_a_small_corpus_gets_a_small_model_whatever_the_budget(tokens, size):
+    assert sized_to_budget(PretrainSettings(max_minutes=1440), "cuda", int(tokens)).size == size
+
+
+def test_a_resumed_run_keeps_its_size_and_its_dropout():
+    stored = {"sampled_words": None, "num_hidden_layers": 12, "hidden_size": 768}
+    given = migrated_settings(PretrainSettings(max_minutes=9), stored | {"hidden_dropout_prob": 0})
+    resumed = sized_to_budget(given, "cuda", 1000, stored_size(stored))
+    assert (resumed.size, resumed.dropout) == ("base", 0)
+
+
+@pytest.mark.parametrize(("passes", "dropout"), [(2, 0), (14, 0.1)])
+def test_a_new_model_drops_out_only_if_it_reads_its_corpus_many_times(
+    passes, dropout, corpus, tmp_path
+):
+    settings = {"size": "tiny", "hidden_size": 32, "max_length": 32, "max_examples": 4}
+    bertie.pretrain(corpus.folder, tmp_path, epochs=passes, batch_size=256, **settings)
+    identity = json.loads((tmp_path / "run.json").read_text())["identity"]
+    assert identity["hidden_dropout_prob"] == dropout
 
 
 @pytest.mark.parametrize("said", [{"size": "base"}, {"hidden_size": 96}, {"recipe": "paper"}])

@@ -12,7 +12,7 @@ from task_data import tag_rows
 
 import bertie
 from bertie.workflows.studies.arms import Arm, arms_of
-from bertie.workflows.studies.comparison import compare
+from bertie.workflows.studies.comparison import compare, is_inconclusive
 from bertie.workflows.studies.definition import read_study, shipped_studies
 from bertie.workflows.studies.migrations import Migration
 from bertie.workflows.studies.runs import trials_of
@@ -294,12 +294,14 @@ def test_a_changed_model_is_run_again_and_any_axis_name_will_do(
     assert "Fine-tuning" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("untrained", "verdict"), [(0.2, "higher"), (0.6, "inconclusive")])
-def test_arms_are_ranked_only_if_pretraining_beats_its_control(untrained, verdict):
+@pytest.mark.parametrize(
+    ("untrained", "verdict"), [(0.2, "higher"), (0.6, "higher"), (0.7, "inconclusive")]
+)
+def test_two_arms_are_ranked_only_if_one_beats_its_control(untrained, verdict):
     config = bertie.EncoderConfig()
     arms = [
-        Arm("first", {}, config, {}, {}),
-        Arm("second", {}, config, {}, {}, compared_with="first"),
+        Arm("first", {}, config, {}, {}, control="control"),
+        Arm("second", {}, config, {}, {}, compared_with="first", control="control"),
         Arm("control", {}, config, None, {}, True, "first"),
     ]
     scores = {"first": [0.6, 0.61, 0.59], "second": [0.7, 0.71, 0.7], "control": [untrained] * 3}
@@ -308,4 +310,28 @@ def test_arms_are_ranked_only_if_pretraining_beats_its_control(untrained, verdic
         for name, own in scores.items()
         for seed, score in enumerate(own)
     ]
-    assert compare(rows, arms, "f1")[1]["verdict"] == verdict
+    lines = compare(rows, arms, "f1")
+    assert lines[0]["over_control"]["difference"] == pytest.approx(0.6 - untrained)
+    assert (lines[1]["verdict"], is_inconclusive(lines)) == (verdict, verdict == "inconclusive")
+
+
+def test_an_arm_with_its_own_head_has_its_own_control():
+    arms = {arm.name: arm for arm in arms_of(read_study("objectives", "laptop", {}).definition)}
+    assert arms["BERT"].control == arms["left-to-right"].control
+    assert "head" not in arms[arms["BERT"].control].finetune
+    assert arms[arms["left-to-right + BiLSTM"].control].finetune["head"] == "bilstm"
+
+
+def test_a_caveat_is_said_before_any_run_and_stands_on_the_page(files, finished, tmp_path, cli):
+    path = variation(files, tmp_path, "seeds = 2", "seeds = 2\ncaveat = 'It needs <9> seeds.'")
+    assert "It needs <9> seeds." in cli("study", path, "--out", tmp_path / "none", "--dry-run")[2]
+    out = shutil.copytree(finished[1], tmp_path / "copy")
+    bertie.study(path, out)
+    assert "It needs &lt;9&gt; seeds." in (out / "study.html").read_text()
+
+
+@pytest.mark.parametrize(("mark", "steps"), [("", 800), ('{"format": 1}', 400)])
+def test_an_old_study_keeps_its_length_of_fine_tuning(mark, steps, write):
+    migration = Migration.of(write("mark", mark))
+    first, *_ = arms_of(read_study("objectives", None, {}, migration).definition, migration)
+    assert (first.finetune["max_steps"], first.pretrain["dropout"]) == (steps, 0)

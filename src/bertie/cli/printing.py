@@ -196,7 +196,7 @@ def print_study(results: Mapping[str, Any]) -> None:
     else:
         for metric, lines in results["summary"].items():
             staged = len({line["arm"] for line in lines}) < len(lines)
-            header = [metric, "mean", "seeds", "against", "difference", ""]
+            header = [metric, "mean", "seeds", "over its control", "against", "difference", ""]
             print_table([header, *(_compared(line, staged) for line in lines)])
             if metric in results["inconclusive"]:
                 print("  Pre-training is not clearly better than none, so no arm is ranked.")
@@ -206,10 +206,12 @@ def print_study(results: Mapping[str, Any]) -> None:
 
 def _compared(line: Mapping[str, Any], staged: bool) -> list[Any]:
     seeds, diverged = len(line["values"]), line["diverged"]
+    gain = line.get("over_control", {})
     return [
         f"{line['arm']} at {line['checkpoint']:.0%}" if staged else line["arm"],
         _with_margin(line["mean"], line["margin"], ".4f"),
         f"{seeds}, {diverged} diverged" if diverged else seeds,
+        _with_margin(gain.get("difference"), gain.get("difference_margin"), "+.4f"),
         line.get("compared_with", ""),
         _with_margin(line.get("difference"), line.get("difference_margin"), "+.4f"),
         line.get("verdict", ""),

@@ -11,6 +11,8 @@ from bertie.workflows.pretrain.recipes import with_recipe
 _OPERATIONS_A_SECOND = {"cpu": 1e11, "mps": 1e12, "cuda": 2e13}
 # With fewer, a smaller model that reads more does better (Hoffmann et al. 2022).
 _TOKENS_A_WEIGHT = 20
+# Further passes over a corpus teach little, and are mostly learnt by heart.
+USEFUL_PASSES = 10
 PAPERS_PHASES = {128: 0.9, 512: 0.1}
 _LONG_RUN_TOKENS = 10**8  # short sequences help only at the start, which is little of such a run
 
@@ -41,23 +43,28 @@ def leaves_size_open(given: PretrainSettings) -> bool:
     return given.recipe == "default" and has_budget and not is_described
 
 
-def sized_to_budget(given: PretrainSettings, device: str) -> PretrainSettings:
-    """The settings with the largest size that the budget can teach, and lengths to suit."""
+def sized_to_budget(
+    given: PretrainSettings, device: str, corpus_tokens: int, size: str | None = None
+) -> PretrainSettings:
+    """The settings with the largest size that the budget and the corpus can teach, and lengths
+    to suit. A resumed run gives the `size` that it has.
+    """
 
     def tokens_for(size: str) -> float:
         config = EncoderConfig.of_size(size, causal=given.objective == "left-to-right")
         return expected_tokens(with_recipe(given, config), config, device)
 
     def is_taught(size: str) -> bool:
-        return tokens_for(size) >= _TOKENS_A_WEIGHT * EncoderConfig.of_size(size).dense_weights
+        useful = min(tokens_for(size), USEFUL_PASSES * corpus_tokens)
+        return useful >= _TOKENS_A_WEIGHT * EncoderConfig.of_size(size).dense_weights
 
     smallest, *others = SIZES
-    size = [smallest, *filter(is_taught, others)][-1]
+    size = size or [smallest, *filter(is_taught, others)][-1]
     tokens = tokens_for(size)
     rough = int(float(f"{tokens:.2g}"))
     note(
         f"Chose the size {size}, with its lengths and rate, for this budget of about {rough:,} "
-        "tokens. For another, give --size."
+        f"tokens and a corpus of {corpus_tokens:,}. For another, give --size."
     )
     if tokens >= _LONG_RUN_TOKENS and not (given.lengths or given.max_length):
         given = replace(given, lengths=[*PAPERS_PHASES], length_shares=[*PAPERS_PHASES.values()])

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from bertie.model.config import SIZES
 from bertie.settings import PretrainSettings
 from bertie.workflows.pretrain.budget import leaves_size_open
 from bertie.workflows.pretrain.recipes import DEFAULT_SIZE, architecture_of, usual_rate
@@ -31,7 +32,16 @@ def first_recipe(given: PretrainSettings) -> dict[str, Any]:
 
 def migrated_settings(given: PretrainSettings, stored: Mapping[str, Any]) -> PretrainSettings:
     """The settings with the defaults of the run being resumed, whose identity is `stored`."""
+    if given.dropout is None and given.model is None and given.recipe == "default":
+        # Up to release 0.2.0, a new model had none however often it read its corpus.
+        given = replace(given, dropout=stored.get("hidden_dropout_prob"))
     return replace(given, **first_recipe(given)) if _edition(stored) == 1 else given
+
+
+def stored_size(stored: Mapping[str, Any]) -> str | None:
+    """The size of the run being resumed. Release 0.2.0 chose it without regard to the corpus."""
+    shape = tuple(stored.get(name) for name in ("num_hidden_layers", "hidden_size"))
+    return next((size for size, own in SIZES.items() if own[:2] == shape), None)
 
 
 def migrated_identity(identity: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from bertie.notes import warn
 from bertie.settings import PretrainSettings
 from bertie.training.plan import Plan
 from bertie.workflows.finetune.recipes import given_directly
-from bertie.workflows.pretrain.budget import PAPERS_PHASES, expected_tokens
+from bertie.workflows.pretrain.budget import PAPERS_PHASES, USEFUL_PASSES, expected_tokens
 from bertie.workflows.pretrain.recipes import fitted_lengths, usual_rate
 
 # A new model finds its neighbours sooner among a few tokens than among many.
@@ -94,6 +94,15 @@ def plan_pretraining(
         **given_directly(settings),
     )
     return stream, plan
+
+
+def usual_dropout(
+    settings: PretrainSettings, config: EncoderConfig, device: str, stream: PhasedStream, plan: Plan
+) -> float:
+    """For a new model, which underfits unless it reads its corpus many times."""
+    tokens = expected_tokens(settings, config, device, plan.steps and stream.tokens(plan.steps))
+    passes = stream.passes(1) * tokens / stream.tokens(1)
+    return config.hidden_dropout_prob if passes > USEFUL_PASSES else 0.0
 
 
 def _sampler(

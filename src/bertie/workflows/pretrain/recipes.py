@@ -93,7 +93,7 @@ def _training(given: PretrainSettings, config: EncoderConfig) -> dict[str, Any]:
     tables = read_recipe(given.recipe)
     if given.model is not None or given.recipe != "default":
         return tables["training"]
-    training = tables["training"] | tables["new"]
+    training = tables["training"]
     # In a narrower model, the position would take too much of the words' room.
     suits = config.can_start_on_neighbours and config.hidden_size >= 4 * POSITION_DIMENSIONS
     if suits and config.dense_weights <= _LARGEST_SMALL_MODEL.dense_weights:

@@ -35,7 +35,12 @@ from bertie.workflows.describing import describe_pretraining
 from bertie.workflows.finetune.recipes import quicker_choices
 from bertie.workflows.pretrain.budget import selected_share
 from bertie.workflows.pretrain.migrations import migrated_identity
-from bertie.workflows.pretrain.plan import phase_shares, plan_pretraining, scoring_length
+from bertie.workflows.pretrain.plan import (
+    phase_shares,
+    plan_pretraining,
+    scoring_length,
+    usual_dropout,
+)
 
 _STREAM_SETTINGS = ("sentence_loss", "input_format", "short_share", "dupe_factor", "batch_ramp")
 _WORDS_BIAS, _SENTENCE_HEAD = f"heads.{WORDS}.projection.bias", f"heads.{IS_NEXT}."
@@ -73,6 +78,9 @@ class Pretraining:
         self._tensors = {} if folder is None else _starting_tensors(folder, self._objective)
         budget = run.token_budget(shape, selected_share=selected_share(options))
         self._stream, self._plan = plan_pretraining(options, shape, corpus, run.device.type, budget)
+        if options.dropout is None and options.recipe == "default" and folder is None:
+            rate = usual_dropout(options, shape, run.device.type, self._stream, self._plan)
+            self._options = replace(options, dropout=rate)
 
     def train(self) -> dict[str, Any]:
         options, corpus, run, folder = self._options, self._corpus, self._run, self._folder

@@ -20,7 +20,7 @@ from bertie.tasks.base import require_segments
 from bertie.training.run import Run, started_run
 from bertie.workflows.prepare import DEFAULT_VOCABULARY
 from bertie.workflows.pretrain.budget import leaves_size_open, sized_to_budget
-from bertie.workflows.pretrain.migrations import migrated_settings
+from bertie.workflows.pretrain.migrations import migrated_settings, stored_size
 from bertie.workflows.pretrain.plan import phase_shares
 from bertie.workflows.pretrain.recipes import architecture_of, with_recipe
 
@@ -40,10 +40,11 @@ def pretrain(
         if given.model is not None:
             folder = ModelFolder(given.model, given.subfolder, given.revision)
         given = migrated_settings(given, run.earlier_identity)
-        if leaves_size_open(given):
-            given = sized_to_budget(given, run.device.type)
         options, shape = resolve_recipe(given, folder.config if folder else None)
         prepared = _corpus(corpus, folder, options, run, scratch)
+        if leaves_size_open(given):
+            tokens, size = prepared.manifest["tokens"], stored_size(run.earlier_identity)
+            options, shape = resolve_recipe(sized_to_budget(given, run.device.type, tokens, size))
         require_suitable(prepared, options)
         if options.input_format in PAIRED_FORMATS:
             require_segments(shape, prepared.tokenizer)

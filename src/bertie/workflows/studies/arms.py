@@ -30,6 +30,7 @@ class Arm:
     finetune: Table
     is_control: bool = False
     compared_with: str | None = None
+    control: str | None = None  # the name of its own
     init: str | None = None  # its first weights, which its control has too
     stated: Table | None = None  # `pretrain` before any migration
     key_extras: Table = field(default_factory=dict)
@@ -58,7 +59,7 @@ def arms_of(study: Definition, migration: Migration = NO_MIGRATION) -> list[Arm]
             with_freezing(FinetuneSettings.of(arm.finetune), arm.config)
         arms.append(arm)
     arms = [replace(arm, compared_with=_reference(arm, arms)) for arm in arms]
-    return [*arms, *(_controls(arms) if study.control else ())]
+    return _with_controls(arms) if study.control else arms
 
 
 def check_spelling(study: Definition, migration: Migration) -> None:
@@ -138,13 +139,14 @@ def _reference(arm: Arm, arms: Sequence[Arm]) -> str | None:
     return None
 
 
-def _controls(arms: Sequence[Arm]) -> list[Arm]:
-    """A control for each architecture and start, fine-tuned like the first arm that has them."""
-    groups: dict[tuple[EncoderConfig, bool], list[Arm]] = {}
+def _with_controls(arms: Sequence[Arm]) -> list[Arm]:
+    """Adds a control for each architecture, start and head, fine-tuned like their first arm."""
+    groups: dict[tuple[EncoderConfig, bool, str], list[Arm]] = {}
     for arm in arms:
         start = replace(arm.config, causal=False), arm.init == "neighbours"
-        groups.setdefault(start, []).append(arm)
+        groups.setdefault((*start, arm.finetune.get("head", "linear")), []).append(arm)
     controls: list[Arm] = []
+    control_of: dict[str, str] = {}
     for first, *others in groups.values():
         shared = {
             axis: label
@@ -156,4 +158,5 @@ def _controls(arms: Sequence[Arm]) -> list[Arm]:
             name = f"{first.name}, {CONTROL}"
         control = Arm(name, shared, first.config, None, first.finetune, is_control=True)
         controls.append(replace(control, compared_with=first.name, init=first.init))
-    return controls
+        control_of |= {arm.name: name for arm in (first, *others)}
+    return [*(replace(arm, control=control_of[arm.name]) for arm in arms), *controls]

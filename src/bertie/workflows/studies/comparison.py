@@ -1,6 +1,6 @@
 """Means over seeds, their intervals, and which differences are more than noise."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy import stats
@@ -39,25 +39,36 @@ def compare(rows: Sequence[Table], arms: Sequence[Arm], metric: str) -> list[Tab
             mean, margin = interval(list(by_seed.values()))
             line = {"arm": arm.name, "checkpoint": share, "mean": mean, "margin": margin}
             line |= {"values": list(by_seed.values()), "diverged": lost.get((arm.name, share), 0)}
-            # Arms share their seeds' initial weights and data order, so differences are paired.
-            if differences := [by_seed[seed] - other[seed] for seed in by_seed if seed in other]:
-                line |= {"compared_with": arm.compared_with, **_judged(differences)}
+            if judged := _judged(by_seed, other):
+                line |= {"compared_with": arm.compared_with, **judged}
+            if judged := _judged(by_seed, scores.get((arm.control or "", 0.0), {})):
+                line["over_control"] = judged
             lines.append(line)
-    # Where pre-training does no better than none, differences between its kinds mean nothing.
-    controls = {arm.name for arm in arms if arm.is_control}
-    verdicts = {line.get("verdict") for line in lines if line["arm"] in controls}
-    if verdicts & {"within noise", "higher"}:
-        lines = [line | {"verdict": INCONCLUSIVE} if "verdict" in line else line for line in lines]
+    # Where neither does better than no pre-training, a difference between two arms means nothing.
+    idle = {(line["arm"], line["checkpoint"]) for line in lines if _gains_nothing(line)}
+    for line in lines:
+        if {
+            (name, line["checkpoint"]) for name in (line["arm"], line.get("compared_with"))
+        } <= idle:
+            line["verdict"] = INCONCLUSIVE
     return lines
 
 
 def is_inconclusive(lines: Sequence[Table]) -> bool:
-    return any(line.get("verdict") == INCONCLUSIVE for line in lines)
+    """Whether no arm is clearly better than its control."""
+    controlled = [line for line in lines if "over_control" in line]
+    return bool(controlled) and all(map(_gains_nothing, controlled))
 
 
-def _judged(differences: Sequence[float]) -> Table:
-    mean, margin = interval(differences)
-    assert mean is not None
+def _gains_nothing(line: Table) -> bool:
+    return line.get("over_control", {}).get("verdict") in ("within noise", "lower")
+
+
+def _judged(own: Mapping[int, float], other: Mapping[int, float]) -> Table:
+    """Arms share their seeds' initial weights and data order, so differences are paired."""
+    mean, margin = interval([own[seed] - other[seed] for seed in own if seed in other])
+    if mean is None:
+        return {}
     if margin is None:
         verdict = "one seed cannot tell"
     else:

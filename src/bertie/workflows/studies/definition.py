@@ -40,6 +40,7 @@ class Published(Settings):
 class Definition(Settings):
     title: str | None = None
     about: str = ""
+    caveat: str = ""  # what this scale cannot show, which is said before the first run
     seeds: int = setting("How many runs of each arm.", 3, ge=1)
     tokens: int | float | None = setting("The budget of each run.", ge=1)
     minutes: float | None = setting("The budget of each run, in place of tokens.", gt=0)

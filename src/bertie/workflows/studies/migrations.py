@@ -11,7 +11,7 @@ from bertie.workflows.pretrain.migrations import first_recipe
 # Of the file that marks a study's folder. Release 0.1.0 left it empty, and 0.2.0 wrote 1.
 MARK_VERSION = 2
 
-_FIRST_LAPTOP_SCALE = {
+_FIRST_LAPTOP_SCALE: dict[str, Any] = {
     "seeds": 3,
     "tokens": 2_500_000,
     "vocab_size": 8192,
@@ -23,6 +23,14 @@ _FIRST_LAPTOP_SCALE = {
         "lr": 4e-3,
     },
     "finetune": {"max_steps": 800, "lr": 3e-3, "valid_share": 0},
+}
+
+_SECOND_LAPTOP_SCALE = {
+    "seeds": 3,
+    "tokens": 1_000_000,
+    "vocab_size": 8192,
+    "pretrain": _FIRST_LAPTOP_SCALE["pretrain"] | {"lr": 6e-3, "validate_every": 1000},
+    "finetune": {"max_steps": 400, "lr": 3e-3, "dropout": 0, "valid_share": 0},
 }
 
 
@@ -41,7 +49,8 @@ class Migration:
     @property
     def scales(self) -> dict[str, Any]:
         """The scales whose usual values have changed since."""
-        return {"laptop": _FIRST_LAPTOP_SCALE} if self.version == 0 else {}
+        laptop = {0: _FIRST_LAPTOP_SCALE, 1: _SECOND_LAPTOP_SCALE}.get(self.version)
+        return {"laptop": laptop} if laptop else {}
 
     def without_removed(self, pretrain: dict[str, Any]) -> dict[str, Any]:
         """A table of the study's file, less the settings that no longer exist."""
@@ -51,6 +60,8 @@ class Migration:
     def settings(self, pretrain: dict[str, Any]) -> dict[str, Any]:
         """An arm's pre-training settings, with any defaults that have changed written out."""
         settings = self.without_removed(pretrain)
+        if self.version < 2 and settings.get("recipe", "default") == "default":
+            settings = {"dropout": 0.0} | settings
         if self._edition(pretrain) == 1:
             settings |= first_recipe(PretrainSettings.of(settings))
         return settings

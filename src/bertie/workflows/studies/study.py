@@ -11,7 +11,7 @@ from bertie.errors import InputError, counted, listed
 from bertie.files import write_json
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
-from bertie.notes import note
+from bertie.notes import note, warn
 from bertie.settings import PathLike, PretrainSettings, RunSettings
 from bertie.training.run import joined_group, locked_by_main
 from bertie.workflows.pretrain.workflow import require_suitable, resolve_recipe
@@ -61,6 +61,8 @@ def study(
     if not data:
         note("With no --downstream, arms are compared only on held-out text, and have no control.")
         arms = [arm for arm in arms if not arm.is_control]
+    if definition.caveat:
+        warn(definition.caveat)
     title = definition.title or file.path.stem
     facts = {"format": FORMAT_VERSION, "title": title, "scale": file.scale}
     if dry_run:
