@@ -17,6 +17,7 @@ from contest import NO_EXTRAS, labelled_table, parser_for, print_header, print_r
 import bertie
 from bertie.cli.process import prepare_process
 from bertie.formats.glue import GLUE_TASKS, read_glue
+from bertie.training.frozen import shared_states
 
 SAMPLE_ROWS = 1000
 WHOLE_SHARE = 0.95  # copies of a set differ by a few rows
@@ -49,7 +50,7 @@ def conll(name, scored, figures, **settings):
 
 
 def features(name, published, layers, combine=None):
-    """A row of Table 7. The dev file is `valid`, so that its features are stored too."""
+    """A row of Table 7, from sentences alone. As `valid`, the dev file's features are stored."""
     figures = {f"Table 7, {name}": ("valid", "f1", published)}
     head = {"head": "bilstm", "layers": layers, "combine": combine}
     return conll(name, {"valid": "testa"}, figures, **head)
@@ -150,9 +151,10 @@ def main():
     prepare_process("finetune")
     print_header("dev set", "bertie", "each seed", "published")
     for table in given.tables:
-        for run in TABLES[table]:
-            for line in lines_of(run, given):
-                print_row(*line)
+        with shared_states():  # which take 15 GB of disk for Table 7
+            for run in TABLES[table]:
+                for line in lines_of(run, given):
+                    print_row(*line)
 
 
 if __name__ == "__main__":

@@ -20,11 +20,13 @@ from bertie.formats.tables.tagged import words_record
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import Predictor
 from bertie.model.folder import ModelFolder
+from bertie.nn.frozen import FrozenStates
 from bertie.nn.network import Network
 from bertie.nn.runner import TorchRunner
 from bertie.settings import ReadSettings
 from bertie.tasks.sequences.words import split_words
 from bertie.tasks.tag import Tag
+from bertie.training.frozen import shared_states
 from bertie.training.loop import Stepper
 
 LABELS = ("O", "B-ORG", "I-ORG", "B-LOC", "I-LOC")
@@ -331,6 +333,24 @@ def test_a_bilstm_learns_on_frozen_layers(layers, combine, pretrained, tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["model_type"] == "bertie"
     with pytest.raises(ValueError, match="bertie"):
         transformers.AutoModelForTokenClassification.from_pretrained(tmp_path)
+
+
+def test_runs_on_one_frozen_encoder_share_its_features(
+    pretrained, classifier, tmp_path, monkeypatch
+):
+    def head(model, layers):
+        settings = {"head": "bilstm", "max_steps": 8, "valid_share": 0, "overwrite": True}
+        bertie.finetune(tag_rows(32), tmp_path, model=model, layers=layers, **settings)
+        return load_file(tmp_path / "model.safetensors")
+
+    jobs = [(pretrained, [0]), (pretrained, [-1, -2]), (classifier.path, [-1])]
+    apart = [head(*job) for job in jobs]
+    built, build = [], FrozenStates.__init__
+    monkeypatch.setattr(FrozenStates, "__init__", lambda *given: built.append(build(*given)))
+    with shared_states():
+        for job, expected in zip(jobs, apart, strict=True):
+            np.testing.assert_equal(head(*job), expected)
+    assert len(built) == 2
 
 
 def test_settings_that_would_lose_words_are_refused(trained):

@@ -1,7 +1,8 @@
 """The hidden states of frozen layers, computed once and kept in a file for every later epoch."""
 
 from collections.abc import Sequence
-from typing import IO
+from copy import copy
+from typing import IO, Self
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ class FrozenStates:
         distinct = {(s.ids.tobytes(), s.second_start): s for s in sequences}
         ordered = sorted(distinct.values(), key=len, reverse=True)
         total, stored = sum(map(len, ordered)), 0
-        self._depths = depths
+        self._columns = {depth: column for column, depth in enumerate(depths)}
         self._starts: dict[bytes, int] = {}
         device = encoder.pooler.weight.device
         with torch.no_grad(), Bar("Running the frozen layers") as bar:
@@ -44,10 +45,19 @@ class FrozenStates:
         shape = (total, len(depths), encoder.config.hidden_size)
         self._states: Array = np.asarray(np.memmap(file, np.float32, "r", shape=shape))
 
+    def only(self, depths: Sequence[int]) -> Self:
+        """The same store, from which just these depths are read."""
+        narrowed = copy(self)
+        narrowed._columns = {depth: self._columns[depth] for depth in depths}
+        return narrowed
+
     def of(self, batch: Batch, device: torch.device) -> dict[int, Tensor]:
         starts = [self._starts[key] for key in _keys(batch)]
         rows = np.repeat(starts, np.diff(batch.offsets)) + batch.positions
-        return dict(zip(self._depths, to_device(self._states[rows], device).unbind(1), strict=True))
+        return {
+            depth: to_device(self._states[rows, column], device)
+            for depth, column in self._columns.items()
+        }
 
 
 def _keys(batch: Batch) -> list[bytes]:

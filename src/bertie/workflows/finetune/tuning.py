@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -59,28 +58,28 @@ class Tuning:
         job, started = self._job, time.perf_counter()
         self._say_what_is_new()
         model, facts = None, dict[str, Any]()
-        with self._stored_states() as self._states:
-            storing = time.perf_counter() - started
-            held = self._cross_validated() if len(job.folds) > 1 else None
-            if self._is_chosen(held):
-                model, facts = self._fitted(job.fine_tuned_rows, is_final=True)
-                facts["seconds"] += storing
-            if model and len(job.steering_rows):
-                results = self._results(model, job.steering_rows)
-                held = job.held_out(job.task, job.steering_rows, results)
+        self._states = self._stored_states()
+        storing = time.perf_counter() - started
+        held = self._cross_validated() if len(job.folds) > 1 else None
+        if self._is_chosen(held):
+            model, facts = self._fitted(job.fine_tuned_rows, is_final=True)
+            facts["seconds"] += storing
+        if model and len(job.steering_rows):
+            results = self._results(model, job.steering_rows)
+            held = job.held_out(job.task, job.steering_rows, results)
         if job.method == "auto" or len(job.folds) > 1:
             facts["seconds"] = time.perf_counter() - started
         model = model if self._is_chosen(held) else None
         return Candidate("full", model, held, job.fine_tuned_rows, facts)
 
-    def _stored_states(self) -> AbstractContextManager[FrozenStates | None]:
+    def _stored_states(self) -> FrozenStates | None:
         """Each process fills a store of its own, which pays only if each sees the rows again."""
         job, plan = self._job, self._job.plan(self._job.fine_tuned_rows)
         sequences = [sequence for item in job.items for sequence in item.sequences]
         passes = (plan.steps or 0) * plan.batch_size / len(job.fine_tuned_rows)
         reads = passes * max(len(job.folds), 1) + job.starts_from_probe
         if not self._frozen or reads <= job.run.group.size:
-            return nullcontext()
+            return None
         network = network_of(job.start, job.task.outputs(job.start.config), job.run)
         return stored_states(network, self._frozen, sequences, plan.token_budget, job.run)
 

@@ -68,7 +68,9 @@ def study(
     if dry_run:
         return facts | _dry_run(definition, arms, data, text, device, out)
 
-    with joined_group(device) as group, locked_by_main(group, out):
+    from bertie.training.frozen import shared_states  # late, as it loads torch
+
+    with joined_group(device) as group, locked_by_main(group, out), shared_states():
         group.on_main(lambda: _claim(out))
         start = Corpus(group.on_main(text.prepare)) if text else ModelFolder(definition.model or "")
         for arm in arms:
