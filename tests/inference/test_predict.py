@@ -154,7 +154,7 @@ def test_a_large_input_runs_side_by_side_on_the_weights_that_were_loaded(classif
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_weights_that_are_not_copied_give_the_same_answers(int8, classifier, monkeypatch):
-    monkeypatch.setattr("bertie.runtimes.onnx.runner._MOST_ALWAYS_PACKED", 0)
+    monkeypatch.setattr("bertie.runtimes.base._MOST_ALWAYS_COPIED", 0)
     assert close(
         bertie.predict(classifier.path, "my van", int8=int8),
         classifier.predict("my van", int8=int8),

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, islice, starmap, tee
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from bertie.tasks.tag import Tag
 
 FLAGS = ("review", "out_of_scope", "truncated", "empty")
 _OPTIONAL_KEYS = ["scores", GUESS, "evidence", "answers", *FLAGS]  # which depend on the settings
-_CHECKED_AT_ONCE = 100_000  # characters
+_CHECKED_AT_ONCE = 20_000  # characters
 _WHOLE_NUMBERS = ("start", "end")  # None where a question has no answer
 
 
@@ -59,12 +60,14 @@ class PredictionJob:
         self._task, self._source, self._predictor_for = task, source, predictor_for
         self._survey = Survey(len(source.table.columns))
         self._flagged: Counter[str] = Counter()
-        for rows in within_budget(
-            source.checked_rows(), lambda row: row[0].characters, _CHECKED_AT_ONCE
-        ):
-            task.check_records([record for record, _ in rows], source.table.source)
-            for _, cells in rows:
-                self._survey.add(cells)
+        for records in within_budget(self._surveyed(), attrgetter("characters"), _CHECKED_AT_ONCE):
+            task.check_records(records, source.table.source)
+
+    def _surveyed(self) -> Iterator[Record]:
+        """Each row's record alone, since its other cells may be far larger."""
+        for record, cells in self._source.checked_rows():
+            self._survey.add(cells)
+            yield record
 
     def predictions(self) -> Iterator[Prediction]:
         return (prediction for _, _, prediction in self._rows())
