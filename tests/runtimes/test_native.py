@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from families import FAMILIES, write_small_model
-from hypothesis import given
-from hypothesis import strategies as st
 from support import close, edit_json, topic_rows
 from task_data import ROWS
 
@@ -19,7 +17,6 @@ from bertie.outputs import Output
 from bertie.runtimes.native import runner
 from bertie.runtimes.native.library import installed_library, runnable_here
 from bertie.settings import InferenceSettings
-from bertie.tasks.objective import Objective
 
 pytestmark = pytest.mark.skipif(not runnable_here(), reason="no kernel suits this CPU")
 TEXTS = ["my van", "", "the courier was from oslo today, again and again", "we saw " * 200]
@@ -81,29 +78,12 @@ def test_a_family_matches_torch_or_stays_on_onnx_runtime(family, tmp_path):
     assert bertie.inspect(model)["int8_kernel"] is None
 
 
-@pytest.fixture(scope="module")
-def runners(pretrained):
-    folder = ModelFolder(pretrained)
-    outputs = (*Objective().outputs(folder.config), Output(name="states", layers=(1,)))
-    return [Runners(folder).get(outputs, InferenceSettings(runtime=n)) for n in BOTH]
-
-
-@given(st.lists(st.lists(st.booleans(), max_size=12), min_size=1, max_size=5))
-def test_any_choice_of_rows_matches_torch(runners, tokenizer, choices):
-    sequences = []
-    for chosen in choices:
-        rows = {"words": np.flatnonzero(chosen), "is_next": np.array([0]), "states": np.array([1])}
-        sequences.append(tokenizer.sequence(range(10, 10 + len(chosen)), [7], rows))
-    ours, theirs = (each(Batch.of_sequences(sequences)) for each in runners)
-    for name, values in theirs.items():
-        np.testing.assert_allclose(ours[name], values, atol=1e-4)
-
-
 @pytest.mark.parametrize("ids", [[10**6], [-1], [5] * 511])
-def test_a_token_outside_the_tables_is_never_looked_up(ids, runners, tokenizer):
-    rows = dict.fromkeys(("words", "is_next", "states"), np.array([0]))
+def test_a_token_outside_the_tables_is_never_looked_up(ids, pretrained, tokenizer):
+    rows, options = {"states": np.array([0])}, InferenceSettings(runtime="native")
+    native = Runners(ModelFolder(pretrained)).get((Output(name="states"),), options)
     with pytest.raises(IndexError, match="outside its table"):
-        runners[0](Batch.of_sequences([tokenizer.sequence(ids, None, rows)]))
+        native(Batch.of_sequences([tokenizer.sequence(ids, None, rows)]))
 
 
 def test_int8_runs_here_and_errs_no_more_than_on_onnx_runtime(pretrained):

@@ -14,6 +14,7 @@ from bertie.cpu import cpu_quota
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
 from bertie.outputs import Output
+from bertie.runtimes.native.library import runnable_here
 from bertie.runtimes.onnx.graph import Graph
 from bertie.runtimes.onnx.int8 import LARGEST_WEIGHT, Int8
 from bertie.runtimes.onnx.session import Session
@@ -56,11 +57,13 @@ def test_other_activations_match_torch(activation, copy_of_pretrained):
     assert close(*(bertie.embed(copy_of_pretrained, TEXTS, runtime=n) for n in ("onnx", "torch")))
 
 
-@pytest.fixture(scope="module")
-def runners(pretrained):
+@pytest.fixture(scope="module", params=["onnx", *["native"] * bool(runnable_here())])
+def runners(request, pretrained):
     folder = ModelFolder(pretrained)
     outputs = (*Objective().outputs(folder.config), Output(name="states", layers=(1,)))
-    return [Runners(folder).get(outputs, InferenceSettings(runtime=n)) for n in ("onnx", "torch")]
+    return [
+        Runners(folder).get(outputs, InferenceSettings(runtime=n)) for n in (request.param, "torch")
+    ]
 
 
 @given(st.lists(st.lists(st.booleans(), max_size=12), min_size=1, max_size=5))
