@@ -1,5 +1,7 @@
 """Whole models on the native runtime, against torch."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -105,6 +107,43 @@ def test_a_row_has_the_same_bits_with_any_neighbours_and_threads(pretrained, mon
     with ThreadPoolExecutor(3) as pool:
         for together in pool.map(lambda way: model.embed(texts, **way), ways):
             assert np.array_equal(together, alone)
+
+
+SHARING_EVERY_BATCH = """
+import os, sys, threading, bertie
+from bertie.runtimes.native import runner
+runner._PRODUCTS_A_THREAD = 1
+model = bertie.load(sys.argv[1], int8=True, threads=2)
+first = model.embed("my van")
+"""
+
+
+def printed_by(script, model):
+    command = [sys.executable, "-c", SHARING_EVERY_BATCH + script, model]
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+
+
+def test_a_thread_that_outlives_the_main_one_still_predicts(pretrained):
+    script = """
+def late():
+    threading.main_thread().join()
+    print((model.embed("my van") == first).all())
+threading.Thread(target=late).start()
+"""
+    assert printed_by(script, pretrained) == "True\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_process_has_helpers_of_its_own(pretrained):
+    script = """
+model.embed(["my van"] * 50)
+if not os.fork():
+    is_same = (model.embed("my van") == first).all()
+    print(is_same, any("bertie-kernels" in each.name for each in threading.enumerate()), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert printed_by(script, pretrained) == "True True\n"
 
 
 def test_a_weight_that_is_not_finite_is_reported(copy_of_pretrained):

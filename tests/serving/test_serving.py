@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 import socket
@@ -16,6 +17,7 @@ from support import as_sentence_model, close, edit_json, topic_rows
 from task_data import ROWS
 
 import bertie
+from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Predictor
 from bertie.model.folder import ModelFolder
 from bertie.serving.app import create_app
@@ -332,6 +334,20 @@ def test_a_client_that_stalls_is_timed_out(sent, reply, classifier, serve):
     with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=10) as stalled:
         stalled.sendall(sent)
         assert stalled.recv(12) == reply
+
+
+@pytest.mark.parametrize("words", [600, 6000])
+def test_a_refused_request_is_freed_without_the_collector(words, classifier, serve):
+    client, text = serve(classifier.path), "kept " * words
+    gc.disable()
+    try:
+        for _ in range(5):
+            refused = client.post("/embed", json={"inputs": text, "truncate": False})
+            assert refused.status_code == 413
+        kept = [each for each in gc.get_objects() if type(each) is Record and each.text == text]
+    finally:
+        gc.enable()
+    assert len(kept) <= 1  # the last may still be in hand
 
 
 def test_tokenize_and_explain_keep_to_the_limit_on_tokens(classifier, serve):

@@ -62,6 +62,8 @@ class Gate:
             await answering(scope, replay, sending)
         except Exception as error:
             refusal = error if isinstance(error, RefusalError) else failure(error)
+            # Its frames hold the request, in a cycle that the server seldom looks for.
+            error.__traceback__ = error.__context__ = None
             if not status:
                 await refusal.response(scope["path"])(scope, receive, sending)
         # A path is a user's text too, and each new label would cost memory for ever.

@@ -1,8 +1,10 @@
 """The native runner: a batch in, named arrays out."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 
 import numpy as np
 
@@ -54,6 +56,12 @@ def kernel_for(config: EncoderConfig) -> str | None:
     return library.name if library and covers(config, ()) else None
 
 
+@cache
+def _helpers(process: int, cores: int) -> ThreadPoolExecutor:
+    """The threads that share a batch. A forked process needs its own, as it inherits none."""
+    return ThreadPoolExecutor(cores, "bertie-kernels")
+
+
 class NativeRunner(Runner):
     """It keeps copies of the weights, and so needs the tensors only while it is built."""
 
@@ -74,7 +82,6 @@ class NativeRunner(Runner):
         NetworkWriter(kernels, config, tensors, options.int8).write(outputs)
         self.token_budget, self.streams = cpu_token_budget(config), stream_count(options.threads)
         self._cores, self._products = core_count(options.threads), config.dense_weights
-        self._helpers = ThreadPoolExecutor(self._cores, "bertie-kernels")
 
     def __call__(self, batch: Batch) -> dict[str, Array]:
         worthwhile = len(batch.ids) * self._products // _PRODUCTS_A_THREAD
@@ -85,8 +92,10 @@ class NativeRunner(Runner):
 
     def _run(self, batch: Batch, threads: int) -> dict[str, Array]:
         def share(work: Callable[[], None]) -> None:
-            for _ in range(threads - 1):
-                self._helpers.submit(work)
+            # Once the main thread has ended, no pool takes work, and the caller does it all.
+            with suppress(RuntimeError):
+                for _ in range(threads - 1):
+                    _helpers(os.getpid(), self._cores).submit(work)
 
         read = [batch.rows[name] for name in self._names]
         rows = np.unique(np.concatenate(read))
