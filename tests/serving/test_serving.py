@@ -338,12 +338,11 @@ def test_a_client_that_stalls_is_timed_out(sent, reply, classifier, serve):
 
 @pytest.mark.parametrize("words", [600, 6000])
 def test_a_refused_request_is_freed_without_the_collector(words, classifier, serve):
-    client, text = serve(classifier.path), "kept " * words
+    client, text = serve(classifier.path, max_request_tokens=500), "kept " * words
     gc.disable()
     try:
         for _ in range(5):
-            refused = client.post("/embed", json={"inputs": text, "truncate": False})
-            assert refused.status_code == 413
+            assert client.post("/predict", json={"inputs": text}).status_code == 413
         kept = [each for each in gc.get_objects() if type(each) is Record and each.text == text]
     finally:
         gc.enable()
