@@ -15,7 +15,7 @@ demo: .venv/.installed
 	$(BIN)/bertie review examples/support-train.csv --top-k 5
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile -m "not large"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not large and not slow"
 
 test-all: lint
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,convert]"

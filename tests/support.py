@@ -49,6 +49,12 @@ NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 THREE_CLASSES = Output(name="logits", size=3, mixer="pooler", dropout=True, loss="softmax")
 
 
+def slow_except(cases, *quick):
+    """A test's cases, of which `make test` runs only the quick ones."""
+    assert all(case in cases for case in quick)
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
 def reference_config(**changes):
     return transformers.BertConfig(**(SHAPE | changes))
 

@@ -1,4 +1,4 @@
-"""`make gpu` runs these on a CUDA card. Those that can also run on the CPU always do."""
+"""`make gpu` runs these on a CUDA card. Those that can also run on the CPU do so too."""
 
 import copy
 from dataclasses import replace
@@ -117,6 +117,7 @@ def test_a_card_that_is_really_full_halves_the_budget():
 
 @pytest.mark.parametrize("task", ROWS)
 @on_each_device
+@pytest.mark.slow
 def test_every_task_learns_on_the_device_and_scores_the_same_on_the_cpu(
     task, device, pretrained, tmp_path
 ):
@@ -132,6 +133,7 @@ def test_every_task_learns_on_the_device_and_scores_the_same_on_the_cpu(
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 @on_each_device
+@pytest.mark.slow
 def test_pre_training_learns_on_the_device(precision, device, corpus, tmp_path):
     if (device.type, precision) == ("cpu", "fp16"):
         pytest.skip("a CPU takes minutes over fp16")

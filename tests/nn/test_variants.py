@@ -8,7 +8,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import NO_DROPOUT, SHAPE, close, edit_json, small_network, topic_rows
+from support import NO_DROPOUT, SHAPE, close, edit_json, slow_except, small_network, topic_rows
 from task_data import ROWS
 
 import bertie
@@ -206,7 +206,9 @@ def test_a_causal_model_learns_the_next_token_and_refuses_what_it_cannot_do(caus
         bertie.pretrain("x.txt", tmp_path, model=causal.path, objective="masked")
 
 
-@pytest.mark.parametrize("task", ["classify", "regress", "tag", "qa", "choice"])
+@pytest.mark.parametrize(
+    "task", slow_except(["classify", "regress", "tag", "qa", "choice"], "classify")
+)
 def test_a_bilstm_goes_on_top_of_a_causal_model_for_any_task(corpus, task, tmp_path):
     # One step only: longer training would merge all the words that the corpus lacks.
     start = {"objective": "left-to-right", "max_steps": 1}

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pandas
+import pytest
 from dask.distributed import Client, LocalCluster
 from support import close, topic_rows
 
@@ -20,6 +21,7 @@ def test_a_model_that_has_run_still_pickles_with_its_settings(classifier):
     assert pickle.loads(pickled).predict("my van") == expected
 
 
+@pytest.mark.slow
 def test_the_recipe_runs_in_other_processes(classifier, monkeypatch, tmp_path):
     (recipe,) = [
         block

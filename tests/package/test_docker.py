@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_its_commands_install_and_serve(classifier, tmp_path):
     venv.create(tmp_path / "environment", with_pip=True)
     path = f"{tmp_path / 'environment/bin'}{os.pathsep}{os.environ['PATH']}"

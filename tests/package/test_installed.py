@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import topic_rows, write_csv
+from support import slow_except, topic_rows, write_csv
 
 from bertie.runtimes.native.library import runnable_here
 
@@ -62,7 +62,7 @@ def said_by(script, model, site):
     return said
 
 
-@pytest.mark.parametrize("source", [as_wheel, as_git_url])
+@pytest.mark.parametrize("source", slow_except([as_wheel, as_git_url], as_git_url))
 def test_without_a_compiler_it_installs_and_predicts_in_int8(
     source, classifier, tmp_path, monkeypatch
 ):
@@ -70,7 +70,7 @@ def test_without_a_compiler_it_installs_and_predicts_in_int8(
     assert said_by(USE_INT8, classifier.path, installed(source, tmp_path)) == ["delivery", None]
 
 
-@pytest.mark.parametrize("source", [as_wheel, as_git_url])
+@pytest.mark.parametrize("source", slow_except([as_wheel, as_git_url], as_wheel))
 def test_it_trains_predicts_reports_and_finds_its_files(source, pretrained, tmp_path):
     site = installed(source, tmp_path)
     write_csv(tmp_path / "rows.csv", topic_rows(90))

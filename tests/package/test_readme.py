@@ -89,6 +89,7 @@ def test_the_tutorial_ends_in_a_server_that_switches_to_the_new_model(clone, mon
     assert all((clone / name).exists() for name in ("to-label.csv", "routed.csv", "changed.xlsx"))
 
 
+@pytest.mark.slow
 def test_the_page_on_tagging_ends_in_a_served_tagger(clone, monkeypatch, cli):
     page = (ROOT / "docs/tagging.md").read_text(encoding="utf-8")
     shutil.copytree("base", "dslim/bert-base-NER")

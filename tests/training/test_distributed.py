@@ -111,6 +111,7 @@ assert threads and not any("gloo" in name for name in threads), threads
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="lists its threads in /proc")
+@pytest.mark.slow
 def test_no_thread_outlives_the_group(corpus, pretrained, tmp_path):
     """One that does aborts the process now and then, as Python shuts down."""
     (script := tmp_path / "ending.py").write_text(ENDING)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from families import write_small_model
-from support import close, topic_rows, write_csv
+from support import close, slow_except, topic_rows, write_csv
 from task_data import ROWS
 
 import bertie
@@ -27,7 +27,9 @@ def roberta(tmp_path_factory):
     return write_small_model("roberta", "ForMaskedLM", tmp_path_factory.mktemp("roberta"))
 
 
-@pytest.mark.parametrize("name", ["classify", "multilabel", "regress", "tag", "qa"])
+@pytest.mark.parametrize(
+    "name", slow_except(["classify", "multilabel", "regress", "tag", "qa"], "classify", "tag")
+)
 def test_a_student_with_another_vocabulary_learns_from_texts_alone(
     name, trained, roberta, tmp_path
 ):

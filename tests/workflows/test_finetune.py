@@ -9,7 +9,7 @@ import pytest
 import transformers
 from safetensors.numpy import load_file
 from sklearn import metrics
-from support import json_lines, topic_rows
+from support import json_lines, slow_except, topic_rows
 
 import bertie
 from bertie.datasets.splitting import hold_out
@@ -47,15 +47,14 @@ def test_transformers_pipeline_gives_the_same_probabilities(classifier):
 
 
 @pytest.mark.hub
-def test_sixty_rows_get_enough_steps_to_learn(tmp_path):
+@pytest.mark.parametrize("seed", slow_except(range(5), 0))
+def test_sixty_rows_get_enough_steps_to_learn(seed, tmp_path):
     rows = (EXAMPLES / "support-train.csv").read_text().splitlines()[:61]
     (tmp_path / "sixty.csv").write_text("\n".join(rows))
-    for seed in range(5):
-        model = bertie.finetune(
-            tmp_path / "sixty.csv", tmp_path / str(seed), model="tiny", seed=seed, method="full"
-        )
-        scores = model.evaluate(tmp_path / "sixty.csv")
-        assert scores["accuracy"] > 0.8
+    model = bertie.finetune(
+        tmp_path / "sixty.csv", tmp_path / "model", model="tiny", seed=seed, method="full"
+    )
+    assert model.evaluate(tmp_path / "sixty.csv")["accuracy"] > 0.8
 
 
 def test_a_model_that_has_not_learnt_says_so(finetune, capsys):

@@ -3,7 +3,7 @@ from dataclasses import replace
 from typing import get_args
 
 import pytest
-from support import topic_rows
+from support import slow_except, topic_rows
 
 import bertie
 from bertie.model.folder import ModelFolder
@@ -23,7 +23,7 @@ def planned(corpus, **settings):
     return options, config, plan_pretraining(options, config, corpus, "cpu", 512)[1]
 
 
-@pytest.mark.parametrize("recipe", get_args(Recipe))
+@pytest.mark.parametrize("recipe", slow_except(get_args(Recipe), "default"))
 def test_every_recipe_overfits_and_then_fine_tunes(recipe, corpus, tmp_path):
     # Cramming's batch is still growing for most of its steps.
     budget = {"max_steps": 900 if recipe == "cramming" else 400}

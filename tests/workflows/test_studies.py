@@ -7,7 +7,7 @@ import time
 
 import pytest
 from scipy import stats
-from support import topic_rows, write_csv
+from support import slow_except, topic_rows, write_csv
 from task_data import tag_rows
 
 import bertie
@@ -70,7 +70,7 @@ def variation(files, tmp_path, old, new):
     return path
 
 
-@pytest.mark.parametrize("name", shipped_studies())
+@pytest.mark.parametrize("name", slow_except(shipped_studies(), "objectives", "recipes"))
 def test_every_shipped_study_runs_at_the_smoke_scale(name, files, tmp_path, cli):
     tags, topics = [files / "tags.jsonl"] * 2, [files / "train.csv", files / "test.csv"]
     tasks = [
@@ -161,6 +161,7 @@ def test_a_killed_study_gives_the_same_table(files, finished, tmp_path, capsys, 
     assert (tmp_path / "results.csv").read_bytes() == (finished[1] / "results.csv").read_bytes()
 
 
+@pytest.mark.slow
 def test_two_processes_run_a_study_together(files, tmp_path):
     launch = [
         sys.executable,
