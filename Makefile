@@ -4,7 +4,7 @@ DEMO := runs/demo
 # Installing compiles the kernels.
 INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard src/bertie/runtimes/native/c/*)
 
-.PHONY: demo test test-all test-lowest lint gpu
+.PHONY: demo test pytest test-all test-lowest lint gpu
 
 demo: .venv/.installed
 	$(BIN)/bertie finetune examples/support-train.csv --test examples/support-test.csv \
@@ -14,7 +14,9 @@ demo: .venv/.installed
 		"What is the capital of Peru?"
 	$(BIN)/bertie review examples/support-train.csv --top-k 5
 
-test: lint
+test: lint pytest
+
+pytest: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile -m "not large and not slow"
 
 test-all: lint

@@ -72,6 +72,7 @@ def test_gradients_are_the_cpus(causal, wanted, tolerance, device):
 
 
 @on_each_device
+@pytest.mark.slow
 def test_compiled_layers_give_the_same_gradients(device):
     plain, fast = (small_network(**NO_DROPOUT).to(device) for _ in range(2))
     backend = "inductor" if device.type == "cuda" else "aot_eager"  # which needs no C++ compiler

@@ -157,7 +157,11 @@ def test_variants_start_from_the_same_weights_wherever_they_can():
     assert not torch.equal(plain["encoder.pooler.weight"], weights(1)["encoder.pooler.weight"])
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: next(iter(variant)))
+@pytest.mark.parametrize(
+    "variant",
+    slow_except(VARIANTS, {"shared_layers": True}),
+    ids=lambda variant: next(iter(variant)),
+)
 def test_a_variant_saves_reloads_fine_tunes_and_predicts(variant, corpus, tmp_path):
     model = bertie.pretrain(corpus.folder, tmp_path / "pre", max_steps=5, **SMALL, **variant)
     rescored = bertie.evaluate(tmp_path / "pre", corpus.folder, max_examples=8)

@@ -85,6 +85,7 @@ def test_two_processes_match_one(jobs, name, tmp_path):
         np.testing.assert_allclose(theirs[key], weight, atol=1e-5, err_msg=key)
 
 
+@pytest.mark.slow
 def test_the_command_reports_once(pretrained, corpus, tmp_path):
     flags = [
         "--model",

@@ -145,6 +145,7 @@ def test_finished_runs_are_skipped_and_a_new_task_reuses_the_models(files, finis
     assert (said.count("Pre-training"), said.count("Fine-tuning")) == (1, 3)
 
 
+@pytest.mark.slow
 def test_a_killed_study_gives_the_same_table(files, finished, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     command = [sys.executable, "-m", "bertie", "study", files / "study.toml", "--out", tmp_path]
