@@ -90,7 +90,6 @@ def test_a_probe_quantises_and_holds_no_training_text(probe, tmp_path):
             assert not any(row["text"].encode() in path.read_bytes() for row in topic_rows(90))
 
 
-@pytest.mark.slow
 def test_auto_keeps_the_probe_unless_fine_tuning_is_better(
     finetune, cli, embedder, copy_of_pretrained, tmp_path
 ):
