@@ -7,6 +7,7 @@ import transformers
 from support import VOCABULARY, json_lines
 
 import bertie
+from bertie.model.folder import ModelFolder
 
 
 @pytest.fixture(scope="module")
@@ -102,3 +103,15 @@ def test_published_models():
     inputs = transformers.AutoTokenizer.from_pretrained(name)(*pair, return_tensors="pt")
     expected = transformers.AutoModelForSequenceClassification.from_pretrained(name)(**inputs)
     assert bertie.predict(name, pair) == {"value": pytest.approx(expected.logits.item(), abs=1e-4)}
+
+
+@pytest.mark.large
+def test_cased_base_is_kept_from_the_positions_that_it_never_learnt():
+    folder = ModelFolder("base-cased")
+    positions = next(x for name, x in folder.tensors(mapped=True).items() if "position" in name)
+    positions = positions / np.linalg.norm(positions, axis=1, keepdims=True)
+    like_the_next = (positions[:-1] * positions[1:]).sum(axis=1)
+    assert np.flatnonzero(like_the_next > 0.25).max() + 2 == folder.trained_length
+
+    text = "The meeting ended late and everyone went home. " * 49 + "Paris is the [MASK] of France."
+    assert bertie.predict("base-cased", text)["masks"][0][0]["token"] == "capital"

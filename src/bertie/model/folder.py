@@ -37,6 +37,9 @@ FORMAT_VERSION = 1
 FILE_SHAS, EXACT_BIAS = "files", "bias_above_offset"  # under our key in config.json
 LOGITS_BIAS = "heads.logits.projection.bias"
 RUN_NAME, RUN_FORMAT_VERSION = "run.json", 1
+# Google's cased base states 512 positions, but the last 128 are still random, as they are in the
+# models that were made from it. There, no head can find a token's neighbours.
+_CASED_BASE_SHAPE, _CASED_BASE_LENGTH = (28_996, 768), 384
 
 
 class ModelFolder:
@@ -171,13 +174,20 @@ class ModelFolder:
     @property
     def trained_length(self) -> int:
         """How many of its positions pre-training has reached. Those beyond are still random."""
+        shape = (self.config.vocab_size, self.config.hidden_size)
+        if shape == _CASED_BASE_SHAPE and "trained_length" not in self.own.get("pretraining", {}):
+            return min(self._stated_length, _CASED_BASE_LENGTH)
+        return self._stated_length
+
+    @property
+    def _stated_length(self) -> int:
         positions = self.config.max_position_embeddings
         return int(self.own.get("pretraining", {}).get("trained_length", positions))
 
     @property
     def longest_text(self) -> int:
-        """The most tokens: its trained positions, or a sentence-transformers model's limit."""
-        positions = self.trained_length
+        """The most tokens: its stated positions, or a sentence-transformers model's limit."""
+        positions = self._stated_length
         if not (self.path / "modules.json").exists():
             return positions
         stated = read_json_object(self.path / "sentence_bert_config.json").get("max_seq_length")

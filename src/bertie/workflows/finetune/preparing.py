@@ -177,6 +177,9 @@ def _start(
     options = as_update(options, kind, data, folder, began, run.out)
     task = build_task(kind, data, options, folder)
     task = replace(task, **{name: began[name] for name in task.fixed_at_start if name in began})
+    if began and not options.max_length:
+        # An earlier release may have let the run read more positions than it would today.
+        task = replace(task, max_length=max(task.max_length, began["max_length"]))
     if not task.continuing(trained_task(folder), folder.config):
         folder = folder.without_mean_layer()
     return with_freezing(options, folder.config), _method(options, task, folder), folder, task
