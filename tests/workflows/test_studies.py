@@ -317,9 +317,12 @@ def test_two_arms_are_ranked_only_if_one_beats_its_control(untrained, verdict):
     assert (lines[1]["verdict"], is_inconclusive(lines)) == (verdict, verdict == "inconclusive")
 
 
-def test_an_arm_with_its_own_head_has_its_own_control():
+def test_an_arm_with_its_own_head_or_direction_has_its_own_control():
     arms = {arm.name: arm for arm in arms_of(read_study("objectives", "laptop", {}).definition)}
-    assert arms["BERT"].control == arms["left-to-right"].control
+    assert arms["BERT"].control == arms["no NSP"].control
+    assert not arms[arms["BERT"].control].config.causal
+    assert arms[arms["left-to-right"].control].config.causal
+    assert "head" not in arms[arms["left-to-right"].control].finetune
     assert "head" not in arms[arms["BERT"].control].finetune
     assert arms[arms["left-to-right + BiLSTM"].control].finetune["head"] == "bilstm"
 

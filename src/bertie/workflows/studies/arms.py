@@ -143,8 +143,8 @@ def _with_controls(arms: Sequence[Arm]) -> list[Arm]:
     """Adds a control for each architecture, start and head, fine-tuned like their first arm."""
     groups: dict[tuple[EncoderConfig, bool, str], list[Arm]] = {}
     for arm in arms:
-        start = replace(arm.config, causal=False), arm.init == "neighbours"
-        groups.setdefault((*start, arm.finetune.get("head", "linear")), []).append(arm)
+        kind = arm.config, arm.init == "neighbours", arm.finetune.get("head", "linear")
+        groups.setdefault(kind, []).append(arm)
     controls: list[Arm] = []
     control_of: dict[str, str] = {}
     for first, *others in groups.values():
