@@ -120,6 +120,15 @@ def test_a_row_a_run_with_a_control_and_the_achieved_masking(finished):
     assert bertie.load(finished[1] / rows[0]["model"]).predict("the [MASK]")["masks"]
 
 
+def test_only_a_pre_trained_arm_is_named_with_its_checkpoint(files, tmp_path, cli):
+    path = variation(files, tmp_path, "seeds = 2", "seeds = 1\ncheckpoints = [0.5, 1]")
+    code, printed, _ = cli("study", path, "--out", tmp_path / "out")
+    assert code == 0
+    assert "mask_rate 0.5 at 50%" in printed
+    assert "no pre-training" in printed
+    assert "at 0%" not in printed
+
+
 def test_a_dry_run_lists_only_what_is_left(files, finished, tmp_path, cli):
     fresh = bertie.study(files / "study.toml", tmp_path / "none", dry_run=True)
     assert [run["tokens"] for run in fresh["runs"]] == [6000, 6000, 0] * 2

@@ -207,8 +207,9 @@ def print_study(results: Mapping[str, Any]) -> None:
 def _compared(line: Mapping[str, Any], staged: bool) -> list[Any]:
     seeds, diverged = len(line["values"]), line["diverged"]
     gain = line.get("over_control", {})
+    share = line["checkpoint"]  # 0 for a control
     return [
-        f"{line['arm']} at {line['checkpoint']:.0%}" if staged else line["arm"],
+        f"{line['arm']} at {share:.0%}" if staged and share else line["arm"],
         _with_margin(line["mean"], line["margin"], ".4f"),
         f"{seeds}, {diverged} diverged" if diverged else seeds,
         _with_margin(gain.get("difference"), gain.get("difference_margin"), "+.4f"),
