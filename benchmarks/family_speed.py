@@ -29,19 +29,20 @@ from finetune_speed import bertie_steps, transformers_steps
 
 from bertie.cli.process import keep_freed_memory
 from bertie.inference.batching import run_sequences
+from bertie.inference.runners import build_runner
 from bertie.model.folder import ModelFolder
+from bertie.settings import InferenceSettings
 
 
 def bertie_passes(model, task, batches):
     from bertie.model.names import POOLER
     from bertie.nn.network import Network
-    from bertie.runtimes.onnx.runner import OnnxRunner
 
     start_quietly()
     folder = ModelFolder(model)
     outputs, new = task.outputs(folder.config), ["heads.", POOLER]
     network = Network.from_tensors(folder.config, outputs, folder.tensors(), model, new)
-    runner = OnnxRunner(folder, network.to_tensors(), outputs, False, None)
+    runner = build_runner(folder, network.to_tensors(), outputs, InferenceSettings(device="cpu"))
     for batch in itertools.cycle(batches):
         yield
         run_sequences(runner, [example.sequences[0] for example in batch], lambda _, out: out)
