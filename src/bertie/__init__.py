@@ -18,7 +18,7 @@ from bertie.errors import (
     WorseModelError,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from bertie.inference.model import Model

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from stored.write import (
+    COLUMNS,
     DISTILL,
     FINETUNE,
     KINDS,
@@ -15,6 +16,7 @@ from stored.write import (
     PRETRAIN,
     PROBED,
     ROWS,
+    SEVERAL,
     TEXTS,
     VECTOR_FILES,
 )
@@ -40,6 +42,11 @@ def stored(request, tmp_path, monkeypatch):
 
 @pytest.fixture(params=VERSIONS[1:], ids=lambda path: path.name)
 def since_the_second(request, tmp_path, monkeypatch):
+    return copied(request.param, tmp_path, monkeypatch)
+
+
+@pytest.fixture(params=VERSIONS[2:], ids=lambda path: path.name)
+def since_the_third(request, tmp_path, monkeypatch):
     return copied(request.param, tmp_path, monkeypatch)
 
 
@@ -152,3 +159,23 @@ def test_a_pickle_a_vocabulary_a_sheet_and_predictions_open(since_the_second):
         for t, p in zip(TEXTS, expected["predictions"], strict=True)
     ]
     assert bertie.score(gold, folder / "predictions.csv")["accuracy"] == 1
+
+
+@pytest.mark.parametrize("name", ["tag-probe", "columns"])
+def test_a_tag_probe_and_several_columns_answer_as_they_did(since_the_third, name):
+    folder, expected = since_the_third
+    assert same_as_stored(bertie.predict(folder / name, TEXTS), expected["answers"][name])
+
+
+def test_a_stopped_run_of_several_columns_resumes(since_the_third, capsys):
+    folder, expected = since_the_third
+    settings = FINETUNE | SEVERAL | {"model": folder / "start", "resume": True}
+    model = bertie.finetune(COLUMNS, folder / "columns-stopped", **settings)
+    assert "after step 3" in capsys.readouterr().err
+    assert same_as_stored(model.predict(TEXTS), expected["answers"]["columns"])
+
+
+def test_a_sheet_of_tags_opens(since_the_third):
+    folder, _ = since_the_third
+    found = bertie.check(folder / "tagged-sheet.csv", model=folder / "start")
+    assert (found["examples"], found["labels"]) == (24, {"THING": 12})

@@ -44,6 +44,15 @@ KINDS = {
     ),
 }
 PAIRS = [{"anchor": text, "positive": f"the {text}"} for text in WORDS]
+COLUMNS = [row | {"size": "long" if "." in row["text"] else "short"} for row in PROBED]
+SEVERAL = {"label": ["label", "size"]}
+TAGGED = [
+    {"text": text, "entities": [SPAN | {"start": text.index("van"), "end": text.index("van") + 3}]}
+    if "van" in text
+    else {"text": text, "entities": []}
+    for text in WORDS
+] * 3
+NAMES = [{"name": "van", "type": "THING"}]
 DISTILL = {"max_steps": 6, "variations": 0, "max_loss": 1, "valid": ROWS[:2]}
 VECTOR_FILES = ("vectors.parquet", "vectors.npy", "vectors.jsonl")
 STUDY = """seeds = 1
@@ -117,6 +126,21 @@ def write_models(out, start):
     }
 
 
+def write_later_models(out, start):
+    """The kinds that release 0.3.0 added, and a sheet of predictions from each task."""
+    settings = {"model": start, "report": False}
+    tagger = bertie.finetune(TAGGED, out / "tag-probe", method="probe", names=NAMES, **settings)
+    columns = bertie.finetune(COLUMNS, out / "columns", **SEVERAL, **settings, **FINETUNE)
+    stopped_after_three_steps(
+        lambda: bertie.finetune(COLUMNS, out / "columns-stopped", **SEVERAL, **settings, **FINETUNE)
+    )
+    for name, (_, inputs) in (KINDS | {"columns": (COLUMNS, TEXTS)}).items():
+        bertie.predict(out / name, inputs, out=out / f"predictions-{name}.csv")
+    bertie.review(TAGGED, model=start, out=out / "tagged-sheet.csv")
+    bertie.search(out / "embedder", TEXTS, corpus=WORDS, top_k=2, out=out / "hits.csv")
+    return {"tag-probe": tagger.predict(TEXTS), "columns": columns.predict(TEXTS)}
+
+
 def write_vectors(out):
     """Returns the hits that each file gives."""
     embedder = bertie.load(out / "embedder")
@@ -169,7 +193,7 @@ def main(out):
     write_study(out)
     expected = {"predictions": model.predict(TEXTS), "mlm_loss": loss}
     expected["int8"] = bertie.predict(out / "export-int8", TEXTS)
-    expected["answers"] = write_models(out, start)
+    expected["answers"] = write_models(out, start) | write_later_models(out, start)
     expected["hits"] = write_vectors(out)
     write_glue(out, start)
     bertie.vocab([{"text": text} for text in WORDS], out / "vocabulary")
