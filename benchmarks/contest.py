@@ -51,10 +51,10 @@ def print_header(*names):
 
 
 def labelled_table(file):
-    from bertie.formats.sources import read_table
+    from bertie.datasets.reading import read
     from bertie.settings import ReadSettings
 
-    return read_table(file, ReadSettings(), labelled=True)
+    return read(file, ReadSettings()).table
 
 
 def sampled_table(table, most, seed=0):
@@ -62,10 +62,10 @@ def sampled_table(table, most, seed=0):
 
 
 def records_of(file):
-    from bertie.datasets.reading import read_labelled
+    from bertie.datasets.reading import accept, read
     from bertie.settings import ReadSettings
 
-    return read_labelled(file, ReadSettings())[1].records
+    return accept(read(file, ReadSettings()), ReadSettings()).records
 
 
 def as_rows(records):
@@ -80,12 +80,12 @@ def as_rows(records):
 
 def task_and_records(file):
     """The task that `finetune` would make of the file by default, and the file's records."""
-    from bertie.datasets.reading import read_labelled
+    from bertie.datasets.reading import accept, read, task_named
     from bertie.settings import FinetuneSettings
 
     settings = FinetuneSettings()
-    kind, dataset = read_labelled(file, settings)
-    return kind.for_training(dataset, settings), dataset.records
+    dataset = accept(read(file, settings), settings)
+    return task_named(dataset.reading.task).for_training(dataset, settings), dataset.records
 
 
 def encoded(task, records, tokenizer):

@@ -17,7 +17,7 @@ import numpy as np
 from contest import NO_EXTRAS, as_rows, parser_for, print_json, start_quietly
 
 import bertie
-from bertie.datasets.reading import read_labelled
+from bertie.datasets.reading import accept, read, task_named
 from bertie.datasets.splitting import hold_out
 from bertie.settings import ReadSettings
 
@@ -33,7 +33,8 @@ HELD_OUT = 800
 def run(job):
     data, model, rows, name, rate, steps, seed = job
     start_quietly()
-    kind, dataset = read_labelled(data / FILES[name], ReadSettings())
+    dataset = accept(read(data / FILES[name], ReadSettings()), ReadSettings())
+    kind = task_named(dataset.reading.task)
     records = dataset.records
     fold = hold_out(records, kind().strata(records), HELD_OUT / len(records), seed=0)
     kept, held = ([records[index] for index in part] for part in fold)

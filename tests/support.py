@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Example, TokenSequence
-from bertie.datasets.reading import read_labelled
+from bertie.datasets.reading import accept, read, require_labels, task_named
 from bertie.model.config import EncoderConfig
 from bertie.nn import Encoder
 from bertie.nn.network import Network
@@ -123,6 +123,13 @@ class RuleRunner(Runner):
         self.tokens += len(batch.ids)
         values = np.asarray(self.rule(batch), dtype=np.float32)
         return {name: values[rows] for name, rows in batch.rows.items()}
+
+
+def read_labelled(source, settings, partly=False):
+    """The task and the rows, as a verb that needs labels takes them."""
+    dataset = read(source, settings)
+    require_labels(dataset)
+    return task_named(dataset.reading.task), accept(dataset, settings, partly)
 
 
 def entities_in(source):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import islice
 
 from bertie.spelling import spelt
 
@@ -22,16 +23,8 @@ class ModelError(InputError):
     """A model cannot be found, cannot be read, or cannot do what was asked."""
 
 
-class NoRowsError(InputError):
-    """A file holds no rows."""
-
-
-class NoLabelsError(InputError):
-    """A table has no column that could hold labels."""
-
-
 class NoTextError(InputError):
-    """A table has no column that could hold texts."""
+    """It is not clear where a table has its texts, if it has any."""
 
 
 class TrainingError(BertieError, RuntimeError):
@@ -94,15 +87,35 @@ class BadRowsError(InputError):
     def __init__(self, source: str, problems: Iterable[Problem], remedy: str) -> None:
         self.source = source
         self.problems = sorted(problems)
+        lines_of: dict[str, list[int]] = {}
+        for problem in self.problems:
+            lines_of.setdefault(problem.message, []).append(problem.line)
         lines = [f"{source} has {counted(len(self.problems), 'bad row')}:"]
-        lines += [f"  line {p.line}: {p.message}" for p in self.problems[: self.SHOWN]]
-        if len(self.problems) > self.SHOWN:
-            lines.append(f"  and {len(self.problems) - self.SHOWN:,} more")
+        for message, (first, *others) in islice(lines_of.items(), self.SHOWN):
+            shown = ", ".join(f"line {line}" for line in others[:5])
+            more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
+            lines.append(f"  line {first}: {message}" + (f" (also {shown}{more})" * bool(others)))
+        if unshown := sum(map(len, islice(lines_of.values(), self.SHOWN, None))):
+            lines.append(f"  and {unshown:,} more")
         super().__init__("\n".join([*lines, remedy]))
 
 
-class NoUsableRowsError(BadRowsError):
-    """An input whose rows are all bad, so that skipping them would leave nothing."""
+class NoRowsError(BadRowsError):
+    """An input without one good row. If it has bad ones, its format is probably unknown."""
+
+    def __init__(
+        self, source: str, format: str, problems: Iterable[Problem] = (), advice: str = ""
+    ) -> None:
+        self.source = source
+        self.problems = sorted(problems)
+        message = f"{source} has no rows. Check that it is the right file."
+        if self.problems:
+            message = (
+                f"{source} was read as {format}, and no row is usable. The first fault is on line "
+                f"{self.problems[0].line}: {self.problems[0].message}.\n"
+                + (advice or "Correct the rows, or save the file in a format that bertie reads.")
+            )
+        InputError.__init__(self, message)
 
 
 def counted(number: int, noun: str) -> str:

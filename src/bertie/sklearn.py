@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, c
 from bertie.batch import Array
 from bertie.errors import InputError
 from bertie.formats.tables.labels import label_key, spelt_as_in
-from bertie.formats.tables.records import cell_text
+from bertie.formats.tables.table import cell_text
 from bertie.notes import quiet
 from bertie.settings import PathLike
 from bertie.workflows.finetune.workflow import finetune

@@ -19,11 +19,11 @@ _WORDS = (
     "from-0|from-1|query|document|nsp|sop|segment-pairs|tiny|mini|minilm|multilingual-minilm|"
     "multilingual|xlm-roberta|skips"
 )
-_VALUE = rf"(?:-?\d+(?:\.\d+)?(?:e-?\d+)?|[A-Z]{{3,}}|'[^'\n]*'|{_WORDS})(?![\w-])"
+_VALUE = rf"(?:-?\d+(?:\.\d+)?(?:e-?\d+)?|[A-Z]{{3,}}|'[^'\n]*'|\"'\"|{_WORDS})(?![\w-])"
 # A user's quoted text, and a whole command to type, stay as they are.
 _PARTS = re.compile(
     r"""(?<!\w)'[^'\n]*'(?!\w)|"[^"\n]*"|\bbertie [a-z]+(?: [A-Z_]+)? --[^\n]*?(?=\. |\.?$|\n)"""
-    rf"|(?<![\w/-])--(?P<name>[a-z][a-z\d-]*)(?:=(?P<joined>-\d*)| (?P<value>{_VALUE}))?"
+    rf"|(?<![\w/-])--(?P<name>[a-z][a-z\d-]*)(?:=(?P<joined>[^\s.]+)| (?P<value>{_VALUE}))?"
 )
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])|(?<=\n)")
 
@@ -87,5 +87,5 @@ def _as_argument(found: re.Match[str]) -> str:
         return f"{_as_name(flag)}=True" + (f" {value}" if value else "")
     if value is None:
         return f"{_as_name(flag)}="
-    is_literal = found["value"] and re.fullmatch(r"[-\d.e]+|[A-Z]+|'.*'", value)
+    is_literal = found["value"] and re.fullmatch(r"[-\d.e]+|[A-Z]+|['\"].*", value)
     return f"{_as_name(flag)}={value if is_literal else repr(value)}"

@@ -162,3 +162,11 @@ def test_the_text_is_neither_written_over_nor_mixed_with_our_output(pretrained, 
     (texts / "b.txt.gz").write_bytes(gzip.compress(BY_SENTENCE.encode() * 999)[:-20])
     with pytest.raises(bertie.InputError, match=r"b\.txt\.gz cannot be read"):
         prepare(texts)
+
+
+def test_copies_of_a_document_are_counted_and_stay_on_one_side(pretrained, tmp_path, capsys):
+    articles = [{"text": f"The van was {n}. We saw {n} again."} for n in range(20)]
+    bertie.prepare(articles * 2, tmp_path, vocab=pretrained, valid_share=0.2)
+    held = Corpus(tmp_path).held_out.tolist()
+    assert (len(held), [number + 20 for number in held[:4]]) == (8, held[4:])
+    assert "Copies of an earlier document: 20" in capsys.readouterr().err

@@ -8,9 +8,9 @@ import openpyxl
 import pyarrow
 import pytest
 from pyarrow import parquet
+from support import read_labelled
 
 import bertie
-from bertie.datasets.reading import read_labelled
 from bertie.settings import ReadSettings
 
 
@@ -81,12 +81,12 @@ def test_a_model_remembers_how_its_file_marked_no_label(pretrained, tmp_path):
     assert model.evaluate(labelled(0, 1, -1))["examples"] == 2
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"text": "anchor"}, {"text": "anchor", "task": "classify"}]
-)
-def test_anchors_and_positives_are_never_classes(options):
+@pytest.mark.parametrize("options", [{}, {"text": "anchor"}])
+def test_anchors_and_positives_are_never_classes(options, pretrained):
+    rows = [{"anchor": f"where {n}", "positive": f"there {n}"} for n in range(4)]
+    assert bertie.check(rows, model=pretrained, **options)["queries"] == 4
     with pytest.raises(bertie.InputError, match="embedding model"):
-        read([{"anchor": f"where {n}", "positive": f"there {n}"} for n in range(4)], **options)
+        read(rows, task="classify", **options)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,12 @@ def test_anchors_and_positives_are_never_classes(options):
             "tag",
             "words are numbers",
         ),
-        ([{"text": "Mira left", "entities": [[0, 3, "PER"]]}] * 4, "tag", "inside a word"),
+        ([{"tokens": ["Mira", "left"], "tags": [3, 0]}], "tag", "tags are numbers"),
+        (
+            [{"text": f"Ada left {n}", "entities": "PERSON: Ada"} for n in range(4)],
+            "classify",
+            "look like entities",
+        ),
     ],
 )
 def test_an_absurd_reading_stops_until_the_task_is_named(rows, task, message):

@@ -104,12 +104,6 @@ def test_of_predictions_only_what_a_person_has_checked_is_learnt(
     assert found["labels"]["corrected"] == 1
 
 
-def test_an_earlier_releases_predictions_give_their_flagged_rows(pretrained):
-    flags = {"score": 0.5, "in_scope": 0.5, "review": False, "truncated": False, "empty": False}
-    rows = [row | flags | {"review": n < 4} for n, row in enumerate(topic_rows(12, 5))]
-    assert bertie.check([topic_rows(30), rows], model=pretrained)["examples"] == 34
-
-
 @pytest.mark.parametrize(
     "tidy",
     [
@@ -143,3 +137,65 @@ def test_a_later_file_may_add_a_column_of_flags(pretrained):
     ]
     later = [row | {"text": row["text"] + " too", "c": n % 2} for n, row in enumerate(first)]
     assert bertie.check([first, later], model=pretrained)["labels"]["c"] == 6
+
+
+def with_only(kind, rows):
+    return [row | {"entities": [e for e in row["entities"] if e["label"] == kind]} for row in rows]
+
+
+def two_types(numbers):
+    spans = [{"start": 0, "end": 3, "label": "PER"}, {"start": 8, "end": 12, "label": "LOC"}]
+    return [{"text": f"ada saw oslo on day {n}", "entities": spans} for n in numbers]
+
+
+def test_files_that_each_tag_one_type_give_their_shared_texts_both(pretrained):
+    rows = two_types(range(20))
+    found = bertie.check([with_only("PER", rows), with_only("LOC", rows)], model=pretrained)
+    assert (found["examples"], found["relabelled"]) == (20, 0)
+    assert found["labels"] == {"PER": 20, "LOC": 20}
+
+
+def test_on_other_texts_they_would_teach_that_a_type_is_no_entity(pretrained):
+    files = [with_only("PER", two_types(range(20))), with_only("LOC", two_types(range(20, 40)))]
+    with pytest.raises(bertie.InputError, match=r"table 2 has no 'PER'.*table 1 has no 'LOC'"):
+        bertie.check(files, model=pretrained)
+
+
+def test_a_correction_in_one_column_leaves_the_others(pretrained):
+    first = [row | {"urgent": ["yes", "no"][n % 2]} for n, row in enumerate(topic_rows(12))]
+    later = [{"text": row["text"], "label": "new"} for row in first[:4]]
+    found = bertie.check([first, later], label=["label", "urgent"], model=pretrained)
+    counts = [found["labels"][name] for name in ("label=new", "urgent=yes", "urgent=no")]
+    assert (found["examples"], counts) == (12, [4, 6, 6])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ([{"text_pair": "help"}] * 4, "has pairs"),
+        ([{"label": "bug,billing"}, {"label": "bug"}], "task='classify' or task='multilabel'"),
+        ([{"label": 0}, {"label": 1}], "they share none"),
+    ],
+)
+def test_files_that_disagree_are_refused_in_either_order(changes, message, order, pretrained):
+    other = [row | change for row, change in zip(topic_rows(4, 9), changes, strict=False)]
+    with pytest.raises(bertie.InputError, match=message):
+        bertie.check([topic_rows(12), other][::order], model=pretrained)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_single_classes_are_sets_beside_a_file_of_sets(order, pretrained):
+    sets = [row | {"label": ["bug", "billing"]} for row in topic_rows(4, 9)]
+    assert bertie.check([topic_rows(12), sets][::order], model=pretrained)["task"] == "multilabel"
+
+
+def test_each_class_may_have_a_file_of_its_own(pretrained):
+    files = [topic_rows(12)[n::3] for n in range(3)]
+    assert len(bertie.check(files, model=pretrained)["labels"]) == 3
+
+
+def test_labels_that_a_later_file_replaced_are_said_to_be(classifier, tmp_path):
+    renamed = [row | {"label": row["label"] + "s"} for row in topic_rows(12)]
+    with pytest.raises(bertie.InputError, match="A later file replaced the labels"):
+        bertie.finetune([topic_rows(12), renamed], tmp_path, model=classifier.path)

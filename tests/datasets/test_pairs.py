@@ -62,7 +62,7 @@ def test_qrels_are_read_by_their_header(write, tmp_path):
 
 def test_a_folder_may_hold_other_files(write, tmp_path):
     write("page.md", "A van.")
-    write("package.json", '{"name": 1, "version": 2}')
+    write("figures.json", '[{"name": 1, "version": 2}]')
     write("empty.csv", "")
     assert [document.id for document in read_documents(tmp_path, SETTINGS)] == ["page.md"]
 

@@ -6,9 +6,9 @@ from itertools import groupby
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import read_labelled
 
 import bertie
-from bertie.datasets.reading import read_labelled
 from bertie.settings import ReadSettings
 
 WORDS = st.sampled_from(["van", "parcel", "late", "Zoë", "my", "naïve", "x1", "again"])
@@ -186,7 +186,7 @@ def test_an_unsure_guess_lists_the_paths_and_a_model_remembers_the_answer(
         match=r"(?s)rows\.ticket\.body: 'my van 0'.*rows\.reply\.body: 'we saw 0'.*text=",
     ):
         read(path := folder / "a.json", {"rows": rows})
-    with pytest.raises(bertie.InputError, match=r"(?s)where the label is.*ticket\.team: 'a'"):
+    with pytest.raises(bertie.InputError, match=r"(?s)label could be in.*ticket\.team: 'a'"):
         read(path, {"rows": rows}, text="rows.ticket.body")
     named = {"text": "rows.ticket.body", "label": "rows.reply.mood"}
     assert read(path, {"rows": rows}, **named)[0] == ("my van 0", "x")

@@ -9,10 +9,12 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import read_labelled
 
 import bertie
-from bertie.datasets.reading import Unlabelled, read_labelled
-from bertie.formats.sources import read_table
+from bertie.datasets.reading import Unlabelled
+from bertie.formats.sources import Expected, open_table
+from bertie.formats.tables.records import Reading
 from bertie.settings import ReadSettings
 from bertie.tasks.embed import Embed
 
@@ -155,7 +157,7 @@ def test_damaged_utf8_names_its_line(write):
 
 def test_one_column_keeps_empty_texts_and_commas(write):
     for path in (write("a.csv", 'text\n"a, b"\n\nc\n'), write("a.txt", "a, b\n\nc\n")):
-        table = read_table(path, ReadSettings(), labelled=False)
+        table = open_table(path, ReadSettings(), Expected()).loaded()
         assert [row.cells for row in table.rows] == [["a, b"], [""], ["c"]]
 
 
@@ -259,17 +261,8 @@ def test_records_beyond_the_limits_are_refused(name, content, message, write):
 
 
 def unlabelled(source, remembered=None):
-    table = Unlabelled(Embed, source, ReadSettings(), remembered or {})
+    table = Unlabelled(Embed, source, ReadSettings(), Reading(columns=remembered or {}))
     return [record.text for record, _ in table.checked_rows()]
-
-
-def test_two_stray_quotes_that_join_rows_are_pointed_out(write, capsys):
-    rows = 'text,label\n"it broke,bug\nfine,ok\nmy screen is 15",bug\nit froze,bug\n'
-    assert read(write("a.csv", rows)) == read(write("a.tsv", rows.replace(",", "\t")))
-    read(write("a.csv", 'text,label\n"it broke,a\nfine,b\nmy screen is 15",a\ngood,b\n'))
-    assert capsys.readouterr().err.count("lines 2 to 4 are read as one row") == 1
-    read(write("a.csv", 'text,label\n"Hello, you\nthanks",a\ngood,b\n'))
-    assert "one row" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -292,8 +285,8 @@ def test_a_header_that_we_do_not_know_beats_a_value_that_we_do(write):
     rows = (
         "Nr;Anliegen;Typ;Notiz\n1;my van;Bug;\n2;a crash;Question;x\n3;a fee;Bug;y\n4;a b;Bug;z\n"
     )
-    table = read_table(write("a.csv", rows), ReadSettings(), labelled=False)
-    assert (table.columns[1], len(table.rows)) == ("Anliegen", 4)
+    table = open_table(write("a.csv", rows), ReadSettings(), Expected()).loaded()
+    assert (table.header[1], len(table.rows)) == ("Anliegen", 4)
 
 
 def test_remembered_columns_never_pick_ids_or_half_a_text(write):

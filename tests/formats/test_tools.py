@@ -6,10 +6,10 @@ import pytest
 import writers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import read_labelled
 from writers import CLASSES, LABEL_SETS, TAGGED, write_as
 
 import bertie
-from bertie.datasets.reading import read_labelled
 from bertie.settings import ReadSettings
 
 WORD = st.sampled_from(
@@ -144,7 +144,7 @@ def test_label_studio_takes_the_ground_truth_or_the_latest_and_counts_the_rest(w
         [("text 1", "a"), ("text 2", "b")],
     )
     said = capsys.readouterr().err
-    assert all(words in said for words in ("1 cancelled", "2 tasks with several", "1 more row"))
+    assert all(words in said for words in ("1 cancelled", "2 tasks with several", "1 task with no"))
 
 
 def test_prodigy_trains_only_on_what_was_accepted(write, capsys):

@@ -13,7 +13,7 @@ from support import json_lines, topic_rows, write_csv
 
 import bertie
 from bertie.datasets import reading
-from bertie.formats.tables import cells
+from bertie.formats.tables import headers
 from bertie.inference import predictor
 
 AWKWARD = [
@@ -81,7 +81,7 @@ def test_parts_of_a_file_give_the_whole_files_answers(classifier, tmp_path, monk
 def test_memory_does_not_grow_with_the_file(classifier, tmp_path, monkeypatch):
     for module, name, value in (
         (reading, "_PART_ROWS", 50),
-        (cells, "SAMPLE_ROWS", 50),
+        (headers, "SAMPLE_ROWS", 50),
         (predictor, "_CHUNK_CHARACTERS", 20_000),
     ):
         monkeypatch.setattr(module, name, value)

@@ -283,3 +283,22 @@ def test_a_query_with_no_right_document_is_counted(tmp_path, capsys):
     (tmp_path / "qrels/test.tsv").write_text("0\t0\t1\n1\t1\t0\n2\t2\t2\n")
     assert len(sides(tmp_path)) == 2
     assert "left out 1 query with no right document" in capsys.readouterr().err
+
+
+def test_queries_keep_their_id_and_their_other_columns(embedder, tmp_path):
+    queries = [{"id": "q7", "text": "van", "score": 3, "shop": "north"}]
+    bertie.search(embedder, input=queries, corpus=["my van"], out=tmp_path / "hits.csv")
+    header, row = (tmp_path / "hits.csv").read_text(encoding="utf-8-sig").splitlines()
+    assert header.endswith("score,query_score,shop")
+    assert row.startswith("q7,van,1,")
+    assert row.endswith(",3,north")
+
+
+def test_like_files_both_have_a_header_or_neither_has(embedder, write):
+    with_numbers = write("a.csv", "code,name\n1,my van is late\n2,a crash is here\n")
+    with_codes = write("b.csv", "code,name\nx1,a crash again\nx2,the van again\n")
+    found = bertie.search(embedder, input=with_numbers, corpus=with_codes, top_k=9)
+    assert [sorted(hit["id"] for hit in row["hits"]) for row in found] == [["0", "1"]] * 2
+    other = write("c.csv", "ref,item\nx1,a crash again\nx2,the van again\n")
+    with pytest.raises(bertie.InputError, match=r"seems to start with a header.*header=True"):
+        bertie.search(embedder, input=with_numbers, corpus=other)

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import edit_json
+from support import edit_json, read_labelled
 from task_data import ROWS
 
 import bertie
 from bertie.batch import Batch
-from bertie.datasets.reading import read_labelled
 from bertie.inference.model_tasks import trained_task
 from bertie.model.folder import ModelFolder
 from bertie.nn.network import Network

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from sklearn import metrics
 from sklearn.preprocessing import MultiLabelBinarizer
-from support import json_lines
+from support import json_lines, read_labelled
 
 import bertie
-from bertie.datasets.reading import read_labelled
 from bertie.formats.tables.records import Record
 from bertie.inference.predictor import decode_all
 from bertie.settings import ReadSettings

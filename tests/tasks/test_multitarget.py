@@ -14,7 +14,8 @@ from starlette.testclient import TestClient
 from support import TOPICS, close, sentence, write_csv
 
 import bertie
-from bertie.formats.tables.records import Dataset, Record
+from bertie.formats.tables.records import Dataset, Reading, Record
+from bertie.formats.tables.table import Table
 from bertie.model.folder import ModelFolder
 from bertie.serving.app import create_app
 from bertie.serving.service import Service
@@ -49,7 +50,7 @@ def task_of(rows):
         Record("", label=tuple(sorted(f"{c}={n}" for c, n in row.items() if n))) for row in rows
     ]
     return Multitarget.for_training(
-        Dataset("", records, columns={"label": columns}), FinetuneSettings()
+        Dataset(Table(""), Reading(columns={"label": columns}), records), FinetuneSettings()
     )
 
 

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import VOCABULARY, RuleRunner, is_word, json_lines
+from support import VOCABULARY, RuleRunner, is_word, json_lines, read_labelled
 from task_data import qa_rows
 
 import bertie
-from bertie.datasets.reading import read_labelled
 from bertie.formats.squad import Answer
 from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Predictor, decode_all

@@ -10,11 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from seqeval import metrics as seqeval
-from support import VOCABULARY, RuleRunner, entities_in, is_word, json_lines
+from support import VOCABULARY, RuleRunner, entities_in, is_word, json_lines, read_labelled
 from task_data import tag_rows
 
 import bertie
-from bertie.datasets.reading import read_labelled
 from bertie.formats.tables.records import Record
 from bertie.formats.tables.tagged import words_record
 from bertie.inference.model_tasks import trained_task

@@ -179,7 +179,7 @@ def test_rows_that_judge_a_student_are_not_learnt(classifier, capsys, write, tmp
     assert "5 rows that test= has too" in said
     partly = [*rows, {"text": "my van", "label": None}]
     assert bertie.distill(classifier, partly, tmp_path / "b", **settings).summary["valid"]
-    with pytest.raises(bertie.InputError, match="valid= file has no text"):
+    with pytest.raises(bertie.InputError, match="txt has no rows"):
         bertie.distill(
             classifier, rows, tmp_path / "c", valid=write("blank.txt", "\n \n"), **settings
         )

@@ -68,8 +68,8 @@ def test_a_sheet_keeps_rows_without_entities_and_all_that_else_the_file_says(pre
     ]
     rows += [{"id": 99, "text": row["text"], "entities": ""} for row in topic_rows(12)]
     file, sheet = write_csv(tmp_path / "in.csv", rows), tmp_path / "sheet.csv"
-    bertie.review(file, model=pretrained, out=sheet)
-    assert sorted(entities_in(sheet)) == sorted(entities_in(file))
+    bertie.review(file, model=pretrained, out=sheet, empty_labels="none-apply")
+    assert sorted(entities_in(sheet)) == sorted([*entities_in(tag_rows(40)), *[[]] * 12])
     assert sheet.read_text().count("Q1") == 40
 
     rows = [
@@ -103,13 +103,13 @@ def test_with_hardly_any_tags_the_rows_to_label_are_only_varied(pretrained):
 @pytest.mark.parametrize(
     ("other", "meaning", "learnt"),
     [
-        ([[0, 3, "PER"]], None, 3),
+        ([[0, 3, "PER"]], "none-apply", 3),
         ([], None, 2),
         ([], "none-apply", 3),
         ([[0, 3, "PER"]], "unlabelled", 2),
     ],
 )
-def test_an_empty_cell_is_no_entity_unless_the_file_has_another_way_to_say_so(
+def test_an_empty_cell_is_what_the_flag_says_or_else_unlabelled_beside_empty_lists(
     other, meaning, learnt, pretrained
 ):
     cells = ([[0, 3, "PER"]], other, None)

@@ -206,13 +206,13 @@ def test_what_cannot_work_is_refused(pretrained, tmp_path, settings, said):
         ("p.json", "label-studio"),
     ],
 )
-def test_predictions_read_back_as_the_same_entities(tagger, tmp_path, name, tool):
+def test_predictions_are_scored_as_the_same_entities_and_never_learnt(tagger, tmp_path, name, tool):
     rows = [
         {"id": n, "label": "urgent", "text": text} for n, text in enumerate(TEXTS) if text.strip()
     ]
     tagger.predict(rows, out=tmp_path / name, format=tool)
-    expected = [named(prediction) for prediction in tagger.predict(rows)]
-    assert entities_in(tmp_path / name) == expected
+    with pytest.raises(bertie.InputError, match="No row has a label from a person"):
+        entities_in(tmp_path / name)
     gold = [{"text": row["text"], **tagger.predict(row["text"])} for row in rows]
     assert bertie.score(gold, tmp_path / name)["f1"] == 1
     if tool or name == "p.conll":

@@ -10,7 +10,7 @@ import pytest
 from support import edit_json, topic_rows, write_csv
 
 import bertie
-from bertie.formats.sources import read_table
+from bertie.formats.sources import Expected, open_table
 from bertie.settings import ReadSettings
 
 PROGRAM = """
@@ -100,8 +100,8 @@ def test_guarded_cells_read_back_as_they_were(trained, tmp_path, capsys):
     assert "Offsets count without it" in capsys.readouterr().err
     written = csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines())
     assert [row["text"] for row in written] == [*(f"'{text}" for text in texts[:3]), texts[3]]
-    table = read_table(tmp_path / "out.csv", ReadSettings(), labelled=False)
-    assert table.values(0) == texts
+    table = open_table(tmp_path / "out.csv", ReadSettings(), Expected()).loaded()
+    assert table.columns[0].values == texts
 
 
 def test_labels_that_look_like_formulas_score_as_in_evaluate(finetune, tmp_path):

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 import typer
 from typer.models import OptionInfo
 
-from bertie.settings import Column, Settings, flag
+from bertie.settings import ColumnName, Settings, flag
 
 NO_VALUE = " "  # in place of typer's <bool>
 
@@ -48,7 +48,7 @@ def _parameter(declared: Field[Any], heading: str) -> inspect.Parameter:
             names += "/" + (shown or flag(f"no_{declared.name}"))
         kind, shown = bool, NO_VALUE
     elif str in kinds and int in kinds:
-        kind, shown = list[str] if list[Column] in kinds else str, "NAME"
+        kind, shown = list[str] if list[ColumnName] in kinds else str, "NAME"
     elif list[str | Path] in kinds:
         kind = list[str]
     elif list[int] in kinds:

@@ -123,14 +123,10 @@ def print_check(found: Mapping[str, Any]) -> None:
         _print_checked_pairs(found)
         return
     tokens = found["tokens"]
-    columns = [
-        [role.replace("_", " "), names if isinstance(names, str) else ", ".join(names)]
-        for role, names in found["columns"].items()
-    ]
     print_table(
         [
-            *([key, found[key]] for key in ("format", "task", "examples", "unlabelled")),
-            *columns,
+            *([key, found[key]] for key in ("task", "examples", "unlabelled")),
+            *_reading_rows(found),
             ["bad rows", len(found["problems"])],
             ["duplicate rows", found["duplicates"]],
             ["texts with two labels", found["conflicts"]],
@@ -161,10 +157,24 @@ def print_check(found: Mapping[str, Any]) -> None:
         print(f"    learns: {label}")
 
 
+def _reading_rows(found: Mapping[str, Any]) -> list[list[Any]]:
+    """What a table was taken to mean. A folder of documents has none of this."""
+    if "columns" not in found:
+        return []
+    rows = [["format", found["format"] + ("" if found["header"] else ", with no header")]]
+    for role, names in (found["columns"] | {"columns left out": found["unused_columns"]}).items():
+        rows.append([role.replace("_", " "), names if isinstance(names, str) else ", ".join(names)])
+    rows += [
+        [name.replace("_", " "), str(how)] for name, how in found["conventions"].items() if how
+    ]
+    rows.append(["guesses that nobody has checked", found["unchecked"]])
+    return [row for row in rows if row[1]]
+
+
 def _print_checked_pairs(found: Mapping[str, Any]) -> None:
     counts = ("queries", "documents", "negatives") if "queries" in found else ("examples",)
     rows = [[key, found[key]] for key in ("task", *counts)]
-    print_table([*rows, ["bad rows", len(found["problems"])]])
+    print_table([*rows, *_reading_rows(found), ["bad rows", len(found["problems"])]])
     print("\nThe first pairs")
     for pair in found["first_examples"]:
         print(f"  {textwrap.shorten(pair['text'], 300)}")

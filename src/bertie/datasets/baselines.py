@@ -11,6 +11,7 @@ from bertie.formats.tables.records import Record
 from bertie.tasks.base import LOGITS, Encoded, Prediction, TrainableTask
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.scoring.metrics import Metrics
+from bertie.words import words
 
 _MOST_ROWS, _MOST_TARGETS = 100_000, 1_000_000
 _MOST_FEATURES, _MOST_WEIGHTS = 200_000, 20_000_000
@@ -73,6 +74,8 @@ def _tfidf_features(
     spaced = sum(text.count(" ") for text in texts) > sum(map(len, texts)) / 30
     vectoriser = TfidfVectorizer(
         analyzer="word" if spaced else "char",
+        tokenizer=_counted_words if spaced else None,
+        token_pattern=None,
         ngram_range=(1, 2 if spaced else 3),
         sublinear_tf=True,
         max_features=min(_MOST_FEATURES, _MOST_WEIGHTS // classes),
@@ -88,3 +91,7 @@ def _tfidf_features(
 
     vectoriser.fit(texts)
     return features(training), features(scored)
+
+
+def _counted_words(text: str) -> list[str]:
+    return [word for word in words(text) if len(word) > 1]

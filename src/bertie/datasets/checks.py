@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from bertie.errors import InputError, Problem, counted
 from bertie.formats.tables.labels import label_key
-from bertie.formats.tables.records import Dataset, Record, Span
+from bertie.formats.tables.records import Dataset, Record
 from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note, warn
 
 POOR_UNKNOWN_RATE = 0.02
 _POOR_PIECES_A_WORD = 1.7  # English takes about 1.2 with an English vocabulary
 _MULTILINGUAL_SIZE = 100_000
-_TOTALS = ("total", "totals", "grand total", "sum")
 _SAMPLE_ROWS = 5000
 _MOST_LABELS_COMPARED = 1000
 
@@ -55,13 +54,6 @@ def report_findings(dataset: Dataset, findings: Iterable[Problem]) -> None:
         warn(f"{dataset.source}: {finding.message}")
 
 
-def label_names(record: Record) -> list[str]:
-    """Its classes or its entities' types. Numbers and answers have no names."""
-    labels = record.label if isinstance(record.label, list | tuple) else [record.label]
-    names = (label.label if isinstance(label, Span) else label for label in labels)
-    return [name for name in names if isinstance(name, str)]
-
-
 def contradicts(record: Record, copy: Record) -> bool:
     """Spans are places in a text, so only an exact copy can contradict them."""
     is_comparable = not isinstance(record.label, list) or copy.text == record.text
@@ -94,15 +86,6 @@ def check_rows(dataset: Dataset) -> list[Problem]:
                 Problem(later.line, f"{counted(len(lines), noun)} {fault}, as on {where}.")
             )
     return findings
-
-
-def drop_total(dataset: Dataset) -> None:
-    """Leaves out a last row that sums up a sheet: one called so, with a label of its own."""
-    *others, last = dataset.records or [Record("")]
-    is_named = last.content[0].rstrip(":") in _TOTALS
-    if is_named and others and all(record.label != last.label for record in others):
-        note(f"{dataset.source}: left out line {last.line}, which is the sheet's total.")
-        dataset.records = others
 
 
 def apart_from(records: Sequence[Record], scored: Sequence[Record], flag: str) -> list[Record]:
@@ -139,8 +122,8 @@ def vocabulary_fit(records: Sequence[Record], tokenizer: Tokenizer) -> Vocabular
 
 def _similar_labels(records: Sequence[Record]) -> list[Problem]:
     """A label that differs from another only in punctuation, or that looks like a rare slip."""
-    counts = Counter(name for record in records for name in label_names(record))
-    firsts = {name: record for record in reversed(records) for name in label_names(record)}
+    counts = Counter(name for record in records for name in record.label_names)
+    firsts = {name: record for record in reversed(records) for name in record.label_names}
     commoner: dict[str, str] = {}  # by their letters and digits
     findings = []
     for name, count in counts.most_common(_MOST_LABELS_COMPARED):

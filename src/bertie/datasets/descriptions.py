@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
-from bertie.errors import BadRowsError, InputError, listed
-from bertie.formats.sources import Source, read_table
-from bertie.formats.tables.records import Record, Row, Table, required_text
+from bertie.errors import InputError, listed
+from bertie.formats.sources import Expected, Source, open_table
+from bertie.formats.tables.records import Record, records_in_columns
 from bertie.settings import ReadSettings
 
 _LABEL_COLUMNS = ("label", "name", "class", "category", "intent")
@@ -25,27 +24,18 @@ def name_as_words(label: str) -> str | None:
 def read_descriptions(source: Source, encoding: str | None) -> list[Record]:
     """A table of labels and descriptions, or one object that maps each label to its own."""
     source = [source] if isinstance(source, Mapping) else source
-    settings = ReadSettings(encoding=encoding)
-    table = read_table(source, settings, True, _LABEL_COLUMNS + _TEXT_COLUMNS)
+    expected = Expected(True, _LABEL_COLUMNS + _TEXT_COLUMNS, tagged=False)
+    table = open_table(source, ReadSettings(encoding=encoding), expected)
+    if not table.find(*_LABEL_COLUMNS) and len(table.rows) == 1 and table.delimiter is None:
+        ((line, row),) = table.objects()
+        table = table.rebuilt([(line, {"label": name, "text": cell}) for name, cell in row.items()])
     label, text = table.find(*_LABEL_COLUMNS), table.find(*_TEXT_COLUMNS)
-    if label is None and len(table.rows) == 1 and table.delimiter is None:
-        ((line, cells),) = table.rows
-        rows = [Row(line, [name, cell]) for name, cell in zip(table.columns, cells, strict=True)]
-        table, label, text = Table(table.source, ["label", "description"], rows), 0, 1
-    if len(table.columns) == 2 and None in (label, text):
-        label = 1 if label == 1 or text == 0 else 0
-        text = 1 - label
-    if label is None or text is None:
+    if len(table.columns) == 2 and not (label and text):
+        first, second = table.columns
+        label, text = (second, first) if label is second or text is first else (first, second)
+    if not (label and text):
         raise InputError(
-            f"{table.source} has the columns {listed(table.columns)}. Label descriptions need "
+            f"{table.source} has the columns {listed(table.header)}. Label descriptions need "
             "two, called 'label' and 'description'."
         )
-
-    def read_row(cells: list[Any]) -> Record:
-        name = required_text(cells[label], "label").strip()
-        return Record(required_text(cells[text], "description"), label=name)
-
-    dataset = table.records(read_row)
-    if dataset.problems:
-        raise BadRowsError(table.source, dataset.problems, "Correct them.")
-    return dataset.records
+    return records_in_columns(table, text, label)

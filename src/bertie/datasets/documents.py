@@ -1,34 +1,27 @@
 """Documents to search or to adapt to: the rows of a table, or the passages of a folder's files."""
 
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from bertie.datasets.pair_roles import id_column, sole_body
 from bertie.datasets.passages import PassageLimit, split_passages
 from bertie.datasets.reading import Unlabelled
-from bertie.errors import (
-    BadRowsError,
-    InputError,
-    NoRowsError,
-    NoTextError,
-    NoUsableRowsError,
-    counted,
-    listed,
-)
+from bertie.errors import InputError, NoRowsError, NoTextError, counted, listed
 from bertie.formats.decoding import InputFile, NotTextError
-from bertie.formats.pages import ASSET_SUFFIXES, PAGE_SUFFIXES, visible_text
-from bertie.formats.sources import Source, open_table
-from bertie.formats.tables.columns import ID_NAMES
-from bertie.formats.tables.records import cell_text, column_key, is_empty
-from bertie.notes import held_back, note, quiet, warn
+from bertie.formats.sources import Expected, Source, as_path, open_table
+from bertie.formats.tables.columns import ALL_TEXT_NAMES
+from bertie.formats.tables.markup import ASSET_SUFFIXES, PAGE_SUFFIXES
+from bertie.formats.tables.records import Reading
+from bertie.formats.tables.table import Table, cell_text, id_text, is_empty
+from bertie.notes import note, warn
 from bertie.settings import ReadSettings
 from bertie.tasks.embed import Embed
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
-_ID_NAME = re.compile(r"(?i:.*[ _-]id|(doc|p|q)id|docno)|.*[a-z]I[dD]")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+# A list of objects or of texts, which a program's settings seldom start with.
+_ROWS = re.compile(r"""\A\s*(\[|\{.*\}\s*\n\s*\{|\{[^[/]*\[\s*\{)|"(text|body|content)"\s*:""")
 
 
 class Document(NamedTuple):
@@ -44,70 +37,25 @@ class Document(NamedTuple):
 
 def beir_file(folder: Source, stem: str) -> Path | None:
     """`corpus` or `queries` of a folder in BEIR's layout, which may be compressed."""
-    if not isinstance(folder, str | os.PathLike):
-        return None
-    return next(iter(sorted(Path(folder).expanduser().glob(f"{stem}.jsonl*"))), None)
+    path = as_path(folder)
+    return path and min(path.glob(f"{stem}.jsonl*"), default=None)
 
 
-def reopenable(source: Source, options: ReadSettings) -> Source:
-    """A pipe can be read only once, and a file may be tried with labels and then without."""
-    is_pipe = isinstance(source, str | os.PathLike) and (
-        str(source) == "-" or Path(source).is_fifo()
-    )
-    return InputFile(Path(source), options.encoding) if is_pipe else as_rows(source)
-
-
-def is_plain_text(source: Source, options: ReadSettings) -> bool:
-    """Bare texts, a folder of documents, or a text file that is no table and has no tags."""
-    if isinstance(source, list):
-        return all(row.keys() == {"text"} for row in source)
-    if isinstance(source, str | os.PathLike) and (path := Path(source).expanduser()).exists():
-        if path.is_dir():
-            return not any(path.rglob("*.ann")) and any(child.is_file() for child in path.iterdir())
-        source = InputFile(path, options.encoding)
-    if not isinstance(source, InputFile) or source.suffix not in (".txt", ".md", ""):
-        return False
-    with quiet():
-        return open_table(source, options, labelled=False).columns == ["text"]
-
-
-def as_rows(source: Source) -> Source:
-    """Texts, pairs or triplets in a list or a Series, as rows. Any other source as it is."""
-    is_table = any(hasattr(source, name) for name in ("columns", "column_names"))
-    if is_table or isinstance(source, str | Mapping) or not isinstance(source, Iterable):
-        return source
-
-    def row(value: Any) -> Any:
-        if not isinstance(value, list | tuple):
-            return value if isinstance(value, Mapping) else {"text": value}
-        third = "negative" if isinstance(value[-1], str) else "score"
-        return dict(zip(("text", "text_pair", third), value, strict=False))
-
-    return list(map(row, source))
-
-
-def id_column(columns: Sequence[str]) -> int | None:
-    """The column called id or the like, or else the only one whose name ends so."""
-    keys = [column_key(name) for name in columns]
-    ending = [number for number, name in enumerate(columns) if _ID_NAME.fullmatch(name.strip())]
-    named = [keys.index(name) for name in ID_NAMES if name in keys]
-    return next(iter(named or (ending if len(ending) == 1 else [])), None)
-
-
-def id_text(cell: Any) -> str:
-    """A cell as an id. pandas writes a column of whole numbers with a gap as 101.0."""
-    return re.sub(r"^(\d+)\.0$", r"\1", str(cell).strip())
+def is_folder_of_documents(source: Source) -> bool:
+    """False for brat's files, and for a folder for each class."""
+    path = as_path(source)
+    return bool(path and any(map(Path.is_file, path.glob("*"))) and not any(path.rglob("*.ann")))
 
 
 def read_documents(
     source: Source, settings: ReadSettings, limit: PassageLimit | None = None
 ) -> Iterator[Document]:
     """A source's documents, except empty ones. A row without an id has its number, from 0."""
-    source = beir_file(source, "corpus") or as_rows(source)
-    if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
-        documents = _of_folder(Path(source).expanduser(), settings, limit)
+    source = beir_file(source, "corpus") or source
+    if (path := as_path(source)) and path.is_dir():
+        documents = _of_folder(path, settings, limit)
     else:
-        documents = _of_table(source, settings)
+        documents = _of_table(open_table(source, settings, Expected(tagged=False)), settings)
     empty = 0
     for document in documents:
         if document.text.strip():
@@ -118,36 +66,38 @@ def read_documents(
         note(f"Left out {counted(empty, 'document')} with no text.")
 
 
-def _of_table(source: Source, settings: ReadSettings) -> Iterator[Document]:
-    table = open_table(source, replace(settings, task=Embed.name), labelled=False)
-    columns, key = [column_key(name) for name in table.columns], id_column(table.columns)
-    title = columns.index("title") if "title" in columns and not settings.text else None
-    others = [number for number in range(len(columns)) if number not in (key, title)]
-    remembered = {"text": table.columns[others[0]]} if table.named and len(others) == 1 else {}
-    rows = Unlabelled(Embed, table, settings, remembered)
-    for number, (record, cells) in enumerate(rows.checked_rows()):
-        name = str(number) if key is None or is_empty(cells[key]) else id_text(cells[key])
-        heading = "" if title is None else cell_text(cells[title], "title")
-        body = record.text if record.pair is None else f"{record.text} {record.pair}"
-        yield Document(name, body, "" if heading == body else heading)
+def _of_table(
+    table: Table, settings: ReadSettings, body: list[str] | None = None
+) -> Iterator[Document]:
+    key, title = id_column(table), None if settings.text else table.find("title")
+    body = body or [column.name for column in sole_body(table)]
+    like = Reading(columns={"text": body} if body else {})
+    for number, (record, cells) in enumerate(
+        Unlabelled(Embed, table, settings, like).checked_rows()
+    ):
+        name = (
+            str(number) if key is None or is_empty(cells[key.index]) else id_text(cells[key.index])
+        )
+        heading = "" if title is None else cell_text(cells[title.index], "title")
+        text = record.text if record.pair is None else f"{record.text} {record.pair}"
+        yield Document(name, text, "" if heading == text else heading)
 
 
-def _rows_of_file(file: InputFile, settings: ReadSettings) -> list[Document] | None:
-    """A table's documents. None for another file, such as a program's settings, to read whole."""
-    if file.suffix not in _TABLE_SUFFIXES:
-        return None
-    try:
-        with held_back():
-            return list(_of_table(file, settings))
-    except NoUsableRowsError:
-        if file.suffix != ".json":  # which in a program's settings often has comments
-            raise
-    except (BadRowsError, NoTextError, NoRowsError):
-        raise
-    except InputError:
-        if file.kind != "text":
-            raise
-    return None
+def _of_file(
+    file: InputFile, name: str, settings: ReadSettings, limit: PassageLimit | None
+) -> list[Document]:
+    """A table's rows, or any other file's passages."""
+    if file.suffix in _TABLE_SUFFIXES or (file.suffix == ".json" and _ROWS.search(file.head)):
+        table = open_table(file, settings, Expected(tagged=False)).loaded()
+        # One --text cannot suit every table of a folder, so in doubt all their prose is read.
+        prose = [c.name for c in table.columns if c.is_prose and c is not table.find("title")]
+        rows = _of_table(table, settings, None if table.find(*ALL_TEXT_NAMES) else prose)
+        return [row._replace(id=f"{name}#{row.id}") for row in rows]
+    passages = split_passages(file.visible_text(), limit) if file.head else []
+    return [
+        Document(name if len(passages) == 1 else f"{name}#{n}", p)
+        for n, p in enumerate(passages, 1)
+    ]
 
 
 def _of_folder(
@@ -165,15 +115,10 @@ def _of_folder(
             skipped.append(name)
             continue
         try:
-            file = InputFile(root / path, settings.encoding)
-            rows = _rows_of_file(file, settings)
-            is_prose = rows is None and file.head
-            passages = split_passages(visible_text(file), limit) if is_prose else []
-        except (NotTextError, NoTextError, NoRowsError):
+            yield from _of_file(InputFile(root / path, settings.encoding), name, settings, limit)
+        except (NotTextError, NoTextError, NoRowsError) as error:
+            if getattr(error, "problems", None):  # bad rows are the user's to mend
+                raise
             skipped.append(name)
-            continue
-        yield from (row._replace(id=f"{name}#{row.id}") for row in rows or ())
-        for number, passage in enumerate(passages, 1):
-            yield Document(name if len(passages) == 1 else f"{name}#{number}", passage)
     if skipped:
         warn(f"{root}: skipped {counted(len(skipped), 'file')} with no text: {listed(skipped, 3)}.")

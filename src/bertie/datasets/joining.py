@@ -1,126 +1,133 @@
 """The rows to learn from, out of any number of files. Where two disagree, the later one wins."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bertie.datasets.checks import contradicts, label_names
-from bertie.datasets.reading import read_with_problems, remembered_names, with_columns
+from bertie.datasets.checks import contradicts
+from bertie.datasets.reading import UNKNOWN, parse, read
+from bertie.datasets.roles import MAIN_ROLES
 from bertie.errors import InputError, counted, listed
-from bertie.formats.predictions import checked_rows, is_of_predictions
-from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
+from bertie.formats.own_output import holds_predictions
+from bertie.formats.sources import IN_MEMORY, Source, as_path
 from bertie.formats.tables.columns import LABEL_NAMES, as_list
 from bertie.formats.tables.labels import one_spelling, sorted_names
-from bertie.formats.tables.records import Dataset, OpenTable, Record, Row, Span, Table, column_key
+from bertie.formats.tables.records import Dataset, Reading, Record, Span
+from bertie.formats.tables.table import Table
 from bertie.notes import note
 from bertie.settings import ReadSettings
-from bertie.tasks.base import TrainableTask
-from bertie.tasks.multitarget import Multitarget
 
-_USUAL_LABELS = {column_key(name) for names in LABEL_NAMES[:2] for name in names}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+# Single classes are also a set of one, whole numbers, or the one column of several that a file has.
+_WIDER_TASKS = ("multitarget", "multilabel", "regress")
+_BY_CHANCE = 0.001
 
 
-def read_each(
-    sources: Sequence[Source], settings: ReadSettings
-) -> tuple[type[TrainableTask], list[Dataset]]:
-    """The first file shows the task, and its columns are looked for in the others."""
-    kind, datasets = None, list[Dataset]()
+def read_each(sources: Sequence[Source], settings: ReadSettings) -> list[Dataset]:
+    """Each file's own rows, read for one task. No part of that depends on their order."""
+    if len(sources) == 1:
+        return [read(sources[0], settings)]
+    tables, without_sheet = list[Table](), replace(settings, sheet=None)
     for number, source in enumerate(sources, 1):
-        options = reading_settings(source, settings, len(sources))
-        if kind is not None:
-            source, options = _opened_after(datasets[0], source, replace(options, task=kind.name))
-        table = source if isinstance(source, Table) else read_table(source, options, labelled=True)
-        if table.source == IN_MEMORY and len(sources) > 1:
-            table = replace(table, source=f"table {number}")
-        remembered = datasets[0].columns if datasets else {}
-        if is_of_predictions(table):
-            labels = as_list(settings.label or remembered.get("label"))
-            table = checked_rows(table, [name for name in map(str, labels) if not name.isdecimal()])
-        if kind is Multitarget:
-            table = _with_class_columns(table, remembered["label"])
-        elif len(remembered.get("label", ())) > 1:  # of 0 and 1, and this file may have more
-            remembered = {role: names for role, names in remembered.items() if role != "label"}
-        if table.rows or table.problems:
-            kind, dataset = read_with_problems(table, with_columns(options, remembered, table))
-            datasets.append(dataset)
-    if kind is None:
-        raise InputError(
-            "No row has a label from a person. Correct or confirm some, or check --label."
-        )
-    return kind, datasets
+        is_workbook = (as_path(source) or Path()).suffix.lower() in _WORKBOOKS
+        table = parse(source, settings if is_workbook else without_sheet, UNKNOWN, "train")
+        name = f"table {number}" if table.source == IN_MEMORY else table.source
+        tables.append(replace(table, source=name))
+    fitted = [_fitted_to_flags(table, tables, settings) for table in tables]
+
+    # A few corrections show little, so the largest file settles what the others leave open.
+    sizes = [0 if holds_predictions(table) else len(table.rows) for table in tables]
+    lead = sizes.index(max(sizes))
+    first = read(*fitted[lead])
+    columns = {r: c for r, c in first.reading.columns.items() if r != "label" or len(c) == 1}
+    like = Reading(columns=columns, conventions=first.reading.conventions)
+    datasets = [first if n == lead else read(*each, like) for n, each in enumerate(fitted)]
+    if any(dataset.reading.for_embedding for dataset in datasets):
+        raise InputError("An embedding model learns from one file of pairs. Put them all in one.")
+    task = _agreed_task(datasets)
+    return [
+        dataset if dataset.reading.task == task else read(table, replace(own, task=task), like)
+        for dataset, (table, own) in zip(datasets, fitted, strict=True)
+    ]
 
 
-def reading_settings(source: Source, settings: ReadSettings, files: int) -> ReadSettings:
-    """Among files of several formats, --sheet is for the workbooks."""
-    is_workbook = isinstance(source, str | Path) and Path(source).suffix.lower() in _WORKBOOKS
-    return settings if is_workbook or files == 1 else replace(settings, sheet=None)
-
-
-def _opened_after(
-    first: Dataset, source: Source, settings: ReadSettings
-) -> tuple[OpenTable, ReadSettings]:
-    """A later file, and how to read it. A column that a flag names may be called something else."""
-    changes = {k: v for k, v in first.conventions.items() if getattr(settings, k) is None}
-    table = open_table(source, settings, True, remembered_names(first.columns))
-    for role in ("text", "text_pair", "label"):
-        given = [str(name) for name in as_list(getattr(settings, role))]
-        is_absent = all(column_key(name) not in map(column_key, table.columns) for name in given)
+def _fitted_to_flags(
+    table: Table, tables: Sequence[Table], settings: ReadSettings
+) -> tuple[Table, ReadSettings]:
+    """A file and its settings. A column that a flag names need only be in one of the files."""
+    for role in MAIN_ROLES:
+        given = as_list(getattr(settings, role))
+        found = [next(filter(None, (t.called(name) for t in tables)), None) for name in given]
+        if not all(found):
+            continue  # and reading it says which is missing
+        if role == "label" and len(given) > 1 and any(map(table.called, given)):
+            for name, spelt in zip(given, map(str, found), strict=True):
+                own = table.called(name)
+                table = table.with_cells(
+                    own or spelt, own.cells if own else [None] * len(table.rows)
+                )
+                table.header[own.index if own else -1] = spelt
         # Any column that repeats could pass for labels, so only a usual name will do for those.
-        has_other = role != "label" or not _USUAL_LABELS.isdisjoint(map(column_key, table.columns))
-        if len(given) == 1 and is_absent and has_other and not given[0].isdecimal():
-            changes[role] = None
-    return table, replace(settings, **changes)
+        has_other = role != "label" or table.find(*LABEL_NAMES[0], *LABEL_NAMES[1])
+        if len(given) == 1 and not table.called(given[0]) and has_other:
+            settings = ReadSettings.shared_with(settings, role)
+    return table, settings
 
 
-def _with_class_columns(table: Table, names: Sequence[str]) -> Table:
-    """The table with the first file's spelling of each, and with any that it lacks left empty."""
-    places = {place: name for name in names if (place := table.find(name)) is not None}
-    lacking = [name for name in names if name not in places.values()] if places else []
-    columns = [places.get(place, name) for place, name in enumerate(table.columns)]
-    rows = [Row(line, [*cells, *[None] * len(lacking)]) for line, cells in table.rows]
-    return replace(table, columns=columns + lacking, rows=rows)
+def _agreed_task(datasets: Sequence[Dataset]) -> str | None:
+    tasks = {d.reading.task: d.source for d in datasets if d.records or d.problems}
+    tasks = tasks or {datasets[0].reading.task: ""}
+    if not tasks.keys().isdisjoint(_WIDER_TASKS):
+        tasks.pop("classify", None)
+    if "multitarget" in tasks:  # of which a file may fill only columns of 0 and 1
+        tasks.pop("multilabel", None)
+    (task, source), *others = tasks.items()
+    if others:
+        raise InputError(
+            f"{source} is for the task {task}, and {others[0][1]} for {others[0][0]}. Name theirs "
+            "with --task, or train a model on each."
+        )
+    return task
 
 
-def joined(kind: type[TrainableTask], datasets: Sequence[Dataset]) -> Dataset:
+def joined(datasets: Sequence[Dataset]) -> Dataset:
     """One data set, as if the rows were in one file, but for those that a later file overrules."""
-    first, source = datasets[0], f"the set of {len(datasets)} files"
     if len(datasets) == 1:
-        return first
-    _require_alike([dataset for dataset in datasets if dataset.records])
-    spelling = one_spelling(
-        (n for d in datasets for r in d.records for n in label_names(r)), source
-    )
+        return datasets[0]
+    source, filled = f"the set of {len(datasets)} files", [d for d in datasets if d.records]
+    _require_alike(filled)
+    spelling = one_spelling((name for d in datasets for name in d.label_names), source)
     for number, dataset in enumerate(datasets):
         for record in (*dataset.records, *dataset.unlabelled):
             record.file, record.label = dataset.source, _respelt(record.label, spelling)
             record.document = record.document and f"{number}/{record.document}"
-        counts = Counter(name for record in dataset.records for name in label_names(record))
-        if counts:
-            note(
-                f"{dataset.source} has {counted(len(counts), 'label')}: "
-                f"{listed(sorted_names(counts), 6)}."
-            )
+        if names := sorted_names(dataset.label_names):
+            note(f"{dataset.source} has {counted(len(names), 'label')}: {listed(names, 6)}.")
 
-    differ = Multitarget.for_gold(first).contradicts if kind is Multitarget else contradicts
-    records: list[Record] = []
-    overruled: list[tuple[Record, Record]] = []
-    for dataset in datasets:
-        beaten = list(_overruled(records, dataset.records, differ))
-        gone = {id(earlier) for earlier, _ in beaten}
-        records = [record for record in records if id(record) not in gone] + dataset.records
-        overruled += beaten
-    if overruled:
-        earlier, later = overruled[0]
+    first = next(iter(filled or datasets))
+    if first.reading.task == "tag" and not first.plain_tags:
+        _require_all_types(filled)
+    conventions = {
+        k: v for dataset in datasets for k, v in dataset.reading.conventions.items() if v
+    }
+    reading = replace(first.reading, conventions={**first.reading.conventions, **conventions})
+    whole = Dataset(replace(first.table, source=source), reading, files=list(datasets))
+    whole.unlabelled = [record for dataset in datasets for record in dataset.unlabelled]
+    whole.unchecked = [record for dataset in datasets for record in dataset.unchecked]
+    for dataset in filled:
+        _add(whole, dataset)
+    if whole.replaced:
+        earlier = whole.replaced[0]
+        later = next(r for r in reversed(whole.records) if r.content == earlier.content)
         note(
-            f"A later file gives {counted(len(overruled), 'row')} another label, and wins, as "
+            f"A later file gives {counted(len(whole.replaced), 'row')} another label, and wins, as "
             f"{later.place} does over {earlier.place}."
         )
-    unlabelled = [record for dataset in datasets for record in dataset.unlabelled]
-    whole = replace(first, source=source, records=records, unlabelled=unlabelled, problems=[])
-    return replace(whole, files=list(datasets), relabelled=len(overruled))
+    if first.reading.task != "tag":
+        _require_shared_classes(whole)
+    return whole
 
 
 def file_facts(dataset: Dataset) -> dict[str, Any]:
@@ -129,22 +136,55 @@ def file_facts(dataset: Dataset) -> dict[str, Any]:
         {
             "file": Path(part.source).name,
             "examples": len(part.records),
-            "labels": dict(Counter(n for r in part.records for n in label_names(r)).most_common()),
+            "labels": dict(Counter(part.label_names).most_common()),
         }
         for part in dataset.files
     ]
-    return {"files": files, "relabelled": dataset.relabelled} if files else {}
+    return {"files": files, "relabelled": len(dataset.replaced)} if files else {}
 
 
-def _overruled(
-    earlier: Sequence[Record], later: Sequence[Record], differ: Callable[[Record, Record], bool]
-) -> Iterator[tuple[Record, Record]]:
-    copies = defaultdict(list)
-    for record in later:
+def _add(whole: Dataset, later: Dataset) -> None:
+    """Adds a file's rows. Of an earlier row's labels, those that it cannot speak of stay."""
+    copies, added = defaultdict(list), [replace(record) for record in later.records]
+    for record in added:
         copies[record.content].append(record)
-    for record in earlier:
-        if (found := copies.get(record.content)) and all(differ(record, r) for r in found):
-            yield record, found[0]
+    kept, unspoken = [], _unspoken_by(later)
+    for record in whole.records:
+        found = copies.get(record.content, [])
+        if not found or any(_agrees(record, copy, later.reading.task) for copy in found):
+            kept.append(record)
+            continue
+        for copy in found:
+            if rest := unspoken(record.label, copy.label):
+                copy.label = type(copy.label)(sorted({*copy.label, *rest}))
+        if not (rest and set(record.label) <= set(copy.label)):
+            whole.replaced.append(record)
+    whole.records = kept + added
+
+
+def _unspoken_by(file: Dataset) -> Callable[[Any, Any], list[Any]]:
+    """From an earlier label and this file's, to the columns or types that the file lacks."""
+    task, places, types = file.reading.task, file.reading.places["label"], set(file.label_names)
+    flags = [c.name for c in file.table.columns if c.index in places and c.values]
+
+    def unspoken(earlier: Any, own: Any) -> list[Any]:
+        if task == "multitarget":
+            filled = {name.partition("=")[0] for name in own}
+            return [name for name in earlier if name.partition("=")[0] not in filled]
+        if task == "multilabel" and len(places) > 1:
+            return [name for name in earlier if name not in flags]
+        if task == "tag" and not file.table.written_by:  # whose reader has seen every type
+            apart = (s for s in earlier if all(s.end <= o.start or o.end <= s.start for o in own))
+            return [span for span in apart if span.label not in types]
+        return []
+
+    return unspoken
+
+
+def _agrees(earlier: Record, later: Record, task: str | None) -> bool:
+    if task == "multitarget":  # whose rows may each leave columns open
+        return set(later.label) <= set(earlier.label)
+    return not contradicts(earlier, later)
 
 
 def _require_alike(datasets: Sequence[Dataset]) -> None:
@@ -160,6 +200,44 @@ def _require_alike(datasets: Sequence[Dataset]) -> None:
             f"{plain[True]} has a tag for every word, and {plain[False]} marks entities. Train a "
             "model on each."
         )
+
+
+def _require_all_types(datasets: Sequence[Dataset]) -> None:
+    """A file in which nobody tagged a type would teach that it is no entity."""
+    texts = [{record.text for record in dataset.records} for dataset in datasets]
+    types = [Counter(n for r in d.records for n in set(r.label_names)) for d in datasets]
+    lacking = defaultdict(list)
+    for name, rows in sum(types, Counter()).items():
+        tagged = set().union(*(own for own, has in zip(texts, types, strict=True) if name in has))
+        for dataset, own in zip(datasets, texts, strict=True):
+            is_by_chance = (len(tagged) / len(tagged | own)) ** rows > _BY_CHANCE
+            if not (is_by_chance or dataset.table.written_by == "predict"):
+                lacking[dataset.source].append(name)
+    if lacking:
+        faults = ", and ".join(f"{file} has no {listed(names)}" for file, names in lacking.items())
+        raise InputError(
+            f"{faults}, so the tagger would learn that those are no entities. Tag every type in "
+            "each file, or if its texts really have none, put all the rows in one file."
+        )
+
+
+def _require_shared_classes(whole: Dataset) -> None:
+    """Files that have no class in common probably name the same ones differently."""
+    found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for record in whole.records:
+        for name in record.label_names:
+            column = name.partition("=")[0] if whole.reading.task == "multitarget" else ""
+            found[column][record.file].add(name)
+    for by_file in found.values():
+        for file, names in by_file.items():
+            others = {name: own for name, own in by_file.items() if name != file}
+            other = next((name for name, own in others.items() if len(own) > 1), None)
+            if other and len(names) > 1 and all(map(names.isdisjoint, others.values())):
+                raise InputError(
+                    f"{file} has the labels {listed(sorted_names(names), 4)}, and {other} has "
+                    f"{listed(sorted_names(others[other]), 4)}: they share none. If they mean the "
+                    "same, spell them alike. If not, put all the rows in one file."
+                )
 
 
 def _respelt(label: Any, spelling: Mapping[str, str]) -> Any:

@@ -1,46 +1,23 @@
-"""Reading pairs: a BEIR folder, or a table of pairs, triplets, scores, classes or plain texts."""
+"""Pairs for an embedding model, from a BEIR folder, a folder of documents or any table's rows."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from bertie.datasets.documents import Document, as_rows, beir_file, id_text, read_documents
-from bertie.datasets.pair_columns import PairColumns, pair_columns
-from bertie.datasets.pairs import (
-    Pairs,
-    Query,
-    Retrieval,
-    ScoredPairs,
-    names_of,
-    of_classes,
-    of_documents,
-    of_triplets,
-    report_unanswered,
-    text_key,
-)
+from bertie.datasets import pairs
+from bertie.datasets.documents import Document, beir_file, read_documents
+from bertie.datasets.pairs import Pairs, Query, Retrieval, ScoredPairs
 from bertie.datasets.passages import PassageLimit
+from bertie.datasets.reading import accept, read
 from bertie.errors import InputError, counted
 from bertie.formats.decoding import InputFile
-from bertie.formats.sources import Source, read_table
-from bertie.formats.tables.columns import ALL_LABEL_NAMES
-from bertie.formats.tables.labels import polarity
-from bertie.formats.tables.records import (
-    BadRowError,
-    Record,
-    Table,
-    as_structure,
-    cell_text,
-    column_key,
-    is_empty,
-    required_text,
-)
+from bertie.formats.sources import IN_MEMORY, Source, as_path
+from bertie.formats.tables.records import Dataset, Record
+from bertie.formats.tables.table import column_key, id_text
 from bertie.notes import note, quiet, warn
 from bertie.settings import ReadSettings
-from bertie.tasks.classify import Classify
-from bertie.tasks.regress import Regress
+from bertie.words import normalised
 
 MOST_MADE_UP = 4000
 _LIKE_AN_ID = re.compile(r"[\w-]*\d[\w-]*|[^.]+\.(md|txt|rst|html?|pdf|docx?)(#\d+)?", re.ASCII)
@@ -52,6 +29,12 @@ def is_beir(source: Source) -> bool:
     return bool(beir_file(source, "corpus") and beir_file(source, "queries"))
 
 
+def is_table(source: Source) -> bool:
+    """False for a folder, and for one file of BEIR's qrels."""
+    path = as_path(source)
+    return not (path and (path.is_dir() or _is_qrels(path.absolute())))
+
+
 def read_pairs(
     source: Source,
     settings: ReadSettings,
@@ -61,24 +44,23 @@ def read_pairs(
     corpus: Sequence[Document] = (),
     limit: PassageLimit | None = None,
 ) -> Pairs:
-    """A source's pairs. `split` names BEIR's qrels. With `most_made_up`, plain texts give some."""
+    """A source's pairs, or a data set's. With `most_made_up`, plain texts give some."""
     found = read_pairs_or_documents(source, settings, split, corpus, limit)
     if corpus and not (isinstance(found, Retrieval) and found.has_corpus):
         raise InputError("--corpus goes with a table of queries and positives. Leave it out.")
     if isinstance(found, list):
-        name = str(source) if isinstance(source, str | os.PathLike) else "the data"
+        name = source.source if isinstance(source, Dataset) else str(as_path(source) or IN_MEMORY)
         if not most_made_up:
             raise InputError(
                 f"{name} has texts, but nothing that says which belong together. Give a BEIR "
                 "folder, or a table of pairs, scored pairs or texts with labels."
             )
         note(f"{name} has no labels, so pairs are made from its {counted(len(found), 'text')}.")
-        found = of_documents(name, found, most_made_up, seed)
-    if isinstance(found, ScoredPairs):
-        note(f"{found.source}: {counted(len(found), 'scored pair')}, task embed.")
-    else:
+        found = pairs.of_documents(name, found, most_made_up, seed)
+    sizes = counted(len(found), "scored pair")
+    if isinstance(found, Retrieval):
         sizes = f"{len(found):,} queries, {counted(len(found.documents), 'document')}"
-        note(f"{found.source}: {sizes}, task embed.")
+    note(f"{found.source}: {sizes}, task embed.")
     return found
 
 
@@ -89,67 +71,32 @@ def read_pairs_or_documents(
     corpus: Sequence[Document] = (),
     limit: PassageLimit | None = None,
 ) -> Pairs | list[Document]:
-    settings = replace(settings, task="embed")
-    if beir := _as_beir(source, settings, split):
-        return beir
-    if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
-        return list(read_documents(source, settings, limit))
-    table = read_table(as_rows(source), settings, labelled=False, split=split)
-    columns = pair_columns(table, settings)
-    if columns is None:
-        if not settings.label and table.find(*ALL_LABEL_NAMES) is None:
-            return list(read_documents(table, settings))
-        dataset = Classify.read(table, settings, labelled=True)
-        dataset.require_labels()
-        dataset.require_usable_rows(settings.skip_bad_rows)
-        return of_classes(table.source, dataset.records)
-
-    if columns.score is None:
-        return _triplets(table, columns, settings, corpus)
-    settings = replace(
-        settings, text=columns.first + 1, text_pair=columns.second + 1, label=columns.score + 1
-    )
-    dataset = Regress.read(table, settings, labelled=True)
-    if not dataset.records and dataset.problems:
-        raise InputError(
-            f"{table.source} labels its pairs with words. For embeddings, give each pair a number "
-            "that is higher the more alike its texts are, or true and false."
-        )
-    dataset.require_labels()
-    dataset.require_usable_rows(settings.skip_bad_rows)
-    if len({record.label for record in dataset.records}) < 2:
-        raise InputError(f"Every pair of {table.source} has the same score. Leave out that column.")
-    return ScoredPairs(table.source, dataset.records)
-
-
-def _triplets(
-    table: Table, columns: PairColumns, settings: ReadSettings, corpus: Sequence[Document]
-) -> Retrieval:
-    def read_row(cells: list[Any]) -> Record:
-        if not (positives := _texts(cells[columns.second])):
-            raise BadRowError("the positive text is empty")
-        negatives = [text for column in columns.negatives for text in _texts(cells[column])]
-        if columns.verdict is not None:
-            verdict = polarity(required_text(cells[columns.verdict], "label"))
-            if verdict != columns.matches_if:
-                positives, negatives = [], [*positives, *negatives]
-        return Record(required_text(cells[columns.first], "anchor"), label=(positives, negatives))
-
-    dataset = table.records(read_row)
-    dataset.require_usable_rows(settings.skip_bad_rows)
-    rows = [(record.text, record.label[0], record.label[1]) for record in dataset.records]
-    _check_ids(table.source, dataset.records, corpus)
-    if not any(positives for _, positives, _ in rows):
-        raise InputError(f"No pair of {table.source} is marked as a match. Check --label.")
-    return of_triplets(table.source, rows, corpus)
+    if not is_table(source):
+        return _as_beir(source, settings, split) or list(read_documents(source, settings, limit))
+    dataset = source
+    if not isinstance(source, Dataset):
+        dataset = read(source, replace(settings, task="embed"), split=split)
+    if dataset.reading.why_unlabelled:
+        return list(read_documents(dataset.table, settings))
+    name, records = dataset.source, accept(dataset, settings).records
+    if dataset.reading.task == "classify":
+        return pairs.of_classes(name, records)
+    if dataset.reading.task == "regress":
+        if len({record.label for record in records}) < 2:
+            raise InputError(f"Every pair of {name} has the same score. Leave out that column.")
+        return ScoredPairs(name, records)
+    _check_ids(name, records, corpus)
+    if not any(record.label[0] for record in records):
+        raise InputError(f"No pair of {name} is marked as a match. Check --label.")
+    return pairs.of_triplets(name, [(r.text, r.label[0], r.label[1]) for r in records], corpus)
 
 
 def _check_ids(source: str, records: Sequence[Record], corpus: Sequence[Document]) -> None:
     """An id that names no document must not be taken for a document's text."""
-    ids = {name for document in corpus for name in names_of(document)}
-    texts = {text_key(document.text) for document in corpus}
+    ids = {name for document in corpus for name in pairs.names_of(document)}
+    texts = {normalised(document.text) for document in corpus}
     cells = [(record.line, text) for record in records for side in record.label for text in side]
-    unknown = [(n, text) for n, text in cells if text not in ids and text_key(text) not in texts]
+    unknown = [(n, text) for n, text in cells if text not in ids and normalised(text) not in texts]
     like_ids = [(line, text) for line, text in unknown if _LIKE_AN_ID.fullmatch(text)]
     if not corpus and len(like_ids) == len(cells):
         raise InputError(
@@ -168,21 +115,14 @@ def _check_ids(source: str, records: Sequence[Record], corpus: Sequence[Document
         )
 
 
-def _texts(cell: Any) -> list[str]:
-    """A cell holds one text, a list of them, or a list of passages with their titles."""
-    values = as_structure(cell)
-    if isinstance(values, list) and all(isinstance(v, dict) and "text" in v for v in values):
-        return [Document("", cell_text(v["text"]), cell_text(v.get("title"))).text for v in values]
-    is_list = isinstance(values, list | tuple) and all(isinstance(v, str | int) for v in values)
-    return [id_text(cell_text(v)) for v in (values if is_list else [cell]) if not is_empty(v)]
+def _is_qrels(path: Path) -> bool:
+    return path.parent.name == "qrels" and is_beir(path.parents[1])
 
 
 def _as_beir(source: Source, settings: ReadSettings, split: str) -> Retrieval | None:
     """From a folder, or from one file of its qrels."""
-    if not isinstance(source, str | os.PathLike):
-        return None
     path = Path(source).expanduser().absolute()
-    if path.parent.name == "qrels" and is_beir(path.parents[1]):
+    if _is_qrels(path):
         folder, qrels = path.parents[1], path
     elif is_beir(path):
         splits = {file.name.partition(".")[0]: file for file in sorted(path.glob("qrels/*.tsv*"))}
@@ -218,7 +158,7 @@ def _as_beir(source: Source, settings: ReadSettings, split: str) -> Retrieval | 
             is_other = twin is None or twin in relevant or queries[name] not in documents[twin].text
             wrong = tuple(number for number in judged if number not in relevant and number >= 0)
             found.append(Query(queries[name], relevant, wrong, None if is_other else twin))
-    report_unanswered(str(qrels), len(grades) - len(found))
+    pairs.report_unanswered(str(qrels), len(grades) - len(found))
     if not any(max(query.relevant) >= 0 for query in found):
         raise InputError(f"{qrels} matches no query to a document of {folder}. Check their ids.")
     return Retrieval(str(qrels), found, [document.text for document in documents])

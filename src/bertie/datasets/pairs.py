@@ -16,6 +16,7 @@ from bertie.datasets.splitting import hold_out
 from bertie.errors import InputError
 from bertie.formats.tables.records import Record
 from bertie.notes import note
+from bertie.words import normalised
 
 _FEWEST_WORDS = 4  # in a made-up query
 
@@ -106,11 +107,6 @@ class ScoredPairs:
 Pairs = Retrieval | ScoredPairs
 
 
-def text_key(text: str) -> str:
-    """Equal for texts that differ only in case and spacing."""
-    return Record(text).content[0]
-
-
 def names_of(document: Document) -> set[str]:
     """Its id, and for a file's passage also the file's name, with and without its suffix."""
     file = document.id.partition("#")[0]
@@ -131,16 +127,16 @@ def of_triplets(
     named: dict[str, list[int]] = defaultdict(list)
 
     def number_of(text: str) -> int:
-        if numbers.setdefault(text_key(text), len(documents)) == len(documents):
+        if numbers.setdefault(normalised(text), len(documents)) == len(documents):
             documents.append(text)
-        return numbers[text_key(text)]
+        return numbers[normalised(text)]
 
     for document in corpus:
         for name in names_of(document):
             named[name].append(number_of(document.text))
     merged: dict[str, tuple[str, dict[int, int], list[int]]] = {}
     for anchor, positives, negatives in rows:
-        _, relevant, wrong = merged.setdefault(text_key(anchor), (anchor, {}, []))
+        _, relevant, wrong = merged.setdefault(normalised(anchor), (anchor, {}, []))
         relevant |= {n: 1 for text in positives for n in named.get(text) or [number_of(text)]}
         wrong += [n for text in negatives for n in named.get(text) or [number_of(text)]]
     queries = []

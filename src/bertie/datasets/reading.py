@@ -1,211 +1,254 @@
-"""From a user's source to a task's records, saying what was inferred on the way."""
+"""The one way from a user's source to records: parse, infer what the table means, apply that."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from bertie.datasets.checks import drop_total
-from bertie.datasets.plausibility import check_plausible, embedding_sides
-from bertie.errors import InputError, Problem, counted, listed, suggestion
-from bertie.formats.predictions import is_of_predictions
-from bertie.formats.sources import IN_MEMORY, Source, open_table, read_table
-from bertie.formats.tables.columns import as_list, choose_columns, is_prose
-from bertie.formats.tables.labels import class_columns, kind_of_labels
-from bertie.formats.tables.records import Dataset, Record, Table
-from bertie.notes import note, warn
+from bertie.datasets.pair_roles import holds_matches, pair_roles
+from bertie.datasets.plausibility import check_plausible, drop_total
+from bertie.datasets.roles import MAIN_ROLES, all_roles, stated_roles, task_of_columns
+from bertie.datasets.shapes import with_label_lists, with_word_lists
+from bertie.errors import InputError, NoRowsError, Problem, counted, listed, suggestion
+from bertie.formats.conll import CONLL
+from bertie.formats.own_output import CHECKED, without_guesses, without_review_columns
+from bertie.formats.sources import IN_MEMORY, Expected, Source, open_table
+from bertie.formats.tables.columns import as_list
+from bertie.formats.tables.labels import holds_classes, kind_of_labels, shares_a_label
+from bertie.formats.tables.records import Dataset, Reading, Record, report_problems
+from bertie.formats.tables.table import Table
+from bertie.formats.writing import is_sealed
+from bertie.notes import note
 from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
 from bertie.tasks.base import Task, TrainableTask
+from bertie.tasks.embed import Embed
 
 _PART_ROWS = 2000
+_CONVENTIONS = ("missing_label", "empty_labels", "answers", "decimal_mark", "offsets")
+UNKNOWN = Reading()
 
 
-def task_named(name: str) -> type[TrainableTask]:
+def read(
+    source: Source,
+    settings: ReadSettings,
+    like: Reading = UNKNOWN,
+    split: str = "train",
+    labelled: bool = True,
+) -> Dataset:
+    """Any source that may have labels. `like` is the reading of a model's, or an earlier, file.
+
+    Bad rows are only listed, and a file without labels has only unlabelled records. `accept` then
+    refuses what a verb cannot use.
+    """
+    table = parse(source, settings, like, split)
+    table = shaped(table, settings, like)
+    reading = infer(table, settings, like, labelled)
+    dataset = _readers(reading).read(table, reading)
+    dataset.unlabelled = [record for record in dataset.unlabelled if any(record.content)]
+    dataset.unchecked = [record for record in dataset.unchecked if any(record.content)]
+    drop_total(dataset)
+    check_plausible(dataset, settings.task, is_vouched_for=bool(like.task or like.columns))
+    return dataset
+
+
+def parse(source: Source, settings: ReadSettings, like: Reading, split: str) -> Table:
+    task = like.task or settings.task
+    has_pairs = task == Embed.name or "text_pair" in like.columns
+    if has_pairs and isinstance(source, list | tuple):
+        source = list(map(_as_pair, source))
+    return open_table(source, settings, Expected(True, like.names(), split, _is_tagged(task)))
+
+
+def shaped(table: Table, settings: ReadSettings, like: Reading) -> Table:
+    """The table with a row for each example, and with no label that is only a model's guess."""
+    settings = replace(settings, task=like.task or settings.task)
+    table = with_label_lists(without_review_columns(table), settings)
+    wanted = list(map(str, as_list(settings.label))) or like.names("label")
+    table = without_guesses(table, wanted, _is_tagged(settings.task))
+    # These columns have no place for a guess, so only the whole file can be told.
+    if table.format == CONLL and is_sealed(Path(table.source), "predict"):
+        lines = frozenset(row.line for row in table.rows)
+        table = replace(table, written_by="predict", unchecked=lines)
+    return with_word_lists(table, settings)
+
+
+def infer(table: Table, settings: ReadSettings, like: Reading, labelled: bool = True) -> Reading:
+    """What a table means: its task, the column of each role, and how its labels are written."""
+    task = like.task or settings.task
+    stated = stated_roles(table, settings, like, labelled)
+    are_matches = labelled and not like.task and holds_matches(table, stated, task)
+    if are_matches and task not in (None, Embed.name):
+        raise InputError(
+            f"{table.source} has pairs for training an embedding model, with bertie finetune "
+            "--task embed. They are not classes. If another column holds labels, name it with "
+            "--label."
+        )
+    if for_embedding := labelled and (are_matches or task == Embed.name):
+        task, roles = pair_roles(table, stated)
+    else:
+        task = task or table.task or task_of_columns(table, stated)
+        roles = all_roles(table, stated, task, labelled, like.labels)
+    labels = roles.get("label", [])
+    if task == "classify" and len(labels) > 1 and any(map(holds_classes, labels)):
+        task = "multitarget"
+    task = task or (kind_of_labels(table.source, labels) if labels else None)
+
+    names = {role: [column.name for column in roles[role]] for role in MAIN_ROLES if role in roles}
+    reading = Reading(
+        task=task,
+        columns={role: each[0] if role == "text_pair" else each for role, each in names.items()},
+        places={role: [column.index for column in each] for role, each in roles.items() if each},
+        for_embedding=for_embedding,
+    )
+    if not (task and (labels or (for_embedding and task == Embed.name))):
+        what = {"tag": "tags or entities", "qa": "'answers'"}.get(task or "", "label")
+        return replace(reading, why_unlabelled=table.lacks(what, "--label"))
+    given = {name: how for name in _CONVENTIONS if (how := getattr(settings, name)) is not None}
+    found = _readers(reading).conventions(table, roles, like.remembered["conventions"] | given)
+    return replace(reading, conventions={k: v for k, v in found.items() if v is not None})
+
+
+def _readers(reading: Reading) -> type[Task]:
+    return Embed if reading.task in (None, Embed.name) else task_named(reading.task)
+
+
+def task_named(name: str | None) -> type[TrainableTask]:
     if name not in TASKS:
-        raise InputError(f"There is no task {name!r} to train or score. {suggestion(name, TASKS)}")
+        hint = suggestion(str(name), TASKS)
+        raise InputError(f"There is no task {name!r} to train or score. {hint}")
     return TASKS[name]
 
 
-def read_labelled(
-    source: Source, settings: ReadSettings, partly: bool = False
-) -> tuple[type[TrainableTask], Dataset]:
-    """Reads a file for the task that the settings name, or else that the file shows.
+def accept(dataset: Dataset, settings: ReadSettings, partly: bool = False) -> Dataset:
+    """Refuses bad rows or skips them, and says what the file has.
 
-    If it need only be `partly` labelled, rows with an empty label are kept apart.
+    Unless it need only be `partly` labelled, a row without a label is a bad row.
     """
-    kind, dataset = read_with_problems(source, settings)
-    accept(dataset, kind, settings, partly)
-    return kind, dataset
-
-
-def accept(dataset: Dataset, kind: type[Task] | None, settings: ReadSettings, partly: bool) -> None:
-    """Refuses the bad rows or skips them, and says what the file has."""
+    table, reading = dataset.table, dataset.reading
     if not partly:
-        dataset.require_labels()
-    if dataset.unlabelled:
-        dataset.report_problems(settings.skip_bad_rows)
-    else:
-        dataset.require_usable_rows(settings.skip_bad_rows)
-    _describe(dataset, len(dataset.records), kind)
+        require_labels(dataset)
+        dataset.problems += [Problem(line, "the label is empty") for line in dataset.empty_labels]
+        dataset.unlabelled, dataset.empty_labels = [], []
+    require_rows(dataset)
+    report_problems(dataset.source, dataset.problems, settings.skip_bad_rows)
+    is_raw = bool(reading.why_unlabelled)
+    _describe(table, reading, len(dataset.unlabelled if is_raw else dataset.records), is_raw)
     if dataset.empty_labels:
         rows, line = counted(len(dataset.empty_labels), "more row"), dataset.empty_labels[0]
-        note(
-            f"{dataset.source}: {rows} with an empty label, from line {line}, taken as unlabelled."
+        note(f"{table.source}: {rows} with an empty label, from line {line}, taken as unlabelled.")
+    return dataset
+
+
+def require_labels(dataset: Dataset) -> None:
+    if dataset.unchecked and not (dataset.records or dataset.problems):
+        remedy = f", or confirm them with 'yes' in a column called {CHECKED!r}"
+        raise InputError(
+            f"No row has a label from a person in {dataset.source}. Label or correct "
+            f"some{remedy if dataset.table.annotations else ''}."
         )
+    if dataset.reading.why_unlabelled:
+        raise InputError(dataset.reading.why_unlabelled)
+
+
+def require_rows(dataset: Dataset) -> None:
+    """A file whose rows are all bad is in a format that we do not know."""
+    if not (dataset.records or dataset.unlabelled or dataset.unchecked):
+        first, example = dataset.table.objects()[0][1], _readers(dataset.reading).example_row
+        advice = (
+            f"Its first row is {first!r:.300}\nFor {dataset.reading.task}, a row is like {example}"
+        )
+        raise NoRowsError(dataset.source, dataset.table.format, dataset.problems, advice)
+
+
+def read_for_model(
+    task: TrainableTask, source: Source, settings: ReadSettings, like: Reading, split: str
+) -> list[Record]:
+    """Rows that are of use with labels or without. Another job's labels count as none."""
+    dataset = read(source, settings, like, split)
+    names = set(dataset.label_names)
+    if names and not (settings.label or shares_a_label(names, task.label_names)):
+        note(f"{dataset.source} has none of the model's labels, so only its texts are read.")
+        dataset.records = [replace(record, label=None) for record in dataset.records]
+    accept(dataset, settings, partly=True)
+    records = [*dataset.records, *dataset.unlabelled, *dataset.unchecked]
+    task.check_records(records, dataset.source)
+    return records
 
 
 def read_texts(
-    kind: type[Task], source: Source, settings: ReadSettings, remembered: Mapping[str, Any]
+    kind: type[Task], source: Source, settings: ReadSettings, like: Reading
 ) -> list[Record]:
     """The texts of a file that goes with a labelled one, or of a list. Any labels are ignored."""
     if source is None:
         return []
-    if isinstance(source, list | tuple) and all(isinstance(text, str) for text in source):
-        source = [{"text": text} for text in source]
-    reading = ReadSettings(encoding=settings.encoding, skip_bad_rows=settings.skip_bad_rows)
-    rows = Unlabelled(kind, source, reading, remembered).checked_rows()
+    plain = ReadSettings(encoding=settings.encoding, skip_bad_rows=settings.skip_bad_rows)
+    rows = Unlabelled(kind, source, plain, like).checked_rows()
     return [record for record, _ in rows if record.text.strip()]
-
-
-def read_with_problems(
-    source: Source, settings: ReadSettings
-) -> tuple[type[TrainableTask], Dataset]:
-    """As `read_labelled`, with the bad rows only listed."""
-    kind = None if settings.task is None else task_named(settings.task)
-    table = source if isinstance(source, Table) else read_table(source, settings, labelled=True)
-    if sides := embedding_sides(table, settings):
-        raise InputError(
-            f"{table.source} has the columns {table.names(sides)}: pairs for training an "
-            "embedding model, with bertie finetune --task embed. They are not classes. If "
-            "another column holds labels, name it with --label."
-        )
-    given = [table.index(column, "--label") for column in as_list(settings.label)]
-    if settings.task == "classify" and len(given) > 1 and class_columns(table, given):
-        kind = task_named("multitarget")
-    kind = kind or next((task for task in TASKS.values() if task.recognises(table, settings)), None)
-    kind = kind or task_named(kind_of_labels(table, choose_columns(table, settings, True).label))
-    dataset = kind.read(table, settings, labelled=True)
-    drop_total(dataset)
-    check_plausible(kind.name, dataset, is_named=settings.task is not None)
-    return kind, dataset
-
-
-def read_for(
-    kind: type[Task],
-    source: Source,
-    settings: ReadSettings,
-    remembered: Mapping[str, Any],
-    conventions: Mapping[str, Any] | None = None,
-    partly: bool = False,
-    split: str = "test,valid",
-) -> Dataset:
-    """Reads a labelled file for a model, by the columns and conventions of its training file."""
-    recalled = {k: v for k, v in (conventions or {}).items() if getattr(settings, k, v) is None}
-    settings = replace(settings, task=kind.name, **recalled)
-    table = read_table(source, settings, True, remembered_names(remembered), split)
-    dataset = kind.read(table, with_columns(settings, remembered, table), labelled=True)
-    drop_total(dataset)
-    if is_of_predictions(table) and not any(
-        name.startswith("predicted_") for name in table.columns
-    ):
-        warn(f"{table.source} holds predictions, so check that its labels are not a model's own.")
-    if not partly:
-        dataset.require_labels()
-    dataset.require_usable_rows(settings.skip_bad_rows)
-    check_plausible(kind.name, dataset, is_named=True)
-    _describe(dataset, len(dataset.records), kind)
-    return dataset
-
-
-def remembered_names(remembered: Mapping[str, Any]) -> list[str]:
-    return [str(name) for columns in remembered.values() for name in as_list(columns)]
 
 
 class Unlabelled:
     """A table to predict for, of any size. It is read a part at a time, as often as needed."""
 
     def __init__(
-        self,
-        kind: type[Task],
-        source: Source,
-        settings: ReadSettings,
-        remembered: Mapping[str, Any],
+        self, kind: type[Task], source: Source, settings: ReadSettings, like: Reading
     ) -> None:
-        self._kind = kind
-        for_task = replace(settings, task=kind.name)
-        self.table = open_table(source, for_task, False, remembered_names(remembered))
+        self._kind, self._skips = kind, settings.skip_bad_rows
+        tagged = None if kind.name in ("tag", "features") else False
+        self.table = open_table(source, settings, Expected(names=like.names(), tagged=tagged))
         first = next(self.table.parts(_PART_ROWS))
-        settings = with_columns(settings, remembered, first)
-        self._first = kind.read(first, settings, labelled=False)
         # What the first part shows holds for all, or a later one might choose another column.
-        chosen = {r: c for r, c in self._first.columns.items() if getattr(settings, r) is None}
-        self._settings = replace(settings, **chosen)
-
-    @property
-    def sample(self) -> list[Record]:
-        return self._first.records
-
-    @property
-    def text_columns(self) -> list[str]:
-        columns = self._first.columns
-        return [str(name) for role in ("text", "text_pair") for name in as_list(columns.get(role))]
+        self._reading = infer(first, settings, replace(like, task=kind.name), labelled=False)
+        self.sample = kind.read(first, self._reading).unlabelled
+        self.text_columns = self._reading.names("text", "text_pair")
 
     def rows(self, problems: list[Problem] | None = None) -> Iterator[tuple[Record, list[Any]]]:
         """Each good row's record and cells."""
         for part in self.table.parts(_PART_ROWS):
-            dataset = self._kind.read(part, self._settings, labelled=False)
+            dataset = self._kind.read(part, self._reading)
             if problems is not None:
                 problems += dataset.problems
             cells = dict(part.rows)
-            yield from ((record, cells[record.line]) for record in dataset.records)
+            yield from ((record, cells[record.line]) for record in dataset.unlabelled)
 
     def checked_rows(self) -> Iterator[tuple[Record, list[Any]]]:
         """As `rows`, and at their end all bad ones are reported together."""
-        whole, count = replace(self._first, problems=[]), 0
-        for row in self.rows(whole.problems):
+        problems, count = list[Problem](), 0
+        for row in self.rows(problems):
             count += 1
             yield row
-        whole.report_problems(self._settings.skip_bad_rows)
         if not count:
-            raise InputError(f"{whole.source} has no usable rows. Check that it is the right file.")
-        if len(self.table.columns) > 1 and (count > 1 or whole.source != IN_MEMORY):
-            _describe(whole, count, self._kind)
+            raise NoRowsError(self.table.source, self.table.format, problems)
+        report_problems(self.table.source, problems, self._skips)
+        if len(self.table.header) > 1 and (count > 1 or self.table.source != IN_MEMORY):
+            _describe(self.table, self._reading, count)
 
 
-def with_columns(
-    settings: ReadSettings, remembered: Mapping[str, Any], table: Table
-) -> ReadSettings:
-    def present(columns: Sequence[Any]) -> bool:
-        return all(table.find(str(name)) is not None for name in columns)
-
-    # Numbers name the same columns only in a file that has all of them.
-    if not table.named and not present(remembered_names(remembered)):
-        return settings
-    texts = as_list(remembered.get("text")) if settings.text is None else []
-    if not table.named and texts:
-        prose = {name for index, name in enumerate(table.columns) if is_prose(table, index)}
-        if prose and prose.isdisjoint(texts):
-            return settings
-    if 0 < len(absent := [name for name in texts if not present([name])]) < len(texts):
-        raise InputError(
-            f"The model was trained on the columns {listed(texts)}, and {table.source} lacks "
-            f"{listed(absent)}. Add it, or name the columns to read with --text."
-        )
-    # A user who names the text has said all that there is to say of the input.
-    roles = ["label"] if settings.text is not None else ["label", "text", "text_pair"]
-    recalled = {
-        role: remembered[role]
-        for role in roles
-        if role in remembered and getattr(settings, role) is None
-        if present(as_list(remembered[role]))
-    }
-    return replace(settings, **recalled)
+def _is_tagged(task: str | None) -> bool | None:
+    return None if task is None else task == "tag"
 
 
-def _describe(dataset: Dataset, rows: int, kind: type[Task] | None) -> None:
+def _as_pair(row: Any) -> Any:
+    if not isinstance(row, list | tuple):
+        return row
+    third = "negative" if isinstance(row[-1], str) else "score"
+    return dict(zip(("text", "text_pair", third), row, strict=False))
+
+
+def _describe(table: Table, reading: Reading, rows: int, is_raw: bool = False) -> None:
+    if reading.for_embedding:  # whose pairs are counted later
+        return
+    task = "no labels" if is_raw else f"task {reading.task}"
     roles = [
-        f"{role.replace('_', ' ')} {listed(as_list(columns), 4)}"
-        for role, columns in dataset.columns.items()
+        f"{role.replace('_', ' ')} {listed(reading.names(role), 4)}" for role in reading.columns
     ]
-    task = "no labels" if kind is None else f"task {kind.name}"
-    note(f"{dataset.source}: {', '.join([counted(rows, 'row'), task, *roles])}.")
+    note(f"{table.source}: {', '.join([counted(rows, 'row'), task, *roles])}.")
+    if table.written_by == "predict":
+        note(
+            f"{table.source} holds predictions. A person has labelled or corrected "
+            f"{counted(len(table.rows) - len(table.unchecked), 'row')}, and the other "
+            f"{len(table.unchecked):,} have only a guess. To confirm one, put 'yes' in a column "
+            f"called {CHECKED!r}."
+        )
+    elif table.unchecked:
+        note(f"{table.source}: {counted(len(table.unchecked), 'task')} with no annotation.")

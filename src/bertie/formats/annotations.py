@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from bertie.errors import counted
 from bertie.files import whole_file
 from bertie.formats.conll import DOCUMENT_START
+from bertie.formats.own_output import GUESS
 from bertie.model.tokenizer import encodable
 from bertie.notes import note
 
@@ -51,7 +52,7 @@ def for_doccano(text: str, entities: Entities, others: Mapping[str, Any]) -> dic
         return len(text[:place].encode("utf-16-le", "surrogatepass")) // 2
 
     spans = [[units(entity["start"]), units(entity["end"]), entity["label"]] for entity in entities]
-    return {**others, "text": text, "label": spans}
+    return {**others, "text": text, GUESS: spans, "label": spans}
 
 
 def for_label_studio(text: str, entities: Entities, others: Mapping[str, Any]) -> dict[str, Any]:

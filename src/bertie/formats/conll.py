@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, pairwise
 
 from bertie.errors import counted
+from bertie.formats.decoding import InputFile
 from bertie.formats.tables.columns import KNOWN_NAMES
-from bertie.formats.tables.records import Row, Table, column_key
+from bertie.formats.tables.table import Row, Table, column_key
 from bertie.formats.tables.tags import OUTSIDE, are_entity_tags, is_entity_tag
 
 CONLL = "CoNLL columns"
@@ -16,6 +17,7 @@ SUFFIXES_WRITTEN = (".conll", ".iob", ".iob2", ".bio")
 SUFFIXES = (*SUFFIXES_WRITTEN, ".conllu")
 DOCUMENT_START = "-DOCSTART-"
 _SAMPLE_LINES = 2000
+_STOPS = (".", "!", "?", "\u3002", "\u0964")
 _WORD_NUMBER = re.compile(r"\d+([-.]\d+)?")  # also CoNLL-U's ranges and empty nodes
 
 Sentence = list[tuple[int, list[str]]]  # each word's line and fields
@@ -32,19 +34,23 @@ def _fields(line: str) -> list[str]:
     return [" ", *fields] if is_blank_word else fields
 
 
-def starts_with_header(text: str) -> bool:
+def _starts_with_header(text: str) -> bool:
     """True for a table with named columns, which is read as one."""
     first = _fields(text.lstrip().partition("\n")[0])
     known = [column_key(name) in KNOWN_NAMES for name in first]
     return len(known) > 1 and (all(known) or (sum(known) > 1 and "\t" in text[:200]))
 
 
-def looks_like_conll(text: str) -> bool:
+def looks_like_conll(text: str, is_expected: bool | None) -> bool:
     lines = [_fields(line) for line in text.strip().split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]]
     words = [fields for fields in lines if fields and not fields[0].startswith("#")]
     if any(fields[0] == DOCUMENT_START for fields in words):
         return True
-    if not words or starts_with_header(text) or all(column_key(f) in KNOWN_NAMES for f in words[0]):
+    if (
+        not words
+        or _starts_with_header(text)
+        or all(column_key(f) in KNOWN_NAMES for f in words[0])
+    ):
         return False
     width, count = Counter(map(len, words)).most_common(1)[0]
     one_word = sum(" " not in fields[0] for fields in words)
@@ -56,27 +62,33 @@ def looks_like_conll(text: str) -> bool:
     if any(map(are_entity_tags, columns[1:])) or set(columns[-1]) == {OUTSIDE}:
         return True
     sentences = sum(filled for filled, _ in groupby(lines, bool))
-    return 1 < sentences <= len(words) / 2 and len(set(columns[-1])) < len(words)
+    has_sentences = 1 < sentences <= len(words) / 2 or (is_expected and width == 2)
+    return bool(has_sentences) and len(set(columns[-1])) < len(words)
 
 
-def read_conll(text_lines: Iterable[str], source: str) -> Table:
+def read_conll(file: InputFile) -> Table:
     """A row for each sentence. Its cells are lists, one for each column, then its document."""
-    lines = [_fields(line) for line in text_lines]
+    lines = [_fields(line) for line in file.lines()]
     words = [f for f in lines if f and not f[0].startswith(("#", DOCUMENT_START))]
     width = Counter(map(len, words)).most_common(1)[0][0] if words else 1
     is_numbered = width > 2 and _counts_up([fields[0] for fields in words])
-    table = Table(source, [], [], format=CONLL)
-    for document, sentence in _sentences(lines, width, is_numbered):
+    table, sentences = Table(file.name, format=CONLL), list(_sentences(lines, width, is_numbered))
+    if len(sentences) == len(dict(sentences)):  # no empty line ends a sentence
+        sentences = [(d, part) for d, whole in sentences for part in _split(whole, is_numbered)]
+    for document, sentence in sentences:
         if odd := [(line, len(fields)) for line, fields in sentence if len(fields) != width]:
             fault = f"has {counted(odd[0][1], 'column')}, not {width}"
             table.reject(odd[0][0], fault, "\n".join(" ".join(fields) for _, fields in sentence))
+        elif any(is_entity_tag(f[-1].partition(" ")[0]) and " " in f[-1] for _, f in sentence):
+            fault = "has several tags, where each line should have one word and its tag"
+            table.reject(sentence[0][0], fault, " ".join(sentence[0][1]))
         else:
             columns = zip(*(fields for _, fields in sentence), strict=True)
             table.rows.append(Row(sentence[0][0], [*map(list, columns), str(document)]))
     names = [str(number) for number in range(1, width + 1)]
     names[_tag_column(table.rows, width, is_numbered)] = "tags"
     names[1 if is_numbered else 0] = "words"
-    return replace(table, columns=[*names, "document"])
+    return replace(table, header=[*names, "document"])
 
 
 def _counts_up(firsts: list[str]) -> bool:
@@ -110,6 +122,21 @@ def _sentences(
             is_comment = fields[0][0] == "#" and not sentence and is_unlike_a_word
             if not is_comment and fields[0] != " ":
                 sentence.append((line, fields))
+
+
+def _split(words: Sentence, is_numbered: bool) -> Iterator[Sentence]:
+    """Words without empty lines, cut after each full stop, or where their numbers start again."""
+    start = 0
+    for end, ((_, fields), (_, following)) in enumerate(pairwise(words), 1):
+        # A lost line break leaves the stop at the end of the tag before it.
+        has_stop = fields[0] in _STOPS or (
+            len(fields) > len(following) and fields[-2][-1] in _STOPS
+        )
+        goes_on = following[0] in _STOPS or following[-1].startswith(("I-", "E-", "L-"))
+        if following[0] == "1" if is_numbered else has_stop and not goes_on:
+            yield words[start:end]
+            start = end
+    yield words[start:]
 
 
 def _tag_column(rows: list[Row], width: int, is_numbered: bool) -> int:

@@ -18,7 +18,8 @@ from xopen import xopen
 
 from bertie.batch import within_budget
 from bertie.errors import InputError
-from bertie.formats.tables.limits import LONGEST_RECORD, too_long
+from bertie.formats.tables.markup import PAGE_SUFFIXES, visible_text
+from bertie.formats.tables.table import LONGEST_RECORD, too_long
 from bertie.notes import note
 
 _KINDS = {
@@ -27,19 +28,17 @@ _KINDS = {
     b"PAR1": "Parquet file",
     b"%PDF-": "PDF",
 }
-# Hardly any program writes these, and on a short file they would win over the common ones.
-_RARE_ENCODINGS = (
-    "iso8859-3",
-    "iso8859-4",
-    "iso8859-10",
-    "iso8859-13",
-    "iso8859-14",
-    "iso8859-15",
-    "cp737",
+# Those that programs still write. On a short file, a rarer one would win by chance.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("utf-32-le", "utf-32-be", *(f"cp{page}" for page in range(1250, 1259)), "cp874"),
+    *("cp932", "euc_jis_2004", "iso2022_jp_2", "gb18030", "big5hkscs", "cp949"),
+    *("iso8859-1", "iso8859-2", "koi8-r", "mac-roman", "cp850", "cp852", "cp866"),
 )
 # Such a line is the same in every encoding, and would drown a few accents in a long file.
 _PLAIN = re.compile(rb"[\x01-\x1a\x1c-\x7f]*")
 _SAMPLE_LINES = 200
+_WESTERN, _LEAST_CONFIDENCE = "Windows-1252", 0.05
 _HEAD_CHARACTERS = 2**18
 UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -96,11 +95,16 @@ class InputFile:
             if len(line) > longest:
                 raise too_long(self.name, number)
             if not line.isascii() and UNDECODED.search(line):
-                raise self.undecodable(number)
+                raise self.undecodable(number, line)
             yield line
 
     def text(self) -> str:
         return "\n".join(self.lines(sys.maxsize - 2))
+
+    def visible_text(self) -> str:
+        """The text, or for a web page what a reader would see of it."""
+        is_page = self.head.lstrip().lower().startswith(("<!doctype html", "<html"))
+        return visible_text(self.text()) if is_page or self.suffix in PAGE_SUFFIXES else self.text()
 
     def exact_text(self) -> str:
         """The text with its own line ends, for offsets that count them."""
@@ -119,23 +123,36 @@ class InputFile:
             )
         return head
 
-    def undecodable(self, line: int) -> InputError:
+    def undecodable(self, line: int, content: str) -> InputError:
+        place = next(UNDECODED.finditer(content)).start()
+        shown = UNDECODED.sub("\ufffd", content[max(place - 30, 0) : place + 30].strip())
         return InputError(
-            f"{self.name}, line {line}: this is not {self.encoding}. Correct the line, or name the "
-            "file's encoding with --encoding."
+            f"{self.name}, line {line}: this is not {self.encoding}: {shown!r}. Correct the line, "
+            "or name the file's encoding, such as --encoding 'cp1252'."
         )
 
     @cached_property
     def encoding(self) -> str:
+        """The one that chardet is sure of. In doubt it is UTF-8, so that `lines` stops."""
         if self._stated_encoding:
             return self._stated_encoding
         with self.open_bytes() as file:
             lines = filterfalse(_PLAIN.fullmatch, iter(partial(file.readline, 4096), b""))
-            sample = b"".join(islice(lines, _SAMPLE_LINES))
-        found = chardet.detect(sample, prefer_superset=True, exclude_encodings=_RARE_ENCODINGS)
-        name = found["encoding"] or "utf-8"
-        if not name.lower().startswith("utf"):
-            note(f"{self.name} is not UTF-8: read as {name}. If that is wrong, use --encoding.")
+            sample = list(islice(lines, _SAMPLE_LINES))
+        # One stray byte rules out UTF-8 for chardet, however many lines show it.
+        whole = [line for line in sample if not line.isascii() and _is_utf8(line)]
+        content = b"".join(whole if len(whole) > len(sample) / 10 else sample)
+        ranked = chardet.detect_all(
+            content, ignore_threshold=True, prefer_superset=True, include_encodings=_ENCODINGS
+        )
+        name, confidence = ranked[0]["encoding"] or "utf-8", ranked[0]["confidence"]
+        if name.lower().startswith("utf"):
+            return name
+        western = max((r["confidence"] for r in ranked if r["encoding"] == _WESTERN), default=0)
+        is_sure = confidence > max(_LEAST_CONFIDENCE, western / 0.75)
+        if not is_sure and content.decode(name, "replace") != content.decode(_WESTERN, "replace"):
+            return "utf-8"
+        note(f"{self.name} is not UTF-8: read as {name}. If that is wrong, use --encoding.")
         return name
 
     @contextmanager
@@ -151,6 +168,10 @@ class InputFile:
             raise InputError(
                 f"{self.name} cannot be read ({cause}). Name a whole, readable file."
             ) from None
+
+
+def _is_utf8(line: bytes) -> bool:
+    return not UNDECODED.search(line.decode("utf-8", "surrogateescape"))
 
 
 class _Cursor(io.RawIOBase):

@@ -9,7 +9,7 @@ from bertie.errors import InputError, counted
 from bertie.files import whole_file
 from bertie.formats.decoding import InputFile
 from bertie.formats.delimited import split_literally
-from bertie.formats.tables.records import Row, Table, column_key
+from bertie.formats.tables.table import Row, Table, column_key
 
 
 @dataclass(frozen=True)
@@ -65,14 +65,14 @@ def read_glue(task: GlueTask, path: Path, labelled: bool) -> Table:
     headless = not rows or (task.name == "CoLA" and labelled and "sentence" not in rows[0].cells)
     whole = Table(str(path), _COLA_COLUMNS if headless else rows.pop(0).cells, rows)
     wanted = [*task.texts, *([task.label] if labelled else [])]
-    columns = [whole.index(name, f"GLUE's {task.name}") for name in wanted]
+    columns = [whole.column(name, f"GLUE's {task.name}").index for name in wanted]
     names = ["text", "text_pair"][: len(task.texts)] + (["label"] if labelled else [])
-    table = Table(whole.source, names, [])
+    table = Table(whole.source, names)
     for line, cells in rows:
-        if len(cells) == len(whole.columns):
+        if len(cells) == len(whole.header):
             table.rows.append(Row(line, [cells[column] for column in columns]))
         else:
-            fault = f"has {counted(len(cells), 'cell')}, not {len(whole.columns)}"
+            fault = f"has {counted(len(cells), 'cell')}, not {len(whole.header)}"
             table.reject(line, fault)
     return table
 

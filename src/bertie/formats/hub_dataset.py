@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from bertie.errors import InputError
-from bertie.formats.tables.records import OpenTable, Row
+from bertie.formats.tables.table import Row, Table
 from bertie.notes import note
 
 HUB_PREFIX = "hf:"
 
 
-def open_hub_dataset(source: str) -> OpenTable:
+def open_hub_dataset(source: str) -> Table:
     """`hf:NAME`, `hf:NAME:SPLIT` or `hf:NAME:CONFIG:SPLIT`. Class numbers become their names."""
     try:
         import datasets
@@ -38,4 +38,4 @@ def open_hub_dataset(source: str) -> OpenTable:
         for line, row in enumerate(data, 1):
             yield Row(line, [named(row[key], feature) for key, feature in data.features.items()])
 
-    return OpenTable(source, list(data.features), rows)
+    return Table(source, list(data.features), stream=rows)

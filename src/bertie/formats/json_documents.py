@@ -1,12 +1,12 @@
 """Finding the rows in one JSON document: under a wrapper or a split, by column, or by key."""
 
-import re
-from collections import Counter
 from typing import Any
 
 from bertie.batch import spread
-from bertie.errors import InputError, listed, suggestion
+from bertie.errors import listed
 from bertie.formats.json_fields import fields_of, is_one_value
+from bertie.formats.json_rows import as_object
+from bertie.formats.splits import Splits, are_splits
 from bertie.formats.tables.columns import (
     ID_NAMES,
     KNOWN_NAMES,
@@ -14,26 +14,18 @@ from bertie.formats.tables.columns import (
     TEXT_NAMES,
     names_a_pair,
 )
-from bertie.formats.tables.records import column_key
+from bertie.formats.tables.headers import has_names, is_header
+from bertie.formats.tables.table import Row, column_key
 from bertie.notes import note
-
-_SPLITS = {
-    "train": "train(ing)?",
-    "valid": "val(id(ation)?)?|dev(elopment)?|eval",
-    "test": "test(ing)?",
-}
 
 
 class JsonDocument:
     """The rows of a document, and the path that leads to them."""
 
-    def __init__(
-        self, value: Any, source: str, split: str | None, usual_split: str, text: str
-    ) -> None:
-        """`split` and `text` are the user's. `usual_split` is a role, or several with commas."""
-        self._source, self._split, self._usual_split, self._text = source, split, usual_split, text
+    def __init__(self, value: Any, splits: Splits, text: str) -> None:
+        """`text` is the path that the user gave."""
+        self._splits, self._text = splits, text
         self.path: list[str] = []
-        self.has_splits = False
         self.rows = _with_names(self._rows(value))
 
     def _rows(self, value: Any) -> list[Any]:
@@ -43,12 +35,8 @@ class JsonDocument:
         has_text = any(isinstance(value.get(name), str) for name in TEXT_NAMES[0])
         if has_text and not any(_has_labelled_texts(value[key]) for key in holders):
             return [value]
-        splits = [key for key in holders if any(_is_split(key, role) for role in _SPLITS)]
-        roles = [role for role in _SPLITS if any(_is_split(key, role) for key in splits)]
-        are_splits = 2 * len(splits) > len(holders) and len(roles) > (len(holders) > 1)
-        if are_splits and not self.has_splits:
-            self.has_splits = True
-            return self._rows(value[self._chosen(holders)])
+        if are_splits(holders) and not self._splits.is_chosen:
+            return self._rows(value[self._splits.choose(holders)])
         if (rows := _of_columns(value) or _of_keys(value)) is not None:
             return rows
         every = holders
@@ -61,32 +49,9 @@ class JsonDocument:
             return [value]
         self.path.append(holders[0])
         if others := [key for key in every if key != holders[0]]:
-            note(
-                f"{self._source}: reading the rows under {holders[0]!r}, and not {listed(others)}."
-            )
+            source = self._splits.source
+            note(f"{source}: reading the rows under {holders[0]!r}, and not {listed(others)}.")
         return self._rows(value[holders[0]])
-
-    def _chosen(self, names: list[str]) -> str:
-        if self._split is not None:
-            if self._split not in names:
-                hint = suggestion(self._split, names)
-                raise InputError(f"{self._source} has no split {self._split!r}. {hint}")
-            return self._split
-        roles = self._usual_split.replace("dev", "valid").split(",")
-        fitting = [key for role in roles for key in sorted(names, key=len) if _is_split(key, role)]
-        if not fitting and len(names) > 1:
-            raise InputError(
-                f"{self._source} has the splits {listed(names)}, and no {roles[0]!r}. Choose one "
-                "with --split, or put those rows in a file of their own."
-            )
-        chosen = (fitting or names)[0]
-        if len(names) > 1:
-            note(f"{self._source}: reading the split {chosen!r}. To read another, use --split.")
-        return chosen
-
-
-def _is_split(key: str, role: str) -> bool:
-    return bool(re.search(f"(?<![a-z])({_SPLITS[role]})(set|data)?(?![a-z])", key.lower()))
 
 
 def _holds_rows(key: str, value: Any) -> bool:
@@ -171,27 +136,12 @@ def _with_names(rows: list[Any]) -> list[Any]:
             else row
             for row in rows[1:]
         ]
-    return [
-        {"text": row} if isinstance(row, str) else as_object(row) for row in rows if row is not None
-    ]
+    return [as_object(row) for row in rows if row is not None]
 
 
 def _is_header(first: list[Any], rest: list[Any]) -> bool:
-    """Whether it has a name that is no value below: a known one, or one over repeated classes."""
-    if not all(isinstance(cell, str) and len(cell.split()) < 4 for cell in first):
-        return False
-    rows = [row for row in rest if isinstance(row, list) and len(row) == len(first)]
-    columns = [Counter(map(str, column)) for column in zip(*rows, strict=True)]
-    new = [(cell, below) for cell, below in zip(first, columns, strict=False) if cell not in below]
-    return any(column_key(cell) in KNOWN_NAMES for cell, _ in new) or (
-        len(new) == len(first) and any(min(below.values()) > 2 for _, below in new)
+    head, rows = Row(0, first), [Row(0, row) for row in rest[:500] if isinstance(row, list)]
+    could_be = all(isinstance(c, str) for c in first) and (
+        len(rows) > 5 or has_names(head, KNOWN_NAMES)
     )
-
-
-def as_object(row: Any) -> Any:
-    """A list as an object with numbered fields. spaCy's `[text, {...}]` has names of its own."""
-    if not isinstance(row, list | tuple):
-        return row
-    if [type(cell) for cell in row] == [str, dict]:
-        return {"text": row[0], **row[1]}
-    return {str(number): cell for number, cell in enumerate(row, 1)}
+    return could_be and is_header(head, rows, KNOWN_NAMES)

@@ -5,22 +5,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bertie.formats.tables.columns import ALL_TEXT_NAMES
-from bertie.formats.tables.records import column_key
+from bertie.formats.tables.table import column_key, is_phrase
 
 ENTITY_NAMES = ("entities", "spans", "ents", "ner")
 # What these hold is a part of one row, and a task reads it whole.
-_WHOLE_NAMES = (*ENTITY_NAMES, "choices", "options", "cats", "evidence", "scores")
+_WHOLE_NAMES = (
+    *ENTITY_NAMES,
+    "choices",
+    "options",
+    "cats",
+    "evidence",
+    "scores",
+    "guess",
+    "targets",
+)
 _EXAMPLE_NAMES = (
-    "patterns",
-    "examples",
-    "utterances",
-    "phrases",
-    "trainingphrases",
-    "samples",
-    "queries",
-    "questions",
-    "qas",
-    "texts",
+    *("patterns", "examples", "utterances", "phrases", "trainingphrases", "samples"),
+    *("queries", "questions", "qas", "texts"),
 )
 _MOST_ITEMS = 50  # of a list, to tell what it holds
 
@@ -43,6 +44,11 @@ class Field:
         return column_key(self.path[-1])
 
     @property
+    def keys(self) -> set[str]:
+        """Those of every step of its path."""
+        return set(map(column_key, self.path))
+
+    @property
     def distinct(self) -> int:
         """How many different values it has."""
         return len(set(map(repr, self.values)))
@@ -53,10 +59,8 @@ class Field:
 
     @property
     def is_prose(self) -> bool:
-        texts = [value.strip() for value in self.values if isinstance(value, str)]
-        # Scripts without spaces have no words to count.
-        wordy = [t for t in texts if " " in t or (len(t) > 5 and not t.isascii())]
-        return 2 * sum(any(map(str.isalpha, text)) for text in wordy) > len(self.values)
+        texts = [v for v in self.values if isinstance(v, str) and (" " in v or len(v) > 5)]
+        return 2 * sum(map(is_phrase, texts)) > len(self.values)
 
     @property
     def holds_examples(self) -> bool:
@@ -65,7 +69,7 @@ class Field:
             return self.is_prose
         if self.is_list:
             return self.key in _EXAMPLE_NAMES and self.is_text
-        is_named = any(column_key(part) in _EXAMPLE_NAMES for part in self.path)
+        is_named = not self.keys.isdisjoint(_EXAMPLE_NAMES)
         return is_named and self.is_in_list and self.key in ALL_TEXT_NAMES
 
     def is_called(self, name: str) -> bool:

@@ -7,15 +7,26 @@ from typing import Any
 
 from bertie.errors import InputError, Problem
 from bertie.formats.decoding import InputFile
-from bertie.formats.tables.limits import DEEPEST_NESTING, check_width
-from bertie.formats.tables.records import OpenTable, Row
+from bertie.formats.tables.table import DEEPEST_NESTING, Row, Table, check_width, is_empty
 
 Numbered = Iterable[tuple[int, Any]]
+Read = Callable[[], Numbered]  # gives each row's line and value
 _TOO_DEEP = f"is nested more than {DEEPEST_NESTING} deep"
 
 
-def table_of_objects(source: str, read: Callable[[], Numbered]) -> OpenTable:
-    """A column for each field that any row has. `read` gives each row's line and value."""
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python would keep only the last value of a repeated key."""
+    found = dict(pairs)
+    if len(found) < len(pairs) and (lost := [k for k, v in pairs if v != found[k]]):
+        raise ValueError(f"an object has the key {lost[0]!r} twice")
+    return found
+
+
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)
+
+
+def table_of_objects(source: str, read: Read) -> Table:
+    """A column for each field that any row has."""
     keys: dict[Any, None] = {}
     for _, value in read():
         if isinstance(value, Mapping):
@@ -33,7 +44,7 @@ def table_of_objects(source: str, read: Callable[[], Numbered]) -> OpenTable:
             else:
                 yield Row(line, [_plain(value.get(key)) for key in keys])
 
-    return OpenTable(source, [str(key) for key in keys], rows)
+    return Table(source, [str(key) for key in keys], stream=rows)
 
 
 def is_json_lines(head: str, suffix: str) -> bool:
@@ -47,10 +58,10 @@ def is_json_lines(head: str, suffix: str) -> bool:
 
 def parse_json(file: InputFile) -> Any:
     """One document. Indented objects that follow one another are read as a list."""
-    text, decoder, values, place = file.text(), json.JSONDecoder(strict=False), [], 0
+    text, values, place = file.text(), [], 0
     try:
         while start := re.compile(r"\S").search(text, place):
-            value, place = decoder.raw_decode(text, start.start())
+            value, place = _DECODER.raw_decode(text, start.start())
             values.append(value)
     except RecursionError:
         raise InputError(f"{file.name} {_TOO_DEEP}. Check that it is the right file.") from None
@@ -65,7 +76,7 @@ def json_lines(file: InputFile) -> Numbered:
     for line, content in enumerate(file.lines(), 1):
         if content.strip():
             try:
-                yield line, json.loads(content.strip().removesuffix(","), strict=False)
+                yield line, as_object(_DECODER.decode(content.strip().removesuffix(",")))
             except RecursionError:
                 yield line, Problem(line, _TOO_DEEP)
             except ValueError as error:
@@ -73,8 +84,8 @@ def json_lines(file: InputFile) -> Numbered:
                 yield line, Problem(line, fault, content)
 
 
-def rows_of_frame(frame: Any) -> Iterable[Any]:
-    """The rows of a pandas or polars frame or an Arrow table. Anything else is given back."""
+def rows_in_memory(frame: Any) -> list[Any]:
+    """The rows of a list, a pandas or polars frame, or an Arrow table."""
     if hasattr(frame, "notna") and hasattr(frame, "columns"):
         if set(frame.index.names).isdisjoint([None, *frame.columns]):
             frame = frame.reset_index()
@@ -85,7 +96,16 @@ def rows_of_frame(frame: Any) -> Iterable[Any]:
     if isinstance(frame, Mapping) or not isinstance(frame, Iterable):
         kind = type(frame).__name__
         raise InputError(f"Cannot read a {kind}. Give a path, a list of dicts or a data frame.")
-    return frame
+    return [{"text": None} if is_empty(row) else as_object(row) for row in frame]
+
+
+def as_object(row: Any) -> Any:
+    """A text or a list as an object. A list's fields are numbered, but for spaCy's pairs."""
+    if not isinstance(row, list | tuple):
+        return {"text": row} if isinstance(row, str) else row
+    if [type(cell) for cell in row] == [str, dict]:
+        return {"text": row[0], **row[1]}
+    return {str(number): cell for number, cell in enumerate(row, 1)}
 
 
 def is_too_deep(value: Any) -> bool:

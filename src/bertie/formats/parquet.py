@@ -6,12 +6,12 @@ from itertools import islice
 from typing import Any
 
 from bertie.formats.decoding import InputFile
-from bertie.formats.tables.records import OpenTable, Row
+from bertie.formats.tables.table import Row, Table
 
 _PARQUET_BATCH = 512
 
 
-def open_parquet(file: InputFile) -> OpenTable:
+def open_parquet(file: InputFile) -> Table:
     from pyarrow import parquet
 
     def read() -> Iterator[Any]:
@@ -27,7 +27,7 @@ def open_parquet(file: InputFile) -> OpenTable:
         return (Row(line, list(row)) for line, row in enumerate(cells, 1))
 
     schema = next(read())
-    return OpenTable(file.name, schema.names, rows, schema=schema)
+    return Table(file.name, schema.names, stream=rows, format="Parquet", schema=schema)
 
 
 def _values(column: Any) -> list[Any]:

@@ -16,8 +16,8 @@ from bertie.batch import within_budget
 from bertie.errors import InputError, counted
 from bertie.files import whole_file
 from bertie.formats.sources import JSON_SUFFIXES
-from bertie.formats.tables.limits import MOST_COLUMNS
 from bertie.formats.tables.numbers import looks_numeric
+from bertie.formats.tables.table import MOST_COLUMNS
 from bertie.formats.writing import to_json, write_objects
 from bertie.model.tokenizer import encodable
 from bertie.notes import note
@@ -230,14 +230,14 @@ def _too_big_for_a_sheet() -> InputError:
     )
 
 
-def distinct_names(columns: list[str], added: list[str]) -> list[str]:
+def distinct_names(columns: list[str], added: list[str], prefix: str = "predicted_") -> list[str]:
     """A table's own columns and those that we add, with no name twice."""
     names: list[str] = []
     for number, name in enumerate(columns, 1):
         names.append(f"{name} ({number})" if name in names else name)
     for name in added:
         while name in names:
-            name = "predicted_" + name
+            name = prefix + name
         names.append(name)
     return names
 

@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bertie.errors import InputError, counted, listed
-from bertie.formats.tables.columns import as_list
-from bertie.formats.tables.records import (
+from bertie.formats.tables.records import Dataset, Reading, Record, records_of
+from bertie.formats.tables.table import (
     BadRowError,
-    Dataset,
-    Record,
     Table,
     as_structure,
     cell_text,
@@ -16,13 +14,6 @@ from bertie.formats.tables.records import (
     required_text,
 )
 from bertie.notes import note, warn
-from bertie.settings import ReadSettings
-
-_ROLES = {
-    "text": ("question", "query", "text"),
-    "text_pair": ("context", "passage", "paragraph", "text_pair"),
-    "label": ("answers", "answer", "answer_text"),
-}
 
 
 class Answer(NamedTuple):
@@ -30,41 +21,32 @@ class Answer(NamedTuple):
     start: int | None  # None where the passage does not hold the text
 
 
-def holds_questions(table: Table) -> bool:
-    has_choices = table.find("choices", "options") is not None
-    return not has_choices and all(table.find(*names) is not None for names in _ROLES.values())
-
-
-def read_questions(table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
+def read_questions(table: Table, reading: Reading) -> Dataset:
     """A record's text is its question, its pair the passage, and its label a list of `Answer`."""
-    roles = [role for role in _ROLES if labelled or role != "label"]
-    columns = {role: _column(table, settings, role) for role in roles}
-    identity, title = table.find("id", "qid"), table.find("title")
-    start_column, impossible = table.find("answer_start"), table.find("is_impossible")
     repaired = 0
 
-    def read_row(cells: list[Any]) -> Record:
-        nonlocal repaired
-        question = cells[columns["text"]]
-        question = required_text(question, "question") if labelled else cell_text(question)
-        context = cell_text(cells[columns["text_pair"]], "context")
-        record = Record(question, context)
-        record.id = None if identity is None else cell_text(cells[identity], "id") or None
-        record.document = context if title is None else cell_text(cells[title], "title") or context
-        if labelled:
-            start = None if start_column is None else cells[start_column]
-            given = _given_answers(cells[columns["label"]], start)
-            if impossible is not None and str(cells[impossible]).lower() in ("true", "1"):
-                given = []
-            record.label = [_located(answer, context) for answer in given]
-            pairs = zip(given, record.label, strict=True)
-            repaired += sum(a != b and None not in (a.start, b.start) for a, b in pairs)
-        return record
+    def read_text(cells: list[Any]) -> Record:
+        question, context, name, title = (
+            cell_text(reading.cell(cells, role), role)
+            for role in ("text", "text_pair", "id", "title")
+        )
+        return Record(question, context, id=name or None, document=title or context)
 
-    dataset = table.records(read_row, **{role: table.columns[i] for role, i in columns.items()})
+    def read_label(cells: list[Any], record: Record) -> list[Answer]:
+        nonlocal repaired
+        required_text(record.text, "question")
+        given = _given_answers(reading.cell(cells, "label"), reading.cell(cells, "answer_start"))
+        if str(reading.cell(cells, "is_impossible")).lower() in ("true", "1"):
+            return []
+        answers = [_located(answer, record.pair or "") for answer in given]
+        pairs = zip(given, answers, strict=True)
+        repaired += sum(a != b and None not in (a.start, b.start) for a, b in pairs)
+        return answers
+
+    dataset = records_of(table, reading, read_text, read_label)
     if repaired:
         note(f"{table.source}: repaired the offsets of {counted(repaired, 'answer')}.")
-    if lost := [r.id or f"line {r.line}" for r in dataset.records if labelled and is_lost(r)]:
+    if lost := [r.id or f"line {r.line}" for r in dataset.records if is_lost(r)]:
         warn(f"{table.source}: the answer is not in the passage for {listed(lost, 5)}.")
     return dataset
 
@@ -92,18 +74,6 @@ def prediction_files(predictions: Sequence[Mapping[str, Any]]) -> dict[str, dict
         "nbest_predictions.json": {key: candidates(p) for key, p in by_id.items()},
         "null_odds.json": {key: p["null_odds"] for key, p in by_id.items()},
     }
-
-
-def _column(table: Table, settings: ReadSettings, role: str) -> int:
-    flag = "--" + role.replace("_", "-")
-    named = as_list(getattr(settings, role))
-    found = table.index(named[0], flag) if named else table.find(*_ROLES[role])
-    if found is None:
-        raise InputError(
-            f"{table.source} has no {_ROLES[role][0]!r} among the columns {listed(table.columns)}. "
-            f"Add it, or name its column with {flag}."
-        )
-    return found
 
 
 def _given_answers(cell: Any, start: Any) -> list[Answer]:

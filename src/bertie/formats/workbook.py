@@ -6,20 +6,21 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 
 from bertie.errors import InputError, listed, suggestion
 from bertie.formats.decoding import InputFile
-from bertie.formats.tables.cells import has_names, is_filled, table_of_cells
-from bertie.formats.tables.records import OpenTable, Row, column_key
+from bertie.formats.tables.headers import has_names, is_filled, table_of_cells
+from bertie.formats.tables.table import Row, Table, column_key
 from bertie.notes import note
-from bertie.settings import Column, ReadSettings
+from bertie.settings import ColumnName, ReadSettings
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)(\d+)"[^>]*(?<!/)><(?!/)')
 _MOST_EMPTY_CELLS = 2_000_000
 
 
-def open_workbook(file: InputFile, settings: ReadSettings, names: Collection[str]) -> OpenTable:
+def open_workbook(file: InputFile, settings: ReadSettings, names: Collection[str]) -> Table:
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     with file.open_bytes() as content:
@@ -56,7 +57,8 @@ def open_workbook(file: InputFile, settings: ReadSettings, names: Collection[str
         raise InputError(f"{file.name} has tables in {listed(tables)}. Choose one with --sheet.")
     if len(filled) > 1:
         note(f"{file.name}: reading the sheet {tables[0]!r}. To read another, use --sheet.")
-    return table_of_cells(file.name, lambda: rows_of(tables[0]), settings.header, names)
+    table = table_of_cells(file.name, lambda: rows_of(tables[0]), settings.header, names)
+    return replace(table, format="a workbook")
 
 
 def _refuse_far_off_cells(stored: io.BytesIO, source: str) -> None:
@@ -83,7 +85,7 @@ def _refuse_far_off_cells(stored: io.BytesIO, source: str) -> None:
         )
 
 
-def _sheet_named(sheet: Column, names: list[str], source: str) -> str:
+def _sheet_named(sheet: ColumnName, names: list[str], source: str) -> str:
     by_key = {str(number): name for number, name in enumerate(names, 1)}
     by_key |= {column_key(name): name for name in names if isinstance(sheet, str)}
     if column_key(str(sheet)) not in by_key:

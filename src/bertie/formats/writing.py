@@ -1,7 +1,11 @@
-"""Results to a file: JSON Lines, or one matrix."""
+"""Results to a file: whether it may be replaced, and JSON Lines or one matrix in it."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import os
+import time
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +23,37 @@ def check_destination(out: Path, suffixes: Sequence[str], source: Any) -> None:
         raise InputError(f"--out would replace the input, {out}. Choose another name.")
 
 
-def require_replaceable(
-    out: Path, overwrite: bool, is_earlier_result: Callable[[Path], bool]
-) -> None:
-    """A command may replace its own earlier result, but any other file only with `overwrite`."""
-    if overwrite or not out.exists() or (out.is_file() and not out.stat().st_size):
-        return
-    if not is_earlier_result(out):
+def require_replaceable(out: Path, overwrite: bool, verb: str) -> None:
+    """A verb may replace its own untouched result, but any other file only with `overwrite`."""
+    if not (overwrite or not out.exists() or not out.stat().st_size or is_sealed(out, verb)):
         raise InputError(
-            f"{out} exists, and is not an earlier result of this command. Choose another --out, or "
-            "replace it with --overwrite."
+            f"{out} exists, and is not an earlier result of this command, or has been changed or "
+            "copied since. Choose another --out, or replace it with --overwrite."
         )
+
+
+def seal(path: Path, verb: str) -> None:
+    """Marks a result as untouched: the microseconds of the file's time become its checksum.
+
+    That takes no second file, and no place in any format. A copy, or a file system with coarser
+    times, loses the mark, and then the file is only taken for someone's own.
+    """
+    with suppress(OSError):
+        moment = ((int(time.time()) - 1) * 10**6 + _checksum(path, verb)) * 1000
+        os.utime(path, ns=(moment, moment))
+
+
+def is_sealed(path: Path, verb: str) -> bool:
+    """Whether the verb wrote this file, and nobody has changed it since."""
+    return path.is_file() and path.stat().st_mtime_ns // 1000 % 10**6 == _checksum(path, verb)
+
+
+def _checksum(path: Path, verb: str) -> int:
+    checksum = zlib.crc32(verb.encode())
+    with path.open("rb") as file:
+        while block := file.read(2**16):
+            checksum = zlib.crc32(block, checksum)
+    return checksum % 10**6
 
 
 def require_no_corrections(out: Path, overwrite: bool) -> None:

@@ -10,26 +10,27 @@ from typing import Any
 
 from bertie.batch import within_budget
 from bertie.datasets.reading import Unlabelled
-from bertie.errors import InputError, counted
-from bertie.files import read_json_object, write_json
+from bertie.errors import counted
+from bertie.files import write_json
 from bertie.formats import annotations, conll
-from bertie.formats.predictions import GUESS
+from bertie.formats.own_output import GUESS, guess_of
 from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, finite, write_rows
-from bertie.formats.sources import JSON_SUFFIXES, columns_of
+from bertie.formats.sources import JSON_SUFFIXES
 from bertie.formats.squad import prediction_files
+from bertie.formats.tables.columns import SPAN_NAMES, TAG_NAMES, WORD_NAMES
 from bertie.formats.tables.records import Record
-from bertie.formats.tables.tagged import is_annotation_name
-from bertie.formats.writing import require_no_corrections, require_replaceable, write_objects
+from bertie.formats.tables.table import column_key
+from bertie.formats.writing import require_no_corrections, require_replaceable, seal, write_objects
 from bertie.inference.inputs import Listed
 from bertie.inference.predictor import Predictor
 from bertie.notes import note
 from bertie.staging import locked, staged_folder
-from bertie.tasks.base import Prediction, Task
+from bertie.tasks.base import Prediction, Task, TrainableTask
 from bertie.tasks.qa import N_BEST, QuestionAnswering
 from bertie.tasks.tag import Tag
 
 FLAGS = ("review", "out_of_scope", "truncated", "empty")
-_OPTIONAL_KEYS = ["scores", GUESS, "evidence", "answers", *FLAGS]  # which depend on the settings
+_READ_BACK = {column_key(name) for name in ("text", GUESS, *WORD_NAMES, *TAG_NAMES, *SPAN_NAMES)}
 _CHECKED_AT_ONCE = 20_000  # characters
 _WHOLE_NUMBERS = ("start", "end")  # None where a question has no answer
 
@@ -46,19 +47,13 @@ def _is_squad(task: Task) -> bool:
     return isinstance(task, QuestionAnswering)
 
 
-def holds_predictions(path: Path) -> bool:
-    """Whether the file ends in the columns that `predict` writes last."""
-    names = [name.rpartition("predicted_")[2] for name in columns_of(path)]
-    return names[-2:] == ["truncated", "empty"]
-
-
 class PredictionJob:
     def __init__(
         self, task: Task, source: Unlabelled | Listed, predictor_for: Callable[[Task], Predictor]
     ) -> None:
         """Reads every row, so that a fault in the last is found before the model loads."""
         self._task, self._source, self._predictor_for = task, source, predictor_for
-        self._survey = Survey(len(source.table.columns))
+        self._survey = Survey(len(source.table.header))
         self._flagged: Counter[str] = Counter()
         for records in within_budget(self._surveyed(), attrgetter("characters"), _CHECKED_AT_ONCE):
             task.check_records(records, source.table.source)
@@ -74,16 +69,20 @@ class PredictionJob:
 
     def write(self, out: Path, overwrite: bool, tool: str | None = None) -> None:
         suffix = out.suffix.lower()
-        if isinstance(self._task, Tag) and (tool or suffix in conll.SUFFIXES_WRITTEN):
+        files = [out] if suffix else [out / name for name in prediction_files([])]
+        if tool or suffix in conll.SUFFIXES_WRITTEN:
             require_no_corrections(out, overwrite)
+        for file in files:
+            require_replaceable(file, overwrite, "predict")
+        if isinstance(self._task, Tag) and (tool or suffix in conll.SUFFIXES_WRITTEN):
             self._write_annotations(self._task, out, tool)
         elif _is_squad(self._task) and suffix in ("", ".json"):
-            require_replaceable(out, overwrite, self._holds_answers)
             self._write_squad(out)
         else:
-            require_replaceable(out, overwrite, holds_predictions)
             self._survey.check_fits(out)
-            self._write_beside_input(out, overwrite)
+            self._write_beside_input(out)
+        for file in files:
+            seal(file, "predict")
         flagged = [
             f"{self._flagged[flag]:,} flagged {flag}" for flag in FLAGS if self._flagged[flag]
         ]
@@ -102,15 +101,6 @@ class PredictionJob:
                 self._flagged[flag] += 1
             yield record, cells, prediction
 
-    def _holds_answers(self, out: Path) -> bool:
-        """Whether it is an earlier run's file or folder for the same questions."""
-        ids = {record.id or str(n) for n, (record, _) in enumerate(self._source.rows(), 1)}
-        paths = [out / name for name in prediction_files([])] if out.is_dir() else [out]
-        try:
-            return all(read_json_object(path).keys() <= ids for path in paths)
-        except InputError:
-            return False
-
     def _write_squad(self, out: Path) -> None:
         self._task = replace(self._task, top_k=self._task.top_k or N_BEST)
         files = prediction_files(list(self.predictions()))
@@ -127,14 +117,12 @@ class PredictionJob:
             annotations.write_conll(out, sentences)
             return
         shaped = annotations.for_doccano if tool == "doccano" else annotations.for_label_studio
-        columns = distinct_names(self._source.table.columns, [])
+        columns = distinct_names(self._source.table.header, [])
 
         def as_object(record: Record, cells: list[Any], prediction: Prediction) -> dict[str, Any]:
             # Under their own names, old tags would be read in place of the new.
             others = {
-                f"input_{name}" if is_annotation_name(name) or name == "text" else name: finite(
-                    cell
-                )
+                f"input_{name}" if column_key(name) in _READ_BACK else name: finite(cell)
                 for name, cell in zip(columns, cells, strict=True)
                 if name not in self._source.text_columns
             }
@@ -142,24 +130,27 @@ class PredictionJob:
 
         write_objects(out, starmap(as_object, self._rows()))
 
-    def _write_beside_input(self, out: Path, overwrite: bool) -> None:
+    def _write_beside_input(self, out: Path) -> None:
         """Every input column under its own name, then the prediction's."""
         table, as_json = self._source.table, out.suffix.lower() in JSON_SUFFIXES
         # All the scores are too wide for a sheet, unless --top-k asks for some.
         drops_scores = self._task.ranks_classes and not (as_json or self._task.top_k)
         if drops_scores:
             self._task = replace(self._task, top_k=1)
-        rows = ((c, p if as_json else self._task.as_cells(p)) for _, c, p in self._rows())
+        task, has_guess = self._task, isinstance(self._task, TrainableTask)
+
+        def as_columns(prediction: Prediction) -> Prediction:
+            columns = prediction if as_json else task.as_cells(prediction)
+            return columns | {GUESS: guess_of(prediction)} if has_guess else columns
+
+        rows = ((cells, as_columns(prediction)) for _, cells, prediction in self._rows())
         head = list(islice(rows, 1))
         first = head[0][1] if head else {}
         keys = [key for key in first if key not in ("id", *FLAGS)]
         if drops_scores and first:
             keys.remove("scores")
         flags = self._task.flags
-        names = distinct_names(table.columns, [*keys, *flags])
-        # A column that neither this input nor a prediction has may be someone's own work.
-        ours = {*names, *distinct_names(table.columns, _OPTIONAL_KEYS)}
-        require_replaceable(out, overwrite, lambda path: ours >= set(columns_of(path)))
+        names = distinct_names(table.header, [*keys, *flags])
 
         def values(cells: list[Any], prediction: Prediction) -> list[Any]:
             return [*cells, *map(prediction.get, keys), *map(bool, map(prediction.get, flags))]

@@ -1,6 +1,6 @@
 """Scoring one model, or two on the same rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertie.batch import Array
-from bertie.datasets.documents import read_documents, reopenable
+from bertie.datasets.documents import read_documents
 from bertie.datasets.pair_files import read_pairs
 from bertie.datasets.pairs import Pairs, ScoredPairs
-from bertie.datasets.reading import read_for, read_texts
+from bertie.datasets.reading import accept, read, read_texts
 from bertie.errors import InputError
 from bertie.formats.sources import Source
-from bertie.formats.tables.records import Dataset, Record
-from bertie.inference.model_tasks import apply_settings, no_head, reading_conventions, trained_task
+from bertie.formats.tables.records import Dataset, Reading, Record
+from bertie.inference.model_tasks import apply_settings, no_head, remembered_reading, trained_task
 from bertie.inference.predictor import Scored, score_all
 from bertie.inference.retrieval import (
     Embedder,
@@ -74,12 +74,10 @@ def judged_on_task(
     """The first model says how the file is read, and which metric counts."""
     first = models[0].folder
     tasks = [apply_settings(_same_task(m.folder, trained), options, m.folder) for m in models]
-    columns, conventions = first.own.get("columns", {}), reading_conventions(first, trained)
-    data = reopenable(data, options)
-    read = partial(read_for, type(trained), data, options, conventions=conventions)
-    dataset = read(columns)
-    foreign = read_texts(type(trained), out_of_scope, options, columns)
-    copies = [_records_for(model.folder, dataset, columns, read) for model in models]
+    like = remembered_reading(first, trained)
+    dataset = accept(read(data, options, like, "test,valid"), options)
+    foreign = read_texts(type(trained), out_of_scope, options, like)
+    copies = [_records_for(model.folder, dataset, like, options) for model in models]
     for model, task, records in zip(models, tasks, copies, strict=True):
         source = (
             dataset.source if model is models[0] else f"{dataset.source}, for {model.folder.name}"
@@ -104,19 +102,14 @@ def judged_on_task(
 
 
 def _records_for(
-    folder: ModelFolder,
-    dataset: Dataset,
-    columns: Mapping[str, Any],
-    read: Callable[[Any], Dataset],
+    folder: ModelFolder, dataset: Dataset, like: Reading, options: ReadSettings
 ) -> list[Record]:
     """A model's own copy of the rows. It may spell labels otherwise, and read other columns."""
-    own = {
-        role: names for role, names in folder.own.get("columns", columns).items() if role != "label"
-    }
-    own |= {role: names for role, names in columns.items() if role == "label"}
-    if own == columns:
+    own = {r: names for r, names in folder.own.get("columns", like.columns).items() if r != "label"}
+    own |= {role: names for role, names in like.columns.items() if role == "label"}
+    if own == like.columns:
         return [replace(record) for record in dataset.records]
-    records = read(own).records
+    records = accept(read(dataset.table, options, replace(like, columns=own)), options).records
     if [record.line for record in records] != [record.line for record in dataset.records]:
         raise InputError(
             f"The two models read different rows of {dataset.source}. Name their column with "

@@ -8,7 +8,9 @@ from typing import Any
 from bertie.datasets.reading import Unlabelled
 from bertie.errors import InputError
 from bertie.formats.sources import Source
-from bertie.formats.tables.records import OpenTable, Record, is_empty
+from bertie.formats.tables.markup import without_markup
+from bertie.formats.tables.records import Reading, Record
+from bertie.formats.tables.table import Table, is_empty
 from bertie.settings import ReadSettings
 from bertie.tasks.base import Task
 
@@ -16,14 +18,20 @@ from bertie.tasks.base import Task
 class Listed:
     """Inputs that were given one by one, in the shape of a table's."""
 
-    def __init__(self, records: list[Record]) -> None:
-        self.sample = records
+    def __init__(self, records: list[Record], are_markup: bool) -> None:
+        """A model that learnt from HTML's visible text is given that here too."""
         paired = any(record.pair is not None for record in records)
-        self.table = OpenTable("the input", ["text", "text_pair"][: 1 + paired], list)
-        self.text_columns = self.table.columns
+        self.table = Table("the input", ["text", "text_pair"][: 1 + paired])
+        self.text_columns = self.table.header
+        self.sample, self._cells = records, [[r.text, r.pair][: 1 + paired] for r in records]
+        for line, record in enumerate(records, 1):
+            record.line = line
+            if are_markup:
+                record.text = without_markup(record.text)
+                record.pair = record.pair and without_markup(record.pair)
 
     def rows(self) -> Iterator[tuple[Record, list[Any]]]:
-        return ((r, [r.text, r.pair][: len(self.table.columns)]) for r in self.sample)
+        return zip(self.sample, self._cells, strict=True)
 
     checked_rows = rows
 
@@ -57,12 +65,12 @@ class Inputs:
         return self.given if is_frame or isinstance(self.given, os.PathLike) else self.file
 
     def open(
-        self, kind: type[Task], settings: ReadSettings, remembered: Mapping[str, Any]
+        self, kind: type[Task], settings: ReadSettings, like: Reading
     ) -> "Unlabelled | Listed":
         def from_table(source: Source) -> Unlabelled:
             if self.pair is not None or self.choices:
                 raise InputError("--pair, --context and --choice go with texts, not with a table.")
-            return Unlabelled(kind, source, settings, remembered)
+            return Unlabelled(kind, source, settings, like)
 
         if self.source is not None:
             return from_table(self.source)
@@ -77,9 +85,7 @@ class Inputs:
                 records += [record for record, _ in from_table([value]).checked_rows()]
             else:
                 records.append(self._record("" if is_column and _is_missing(value) else value))
-        for line, record in enumerate(records, 1):
-            record.line = line
-        return Listed(records)
+        return Listed(records, like.conventions.get("markup", False) and kind.reads_whole_texts)
 
     def _record(self, value: Any) -> Record:
         match value:

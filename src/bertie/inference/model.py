@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bertie.datasets.pair_files import is_beir
+from bertie.datasets.reading import UNKNOWN
 from bertie.errors import InputError
 from bertie.formats.sheets import TABLE_SUFFIXES
 from bertie.formats.sources import JSON_SUFFIXES, Source
@@ -22,11 +23,12 @@ from bertie.inference.model_tasks import (
     embedding_task,
     no_head,
     pretrained_task,
+    remembered_reading,
     trained_task,
     with_given_prompt,
 )
 from bertie.inference.runners import Runners
-from bertie.inference.search import holds_hits, search, write_hits
+from bertie.inference.search import search, write_hits
 from bertie.inference.stored_vectors import origin_of, write_origin
 from bertie.model.folder import ModelFolder, read_run
 from bertie.model.names import POOLER
@@ -249,8 +251,8 @@ class Model:
         if path:
             suffixes = JSON_SUFFIXES if original else vectors.EMBEDDING_SUFFIXES
             check_destination(path, suffixes, given.source)
-            require_replaceable(path, options.overwrite, vectors.holds_vectors)
-        source = given.open(type(task), options, self._columns)
+            require_replaceable(path, options.overwrite, "embed")
+        source = given.open(type(task), options, remembered_reading(self._folder))
         predictor = partial(self._runners.predictor, task, options)
         if path and path.suffix.lower() == ".parquet":
             if not task.reads_whole_texts:
@@ -301,7 +303,7 @@ class Model:
         if path := _expanded(out):
             for source in (corpus, input):
                 check_destination(path, (*JSON_SUFFIXES, *TABLE_SUFFIXES), source)
-            require_replaceable(path, options.overwrite, holds_hits)
+            require_replaceable(path, options.overwrite, "search")
         given = None if options.duplicates else Inputs(queries, input)
         results = search(self._folder, self._runners, given, corpus, options)
         if path:
@@ -317,11 +319,11 @@ class Model:
         if self._trained is None and (asks or given.choices):
             raise no_head(self._folder)
         if self._trained is None:
-            rows = given.open(PRETRAINED_TASKS["fill-mask"], options, {})
+            rows = given.open(PRETRAINED_TASKS["fill-mask"], options, UNKNOWN)
             task = pretrained_task(self._folder, options.task, rows.sample)
         else:
             task = self._trained_for(options)
-            rows = given.open(type(task), options, self._columns)
+            rows = given.open(type(task), options, remembered_reading(self._folder))
         if given.choices and task.name != "choice":
             raise InputError(f"--choice does not apply to {task.name}. Leave it out.")
         task = apply_settings(task, options, self._folder)
@@ -333,10 +335,6 @@ class Model:
             suffixes = prediction_suffixes(task, options.format)
             check_destination(Path(out).expanduser(), suffixes, given.source)
         return PredictionJob(task, rows, partial(self._runners.predictor, options=options))
-
-    @property
-    def _columns(self) -> Mapping[str, Any]:
-        return dict(self._folder.own.get("columns", {}))
 
     def _merged(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         for name in ("subfolder", "revision"):

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from bertie.errors import InputError, ModelError
-from bertie.formats.tables.records import Record
+from bertie.formats.tables.labels import MISSING_MARKS, label_key
+from bertie.formats.tables.records import Reading, Record
 from bertie.model.folder import ModelFolder
 from bertie.model.hub import SCOPE_FILE
 from bertie.model.prompts import known_prompts
@@ -155,8 +156,11 @@ def apply_settings(task: AnyTask, settings: Settings, folder: ModelFolder) -> An
     return task
 
 
-def reading_conventions(folder: ModelFolder, task: Task) -> dict[str, Any]:
+def remembered_reading(folder: ModelFolder, task: Task | None = None) -> Reading:
     """How the model's training file was read. One of its own classes never means "no label"."""
-    has_such_class = task.reads_whole_texts and not {"-", "-1"}.isdisjoint(folder.labels)
-    default = {"missing_label": ""} if has_such_class else {}
-    return default | dict(folder.own.get("conventions", {}))
+    like = Reading(None, folder.own.get("columns", {}), folder.own.get("conventions", {}))
+    if not isinstance(task, TrainableTask):
+        return like
+    if any(label_key(name.rpartition("=")[2]) in MISSING_MARKS for name in task.label_names):
+        like = replace(like, conventions={"missing_label": "", **like.conventions})
+    return replace(like, task=task.name, labels=task.label_names)

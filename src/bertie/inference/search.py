@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
@@ -12,17 +13,21 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.datasets.documents import Document, read_documents
-from bertie.errors import InputError, counted
-from bertie.formats.sheets import write_rows
-from bertie.formats.sources import JSON_SUFFIXES, Source, columns_of
-from bertie.formats.writing import to_json, write_objects
-from bertie.inference.inputs import Inputs
+from bertie.datasets.pair_roles import id_column
+from bertie.datasets.reading import UNKNOWN, Unlabelled
+from bertie.errors import InputError, counted, listed
+from bertie.formats.sheets import Survey, distinct_names, finite, write_rows
+from bertie.formats.sources import JSON_SUFFIXES, Expected, Source, as_path, open_table
+from bertie.formats.tables.columns import KNOWN_NAMES
+from bertie.formats.tables.table import id_text, is_empty
+from bertie.formats.writing import seal, to_json, write_objects
+from bertie.inference.inputs import Inputs, Listed
 from bertie.inference.nearest import Nearest
 from bertie.inference.retrieval import Embedder, Reranker, joined, passage_limit
 from bertie.inference.runners import Runners
 from bertie.inference.stored_vectors import Block, StoredVectors, open_vectors, origin_of
 from bertie.model.folder import ModelFolder
-from bertie.notes import note, warn
+from bertie.notes import note, quiet, warn
 from bertie.settings import ReadSettings, SearchSettings, flag
 from bertie.tasks.embed import Embed
 
@@ -40,19 +45,23 @@ def search(
     options: SearchSettings,
 ) -> list[dict[str, Any]]:
     """Each query's nearest documents. Without queries, the near-duplicates within the corpus."""
-    records = []
+    asked: list[Hit] = []
+    stored = open_vectors(corpus)
     if given is not None:
-        reading = ReadSettings(
-            text=options.query_text, encoding=options.encoding, skip_bad_rows=options.skip_bad_rows
-        )
-        records = [record for record, _ in given.open(Embed, reading, {}).checked_rows()]
-        if not records:
+        shared = {name: getattr(options, name) for name in ("encoding", "skip_bad_rows")}
+        reading = ReadSettings(text=options.query_text, **shared)
+        if (
+            not stored
+            and (header := _shared_header(given.file, reading, corpus, options)) is not None
+        ):
+            reading, options = replace(reading, header=header), replace(options, header=header)
+        if not (asked := _queries(given.open(Embed, reading, UNKNOWN))):
             return []
     reranker = None
     if options.rerank is not None:
         reranker = Reranker(options.rerank, options, options.relevant_label)
     embedder, side = Embedder.of(folder, runners, options), "document" if given else None
-    if stored := open_vectors(corpus):
+    if stored:
         blocks = _checked(stored, folder, embedder, side)
     else:
         documents = read_documents(corpus, options, passage_limit(folder, options))
@@ -61,17 +70,61 @@ def search(
         least = _DUPLICATE_SCORE if options.min_score is None else options.min_score
         return _duplicates(blocks, options.top_k, least - _ROUNDING)
 
-    queries = [record.text for record in records]
+    queries = [query["query"] for query in asked]
     depth = max(options.top_k, options.rerank_depth if reranker else 0)
     hits = _nearest_hits(embedder.vectors(queries, "query"), blocks, depth)
     if reranker:
         hits = _reranked(reranker, queries, hits)
     least = -np.inf if options.min_score is None else options.min_score - _ROUNDING
     return [
-        ({} if record.id is None else {"id": record.id})
-        | {"query": record.text, "hits": [h for h in best[: options.top_k] if h["score"] >= least]}
-        | ({} if record.text.strip() else {"empty": True})
-        for record, best in zip(records, hits, strict=True)
+        query
+        | {"hits": [hit for hit in best[: options.top_k] if hit["score"] >= least]}
+        | ({} if query["query"].strip() else {"empty": True})
+        for query, best in zip(asked, hits, strict=True)
+    ]
+
+
+def _shared_header(
+    queries: Source, reading: ReadSettings, corpus: Source, options: ReadSettings
+) -> bool | None:
+    """Whether two files of one layout both have a header. None where each must tell for itself."""
+    if not all((path := as_path(file)) and path.is_file() for file in (queries, corpus)):
+        return None
+    with quiet():
+        tables = [
+            open_table(*file, Expected(tagged=False))
+            for file in ((queries, reading), (corpus, options))
+        ]
+    if len({(table.format, len(table.header)) for table in tables}) > 1:
+        return None
+    bare, named = sorted(tables, key=lambda table: table.named)
+    if options.header is not None or bare.named == named.named:
+        return options.header
+    if (top := next(bare.parts(1)).rows[0].cells) == named.header:
+        return True
+    if any(column.key in KNOWN_NAMES for column in named.columns):
+        return None
+    raise InputError(
+        f"{named.source} seems to start with a header, {listed(named.header, 4)}, and "
+        f"{bare.source} with data, {listed(top, 4)}. Add --header or --no-header, for both."
+    )
+
+
+def _queries(source: Unlabelled | Listed) -> list[Hit]:
+    """Each query with its id, and with the other columns of its row."""
+    table, key = source.table, id_column(source.table)
+    kept = [c for c in table.columns if c is not key and c.name not in source.text_columns]
+    names = distinct_names(
+        [*_HIT_COLUMNS, "hits", "empty"], [column.name for column in kept], "query_"
+    )
+    return [
+        ({} if key is None or is_empty(cells[key.index]) else {"id": id_text(cells[key.index])})
+        | {
+            name: finite(cells[c.index])
+            for name, c in zip(names[len(names) - len(kept) :], kept, strict=True)
+        }
+        | {"query": record.text}
+        for record, cells in source.checked_rows()
     ]
 
 
@@ -218,21 +271,32 @@ def _duplicates(blocks: Iterator[Block], count: int, least: float) -> list[dict[
     return results
 
 
-def holds_hits(path: Path) -> bool:
-    """Whether `search` wrote the file."""
-    columns = columns_of(path)
-    return columns == list(_HIT_COLUMNS) or set(columns) - {"id", "empty"} == {"query", "hits"}
-
-
 def write_hits(out: Path, results: Sequence[dict[str, Any]]) -> None:
     """JSON has an object for each query, and a table a row for each hit."""
     if out.suffix.lower() in JSON_SUFFIXES:
         write_objects(out, results)
     else:
+        kept = [
+            name for name in next(iter(results), ()) if name not in ("id", "query", "hits", "empty")
+        ]
+        survey = Survey(len(kept))
+        for result in results:
+            survey.add([result[name] for name in kept])
         rows = (
-            [result.get("id", str(n)), result["query"], rank, hit["id"], hit["text"], hit["score"]]
+            [
+                result.get("id", str(n)),
+                result["query"],
+                rank,
+                hit["id"],
+                hit["text"],
+                hit["score"],
+                *map(result.get, kept),
+            ]
             for n, result in enumerate(results)
             for rank, hit in enumerate(result["hits"], 1)
         )
-        write_rows(out, list(_HIT_COLUMNS), rows, list(_HIT_COLUMNS.values()), None)
+        write_rows(
+            out, [*_HIT_COLUMNS, *kept], rows, [*_HIT_COLUMNS.values(), *survey.kinds()], None
+        )
+    seal(out, "search")
     note(f"Wrote {counted(sum(len(result['hits']) for result in results), 'hit')} to {out}.")

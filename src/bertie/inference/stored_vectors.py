@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertie.batch import Array
-from bertie.datasets.documents import id_column, id_text
+from bertie.datasets.pair_roles import id_column
 from bertie.errors import InputError
 from bertie.files import read_json_object, write_json
-from bertie.formats.sources import JSON_SUFFIXES, open_table
-from bertie.formats.tables.records import OpenTable, is_empty
+from bertie.formats.sources import JSON_SUFFIXES, Expected, open_table
+from bertie.formats.tables.table import Table, id_text, is_empty
 from bertie.inference.nearest import BLOCK_ROWS
 from bertie.model.folder import ModelFolder
 from bertie.settings import ReadSettings
@@ -89,7 +89,7 @@ def open_vectors(source: Any) -> StoredVectors | None:
             found = StoredVectors(str(path), origin, blocks)
         elif (
             path.suffix.lower() in JSON_SUFFIXES
-            and COLUMN in (table := open_table(path, ReadSettings(), False)).columns
+            and COLUMN in (table := open_table(path, ReadSettings(), Expected())).header
         ):
             origin = read_json_object(origin_path(path))
             found = StoredVectors(str(path), origin, lambda: _table_blocks(table, path, origin))
@@ -113,7 +113,8 @@ def _explained(path: Path) -> Iterator[None]:
 def _described(columns: Sequence[str], origin: Mapping[str, Any]) -> tuple[int | None, list[int]]:
     """The column of the ids, and those of the text."""
     texts = [columns.index(name) for name in origin.get("text", ["text"]) if name in columns]
-    return id_column(columns), texts
+    key = id_column(Table("", list(columns)))
+    return None if key is None else key.index, texts
 
 
 def _hit(number: int, name: Any, texts: Sequence[Any]) -> dict[str, Any]:
@@ -172,8 +173,8 @@ def _numbered(first: int, row: int) -> dict[str, Any]:
     return _hit(first + row, None, [])
 
 
-def _table_blocks(table: OpenTable, path: Path, origin: Mapping[str, Any]) -> Iterator[Block]:
-    (key, texts), column, first = _described(table.columns, origin), table.columns.index(COLUMN), 0
+def _table_blocks(table: Table, path: Path, origin: Mapping[str, Any]) -> Iterator[Block]:
+    (key, texts), column, first = _described(table.header, origin), table.header.index(COLUMN), 0
     for part in table.parts(BLOCK_ROWS):
         part.require_whole()
         hits = [

@@ -13,27 +13,15 @@ from bertie.datasets.reading import Unlabelled
 from bertie.errors import counted
 from bertie.formats import writing
 from bertie.formats.sheets import Survey, distinct_names, finite, write_rows
-from bertie.formats.sources import JSON_SUFFIXES, columns_of
+from bertie.formats.sources import JSON_SUFFIXES
 from bertie.formats.tables.records import Record
 from bertie.inference.inputs import Listed
 from bertie.inference.predictor import Predictor
-from bertie.inference.stored_vectors import COLUMN, origin_path
+from bertie.inference.stored_vectors import COLUMN
 from bertie.notes import note
 from bertie.tasks.base import Prediction
 
 EMBEDDING_SUFFIXES = (*JSON_SUFFIXES, ".npy", ".parquet")
-_FEATURE_FIELDS = ({"tokens", COLUMN}, {"words", COLUMN}, {"linex_index", "features"})
-
-
-def holds_vectors(path: Path) -> bool:
-    """Whether `embed` wrote the file."""
-    if path.suffix.lower() == ".npy":
-        return origin_path(path).exists() or path.with_suffix(".rows.jsonl").exists()
-    names = {name.rpartition("predicted_")[2] for name in columns_of(path)}
-    if path.suffix.lower() == ".parquet":
-        return names >= {COLUMN, "truncated"}
-    has_origin = COLUMN in names and origin_path(path).exists()
-    return has_origin or any(names >= fields for fields in _FEATURE_FIELDS)
 
 
 def stacked(results: Sequence[Prediction], width: int) -> Any:
@@ -46,7 +34,7 @@ def beside(
     results: Sequence[Prediction],
 ) -> list[Prediction]:
     """Each result after the columns of its row."""
-    names = distinct_names(source.table.columns, [])
+    names = distinct_names(source.table.header, [])
     return [
         dict(zip(names, map(finite, cells), strict=True)) | result
         for (_, cells), result in zip(rows, results, strict=True)
@@ -67,6 +55,7 @@ def write_embeddings(out: Path, results: Sequence[Prediction], width: int) -> No
                 for number, r in enumerate(results)
             ]
             writing.write_objects(out.with_suffix(".rows.jsonl"), index)
+    writing.seal(out, "embed")
     note(f"Wrote the vectors of {counted(len(results), 'text')} to {out}.")
 
 
@@ -77,10 +66,10 @@ def write_table(
     origin: dict[str, Any],
 ) -> None:
     """Every input column and each row's vector, streamed to Parquet. All rows are checked first."""
-    table, survey = source.table, Survey(len(source.table.columns))
+    table, survey = source.table, Survey(len(source.table.header))
     for _, cells in source.checked_rows():
         survey.add(cells)
-    names = distinct_names(table.columns, [COLUMN, "truncated"])
+    names = distinct_names(table.header, [COLUMN, "truncated"])
     for_records, for_cells = tee(source.rows())
     answers = predictor_for().predict((record for record, _ in for_records), survey.rows)
     rows = (
@@ -89,4 +78,5 @@ def write_table(
     )
     metadata = {"bertie": json.dumps(origin | {"column": names[-2], "text": source.text_columns})}
     write_rows(out, names, rows, [*survey.kinds(), np.ndarray, bool], table.schema, metadata)
+    writing.seal(out, "embed")
     note(f"Wrote the vectors of {counted(survey.rows, 'text')} to {out}.")

@@ -11,6 +11,7 @@ from bertie.inference.model_tasks import (
     apply_settings,
     embedding_task,
     pretrained_task,
+    remembered_reading,
     trained_task,
 )
 from bertie.inference.predictor import Predictor
@@ -128,7 +129,7 @@ class Service:
             raise RefusalError(424, "This model gives embeddings. Use /embed.")
         kind = PRETRAINED_TASKS["fill-mask"] if pretrained else type(self.task)
         try:
-            source = Inputs(list(inputs)).open(kind, _INFER_ALL, self.folder.own.get("columns", {}))
+            source = Inputs(list(inputs)).open(kind, _INFER_ALL, remembered_reading(self.folder))
             records = [record for record, _ in source.checked_rows()]
             name = pretrained[0] if pretrained else self.task.name
             if "next-sentence" in pretrained:

@@ -12,7 +12,7 @@ from bertie.settings.running import (
     MODEL_HELP,
     PAIRED_FORMATS,
     CheckSettings,
-    Column,
+    ColumnName,
     ComparisonSettings,
     ConvertSettings,
     CorpusEvaluateSettings,

@@ -9,8 +9,8 @@ from typing import Literal
 from bertie.errors import InputError
 from bertie.settings.base import Settings, option, setting
 
-Column = str | int  # a name, or a number from 1
-Columns = Column | list[Column]
+ColumnName = str | int  # a name, or a number from 1
+ColumnNames = ColumnName | list[ColumnName]
 LongText = Literal["cut", "head-tail", "windows"]
 InputFormat = Literal[
     "segment-pairs", "sentence-pairs", "full-sentences", "document-sentences", "packed"
@@ -32,16 +32,19 @@ class ReadSettings(Settings):
         "classify, multilabel, multitarget, regress, tag, qa, choice or embed; or fill-mask or "
         "next-sentence."
     )
-    text: Columns | None = option("The text's column: a name or number. Repeat it to join columns.")
-    text_pair: Column | None = option("The second text's column.")
-    label: Columns | None = option(
+    text: ColumnNames | None = option(
+        "The text's column: a name or number. Repeat it to join columns."
+    )
+    text_pair: ColumnName | None = option("The second text's column.")
+    label: ColumnNames | None = option(
         "The label's column. Repeat it for several class columns, or 0/1 columns."
     )
     encoding: str | None = option("Such as utf-8 or cp1252.")
     delimiter: str | None = option("One character, or tab.", shown="CHAR")
+    quote: str | None = option("The mark around a cell that holds the delimiter.", shown="CHAR")
     header: bool | None = option("Whether the first row names the columns.")
-    sheet: Column | None = option("A workbook's sheet: a name or a number.")
-    split: str | None = option("The part to read, of a JSON file or of a BEIR folder's qrels.")
+    sheet: ColumnName | None = option("A workbook's sheet: a name or a number.")
+    split: str | None = option("The part to read, of a file with splits or of a BEIR folder.")
     decimal_mark: Literal["point", "comma"] | None = option("The decimal mark of numeric labels.")
     offsets: Literal["characters", "utf-16"] | None = option("What the offsets of spans count.")
     empty_labels: Literal["none-apply", "unlabelled"] | None = option(
@@ -59,6 +62,8 @@ class ReadSettings(Settings):
             object.__setattr__(self, "delimiter", "\t")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise InputError(f"--delimiter must be one character or 'tab', not {self.delimiter!r}.")
+        if self.quote is not None and (len(self.quote) != 1 or self.quote in "\r\n,;|\t"):
+            raise InputError(f"--quote must be one quote mark, not {self.quote!r}.")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
@@ -176,7 +181,9 @@ class RankingSettings(VectorSettings):
 class SearchSettings(OutputSettings, RankingSettings, InferenceSettings, ReadSettings):
     heading = "Options"
     top_k: int = option("How many hits to list.", 10, ge=1)
-    query_text: Column | None = option("The queries' column in --input. --text is the corpus's.")
+    query_text: ColumnName | None = option(
+        "The queries' column in --input. --text is the corpus's."
+    )
     duplicates: bool = option("List the near-duplicates within --corpus.", False)
     min_score: float | None = option("Leave out lower hits. For --duplicates, 0.9 by default.")
 

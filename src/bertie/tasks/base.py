@@ -10,15 +10,23 @@ import numpy as np
 
 from bertie.batch import Array, Example, TokenSequence
 from bertie.errors import InputError, ModelError
-from bertie.formats.tables.columns import choose_columns
-from bertie.formats.tables.records import Dataset, Record, Span, Table
+from bertie.formats.tables.records import (
+    Conventions,
+    Dataset,
+    Reading,
+    Record,
+    Span,
+    records_of,
+    text_record,
+)
+from bertie.formats.tables.table import Roles, Table
 from bertie.model.config import OWN_MODEL_TYPE, EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.model.mean_layer import pooled_mean
 from bertie.model.names import Tensors
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Combine, Output
-from bertie.settings import FinetuneSettings, LongText, ReadSettings
+from bertie.settings import FinetuneSettings, LongText
 from bertie.tasks.scoring.metrics import Metrics, shares
 from bertie.tasks.sequences.windows import LengthLimit
 
@@ -77,13 +85,20 @@ class Task(LengthLimit, ABC):
     reads_pairs: ClassVar[bool] = False  # always
     ranks_classes: ClassVar[bool] = False  # and answers with the first
     long_text_options: ClassVar[tuple[LongText, ...]] = ("cut", "head-tail", "windows")
+    example_row: ClassVar[str] = '{"text": "It is late", "label": "delivery"}'
     top_k: int | None = None
 
     @classmethod
-    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
-        """Texts or pairs, without labels."""
-        columns = choose_columns(table, settings, labelled=False)
-        return table.records(lambda cells: columns.record(cells, True), **columns.by_setting())
+    def conventions(cls, table: Table, roles: Roles, known: Conventions) -> Conventions:
+        """How a table's labels are written: as is `known` from flags, or as its cells show."""
+        return {}
+
+    @classmethod
+    def read(cls, table: Table, reading: Reading) -> Dataset:
+        """The records that a reading makes of a table. Here, texts or pairs without labels."""
+        return records_of(
+            table, reading, lambda cells: text_record(cells, reading, cls.reads_whole_texts)
+        )
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         """Refuses settings that cannot work with this model."""
@@ -196,11 +211,6 @@ class TrainableTask(Task):
     head: str = "linear"
     layers: tuple[int, ...] = (-1,)
     combine: Combine = "join"
-
-    @classmethod
-    def recognises(cls, table: Table, settings: ReadSettings) -> bool:
-        """True where the table's columns could only be for this task."""
-        return False
 
     @classmethod
     @abstractmethod

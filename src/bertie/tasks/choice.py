@@ -1,32 +1,37 @@
 """Multiple choice: a sequence for each choice, a score from each `[CLS]`, a softmax over them."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Example
-from bertie.errors import InputError, listed
-from bertie.formats.tables.columns import as_list, choose_columns
+from bertie.errors import InputError
 from bertie.formats.tables.labels import label_key
 from bertie.formats.tables.records import (
-    BadRowError,
+    Conventions,
     Dataset,
+    Reading,
     Record,
+    records_of,
+    text_record,
+)
+from bertie.formats.tables.table import (
+    BadRowError,
+    Column,
+    Roles,
     Table,
     as_structure,
     cell_text,
-    column_key,
     required_text,
 )
 from bertie.model.config import EncoderConfig
 from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Output
-from bertie.settings import FinetuneSettings, ReadSettings
+from bertie.settings import FinetuneSettings
 from bertie.tasks.base import (
     LOGITS,
     Arrays,
@@ -40,11 +45,6 @@ from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
 
-_CHOICE_COLUMN = re.compile(r"(?:ending|choice|option|answer|sol)(\d{1,3}|[a-z])")
-_LIST_NAMES = ("choices", "options", "endings")
-# A first text, and a second that each choice continues.
-_TEXT_NAMES = (("sent1", "sent2"), ("context", "question"), ("premise", "question"))
-
 
 @dataclass(frozen=True, kw_only=True)
 class Choice(TrainableTask):
@@ -52,46 +52,35 @@ class Choice(TrainableTask):
     architecture = "BertForMultipleChoice"
     metric = "accuracy"
     answer_key = "choice"
+    example_row = '{"text": "She opens", "choices": ["a door", "a cloud"], "label": 0}'
     paper = PaperSettings(batch_size=16)
     reads_pairs = True
     long_text_options = ("cut", "head-tail")
     labels: tuple[str, ...] = ("score",)
 
     @classmethod
-    def recognises(cls, table: Table, settings: ReadSettings) -> bool:
-        return bool(_choice_columns(table))
+    def conventions(cls, table: Table, roles: Roles, known: Conventions) -> Conventions:
+        # Letters and words say nothing of how a later file would count.
+        if not any(label_key(name).isdecimal() for name in roles["label"][0].distinct):
+            return {}
+        return {
+            "answers": known.get("answers")
+            or _answer_style(table, roles["label"][0], roles["choices"])
+        }
 
     @classmethod
-    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
-        choice_columns = _choice_columns(table)
-        if not choice_columns:
-            raise InputError(
-                f"{table.source} has no choices among the columns {listed(table.columns)}. Add a "
-                "list called 'choices', or columns such as 'choice0' and 'choice1'."
-            )
-        for first, second in _TEXT_NAMES:
-            if not settings.text and None not in (table.find(first), table.find(second)):
-                settings = replace(settings, text=first, text_pair=settings.text_pair or second)
-        answer = table.find("label", "answer", "answer_key", "correct")
-        if not as_list(settings.label) and answer is not None:
-            settings = replace(settings, label=answer + 1)
-        columns = choose_columns(table, settings, labelled)
+    def read(cls, table: Table, reading: Reading) -> Dataset:
+        style = reading.conventions.get("answers", "text")
 
-        def read_row(cells: list[Any]) -> Record:
-            record = columns.record(cells, allow_empty=True)
-            record.choices = _choices([cells[index] for index in choice_columns])
-            if labelled:
-                record.label = _index(cells[columns.label[0]], record.choices, style)
+        def read_text(cells: list[Any]) -> Record:
+            record = text_record(cells, reading)
+            record.choices = _choices([cells[place] for place in reading.places["choices"]])
             return record
 
-        style = ""
-        if labelled:
-            style = settings.answers or _answer_style(table, columns.label[0], choice_columns)
-        dataset = table.records(read_row, **columns.by_setting())
-        # Letters and words say nothing of how a later file would count.
-        if labelled and any(label_key(str(c)).isdecimal() for c in table.values(columns.label[0])):
-            dataset.conventions["answers"] = style
-        return dataset
+        def read_label(cells: list[Any], record: Record) -> int:
+            return _index(reading.cell(cells, "label"), record.choices, style)
+
+        return records_of(table, reading, read_text, read_label)
 
     @classmethod
     def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
@@ -160,15 +149,6 @@ class Choice(TrainableTask):
         return "it does no better than guessing" if guessing else None
 
 
-def _choice_columns(table: Table) -> list[int]:
-    """One column of lists, or a column for each choice, in the order of their names."""
-    if (column := table.find(*_LIST_NAMES)) is not None:
-        return [column]
-    matches = enumerate(_CHOICE_COLUMN.fullmatch(column_key(name)) for name in table.columns)
-    ordered = sorted((found[1].zfill(3), index) for index, found in matches if found)
-    return [index for _, index in ordered] if len(ordered) > 1 else []
-
-
 def _choices(cells: list[Any]) -> tuple[str, ...]:
     values = as_structure(cells[0]) if len(cells) == 1 else cells
     if not isinstance(values, list | tuple):
@@ -181,25 +161,26 @@ def _choices(cells: list[Any]) -> tuple[str, ...]:
     return tuple(choices)
 
 
-def _answer_style(table: Table, label: int, choice_columns: list[int]) -> str:
+def _answer_style(table: Table, label: Column, choice_columns: list[Column]) -> str:
     """How the file names the right choice: by its `text`, or by a number `from-0` or `from-1`."""
     rows = []
     for _, cells in table.rows:
         with suppress(BadRowError):  # reported when its row is read
-            choices = _choices([cells[index] for index in choice_columns])
-            rows.append((str(cells[label]).strip(), [choice.strip() for choice in choices]))
-    numbers = {label_key(answer) for answer, _ in rows if answer}
+            choices = _choices([cells[column.index] for column in choice_columns])
+            answer = cell_text(cells[label.index]).strip()
+            rows += [(answer, [choice.strip() for choice in choices])] if answer else []
+    numbers = {label_key(answer) for answer, _ in rows}
     if all(answer in choices for answer, choices in rows):
         if all(number.isdecimal() for number in numbers):
             note(f"{table.source}: each answer is read as a choice's text. If not, use --answers.")
         return "text"
-    if "0" in numbers or not all(number.isdecimal() for number in numbers):
+    first_name = choice_columns[0].key
+    if "0" in numbers:
         return "from-0"
-    names_start_at_1 = column_key(table.columns[choice_columns[0]]).endswith("1")
-    if names_start_at_1 or any(label_key(answer) == str(len(choices)) for answer, choices in rows):
+    if first_name.endswith("1") or any(label_key(answer) == str(len(own)) for answer, own in rows):
         note(f"{table.source}: its answers count from 1. Predictions count from 0.")
         return "from-1"
-    if column_key(table.columns[choice_columns[0]]).endswith("0") or not numbers:
+    if first_name.endswith("0"):
         return "from-0"
     raise InputError(
         f"{table.source}: no answer is 0 or the last choice's number, so they could count from "

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -11,24 +11,23 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError
-from bertie.formats.predictions import GUESS
-from bertie.formats.tables.columns import TextColumns
 from bertie.formats.tables.labels import (
+    class_reader,
     flag_value,
     label_key,
     match_names,
-    one_spelling,
+    missing_label,
     report_rare,
-    require_flag_columns,
     sorted_names,
     spelt_as_in,
 )
-from bertie.formats.tables.records import BadRowError, Dataset, Record, is_empty, required_text
+from bertie.formats.tables.records import Conventions, Dataset, Record
+from bertie.formats.tables.table import BadRowError, Column, Roles, Table, is_empty, required_text
 from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
-from bertie.settings import FinetuneSettings, ReadSettings
+from bertie.settings import FinetuneSettings
 from bertie.tasks.base import LOGITS, SCOPE, Arrays, Encoded, Mistake, Prediction, Results
-from bertie.tasks.pooled import PooledTask, all_mean_logits, mean_logits
+from bertie.tasks.pooled import LabelReader, PooledTask, all_mean_logits, mean_logits
 from bertie.tasks.scoring.calibration import (
     FEWEST_TO_CALIBRATE,
     calibration_error,
@@ -75,16 +74,21 @@ class Classify(PooledTask):
         return (*(flag for flag, at in thresholds.items() if at is not None), *super().flags)
 
     @classmethod
+    def conventions(cls, table: Table, roles: Roles, known: Conventions) -> Conventions:
+        missing = (
+            known["missing_label"]
+            if "missing_label" in known
+            else missing_label(table, roles["label"][0])
+        )
+        return {**super().conventions(table, roles, known), "missing_label": missing}
+
+    @classmethod
     def label_reader(
-        cls, columns: TextColumns, settings: ReadSettings
-    ) -> Callable[[list[Any]], str]:
-        if len(columns.label) > 1:
-            require_flag_columns(columns.table, columns.label)
+        cls, source: str, columns: list[Column], conventions: Conventions
+    ) -> LabelReader:
+        if len(columns) > 1:
             return partial(_flagged_class, columns)
-        table, column = columns.table, columns.label[0]
-        plain = (cell for cell in table.values(column) if not isinstance(cell, list | tuple | dict))
-        spelling = one_spelling((required_text(cell, "label") for cell in plain), table.source)
-        return lambda cells: spelling[required_text(cells[column], "label")]
+        return class_reader(source, columns[0], conventions["missing_label"])
 
     @classmethod
     def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
@@ -209,9 +213,6 @@ class Classify(PooledTask):
     def support(self, logits: Array, whole: Array) -> float:
         return log_odds_of(logits, int(whole.argmax()))
 
-    def as_cells(self, prediction: Prediction) -> Prediction:
-        return prediction | {GUESS: prediction["label"]}
-
     def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
         gold, guessed = (
             np.array([r.label for r in records]),
@@ -287,12 +288,9 @@ class Classify(PooledTask):
         return None
 
 
-def _flagged_class(columns: TextColumns, cells: list[Any]) -> str:
+def _flagged_class(columns: list[Column], cells: list[Any]) -> str:
     """The name of the one column that holds a 1."""
-    flags = {
-        columns.table.columns[i]: not is_empty(cells[i]) and flag_value(cells[i])
-        for i in columns.label
-    }
+    flags = {c.name: not is_empty(cells[c.index]) and flag_value(cells[c.index]) for c in columns}
     names = [name for name, is_on in flags.items() if is_on]
     if len(names) != 1 or None in flags.values():
         raise BadRowError("needs a 1 in one of the label columns, and 0 in the others")

@@ -9,7 +9,17 @@ import numpy as np
 
 from bertie.batch import UNIT_WEIGHT, Array, Example
 from bertie.errors import InputError, suggestion
-from bertie.formats.tables.records import Record
+from bertie.formats.tables.labels import polarity
+from bertie.formats.tables.records import Dataset, Reading, Record, records_of
+from bertie.formats.tables.table import (
+    BadRowError,
+    Table,
+    as_structure,
+    cell_text,
+    id_text,
+    is_empty,
+    required_text,
+)
 from bertie.model.config import EncoderConfig
 from bertie.model.names import Tensors
 from bertie.model.sentence import DenseModule, read_modules, read_reading, sentence_files
@@ -31,6 +41,7 @@ class Embed(Task):
     architecture = "BertModel"
     answer_key = "embedding"
     reads_whole_texts = True
+    example_row = '{"anchor": "Where is my parcel?", "positive": "Track it in the app."}'
     pooling: Pooling = "mean"
     layers: Sequence[int] = (-1,)
     combine: Literal["join", "sum"] = "join"
@@ -44,6 +55,29 @@ class Embed(Task):
     similarity: str = "cosine"
     side_lengths: Mapping[str, int] | None = None  # the model's own limits for queries or documents
     each_window: bool = False  # a vector for each window of a text, in place of their mean
+
+    @classmethod
+    def read(cls, table: Table, reading: Reading) -> Dataset:
+        """For training, a record's label is the texts that match it, and those that do not."""
+        if reading.why_unlabelled:
+            return super().read(table, reading)
+        verdict = next((role for role in ("matches", "mismatches") if role in reading.places), None)
+
+        def read_anchor(cells: list[Any]) -> Record:
+            return Record(required_text(reading.cell(cells, "text"), "anchor"))
+
+        def read_matches(cells: list[Any], record: Record) -> tuple[list[str], list[str]]:
+            if not (positives := _texts(reading.cell(cells, "text_pair"))):
+                raise BadRowError("the positive text is empty")
+            negatives = [
+                t for place in reading.places.get("negatives", ()) for t in _texts(cells[place])
+            ]
+            says_yes = verdict and polarity(required_text(reading.cell(cells, verdict), "label"))
+            if verdict and says_yes != (verdict == "matches"):
+                return [], [*positives, *negatives]
+            return positives, negatives
+
+        return records_of(table, reading, read_anchor, read_matches)
 
     def for_side(self, side: str) -> Self:
         """The task for a search's `query` or `document`, with its own prompt and length."""
@@ -177,3 +211,12 @@ class Embed(Task):
 
 def unit_length(vectors: Array) -> Array:
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-12)
+
+
+def _texts(cell: Any) -> list[str]:
+    """A cell holds one text, a list of them, or a list of passages with their titles."""
+    values = as_structure(cell)
+    if isinstance(values, list) and all(isinstance(v, dict) and "text" in v for v in values):
+        return [f"{cell_text(v.get('title'))} {cell_text(v['text'])}".strip() for v in values]
+    is_list = isinstance(values, list | tuple) and all(isinstance(v, str | int) for v in values)
+    return [id_text(cell_text(v)) for v in (values if is_list else [cell]) if not is_empty(v)]

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from bertie.formats.tables.records import Dataset, Record, Table
-from bertie.formats.tables.tagged import read_tagged, word_column
+from bertie.formats.tables.records import Dataset, Reading, Record
+from bertie.formats.tables.table import Table
+from bertie.formats.tables.tagged import read_tagged
 from bertie.model.tokenizer import Tokenizer
-from bertie.settings import ReadSettings
 from bertie.tasks.base import Arrays, Encoded, Prediction
 from bertie.tasks.embed import STATES, Embed
 from bertie.tasks.sequences.windows import read_each_once
@@ -26,10 +26,8 @@ class Features(Embed):
     reads_whole_texts = False
 
     @classmethod
-    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
-        if word_column(table, settings) is not None:
-            return read_tagged(table, settings, labelled)
-        return super().read(table, settings, labelled)
+    def read(cls, table: Table, reading: Reading) -> Dataset:
+        return read_tagged(table, reading)
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         seconds = [Record(record.pair or "") for record in records]

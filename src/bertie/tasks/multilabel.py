@@ -1,7 +1,7 @@
 """Any number of labels for each text or pair."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -9,25 +9,26 @@ from typing import Any, Self
 import numpy as np
 
 from bertie.batch import Array
-from bertie.errors import InputError, counted
-from bertie.formats.tables.columns import TextColumns
+from bertie.errors import InputError
 from bertie.formats.tables.labels import (
     flag_value,
+    holds_classes,
     label_set,
     match_names,
+    meaning_of_empty,
     multi_hot,
     multi_hot_width,
     one_spelling,
     report_rare,
-    require_flag_columns,
     sorted_names,
     spelt_as_in,
 )
-from bertie.formats.tables.records import BadRowError, Dataset, Record, is_empty
+from bertie.formats.tables.records import Conventions, Dataset, Record
+from bertie.formats.tables.table import BadRowError, Column, Roles, Table, is_empty
 from bertie.notes import note
-from bertie.settings import FinetuneSettings, ReadSettings
+from bertie.settings import FinetuneSettings
 from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, Results
-from bertie.tasks.pooled import PooledTask, mean_logits
+from bertie.tasks.pooled import LabelReader, PooledTask, mean_logits
 from bertie.tasks.scoring.calibration import sigmoid
 from bertie.tasks.scoring.metrics import Metrics, f1_tallies, micro_scores
 
@@ -44,37 +45,39 @@ class Multilabel(PooledTask):
     answer_key = "labels"
     extra_sources = ("label_descriptions",)
     has_classes = True
+    example_row = '{"text": "It is late and broken", "labels": ["delivery", "damage"]}'
     thresholds: tuple[float, ...] = ()  # one a label; without them, 0.5
 
     @classmethod
-    def label_reader(
-        cls, columns: TextColumns, settings: ReadSettings
-    ) -> Callable[[list[Any]], tuple[str, ...]]:
-        table = columns.table
-        if len(columns.label) > 1:
-            require_flag_columns(table, columns.label)
-            names = {index: table.columns[index] for index in columns.label}
-            return lambda cells: sorted_names(n for i, n in names.items() if _is_on(cells[i], n))
-        if width := multi_hot_width(table.values(columns.label[0])):
-            note(f"{table.source}: each row flags {width} labels, named by position, from 0.")
-            return lambda cells: _flagged(cells[columns.label[0]], width)
-        found: list[str] = []
-        for cell in table.values(columns.label[0]):
-            with suppress(BadRowError):  # reported when its row is read
-                found += label_set(cell)
-        spelling = one_spelling(found, table.source)
-        return lambda cells: sorted_names(spelling[n] for n in label_set(cells[columns.label[0]]))
+    def conventions(cls, table: Table, roles: Roles, known: Conventions) -> Conventions:
+        columns = roles["label"]
+        for column in filter(holds_classes, columns if len(columns) > 1 else ()):
+            raise InputError(
+                f"{table.source}: column {column.name!r} holds values such as "
+                f"{column.values[0]!r}, and here several label columns must each be 0 or 1. "
+                "Name one with --label, or for a class in each add --task multitarget."
+            )
+        empty = meaning_of_empty(table, columns, known)
+        return {**super().conventions(table, roles, known), "empty_labels": empty}
 
     @classmethod
-    def learns_empty_cells(cls, columns: TextColumns, settings: ReadSettings) -> bool:
-        lines = [line for line, cells in columns.table.rows if columns.lacks_label(cells)]
-        if lines and settings.empty_labels is None:
-            raise InputError(
-                f"{columns.table.source} has {counted(len(lines), 'row')} with an empty label, as "
-                f"on line {lines[0]}. If none of the labels applies there, add --empty-labels "
-                "none-apply. If nobody has labelled them yet, add --empty-labels unlabelled."
+    def label_reader(
+        cls, source: str, columns: list[Column], conventions: Conventions
+    ) -> LabelReader:
+        if len(columns) > 1:
+            return lambda cells: sorted_names(
+                c.name for c in columns if _is_on(cells[c.index], c.name)
             )
-        return settings.empty_labels == "none-apply"
+        (column,) = columns
+        if width := multi_hot_width(column.values):
+            note(f"{source}: each row flags {width} labels, named by position, from 0.")
+            return lambda cells: _flagged(cells[column.index], width)
+        found: list[str] = []
+        for cell in column.values:
+            with suppress(BadRowError):  # reported when its row is read
+                found += label_set(cell)
+        spelling = one_spelling(found, source)
+        return lambda cells: sorted_names(spelling[name] for name in label_set(cells[column.index]))
 
     @classmethod
     def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:

@@ -1,7 +1,7 @@
 """One class in each of several columns, from one pass of the encoder and a head for each."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
@@ -11,28 +11,20 @@ import numpy as np
 
 from bertie.batch import Array, Example
 from bertie.errors import InputError, listed
-from bertie.formats.predictions import GUESS
-from bertie.formats.tables.columns import TextColumns
 from bertie.formats.tables.labels import (
-    label_key,
+    class_reader,
     match_names,
     missing_label,
-    one_spelling,
     report_rare,
     sorted_names,
     spelt_as_in,
 )
-from bertie.formats.tables.records import (
-    BadRowError,
-    Dataset,
-    Record,
-    as_structure,
-    cell_text,
-)
+from bertie.formats.tables.records import Conventions, Dataset, Record
+from bertie.formats.tables.table import BadRowError, Column, Roles, Table, as_structure
 from bertie.model.config import OWN_MODEL_TYPE, EncoderConfig
 from bertie.notes import note
 from bertie.outputs import Output
-from bertie.settings import FinetuneSettings, ReadSettings
+from bertie.settings import FinetuneSettings
 from bertie.tasks.base import (
     LOGITS,
     SOFT_TEMPERATURE,
@@ -44,7 +36,13 @@ from bertie.tasks.base import (
     TrainableTask,
 )
 from bertie.tasks.hierarchy import NONE, Tree, allowed_pairs, trees_of
-from bertie.tasks.pooled import CHANCE_WORTH_A_LOOK, LEAST_WRONG, PooledTask, all_mean_logits
+from bertie.tasks.pooled import (
+    CHANCE_WORTH_A_LOOK,
+    LEAST_WRONG,
+    LabelReader,
+    PooledTask,
+    all_mean_logits,
+)
 from bertie.tasks.scoring.calibration import (
     FEWEST_TO_CALIBRATE,
     best_temperature,
@@ -83,28 +81,28 @@ class Multitarget(PooledTask):
         return super().flags if self.review_below is None else ("review", *super().flags)
 
     @classmethod
+    def conventions(cls, table: Table, roles: Roles, known: Conventions) -> Conventions:
+        marks = (missing_label(table, column) for column in roles["label"])
+        missing = known["missing_label"] if "missing_label" in known else max(marks)
+        return {**super().conventions(table, roles, known), "missing_label": missing}
+
+    @classmethod
     def label_reader(
-        cls, columns: TextColumns, settings: ReadSettings
-    ) -> Callable[[list[Any]], tuple[str, ...] | None]:
-        table, spellings = columns.table, {}
-        for column in columns.label:
-            missing = settings.missing_label
-            missing = missing_label(table, column) if missing is None else missing
-            plain = (c for c in table.values(column) if not isinstance(c, list | tuple | dict))
-            names = (
-                name for name in map(cell_text, plain) if label_key(name) != label_key(missing)
-            )
-            spellings[column] = one_spelling(names, table.source)
+        cls, source: str, columns: list[Column], conventions: Conventions
+    ) -> LabelReader:
+        readers = {c.name: class_reader(source, c, conventions["missing_label"]) for c in columns}
 
         def read(cells: list[Any]) -> tuple[str, ...] | None:
-            found = {c: spellings[c].get(cell_text(cells[c], "label")) for c in columns.label}
-            return sorted_names(f"{table.columns[c]}={n}" for c, n in found.items() if n) or None
+            found = {column: class_of(cells) for column, class_of in readers.items()}
+            return (
+                sorted_names(f"{column}={name}" for column, name in found.items() if name) or None
+            )
 
         return read
 
     @classmethod
     def for_gold(cls, dataset: Dataset) -> Self:
-        task = cls(targets=tuple(dataset.columns["label"]))
+        task = cls(targets=tuple(dataset.reading.names("label")))
         found = [task._parted(name) for name in {n for r in dataset.records for n in r.label}]
         by_column = {c: sorted_names(n for column, n in found if column == c) for c in task.targets}
         return replace(
@@ -160,11 +158,6 @@ class Multitarget(PooledTask):
                 f"{source} has the label {foreign[0]!r}, and the model's columns are "
                 f"{listed(self.targets)}. Rename the file's columns, or check --label."
             )
-
-    def contradicts(self, record: Record, copy: Record) -> bool:
-        """Whether they differ in a column that both fill."""
-        ours, theirs = (dict(map(self._parted, each.label)) for each in (record, copy))
-        return any(ours[column] != theirs[column] for column in ours.keys() & theirs.keys())
 
     def strata(self, records: Sequence[Record]) -> list[str]:
         return ["\n".join(record.label) for record in records]
@@ -304,7 +297,7 @@ class Multitarget(PooledTask):
         for column, answer in prediction["targets"].items():
             answers |= {column: answer["label"] or "", f"{column}_score": answer["score"]}
             answers |= {f"{column}_scores": answer["scores"]} if self.top_k else {}
-        return answers | cells | {GUESS: {c: answers[c] for c in self.targets}}
+        return answers | cells
 
     def as_label(self, prediction: Prediction) -> Any:
         answers = prediction["targets"].items()

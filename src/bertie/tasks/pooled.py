@@ -9,15 +9,23 @@ import numpy as np
 
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Array, Example, offsets_of
 from bertie.errors import InputError, counted
-from bertie.formats.tables.columns import TextColumns, choose_columns
-from bertie.formats.tables.labels import label_key, missing_label
-from bertie.formats.tables.records import Dataset, Record, Table
+from bertie.formats.tables.labels import label_key
+from bertie.formats.tables.markup import is_markup
+from bertie.formats.tables.records import (
+    Conventions,
+    Dataset,
+    Reading,
+    Record,
+    records_of,
+    text_record,
+)
+from bertie.formats.tables.table import BadRowError, Column, Roles, Table
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Loss, Output
-from bertie.settings import LongText, ReadSettings
+from bertie.settings import LongText
 from bertie.tasks.base import (
     LOGITS,
     SOFT_TEMPERATURE,
@@ -35,6 +43,8 @@ from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes
 from bertie.tasks.scoring.noise import chances_of_slips
 from bertie.tasks.sequences.occlusion import occlusions
 from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
+
+LabelReader = Callable[[list[Any]], Any]
 
 _MOST_EVIDENCE = 10
 LEAST_WRONG = 0.02  # the share of a file's labels, even where its rows show none
@@ -54,14 +64,9 @@ class PooledTask(TrainableTask):
     @classmethod
     @abstractmethod
     def label_reader(
-        cls, columns: TextColumns, settings: ReadSettings
-    ) -> Callable[[list[Any]], Any]:
-        """A function from a row's cells to its label."""
-
-    @classmethod
-    def learns_empty_cells(cls, columns: TextColumns, settings: ReadSettings) -> bool:
-        """Whether a row with an empty label is an example, and not an unlabelled text."""
-        return False
+        cls, source: str, columns: list[Column], conventions: Conventions
+    ) -> LabelReader:
+        """A function from a row's cells to its label, which is None where it has none."""
 
     @abstractmethod
     def target(self, label: Any) -> Array:
@@ -95,41 +100,37 @@ class PooledTask(TrainableTask):
         return sigmoid(logits) if self.loss == "sigmoid" else logits
 
     @classmethod
-    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
-        if not labelled:
-            return super().read(table, settings, labelled)
-        columns = choose_columns(table, settings, labelled)
-        read_label, label = cls.label_reader(columns, settings), columns.label[0]
-        missing = settings.missing_label
-        if missing is None and cls.loss == "softmax":
-            missing = missing_label(table, label)
-        learns_empty = cls.learns_empty_cells(columns, settings)
+    def conventions(cls, table: Table, roles: Roles, known: Conventions) -> Conventions:
+        texts = (
+            cell for column in roles["text"] for cell in column.values if isinstance(cell, str)
+        )
+        return {
+            "markup": any(map(is_markup, texts)) or None,
+            "missing_label": known.get("missing_label"),
+        }
 
-        def read_row(cells: list[Any]) -> Record:
-            record = columns.record(cells, allow_empty=False)
-            is_missing = (
-                cls.loss != "softmaxes"
-                and bool(missing)
-                and label_key(str(cells[label])) == label_key(missing or "")
-            )
-            if not is_missing and (learns_empty or not columns.lacks_label(cells)):
-                record.label = read_label(cells)
-            return record
+    @classmethod
+    def read(cls, table: Table, reading: Reading) -> Dataset:
+        if reading.why_unlabelled:
+            return super().read(table, reading)
+        columns = [table.columns[place] for place in reading.places["label"]]
+        label_of = cls.label_reader(table.source, columns, reading.conventions)
+        missing = label_key(reading.conventions.get("missing_label", ""))
 
-        dataset = table.records(read_row, **columns.by_setting())
-        dataset.unlabelled = [record for record in dataset.records if record.label is None]
-        dataset.records = [record for record in dataset.records if record.label is not None]
-        empty = {line for line, cells in table.rows if columns.lacks_label(cells)}
-        dataset.empty_labels = [r.line for r in dataset.unlabelled if r.line in empty]
+        def read_label(cells: list[Any], record: Record) -> Any:
+            if not (record.text + (record.pair or "")).strip():
+                raise BadRowError("the text is empty")
+            is_marked = missing and all(label_key(str(cells[c.index])) == missing for c in columns)
+            return None if is_marked else label_of(cells)
+
+        dataset = records_of(
+            table, reading, lambda cells: text_record(cells, reading, True), read_label
+        )
         if marked := len(dataset.unlabelled) - len(dataset.empty_labels):
             note(
                 f"{table.source}: {counted(marked, 'row')} marked {missing!r}, taken as having no "
                 "label. If that is a class, add --missing-label none."
             )
-        if missing is not None:
-            dataset.conventions["missing_label"] = missing
-        if settings.empty_labels is not None:
-            dataset.conventions["empty_labels"] = settings.empty_labels
         return dataset
 
     def at_usual_length(self, config: EncoderConfig) -> Self:
@@ -270,12 +271,3 @@ def all_mean_logits(results: Results, name: str = LOGITS) -> Array:
         return rows
     counts = np.array([len(windows) for windows in results])
     return np.add.reduceat(rows, offsets_of(counts)[:-1]) / counts[:, None]
-
-
-def single_label_column(columns: TextColumns) -> int:
-    if len(columns.label) > 1:
-        raise InputError(
-            f"{columns.table.source} has its labels in {columns.table.names(columns.label)}. "
-            "Name one with --label."
-        )
-    return columns.label[0]

@@ -8,13 +8,21 @@ import numpy as np
 
 from bertie.batch import UNIT_WEIGHT, Array, Example
 from bertie.errors import InputError, Problem
-from bertie.formats.squad import Answer, holds_questions, is_lost, read_questions
-from bertie.formats.tables.records import Dataset, Record, Span, Table, cell_text
+from bertie.formats.squad import Answer, is_lost, read_questions
+from bertie.formats.tables.records import (
+    Conventions,
+    Dataset,
+    Reading,
+    Record,
+    Span,
+    report_problems,
+)
+from bertie.formats.tables.table import Roles, Table, cell_text
 from bertie.model.config import EncoderConfig
 from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Output
-from bertie.settings import FinetuneSettings, LongText, ReadSettings
+from bertie.settings import FinetuneSettings, LongText
 from bertie.tasks.base import (
     LOGITS,
     OFFSETS,
@@ -63,6 +71,7 @@ class QuestionAnswering(TrainableTask):
     architecture = "BertForQuestionAnswering"
     metric = "f1"
     answer_key = "answer"
+    example_row = '{"question": "Who left?", "context": "Ada left.", "answer": "Ada"}'
     reads_pairs = True
     long_text_options = ("windows",)
 
@@ -80,12 +89,12 @@ class QuestionAnswering(TrainableTask):
         return squad_1 if self.always_answer else replace(squad_1, batch_size=48, epochs=2)
 
     @classmethod
-    def recognises(cls, table: Table, settings: ReadSettings) -> bool:
-        return holds_questions(table)
+    def conventions(cls, table: Table, roles: Roles, known: Conventions) -> Conventions:
+        return {"empty_labels": known.get("empty_labels", "none-apply")}
 
     @classmethod
-    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
-        return read_questions(table, settings, labelled)
+    def read(cls, table: Table, reading: Reading) -> Dataset:
+        return read_questions(table, reading)
 
     @classmethod
     def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
@@ -94,7 +103,7 @@ class QuestionAnswering(TrainableTask):
             for r in filter(is_lost, dataset.records)
         ]
         dataset.records = [record for record in dataset.records if not is_lost(record)]
-        dataset.require_usable_rows(settings.skip_bad_rows)
+        report_problems(dataset.source, dataset.problems, settings.skip_bad_rows)
         if not any(record.label for record in dataset.records):
             raise InputError(f"No question in {dataset.source} has an answer. Check --label.")
         return cls(always_answer=all(record.label for record in dataset.records))

@@ -1,6 +1,6 @@
 """One number for each text or pair."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,15 +8,15 @@ from typing import Any, Self
 import numpy as np
 
 from bertie.batch import Array
-from bertie.errors import InputError
-from bertie.formats.tables.columns import TextColumns
+from bertie.errors import InputError, listed
 from bertie.formats.tables.numbers import decimal_mark, parse_number
-from bertie.formats.tables.records import BadRowError, Dataset, Record
+from bertie.formats.tables.records import Conventions, Dataset, Record
+from bertie.formats.tables.table import BadRowError, Column, Roles, Table
 from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
-from bertie.settings import FinetuneSettings, ReadSettings
+from bertie.settings import FinetuneSettings
 from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, TrainableTask
-from bertie.tasks.pooled import PooledTask, mean_logits, single_label_column
+from bertie.tasks.pooled import LabelReader, PooledTask, mean_logits
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.retrieval import correlations
 
@@ -33,6 +33,7 @@ class Regress(PooledTask):
     lowest_score = -np.inf
     loss = "squared"
     answer_key = "value"
+    example_row = '{"text": "It is fine", "label": 3.5}'
     labels: tuple[str, ...] = ("value",)
     # Training sees standardised targets, so that prices learn as well as ratings do.
     target_mean: float = 0.0
@@ -40,12 +41,22 @@ class Regress(PooledTask):
     target_offset: float = 0.0  # taken off the targets, and added to the outputs in float64
 
     @classmethod
+    def conventions(cls, table: Table, roles: Roles, known: Conventions) -> Conventions:
+        if len(columns := roles["label"]) > 1:
+            raise InputError(
+                f"{table.source} has its labels in {listed(columns)}. Name one with --label."
+            )
+        mark = {"point": ".", "comma": ","}.get(known.get("decimal_mark", "")) or decimal_mark(
+            table, columns[0]
+        )
+        return {**super().conventions(table, roles, known), "decimal_mark": mark}
+
+    @classmethod
     def label_reader(
-        cls, columns: TextColumns, settings: ReadSettings
-    ) -> Callable[[list[Any]], float]:
-        column = single_label_column(columns)
-        mark, values = decimal_mark(columns.table, column, settings.decimal_mark), []
-        for cell in columns.table.values(column):
+        cls, source: str, columns: list[Column], conventions: Conventions
+    ) -> LabelReader:
+        column, mark, values = columns[0].index, conventions["decimal_mark"], []
+        for cell in columns[0].values:
             with suppress(BadRowError):  # reported when its row is read
                 values.append(parse_number(cell, mark))
         middle, reach = _usual_range(np.array(values))

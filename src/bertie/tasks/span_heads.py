@@ -23,6 +23,7 @@ from bertie.tasks.sequences.paths import (
     role_chances,
 )
 from bertie.tasks.sequences.words import Offsets
+from bertie.words import normalised
 
 PARTS, ROLE_TAGS = 3, ("O", "B", "I")
 ROLES = len(ROLE_TAGS)
@@ -41,7 +42,7 @@ class Match(NamedTuple):
 
 
 class KnownNames:
-    """A list of names, which are found whatever their case and spacing."""
+    """A list of names, which are found whatever their case, spacing and typography."""
 
     def __init__(self, names: Mapping[str, Sequence[str]], types: Sequence[str]) -> None:
         self._types: dict[str, list[int]] = {}
@@ -71,7 +72,7 @@ class KnownNames:
 
 
 def _key(name: str) -> str:
-    return "".join(name.casefold().split())
+    return normalised(name).replace(" ", "")
 
 
 class SpanScores:

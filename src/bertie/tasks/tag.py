@@ -9,19 +9,20 @@ from typing import Any, Self
 import numpy as np
 
 from bertie.batch import Array, Example, offsets_of
-from bertie.errors import InputError
+from bertie.errors import InputError, Problem
 from bertie.formats.annotations import TaggedSentence
 from bertie.formats.tables.labels import match_names, report_rare, sorted_names
-from bertie.formats.tables.records import Dataset, Record, Span, Table
+from bertie.formats.tables.records import Conventions, Dataset, Reading, Record, Span
 from bertie.formats.tables.spans import SpanReader
-from bertie.formats.tables.tagged import holds_tagged_text, read_tagged
+from bertie.formats.tables.table import Roles, Table
+from bertie.formats.tables.tagged import read_tagged, tag_conventions
 from bertie.formats.tables.tags import OUTSIDE, Chunk, chunks_of, has_prefix, split_tag, tags_of
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.notes import warn
 from bertie.outputs import Output
-from bertie.settings import FinetuneSettings, LongText, ReadSettings
+from bertie.settings import FinetuneSettings, LongText
 from bertie.tasks.base import (
     LOGITS,
     OFFSETS,
@@ -71,6 +72,7 @@ class Tag(TrainableTask):
     architecture = "BertForTokenClassification"
     metric = "f1"
     answer_key = "entities"
+    example_row = '{"text": "Ada left", "entities": [{"start": 0, "end": 3, "label": "PER"}]}'
     default_model = "base-cased"
     paper = PaperSettings(lr=5e-5, max_length=512)
     specific_settings = ("document_context", "min_precision", "calibrate")
@@ -99,12 +101,16 @@ class Tag(TrainableTask):
     name_weight: float = 0.0
 
     @classmethod
-    def recognises(cls, table: Table, settings: ReadSettings) -> bool:
-        return holds_tagged_text(table, settings)
+    def conventions(cls, table: Table, roles: Roles, known: Conventions) -> Conventions:
+        return tag_conventions(table, roles, known)
 
     @classmethod
-    def read(cls, table: Table, settings: ReadSettings, labelled: bool) -> Dataset:
-        return read_tagged(table, settings, labelled)
+    def read(cls, table: Table, reading: Reading) -> Dataset:
+        dataset = read_tagged(table, reading)
+        faults = {r.line: fault for r in dataset.records if (fault := _span_inside_a_word(r))}
+        dataset.problems += [Problem(line, fault) for line, fault in faults.items()]
+        dataset.records = [record for record in dataset.records if record.line not in faults]
+        return dataset
 
     @classmethod
     def for_training(cls, dataset: Dataset, settings: FinetuneSettings) -> Self:
@@ -150,8 +156,7 @@ class Tag(TrainableTask):
         split = split_words(dataset.records, tokenizer, self.compounds, self.characters)
         for record, words in zip(dataset.records, split, strict=True):
             for span in record.label:
-                edges = [e for e in (span.start, span.end) if not splits_a_word(record.text, e)]
-                if any(start < edge < end for start, end in words.offsets for edge in edges):
+                if any(start < edge < end for start, end in words.offsets for edge in span[:2]):
                     warn(
                         f"{dataset.source}, {record.place}: the span "
                         f"{record.text[span.start : span.end]!r} starts or ends inside one of the "
@@ -389,7 +394,7 @@ class Tag(TrainableTask):
         )
 
     def parse(self, answer: Any, record: Record) -> Any:
-        return [span._asdict() for span in SpanReader("the predictions").spans(answer, record.text)]
+        return [span._asdict() for span in SpanReader("the predictions").spans(answer, record)]
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
         scores = entity_scores([record.label for record in records], predictions, self.review_below)
@@ -436,6 +441,16 @@ class Tag(TrainableTask):
     @cached_property
     def _known(self) -> KnownNames:
         return KnownNames(self.names or {}, self.label_names)
+
+
+def _span_inside_a_word(record: Record) -> str | None:
+    for start, end, _ in record.label if record.words is None else ():
+        if splits_a_word(record.text, start) or splits_a_word(record.text, end):
+            return (
+                f"the span {record.text[start:end]!r} starts or ends inside a word, and only whole "
+                "words can be tagged; correct its offsets, or put a space at its edge"
+            )
+    return None
 
 
 def _tags_for(types: tuple[str, ...], plain: bool) -> tuple[str, ...]:

@@ -238,7 +238,13 @@ def digest_of_text(values: Iterable[object]) -> str:
 
 
 def digest_of_records(records: Iterable[Record]) -> str:
-    return digest_of_text((record.content, record.label) for record in records)
+    """Checkpoints store it, so it cannot follow the changing idea of a copy in `Record.content`."""
+
+    def texts(record: Record) -> tuple[str, ...]:
+        parts = (record.text, record.pair or "", *record.choices)
+        return tuple(" ".join(part.casefold().split()) for part in parts)
+
+    return digest_of_text((texts(record), record.label) for record in records)
 
 
 def digest_of_tensors(tensors: Mapping[str, Array]) -> str:

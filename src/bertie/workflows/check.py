@@ -2,23 +2,23 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bertie.datasets.checks import check_rows, label_names, repeats, report_findings, vocabulary_fit
-from bertie.datasets.joining import file_facts, joined, read_each
+from bertie.datasets.checks import check_rows, repeats, report_findings, vocabulary_fit
+from bertie.datasets.joining import file_facts, joined
 from bertie.datasets.pair_files import MOST_MADE_UP, read_pairs
 from bertie.datasets.pairs import ScoredPairs
-from bertie.errors import BadRowsError, InputError, Problem
+from bertie.datasets.reading import require_labels, require_rows, task_named
+from bertie.errors import InputError, Problem
 from bertie.formats.sources import Source, each_source
-from bertie.formats.tables.records import Span
+from bertie.formats.tables.records import Dataset, Span, report_problems
 from bertie.model.tokenizer import Tokenizer
 from bertie.settings import CheckSettings, FinetuneSettings
 from bertie.tasks.base import Encoded
 from bertie.workflows.finetune.starts import starting_folders
-from bertie.workflows.finetune.task import build_task, opened_for_training, with_short_windows
+from bertie.workflows.finetune.task import build_task, read_for_training, with_short_windows
 
 _MOST_MEASURED = 20_000
 _PERCENTILES = {"median": 50, "p95": 95, "max": 100}
@@ -27,24 +27,34 @@ _PERCENTILES = {"median": 50, "p95": 95, "max": 100}
 def check(data: Source, **settings: Any) -> dict[str, Any]:
     """Reads `data` as `finetune` would. Bad rows are listed under `problems`, not raised."""
     options = CheckSettings.of(settings)
-    data, is_for_embedding = opened_for_training(data, options)
-    if is_for_embedding:
-        return _check_pairs(data, options)
-    kind, files = read_each(each_source(data), options)
-    dataset = joined(kind, files)
+    files = read_for_training(data, options)
+    for file in files or ():
+        require_rows(file)
+    if not files or files[0].reading.for_embedding:
+        return _check_pairs(files[0] if files else each_source(data)[0], options)
+    for file in files:
+        if file.reading.why_unlabelled:
+            require_labels(file)
+    dataset = joined(files)
     if not (found := dataset.records):
-        files[0].require_labels()
-        files[0].require_usable_rows(skip=False)
+        require_labels(dataset)
+        report_problems(files[0].source, files[0].problems, skip=False)
+        raise InputError(f"No row of {dataset.source} has a label. Label some, or check --label.")
+    kind = task_named(dataset.reading.task)
     lenient = FinetuneSettings.shared_with(options, skip_bad_rows=True)
     start, folder = starting_folders(kind, found, lenient, {})[0]
     if start is not None and start.layers:
         lenient = with_short_windows(lenient, found, folder)
-    try:
-        task = build_task(kind, dataset, lenient, folder)
-    except InputError:
-        for file in files:  # the rows that were left out are the likelier cause
-            file.report_problems(skip=False)
-        raise
+    # One correction teaches nothing alone, but it is meant to go beside other files.
+    if dataset.table.written_by == "predict" and len({str(r.label) for r in found}) == 1:
+        task = kind.for_gold(dataset).suited_to(dataset, folder)
+    else:
+        try:
+            task = build_task(kind, dataset, lenient, folder)
+        except InputError:
+            for file in files:  # the rows that were left out are the likelier cause
+                report_problems(file.source, file.problems, skip=False)
+            raise
     records = dataset.records
     problems = [
         _listed(problem) | ({"file": file.source} if dataset.files else {})
@@ -61,12 +71,11 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
     report_findings(dataset, findings)
     first = task.encode(records[:3], tokenizer)
     return {
-        "format": dataset.format,
+        **_reading_facts(dataset),
         "task": kind.name,
         "examples": len(records),
         "unlabelled": len(dataset.unlabelled),
-        "columns": dataset.columns,
-        "labels": dict(Counter(name for r in records for name in label_names(r)).most_common()),
+        "labels": dict(Counter(dataset.label_names).most_common()),
         "first_examples": [_as_seen(item, tokenizer) for item in first],
         "problems": problems,
         "warnings": list(map(_listed, findings)),
@@ -84,16 +93,12 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
 
 def _check_pairs(data: Source, options: CheckSettings) -> dict[str, Any]:
     """What an embedding model would learn from."""
-    problems: list[Problem] = []
-    read = partial(read_pairs, split=options.split or "train,test,dev", most_made_up=MOST_MADE_UP)
-    try:
-        pairs = read(data, options)
-    except BadRowsError as error:
-        try:
-            pairs, problems = read(data, replace(options, skip_bad_rows=True)), error.problems
-        except InputError:
-            raise error from None  # whose rows say why nothing is left
+    is_read = isinstance(data, Dataset)
+    problems = sorted(data.problems) if is_read else []
+    lenient = replace(options, skip_bad_rows=True) if is_read else options
+    pairs = read_pairs(data, lenient, options.split or "train,test,dev", MOST_MADE_UP)
     found: dict[str, Any] = {"task": "embed", "examples": len(pairs)}
+    found |= _reading_facts(data) if is_read else {}
     if isinstance(pairs, ScoredPairs):
         first = [{"text": r.text, "text_pair": r.pair, "label": r.label} for r in pairs.records[:3]]
     else:
@@ -105,6 +110,21 @@ def _check_pairs(data: Source, options: CheckSettings) -> dict[str, Any]:
             for number in [n for n in query.relevant if n >= 0 and n != query.itself][:1]
         ]
     return found | {"first_examples": first, "problems": list(map(_listed, problems))}
+
+
+def _reading_facts(dataset: Dataset) -> dict[str, Any]:
+    files = dataset.files or [dataset]
+    return {
+        "format": dataset.table.format,
+        "header": dataset.table.named,
+        "written_by": dataset.table.written_by,
+        "columns": dict(dataset.reading.columns),
+        "unused_columns": list(
+            dict.fromkeys(name for file in files for name in file.unused_columns)
+        ),
+        "conventions": dict(dataset.reading.conventions),
+        "unchecked": len(dataset.unchecked),
+    }
 
 
 def _listed(problem: Problem) -> dict[str, Any]:

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bertie.datasets.reading import Unlabelled, read_for
-from bertie.errors import BadRowsError, ExportError, InputError, ModelError
+from bertie.datasets.reading import Unlabelled, read_for_model
+from bertie.errors import ExportError, InputError, ModelError
 from bertie.formats.sources import Source
 from bertie.formats.tables.records import Record
 from bertie.inference.model import Model
@@ -14,7 +14,7 @@ from bertie.inference.model_tasks import (
     embedding_task,
     no_head,
     pretrained_task,
-    reading_conventions,
+    remembered_reading,
     trained_task,
 )
 from bertie.inference.predictor import score_all
@@ -137,20 +137,15 @@ def _limit_tokenizer(staging: Path, folder: ModelFolder, task: Task) -> None:
 def _records(
     source: Source, task: Task, folder: ModelFolder, options: ExportSettings
 ) -> list[Record]:
-    columns, records = folder.own.get("columns", {}), []
-    if isinstance(task, TrainableTask):
-        try:
-            records = read_for(
-                type(task), source, options, columns, reading_conventions(folder, task)
-            ).records
-        except InputError as error:
-            if isinstance(error, BadRowsError) or options.label:
-                raise
-            note(f"{error} Without labels, only agreement with fp32 is measured.")
-    records = records or [
-        r for r, _ in Unlabelled(type(task), source, options, columns).checked_rows()
-    ]
-    task.check_records(records, "the --check file")
+    like = remembered_reading(folder, task)
+    if not isinstance(task, TrainableTask):
+        return [
+            record for record, _ in Unlabelled(type(task), source, options, like).checked_rows()
+        ]
+    records = read_for_model(task, source, options, like, "test,valid")
+    if labelled := [record for record in records if record.label is not None]:
+        return labelled
+    note("Without labels, only agreement with fp32 is measured.")
     return records
 
 

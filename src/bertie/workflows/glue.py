@@ -13,7 +13,7 @@ from typing import Any
 from bertie.errors import InputError, listed, suggestion
 from bertie.files import write_json
 from bertie.formats.glue import GLUE_TASKS, GlueTask, find_tasks, read_glue, write_submission
-from bertie.formats.tables.records import Table, column_key
+from bertie.formats.tables.table import Table, column_key
 from bertie.inference.model import Model
 from bertie.model.folder import RUN_NAME
 from bertie.model.hub import TOKENIZER_FILES

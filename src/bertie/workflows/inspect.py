@@ -12,7 +12,7 @@ from bertie.errors import InputError, counted
 from bertie.formats.sources import Source
 from bertie.inference.inputs import Inputs
 from bertie.inference.model import Model
-from bertie.inference.model_tasks import trained_task
+from bertie.inference.model_tasks import remembered_reading, trained_task
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.runtimes.native.runner import kernel_for
@@ -83,7 +83,7 @@ def _facts(folder: ModelFolder) -> dict[str, Any]:
 
 
 def _sequences(given: Inputs, folder: ModelFolder, options: InspectSettings) -> list[TokenSequence]:
-    rows = given.open(Embed, options, folder.own.get("columns", {})).checked_rows()
+    rows = given.open(Embed, options, remembered_reading(folder)).checked_rows()
     with_text = (record for record, _ in rows if record.text.strip())
     records = list(islice(with_text, options.max_examples))
     if not records:

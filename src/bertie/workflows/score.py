@@ -1,23 +1,23 @@
 """Scoring a predictions file against a gold file, without a model."""
 
-import json
-import logging
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bertie.datasets.reading import read_labelled
+from bertie.datasets.reading import UNKNOWN, accept, infer, read, task_named
+from bertie.datasets.roles import task_of_columns
 from bertie.errors import BadRowsError, InputError, Problem, counted, listed
 from bertie.formats.conll import CONLL
 from bertie.formats.decoding import InputFile
-from bertie.formats.predictions import with_targets
-from bertie.formats.sources import Source, open_table, read_table
-from bertie.formats.tables.records import BadRowError, Dataset, Table, as_structure
-from bertie.formats.tables.tagged import holds_tagged_text, read_tagged, word_column
-from bertie.formats.tools.label_studio import read_label_studio
+from bertie.formats.json_rows import is_json_lines, parse_json
+from bertie.formats.own_output import answers_in, holds_predictions
+from bertie.formats.sources import Expected, Source, as_path, holds_json, open_table
+from bertie.formats.tables.records import Dataset, report_problems
+from bertie.formats.tables.table import BadRowError, Table, as_structure
+from bertie.formats.tables.tagged import read_tagged
+from bertie.formats.tools.label_studio import is_label_studio_task
 from bertie.inference.predictor import score_all
-from bertie.notes import quiet, warn
+from bertie.notes import warn
 from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
 from bertie.tasks.base import Prediction, TrainableTask
@@ -30,50 +30,55 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
     One CoNLL file alone is read with its gold tag second to last. `settings` describe `gold`.
     """
     options = ReadSettings.of(settings)
-    is_one_file = _is_path(gold) and _is_path(predictions) and Path(gold) == Path(predictions)
-    if predictions is None or is_one_file:
-        options, predictions = _gold_second_to_last(gold, options), gold
-
-    if _is_path(predictions) and not Path(predictions).is_dir():
-        predictions = InputFile(Path(predictions))
+    path = as_path(predictions)
+    if predictions is None or (path and path == as_path(gold)):
+        gold = predictions = open_table(gold, options, Expected(True))
+        options = _gold_second_to_last(gold, options)
+    elif path and not path.is_dir():
+        predictions = _opened(path)
 
     if (by_id := _answers_by_id(predictions)) is not None:
-        kind, dataset = read_labelled(gold, replace(options, task="qa"))
-        return score_all(kind(), dataset.records, _align_by_id(by_id, dataset))
+        dataset = accept(read(gold, replace(options, task="qa")), options)
+        return score_all(TASKS["qa"](), dataset.records, _align_by_id(by_id, dataset))
 
-    table = next(open_table(predictions, ReadSettings(), labelled=True).parts())
-    if table.format == CONLL and table.find("tags") != len(table.columns) - 2:
-        # Whichever column holds the gold tags, the predicted ones come last.
-        names = [str(n) if name == "tags" else name for n, name in enumerate(table.columns, 1)]
-        table = replace(table, columns=[*names[:-2], "tags", names[-1]])
-    table.require_whole()
-    table = with_targets(table)
-    if table.columns == ["data", "predictions"]:
-        with quiet(logging.ERROR):  # here they are meant to be predictions
-            table = read_label_studio(table, ReadSettings(task="tag"))
-    has_words = word_column(table, ReadSettings()) is not None
-    has_spans = table.columns[-1] == "label" and holds_tagged_text(table, ReadSettings())  # doccano
-    is_tagged = (has_words or has_spans) and table.find("entities") is None
+    table = _predictions(predictions)
+    is_tagged = task_of_columns(table, {}) == "tag" and not table.find("entities")
+    is_tagged &= table.header[-1] == "label" or not holds_predictions(table)  # as for doccano
     name, column = ("tag", None) if is_tagged else _answer_column(table, options.task)
     if name == "multitarget" and column is not None and not options.label:
         options = replace(options, label=list(as_structure(table.rows[0].cells[column])))
-    kind, dataset = read_labelled(gold, replace(options, task=name))
+    dataset = accept(read(gold, replace(options, task=name)), options)
     if len(table.rows) != len(dataset.records):
         raise InputError(
             f"{table.source} has {counted(len(table.rows), 'prediction')}, and {dataset.source} "
             f"{counted(len(dataset.records), 'example')}. Score predictions of the whole gold file."
         )
-    task = kind.for_gold(dataset)
+    task = task_named(dataset.reading.task).for_gold(dataset)
     guesses = _tagged(table, dataset) if column is None else _parsed(table, column, task, dataset)
     return score_all(task, dataset.records, guesses)
 
 
-def _is_path(source: Source) -> bool:
-    return isinstance(source, str | os.PathLike)
+def _predictions(source: Source) -> Table:
+    """The table, with the answers under the name that our own JSON gives them."""
+    table = open_table(source, ReadSettings(), Expected(True)).loaded()
+    table.require_whole()
+    if table.format == CONLL:  # whichever column holds the gold tags, the predicted ones come last
+        names = [str(n) if name == "tags" else name for n, name in enumerate(table.header, 1)]
+        return replace(table, header=[*names[:-2], "tags", names[-1]])
+    if (
+        holds_predictions(table)
+        and not table.find("targets")
+        and len(answers := answers_in(table)[0]) > 1
+    ):
+        rows = range(len(table.rows))
+        return table.with_cells(
+            "targets", ({a.name: {"label": a.given[n]} for a in answers} for n in rows)
+        )
+    return table
 
 
-def _gold_second_to_last(source: Source, options: ReadSettings) -> ReadSettings:
-    columns = read_table(source, options, labelled=True).columns
+def _gold_second_to_last(table: Table, options: ReadSettings) -> ReadSettings:
+    columns = table.header
     if "tags" not in columns[-3:] or columns[-1] != "document" or len(columns) < 4:
         raise InputError(
             "Give a gold file and a predictions file, or one CoNLL file whose last two columns "
@@ -82,12 +87,22 @@ def _gold_second_to_last(source: Source, options: ReadSettings) -> ReadSettings:
     return replace(options, label=options.label or len(columns) - 2)
 
 
+def _opened(path: Path) -> Source:
+    """SQuAD's answers by id, or any other file. Ours for Label Studio is read as its export."""
+    file = InputFile(path)
+    if (
+        file.kind != "text"
+        or not holds_json(file.head, file.suffix)
+        or is_json_lines(file.head, file.suffix)
+    ):
+        return file
+    content = parse_json(file)
+    if isinstance(content, list) and all(is_label_studio_task(task) for task in content):
+        return [{"annotations": task.get("predictions"), **task} for task in content]
+    return content if _answers_by_id(content) is not None else file
+
+
 def _answers_by_id(source: Source) -> dict[str, Any] | None:
-    if isinstance(source, InputFile) and source.kind == "text":
-        try:
-            source = json.loads(source.text())
-        except (ValueError, RecursionError):
-            return None
     if not isinstance(source, dict) or any(kind.answer_key in source for kind in TASKS.values()):
         return None
     return source if all(isinstance(answer, str | None) for answer in source.values()) else None
@@ -108,8 +123,8 @@ def _align_by_id(answers: dict[str, Any], dataset: Dataset) -> list[Prediction]:
 
 def _answer_column(table: Table, wanted: str | None) -> tuple[str, int]:
     """The task and its column. Predictions follow the input's own columns, so the last one wins."""
-    for index in reversed(range(len(table.columns))):
-        key = table.columns[index].rpartition("predicted_")[2]
+    for index in reversed(range(len(table.header))):
+        key = table.header[index].rpartition("predicted_")[2]
         for name, kind in TASKS.items():
             if key == kind.answer_key and wanted in (None, name):
                 return name, index
@@ -121,7 +136,7 @@ def _parsed(table: Table, column: int, task: TrainableTask, dataset: Dataset) ->
     identity = table.find("id")
     rows, ids = table.rows, [record.id for record in dataset.records]
     if identity is not None and None not in ids and len(set(ids)) == len(ids):
-        by_id = {str(row.cells[identity]): row for row in rows}
+        by_id = {str(row.cells[identity.index]): row for row in rows}
         if by_id.keys() != set(ids):
             raise InputError(f"{table.source} and {dataset.source} have different ids. Check them.")
         rows = [by_id[str(key)] for key in ids]
@@ -137,8 +152,10 @@ def _parsed(table: Table, column: int, task: TrainableTask, dataset: Dataset) ->
 
 
 def _tagged(table: Table, dataset: Dataset) -> list[Prediction]:
-    guessed = read_tagged(table, ReadSettings(), labelled=True)
-    guessed.require_usable_rows(skip=False)
+    guessed = read_tagged(
+        table, infer(table, ReadSettings(task="tag", empty_labels="none-apply"), UNKNOWN)
+    )
+    report_problems(table.source, guessed.problems, skip=False)
     predictions = []
     for guess, record in zip(guessed.records, dataset.records, strict=True):
         if "".join(guess.text.split()) != "".join(record.text.split()):

@@ -16,19 +16,19 @@ from bertie.datasets.corpus.layouts import (
     read_passages,
     split_sentences,
 )
-from bertie.errors import InputError, counted, listed
+from bertie.datasets.reading import UNKNOWN, Unlabelled
+from bertie.errors import InputError, Problem, counted, listed
 from bertie.formats.decoding import UNDECODED, InputFile, NotTextError
 from bertie.formats.hub_dataset import HUB_PREFIX
-from bertie.formats.pages import PAGE_SUFFIXES, visible_text
-from bertie.formats.sources import Source, holds_json, open_table
-from bertie.formats.tables.columns import choose_columns
-from bertie.formats.tables.records import Dataset
+from bertie.formats.sources import Source, holds_json
+from bertie.formats.tables.markup import PAGE_SUFFIXES
+from bertie.formats.tables.records import report_problems
 from bertie.notes import note, warn
 from bertie.progress import Bar
 from bertie.settings import CorpusSettings
+from bertie.tasks.embed import Embed
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
-_TABLE_PART_ROWS = 2000
 
 
 def as_sources(corpus: Any) -> list[Source]:
@@ -89,7 +89,7 @@ class RawCorpus:
         if head.strip() and (is_delimited or holds_json(head, file.suffix)):
             return self._from_table(file)
         if file.suffix in PAGE_SUFFIXES:
-            return iter(_prose(visible_text(file), settings))
+            return iter(_prose(file.visible_text(), settings))
         layout = guess_layout(head, settings, only_file=len(self.sources) == 1)
         self._say(file.name, str(layout))
         return read_passages(self._decoded(file), layout)
@@ -102,25 +102,20 @@ class RawCorpus:
             elif self._settings.skip_bad_rows:
                 self.skipped["bad rows"] += 1
             else:
-                raise InputError(f"{file.undecodable(line)} Or add --skip-bad-rows.")
+                raise InputError(f"{file.undecodable(line, stretch)} Or add --skip-bad-rows.")
             line += stretch.endswith("\n")
 
     def _from_table(self, source: Source) -> Iterator[Passage]:
         """A table's passages. Each row is a document."""
-        settings, columns, problems = self._settings, None, []
-        table = open_table(source, settings, labelled=False)
-        from_wikiextractor = {"url", "title", "text"} <= set(table.columns)
-        for part in table.parts(_TABLE_PART_ROWS):
-            chosen = columns = columns or choose_columns(part, settings, labelled=False)
-            both = [*chosen.text, *([] if chosen.pair is None else [chosen.pair])]
-            self._say(table.source, f"a document is a row's {part.names(both)}")
-            dataset = part.records(lambda cells: chosen.record(cells, allow_empty=True))  # noqa: B023
-            problems += dataset.problems
-            for record in dataset.records:
-                yield Passage("", starts_document=True)
-                text = f"{record.text}\n{record.pair or ''}"
-                yield from _prose(html.unescape(text) if from_wikiextractor else text, settings)
-        Dataset(table.source, [], problems).report_problems(settings.skip_bad_rows)
+        settings, problems = self._settings, list[Problem]()
+        rows = Unlabelled(Embed, source, settings, UNKNOWN)
+        self._say(rows.table.source, f"a document is a row's {listed(rows.text_columns)}")
+        from_wikiextractor = {"url", "title", "text"} <= set(rows.table.header)
+        for record, _ in rows.rows(problems):
+            yield Passage("", starts_document=True)
+            text = f"{record.text}\n{record.pair or ''}"
+            yield from _prose(html.unescape(text) if from_wikiextractor else text, settings)
+        report_problems(rows.table.source, problems, settings.skip_bad_rows)
         self.skipped["bad rows"] += len(problems)
 
     def _say(self, name: str, how: str) -> None:

@@ -41,6 +41,8 @@ def tokenise(
         manifest = _write_corpus(raw, tokenizer, staging, held_share)
     found = [counted(manifest[f"{unit}s"], unit) for unit in ("document", "sentence", "token")]
     message = f"Found {', '.join(found)}."
+    if manifest["copies"]:
+        message += f" Copies of an earlier document: {manifest['copies']:,}."
     if share != 0:
         message += f" Held out {counted(manifest['held_out_documents'], 'document')}."
     if skipped := [f"{kind} {count:,}" for kind, count in manifest["skipped"].items()]:
@@ -81,7 +83,9 @@ def _write_corpus(raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float)
     }
 
     corpus = Corpus(out, manifest)
-    held = _hold_out(corpus, share)
+    originals = _originals(corpus)
+    manifest["copies"] = len(originals) - len(np.unique(originals))
+    held = _hold_out(originals, min(share, _MOST_HELD_OUT_TOKENS / writer.tokens))
     counts = writer.counts
     for start, end in map(corpus.token_range, held):
         for place in range(start, end, _BATCH_CHARACTERS):
@@ -166,12 +170,24 @@ class _Writer:
             file.write(raw)
 
 
-def _hold_out(corpus: Corpus, share: float) -> Array:
-    """The documents to hold out: none, or at least the two that next-sentence pairs need."""
-    documents = corpus.manifest["documents"]
-    if documents < _FEWEST_TO_HOLD_OUT_FROM or not share:
+def _originals(corpus: Corpus) -> Array:
+    """For each document, the first that has the same tokens."""
+    digests = np.zeros(corpus.manifest["documents"], np.int64)
+    for document in range(len(digests)):
+        (start, end), digest = corpus.token_range(document), hashlib.blake2b(digest_size=7)
+        for place in range(start, end, _BATCH_CHARACTERS):
+            digest.update(corpus.tokens(place, min(place + _BATCH_CHARACTERS, end)).tobytes())
+        digests[document] = int.from_bytes(digest.digest())
+    _, firsts, groups = np.unique(digests, return_index=True, return_inverse=True)
+    return firsts[groups]
+
+
+def _hold_out(originals: Array, share: float) -> Array:
+    """The documents to hold out, with their copies: none, or at least the two that pairs need."""
+    distinct = np.unique(originals)
+    if len(distinct) < _FEWEST_TO_HOLD_OUT_FROM or not share:
         return np.zeros(0, dtype=np.int64)
-    share = min(share, _MOST_HELD_OUT_TOKENS / corpus.manifest["tokens"])
-    count = max(round(share * documents), 2)
+    count = max(round(share * len(distinct)), 2)
     # The split ignores any run's seed, so that runs on one corpus are scored alike.
-    return np.sort(np.random.default_rng(0).choice(documents, count, replace=False))
+    chosen = np.random.default_rng(0).choice(distinct, count, replace=False)
+    return np.flatnonzero(np.isin(originals, chosen))

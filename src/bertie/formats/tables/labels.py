@@ -3,12 +3,19 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from bertie.errors import InputError, counted, listed
 from bertie.formats.tables.numbers import looks_numeric
-from bertie.formats.tables.records import BadRowError, Table, as_structure, cell_text, is_empty
+from bertie.formats.tables.table import (
+    BadRowError,
+    Column,
+    Table,
+    as_structure,
+    cell_text,
+    is_empty,
+)
 from bertie.notes import note, warn
 
 _WHOLE = re.compile(r"([+-]?\d+)(?:[.,]0+)?", re.ASCII)
@@ -26,6 +33,9 @@ _MATCHING = re.compile(
     r"(?:is )?(no ?|not ?|non ?|un|ir|in|mis|dis)?(?:a )?"
     r"(?:match(?:es|ed|ing)?|relevant|related|similar|duplicate|paraphrase|correct|equivalent|entailment)"
 )
+# How programs write a missing value. Any of them could also be a class.
+_NULLS = ("nan", "null", "n/a", "#n/a", "<na>", "\\n")
+MISSING_MARKS = ("-", "-1", *_NULLS)
 _MOST_RATINGS = 30
 _MERGES_SHOWN = 8
 _RARE = 5
@@ -59,6 +69,16 @@ def one_spelling(names: Iterable[str], source: str) -> dict[str, str]:
     return chosen
 
 
+def class_reader(source: str, column: Column, missing: str) -> Callable[[list[Any]], str | None]:
+    """From a row's cells to its class in this column. None where that is empty or `missing`."""
+    names = [cell_text(c) for c in column.values if not isinstance(c, list | tuple | dict | bytes)]
+    spelling = one_spelling(names, source)
+    spelling = {
+        name: kept for name, kept in spelling.items() if label_key(name) != label_key(missing)
+    }
+    return lambda cells: spelling.get(cell_text(cells[column.index], "label"))
+
+
 def label_set(cell: Any) -> list[str]:
     """The names in `a,b`, `a|b`, `a;b`, `['a', 'b']` or a real list."""
     if _is_list_text(cell):
@@ -67,10 +87,14 @@ def label_set(cell: Any) -> list[str]:
     if isinstance(cell, dict):
         raise BadRowError("the labels should be a list, not an object")
     if not isinstance(cell, list | tuple):
-        text = cell_text(cell, "label")
-        # Where a bar or a semicolon separates, a comma may be part of a name.
-        cell = text.split(next((mark for mark in "|;" if mark in text), ","))
+        return _split(cell_text(cell, "label"))
     return [cell_text(name, "label").strip() for name in cell if not is_empty(name)]
+
+
+def _split(text: str) -> list[str]:
+    # Where a bar or a semicolon separates, a comma may be part of a name.
+    parts = text.split(next((mark for mark in "|;" if mark in text), ","))
+    return [part.strip() for part in parts if part.strip()]
 
 
 def multi_hot(cell: Any) -> list[bool] | None:
@@ -89,24 +113,42 @@ def multi_hot_width(cells: Sequence[Any]) -> int | None:
     return width if width >= (2 if is_list else 3) and count >= 0.9 * widths.total() else None
 
 
-def missing_label(table: Table, column: int) -> str:
+def missing_label(table: Table, column: Column) -> str:
     """The value that stands for "no label", as in SNLI. Empty if none does."""
-    names = {label_key(str(cell)) for cell in table.values(column)}
-    others = names - {"-", "-1"}
-    if "-" in names and len(others) > 1 and all(any(map(str.isalnum, name)) for name in others):
+    names = {label_key(name): name.strip() for name in column.distinct}
+    others = names.keys() - MISSING_MARKS
+    if nulls := [names[mark] for mark in _NULLS if mark in names]:
+        mark = nulls[0]
+    elif "-" in names and len(others) > 1 and all(any(map(str.isalnum, name)) for name in others):
         mark = "-"
     elif "-1" in names and others >= {"0", "1", "2"} and all(map(str.isdecimal, others)):
         mark = "-1"
     else:
         return ""
-    has_premises = None not in (table.find("premise"), table.find("hypothesis"))
-    if others <= _INFERENCE_LABELS or (has_premises and others == {"0", "1", "2"}):
+    has_premises = table.find("premise") and table.find("hypothesis")
+    if (others and others <= _INFERENCE_LABELS) or (has_premises and others == {"0", "1", "2"}):
         return mark
     raise InputError(
-        f"{table.source}: in column {table.names([column])}, {mark!r} could be a class, or mark "
-        "rows without a label. If it is a class, add --missing-label none. If not, add "
+        f"{table.source}: in column {column.name!r}, {mark!r} could be a class, or mark rows "
+        "without a label. If it is a class, add --missing-label none. If not, add "
         f"--missing-label={mark}."
     )
+
+
+def meaning_of_empty(table: Table, columns: Sequence[Column], known: Mapping[str, Any]) -> Any:
+    """What an empty cell means where a row may also have no label, or no entity."""
+    is_blank = (
+        all(map(is_empty, cells)) for cells in zip(*(c.cells for c in columns), strict=True)
+    )
+    blank = (row.line for row, empty in zip(table.rows, is_blank, strict=True) if empty)
+    lines = [line for line in blank if line not in table.unchecked]
+    if lines and "empty_labels" not in known:
+        raise InputError(
+            f"{table.source} has {counted(len(lines), 'row')} with an empty label, as on line "
+            f"{lines[0]}. If none of the labels applies there, add --empty-labels none-apply. If "
+            "nobody has labelled them yet, add --empty-labels unlabelled."
+        )
+    return known.get("empty_labels")
 
 
 def polarity(name: str) -> bool | None:
@@ -124,26 +166,13 @@ def affirmative(labels: Sequence[str]) -> str | None:
     return labels[signs.index(True)] if set(signs) == {True, False} else None
 
 
-def is_flag_column(table: Table, column: int) -> bool:
-    values = table.values(column)
-    return bool(values) and all(flag_value(value) is not None for value in values)
+def is_flag_column(column: Column) -> bool:
+    return bool(column.values) and None not in map(flag_value, column.distinct)
 
 
-def class_columns(table: Table, columns: Sequence[int]) -> list[int]:
-    """Those that hold something else than the 0 and 1 of a column for one label."""
-    values = {column: table.values(column) for column in columns}
-    return [
-        c for c, cells in values.items() if 2 * [*map(flag_value, cells)].count(None) > len(cells)
-    ]
-
-
-def require_flag_columns(table: Table, columns: Sequence[int]) -> None:
-    for column in class_columns(table, columns):
-        raise InputError(
-            f"{table.source}: column {table.names([column])} holds values such as "
-            f"{table.values(column)[0]!r}, and here several label columns must each be 0 or 1. "
-            "Name one with --label, or for a class in each add --task multitarget."
-        )
+def holds_classes(column: Column) -> bool:
+    """Whether it holds something else than the 0 and 1 of a column for one label."""
+    return 2 * [*map(flag_value, column.values)].count(None) > len(column.values)
 
 
 def flag_value(cell: Any) -> bool | None:
@@ -151,18 +180,18 @@ def flag_value(cell: Any) -> bool | None:
     return flags.get(label_key(str(cell)))
 
 
-def kind_of_labels(table: Table, columns: list[int]) -> str:
+def kind_of_labels(source: str, columns: Sequence[Column]) -> str:
     """The task that the columns are for, or an error where they leave a doubt."""
-    if len(columns) > 1 and class_columns(table, columns):
+    if len(columns) > 1 and any(map(holds_classes, columns)):
         for column in columns:
-            if (kind := kind_of_labels(table, [column])) != "classify":
+            if (kind := kind_of_labels(source, [column])) != "classify":
                 raise InputError(
-                    f"{table.source}: column {table.names([column])} is for {kind}, and several "
-                    "label columns must each hold classes. Train a model for it alone, or if they "
-                    "are classes, add --task multitarget."
+                    f"{source}: column {column.name!r} is for {kind}, and several label columns "
+                    "must each hold classes. Train a model for it alone, or if they are classes, "
+                    "add --task multitarget."
                 )
         return "multitarget"
-    values = table.values(columns[0])
+    values = columns[0].values
     if len(columns) > 1 or any(isinstance(v, list | tuple) or _is_list_text(v) for v in values):
         return "multilabel"
     if multi_hot_width(values):
@@ -171,7 +200,7 @@ def kind_of_labels(table: Table, columns: list[int]) -> str:
 
     def ask_for_task(reason: str, *tasks: str) -> NoReturn:
         flags = " or ".join(f"--task {task}" for task in tasks)
-        raise InputError(f"{table.source}: column {table.names(columns)} {reason}. Add {flags}.")
+        raise InputError(f"{source}: column {columns[0].name!r} {reason}. Add {flags}.")
 
     numeric = [name for name in names if looks_numeric(name)]
     fractions = [name for name in numeric if not _WHOLE.fullmatch(name)]
@@ -189,17 +218,22 @@ def kind_of_labels(table: Table, columns: list[int]) -> str:
         if len(names) < 0.8 * (max(wholes) - min(wholes) + 1) or len(values) < 2 * len(names):
             ask_for_task(f"has {len(names):,} different whole numbers", "regress", "classify")
 
-    composite = [name for name in names if _SEPARATORS.search(name)]
-    if len(values) >= 20 and len(names) > 0.9 * len(values) and not composite:
-        ask_for_task("has a new label on almost every row; check --label", "classify")
-    parts = Counter(part for name in names for part in set(label_set(name)))
-    shared = [name for name in composite if any(parts[part] > 1 for part in label_set(name))]
-    if any(all(parts[part] > 1 for part in label_set(name)) for name in shared):
+    if holds_sets(columns[0]):
         return "multilabel"
-    if shared:
-        reason = f"has cells like {shared[0]!r}: one name, or several labels"
-        ask_for_task(reason, "classify", "multilabel")
+    parts = Counter(part for name in names for part in set(_split(name)))
+    for name in filter(_SEPARATORS.search, names):
+        if any(parts[part] > 1 for part in _split(name)):
+            reason = f"has cells like {name!r}: one name, or several labels"
+            ask_for_task(reason, "classify", "multilabel")
     return "classify"
+
+
+def holds_sets(column: Column) -> bool:
+    """Whether some cell joins names, each of which another cell has too."""
+    texts = {label_key(cell) for cell in column.values if isinstance(cell, str)}
+    sets = [set(_split(text)) for text in texts]
+    parts = Counter(part for names in sets for part in names)
+    return any(len(names) > 1 and all(parts[part] > 1 for part in names) for names in sets)
 
 
 def _is_list_text(cell: Any) -> bool:
@@ -235,6 +269,16 @@ def match_names(found: Iterable[str], labels: Sequence[str], source: str) -> dic
             f"{counted(sum(counts[name] for name in unseen), 'label')}, counted as wrong."
         )
     return {name: label or name for name, label in matched.items()}
+
+
+def shares_a_label(names: Iterable[str], labels: Sequence[str]) -> bool:
+    """transformers' placeholders, such as LABEL_0, stand for the class numbers."""
+    known = {key for name in map(label_key, labels) for key in (name, name.removeprefix("label_"))}
+    return any(
+        label_key(part) in known
+        for name in names
+        for part in (name, *re.split(r"""[][,;|'"]""", name))
+    )
 
 
 def spelt_as_in(labels: Sequence[str], name: str) -> str:

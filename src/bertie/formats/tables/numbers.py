@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from bertie.errors import InputError
-from bertie.formats.tables.records import BadRowError, Table, required_text
+from bertie.formats.tables.table import SAMPLE_ROWS, BadRowError, Column, Table, required_text
 
 _NUMERIC = re.compile(r"[+\-\u2212]?(\d[\d.,'\u00a0\u202f ]*|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _DECIMAL = re.compile(r"[+-]?\d+[.,]\d+")
@@ -37,17 +37,15 @@ def parse_number(cell: Any, decimal_mark: str = ".") -> float:
     return number
 
 
-def decimal_mark(table: Table, column: int, given: str | None = None) -> str:
-    """The mark that is `given`, or that the cells show. `1,234` and `1.234` alone show nothing."""
-    if given:
-        return "." if given == "point" else ","
-    cells = [c.strip() for c in table.values(column) if isinstance(c, str) and looks_numeric(c)]
+def decimal_mark(table: Table, column: Column) -> str:
+    """The mark that the cells show. `1,234` and `1.234` alone show nothing."""
+    cells = [c.strip() for c in column.values if isinstance(c, str) and looks_numeric(c)]
     if shown := _shown_marks(cell for cell in cells if not _EITHER_MARK.fullmatch(cell)):
         return max(".,", key=shown.count)
     doubtful = [cell for mark in ",." for cell in cells if mark in cell]
     if not doubtful:
         return "."
-    others = (c.strip() for _, row in table.rows[:2000] for c in row if isinstance(c, str))
+    others = (c.strip() for _, row in table.rows[:SAMPLE_ROWS] for c in row if isinstance(c, str))
     plain = (c for c in others if _DECIMAL.fullmatch(c) and not _EITHER_MARK.fullmatch(c))
     elsewhere = set(_shown_marks(plain))
     # Spreadsheets separate with semicolons exactly where the comma is the decimal mark.
@@ -60,7 +58,7 @@ def decimal_mark(table: Table, column: int, given: str | None = None) -> str:
     if "," not in doubtful[0] and (is_usual or elsewhere == {"."}):
         return "."
     raise InputError(
-        f"{table.source}: in column {table.names([column])}, {doubtful[0]!r} could have a decimal "
+        f"{table.source}: in column {column.name!r}, {doubtful[0]!r} could have a decimal "
         "mark or a thousands separator. Add --decimal-mark point or --decimal-mark comma."
     )
 

@@ -1,12 +1,12 @@
 """Entities as tools write them: by offsets in one of two units, or only by their names."""
 
 import re
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from bertie.errors import InputError, counted
-from bertie.formats.tables.records import BadRowError, Record, Span, as_structure, is_empty
+from bertie.errors import InputError, counted, listed
+from bertie.formats.tables.records import Record, Span
+from bertie.formats.tables.table import BadRowError, Column, Table, as_structure, is_empty
 from bertie.notes import note
 
 _TYPE_KEYS = ("label", "labels", "type", "entity", "entity_group", "entity_type", "tag")
@@ -14,41 +14,50 @@ _ASTRAL = re.compile("[\U00010000-\U0010ffff]")  # such as emoji, which UTF-16 c
 _IN_A_WORD = "[^\\W_\u0e00-\ud7ff]"  # of a script that spaces its words
 
 
+def holds_spans(column: Column) -> bool:
+    return any(
+        (isinstance(cell, list) and cell and isinstance(cell[0], dict | list | tuple))
+        or (column.key == "entities" and isinstance(cell, dict))
+        for cell in map(as_structure, column.values)
+    )
+
+
+def offset_unit(table: Table, texts: Column, entities: Column) -> str:
+    """The unit in which more spans are whole words."""
+    lead, example = 0, None
+    for (line, _), text, cell in zip(
+        table.rows, map(str, texts.cells), entities.cells, strict=True
+    ):
+        if not _ASTRAL.search(text):
+            continue
+        with suppress(BadRowError):  # reported when its row is read
+            for start, end, _, quoted in map(entity_parts, listed_entities(cell)):
+                if quoted is None and isinstance(start, int) and isinstance(end, int):
+                    places = (start, end), _from_utf16(text, start, end)
+                    lead += _is_whole(text, *places[1]) - _is_whole(text, *places[0])
+                    if places[0] != places[1] and all(_is_whole(text, *p) for p in places):
+                        example = example or (line, *(text[a:b] for a, b in places))
+    if example and not lead:
+        raise InputError(
+            f"{table.source}, line {example[0]}: a span is {example[1]!r} if its offsets count "
+            f"characters, and {example[2]!r} if they count UTF-16 units, as a browser does. "
+            "Add --offsets characters or --offsets utf-16."
+        )
+    if lead > 0:
+        note(f"{table.source}: its offsets count UTF-16 units, as a browser does.")
+    return "utf-16" if lead > 0 else "characters"
+
+
 class SpanReader:
     """Reads the spans of one file, and counts those that lie within others."""
 
-    def __init__(self, source: str) -> None:
-        self._source, self._counts_utf16, self._nested = source, False, 0
+    def __init__(self, source: str, unit: str | None = None) -> None:
+        self._source, self._counts_utf16, self._nested = source, unit == "utf-16", 0
 
-    def choose_offsets(self, rows: Sequence[Record], given: str | None) -> None:
-        """Takes the unit in which more spans are whole words. Each row's label is its raw cell."""
-        if given is not None:
-            self._counts_utf16 = given == "utf-16"
-            return
-        lead, example = 0, None
-        for row in (row for row in rows if _ASTRAL.search(row.text)):
-            with suppress(BadRowError):  # reported when its row is read
-                for start, end, _, quoted in map(entity_parts, listed_entities(row.label)):
-                    if quoted is None and isinstance(start, int) and isinstance(end, int):
-                        places = (start, end), _from_utf16(row.text, start, end)
-                        lead += _is_whole(row.text, *places[1]) - _is_whole(row.text, *places[0])
-                        texts = [row.text[a:b] for a, b in places]
-                        if places[0] != places[1] and all(_is_whole(row.text, *p) for p in places):
-                            example = example or (row.line, *texts)
-        if example and not lead:
-            raise InputError(
-                f"{self._source}, line {example[0]}: a span is {example[1]!r} if its offsets count "
-                f"characters, and {example[2]!r} if they count UTF-16 units, as a browser does. "
-                "Add --offsets characters or --offsets utf-16."
-            )
-        self._counts_utf16 = lead > 0
-        if self._counts_utf16:
-            note(f"{self._source}: its offsets count UTF-16 units, as a browser does.")
-
-    def spans(self, cell: Any, text: str) -> list[Span]:
+    def spans(self, cell: Any, record: Record) -> list[Span]:
         """The outermost spans, in order. Of two in the same place, the first counts."""
         entities = listed_entities(cell)
-        found = dict.fromkeys(span for value in entities for span in self._read(value, text))
+        found = dict.fromkeys(span for value in entities for span in self._read(value, record.text))
         spans: list[Span] = []
         for span in sorted(found, key=lambda span: (span.start, -span.end)):
             if not spans or span.start >= spans[-1].end:
@@ -67,12 +76,12 @@ class SpanReader:
 
     def _read(self, value: Any, text: str) -> list[Span]:
         start, end, label, quoted = entity_parts(value)
-        if not isinstance(label, str | int) or not str(label).strip():
-            raise BadRowError("each entity needs a start, an end and a label")
-        if start is None and end is None and quoted and quoted.strip():
+        has_label = isinstance(label, str | int) and str(label).strip()
+        if has_label and start is None and end is None and quoted and quoted.strip():
             return _occurrences(quoted.strip(), str(label).strip(), text)
-        if not (isinstance(start, int) and isinstance(end, int)):
-            raise BadRowError("each entity needs a start, an end and a label")
+        if not (has_label and isinstance(start, int) and isinstance(end, int)):
+            keys = f", and one has the keys {listed(value)}" if isinstance(value, dict) else ""
+            raise BadRowError(f"each entity needs a start, an end and a label{keys}")
         a, b = _from_utf16(text, start, end) if not text.isascii() else (start, end)
         # Quoted words show the unit for themselves.
         if self._counts_utf16 if quoted is None else text[start:end] != quoted == text[a:b]:

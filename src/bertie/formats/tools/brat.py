@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bertie.formats.decoding import InputFile
-from bertie.formats.tables.records import Table
+from bertie.formats.tables.table import Table
 from bertie.settings import ReadSettings
 
 _ENTITY = re.compile(r"T\S*\t(\S+) (\d+ \d+(?:;\d+ \d+)*)\t(.*)")
@@ -15,7 +15,7 @@ _OTHER_KINDS = "REAMN#*"  # relations, events, attributes, normalisations and no
 
 def read_brat(source: str, annotations: Sequence[Path], settings: ReadSettings) -> Table:
     """A row for each document. Each fragment of a broken entity is an entity of its own."""
-    table, rows = Table(source, [], []), []
+    table, rows = Table(source), []
     for number, path in enumerate(annotations, 1):
         file = InputFile(path.with_suffix(".txt"), settings.encoding)
         # Offsets count every character of the file, so its line ends stay as they are.
@@ -38,4 +38,4 @@ def read_brat(source: str, annotations: Sequence[Path], settings: ReadSettings) 
             readings = fitting
             entities += [{"start": start, "end": end, "label": found[1]} for start, end in spans]
         rows.append((number, {"id": path.stem, "text": readings[0], "entities": entities}))
-    return table.rebuilt("brat's standoff files", rows)
+    return table.rebuilt(rows, format="brat's standoff files")

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from bertie.errors import InputError, counted, listed
 from bertie.formats.decoding import InputFile, NotTextError
-from bertie.formats.pages import visible_text
-from bertie.formats.tables.records import Table
+from bertie.formats.tables.table import Table
 from bertie.notes import warn
 from bertie.settings import ReadSettings
 
@@ -31,14 +30,14 @@ def read_class_folders(root: Path, settings: ReadSettings) -> Table:
         for path in _visible(folder):
             file = InputFile(path, settings.encoding)
             try:
-                text = visible_text(file).strip() if file.head else ""
+                text = file.visible_text().strip() if file.head else ""
             except NotTextError:
                 skipped.append(path.name)
                 continue
             rows.append({"id": f"{folder.name}/{path.name}", "text": text, "label": label})
     if skipped:
         warn(f"{root}: skipped {counted(len(skipped), 'file')} with no text: {listed(skipped, 3)}.")
-    return Table(str(root), [], []).rebuilt("a folder for each class", list(enumerate(rows, 1)))
+    return Table(str(root)).rebuilt(list(enumerate(rows, 1)), format="a folder for each class")
 
 
 def _visible(folder: Path) -> list[Path]:

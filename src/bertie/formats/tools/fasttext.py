@@ -3,9 +3,7 @@
 import re
 
 from bertie.formats.decoding import InputFile
-from bertie.formats.tables.records import Table
-from bertie.formats.tools.labels import single_where_possible
-from bertie.settings import ReadSettings
+from bertie.formats.tables.table import Table
 
 PREFIX = "__label__"
 _LABEL = re.compile(rf"(?<!\S){PREFIX}(\S+)(?: ,(?= ))?\s*")
@@ -17,13 +15,12 @@ def looks_like_fasttext(head: str) -> bool:
     return not is_csv and sum(bool(_LABEL.search(line)) for line in lines) > len(lines) / 2
 
 
-def read_fasttext(file: InputFile, settings: ReadSettings) -> Table:
-    table, rows = Table(file.name, [], []), []
+def read_fasttext(file: InputFile) -> Table:
+    table, rows = Table(file.name), []
     for line, content in enumerate(file.lines(), 1):
         labels = list(dict.fromkeys(_LABEL.findall(content)))
         if labels:
             rows.append((line, {"text": _LABEL.sub("", content).strip(), "label": labels}))
         elif content.strip():
             table.reject(line, f"has no word that starts with {PREFIX}", content)
-    single_where_possible(rows, "label", settings.task)
-    return table.rebuilt("fastText's lines", rows)
+    return table.rebuilt(rows, format="fastText's lines", annotations=["label"])

@@ -3,7 +3,7 @@
 import re
 
 from bertie.formats.decoding import InputFile
-from bertie.formats.tables.records import Table
+from bertie.formats.tables.table import Table
 
 _LINE = re.compile(r"(\S+) +(\S.*)")
 _CODE = re.compile(r"[A-Z]+:\w+")
@@ -19,10 +19,10 @@ def looks_like_label_first(head: str, suffix: str) -> bool:
 
 
 def read_label_first(file: InputFile) -> Table:
-    table, rows = Table(file.name, [], []), []
+    table, rows = Table(file.name), []
     for line, content in enumerate(file.lines(), 1):
         if found := _LINE.fullmatch(content.strip()):
             rows.append((line, {"text": found[2], "label": found[1]}))
         elif content.strip():
             table.reject(line, "needs a label, a space and a text", content)
-    return table.rebuilt("a label and a text on each line", rows)
+    return table.rebuilt(rows, format="a label and a text on each line")

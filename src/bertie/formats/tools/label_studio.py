@@ -1,40 +1,34 @@
 """Label Studio's exports: JSON, JSON-MIN and CSV."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
-from bertie.errors import InputError, counted, listed
-from bertie.formats.tables.columns import ALL_TEXT_NAMES
-from bertie.formats.tables.records import Table, as_structure, is_empty
-from bertie.formats.tools.labels import single_where_possible
-from bertie.notes import note, warn
+from bertie.errors import InputError, counted
+from bertie.formats.tables.columns import ALL_LABEL_NAMES, ALL_TEXT_NAMES
+from bertie.formats.tables.table import Table, as_structure, is_empty
+from bertie.notes import note
 from bertie.settings import ReadSettings
 
 _RESULTS = ("annotations", "completions", "predictions")
 _BOOKKEEPING = (
-    "id",
-    "annotator",
-    "annotation_id",
-    "created_at",
-    "updated_at",
-    "lead_time",
-    "agreement",
-    "was_cancelled",
-    "ground_truth",
+    *("id", "annotator", "annotation_id", "created_at", "updated_at", "lead_time"),
+    *("agreement", "was_cancelled", "ground_truth"),
 )
+_Rows = list[tuple[int, dict[str, Any]]]
 
 
 def read_label_studio(table: Table, settings: ReadSettings) -> Table:
-    """Of a task's annotations, the ground truth counts, or else the latest."""
+    """Of a task's annotations, the ground truth counts, or else the latest. No prediction does."""
     if _is_whole_export(table):
         rows = _flattened(table)
-    elif {"annotation_id", "annotator", "id"} <= set(table.columns):
-        rows = list(table.objects())
+    elif {"annotation_id", "annotator", "id"} <= set(table.header):
+        rows = table.objects()
     else:
         return table
     cancelled = sum(bool(row.get("was_cancelled")) for _, row in rows)
-    tasks: dict[Any, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
+    tasks: dict[Any, _Rows] = defaultdict(list)
     for line, row in rows:
         if not row.get("was_cancelled"):
             tasks[f"line {line}" if is_empty(row["id"]) else str(row["id"])].append((line, row))
@@ -46,7 +40,7 @@ def read_label_studio(table: Table, settings: ReadSettings) -> Table:
             "by its ground truth, or else by its latest annotation."
         )
     rows = [max(reversed(annotations), key=_precedence) for annotations in tasks.values()]
-    return table.rebuilt("a Label Studio export", _unpacked(rows, table.source, settings))
+    return _unpacked(table, rows, settings)
 
 
 def is_label_studio_task(value: Any) -> bool:
@@ -61,22 +55,16 @@ def is_label_studio_task(value: Any) -> bool:
 
 def _is_whole_export(table: Table) -> bool:
     data = table.find("data")
-    has_data = data is not None and isinstance(table.rows[0].cells[data], dict)
-    has_own_text = table.find(*ALL_TEXT_NAMES)
-    is_task = table.find(*_RESULTS, "id") is not None
-    return has_data and is_task and has_own_text is None
+    has_data = data is not None and data.holds_objects
+    return has_data and bool(table.find(*_RESULTS, "id")) and not table.find(*ALL_TEXT_NAMES)
 
 
-def _flattened(table: Table) -> list[tuple[int, dict[str, Any]]]:
+def _flattened(table: Table) -> _Rows:
     """The whole export in the shape of JSON-MIN: a row for each annotation."""
     rows = []
-    # An export has the key for annotations even where it has none. A file for import lacks it.
-    if is_import := table.find(*_RESULTS[:2]) is None and table.find("predictions") is not None:
-        warn(f"{table.source} has no annotations, so a model's predictions are read as its labels.")
     for line, task in table.objects():
         try:
-            given = task["predictions"] if is_import else None
-            for annotation in given or task.get("annotations") or task.get("completions") or [{}]:
+            for annotation in task.get("annotations") or task.get("completions") or [{}]:
                 row = {**task["data"], **{key: annotation.get(key) for key in _BOOKKEEPING}}
                 row["id"] = line
                 row["annotation_id"] = annotation.get("id", 0) if annotation else None
@@ -96,48 +84,39 @@ def _precedence(annotation: tuple[int, dict[str, Any]]) -> tuple[bool, str]:
     return bool(row.get("ground_truth")), str(row.get("updated_at") or "")
 
 
-def _unpacked(
-    rows: list[tuple[int, dict[str, Any]]], source: str, settings: ReadSettings
-) -> list[tuple[int, dict[str, Any]]]:
-    """Choices become names, and ratings numbers. Spans are already in a form that we read."""
+def _unpacked(table: Table, rows: _Rows, settings: ReadSettings) -> Table:
+    """Choices become lists of names, and ratings numbers. Spans are in a form that we read."""
     kept = [(line, {k: v for k, v in row.items() if k not in _BOOKKEEPING}) for line, row in rows]
-    controls = []
+    is_annotated = [not is_empty(row.get("annotation_id")) for _, row in rows]
+    controls: dict[str, str] = {}  # each with the usual name for such labels
     for column in dict.fromkeys(name for _, row in kept for name in row):
         regions = [_regions(row.get(column)) for _, row in kept]
-        if any("startOffset" in region for found in regions for region in found):
+        keys = {key for found in regions for region in found for key in region}
+        if "startOffset" in keys:
             raise InputError(
-                f"{source} has spans in HTML, which are not read. Label the pages' plain text, "
-                "with Label Studio's Text and Labels tags, and export that."
+                f"{table.source} has spans in HTML, which are not read. Label the pages' plain "
+                "text, with Label Studio's Text and Labels tags, and export that."
             )
-        if any("start" in region for found in regions for region in found):
-            controls.append((column, "entities"))
+        if keys:
+            controls[column] = "entities" if "start" in keys else "label"
             for (_, row), found in zip(kept, regions, strict=True):
-                row[column] = found or row.get(column) or []
-        elif any(regions):
-            controls.append((column, "label"))
-            for (_, row), found in zip(kept, regions, strict=True):
-                plain = [] if is_empty(row.get(column)) else [row[column]]
-                names = [name for region in found for name in _values(region)]
-                row[column] = names if found else plain
-            single_where_possible(kept, column, settings.task)
-    if not settings.label:
-        wanted = "entities" if settings.task == "tag" else "label"
-        controls = [c for c in controls if c[1] == wanted and settings.task] or controls
-        if len(controls) > 1:
-            called = listed(column for column, _ in controls)
-            raise InputError(f"{source} has annotations called {called}. Choose one with --label.")
-        for column, role in controls:
-            for _, row in kept:
-                cell = row.pop(column)
-                row.pop(role, None)
-                row[role] = cell
-    is_annotated = [not is_empty(row.get("annotation_id")) for _, row in rows]
-    has_sets = any(isinstance(cell, list) for _, row in kept for cell in row.values())
-    if controls and has_sets and not all(is_annotated):
-        # Such a row would be learnt as having no entity, or no label.
-        note(f"{source}: left out {counted(is_annotated.count(False), 'task')} with no annotation.")
-        return list(compress(kept, is_annotated))
-    return kept
+                if "start" not in keys:
+                    plain = [] if is_empty(row.get(column)) else [row[column]]
+                    row[column] = [name for region in found for name in _values(region)] or plain
+                else:
+                    row[column] = found or row.get(column) or []
+    if len(controls) == 1 and not settings.label:
+        ((column, usual),) = controls.items()
+        controls = {usual: usual}
+        for _, row in kept:
+            row[usual] = row.pop(column)
+    table = table.rebuilt(kept, format="a Label Studio export")
+    if not controls and (any(is_annotated) or table.find(*ALL_LABEL_NAMES)):
+        return table  # whose labels are plain cells
+    # Without an annotation, an empty list would be learnt as having no entity, or no label.
+    untouched = compress(kept, (not seen for seen in is_annotated))
+    unchecked = frozenset(line for line, row in untouched if not any(map(row.get, controls)))
+    return replace(table, annotations=list(controls), unchecked=unchecked)
 
 
 def _regions(cell: Any) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from bertie.formats.decoding import InputFile
-from bertie.formats.tables.records import Table
+from bertie.formats.tables.table import Table
 
 _PASSAGE = re.compile(r"([^\s|]+)\|([ta])\|(.*)")
 
@@ -16,7 +16,7 @@ def looks_like_pubtator(head: str) -> bool:
 
 def read_pubtator(file: InputFile) -> Table:
     """A row for each document. Offsets count one character between title and abstract."""
-    table = Table(file.name, [], [])
+    table = Table(file.name)
     documents: dict[str, tuple[int, dict[str, Any]]] = {}
     for line, content in enumerate(file.lines(), 1):
         cells = content.rstrip().split("\t")
@@ -31,7 +31,7 @@ def read_pubtator(file: InputFile) -> Table:
             table.reject(line, "is neither a passage nor an entity of one", content)
     for _, row in documents.values():
         row["text"] = _joined(row["text"].split("\n"), row["entities"])
-    return table.rebuilt("PubTator's text", list(documents.values()))
+    return table.rebuilt(list(documents.values()), format="PubTator's text")
 
 
 def _joined(passages: list[str], entities: list[dict[str, str]]) -> str:

@@ -6,16 +6,15 @@ from typing import Any
 
 from bertie.errors import InputError
 from bertie.formats.decoding import InputFile
-from bertie.formats.tables.records import Table
-from bertie.settings import ReadSettings
+from bertie.formats.tables.table import Table
 
 SUFFIXES = (".yml", ".yaml")
 # [words](entity), [words](entity:value), [words]{"entity": ...} or [words][{"entity": ...}, ...]
 _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\(([^():]+)(?::[^)]*)?\)|(\{[^}]+\}|\[\s*\{.*?\}\s*\]))")
 
 
-def read_rasa(file: InputFile, settings: ReadSettings) -> Table:
-    """Gives the intents, or with `--task tag` the entities."""
+def read_rasa(file: InputFile) -> Table:
+    """The labels are the intents. The entities stand beside them, for a tagger."""
     import yaml
 
     try:
@@ -31,7 +30,7 @@ def read_rasa(file: InputFile, settings: ReadSettings) -> Table:
             f"{file.name} has no list called 'nlu', as Rasa's data has. Check the file."
         )
 
-    table, rows = Table(file.name, [], []), []
+    table, rows = Table(file.name), []
     for block in map(_fields, blocks.value):
         if "intent" not in block or "examples" not in block:
             continue  # synonyms, patterns and lookup tables hold no examples
@@ -40,10 +39,8 @@ def read_rasa(file: InputFile, settings: ReadSettings) -> Table:
                 table.reject(line, "is not an example of an intent, as in '- a text'")
                 continue
             text, entities = _without_markup(example)
-            intent = block["intent"].value
-            answer = {"entities": entities} if settings.task == "tag" else {"intent": intent}
-            rows.append((line, {"text": text, **answer}))
-    return table.rebuilt("Rasa's NLU data", rows)
+            rows.append((line, {"text": text, "intent": block["intent"].value, "slots": entities}))
+    return table.rebuilt(rows, format="Rasa's NLU data")
 
 
 def _fields(node: Any) -> dict[str, Any]:

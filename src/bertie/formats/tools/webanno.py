@@ -6,7 +6,7 @@ from typing import Any
 from bertie.errors import InputError, listed
 from bertie.formats.decoding import InputFile
 from bertie.formats.tables.columns import as_list
-from bertie.formats.tables.records import Table, column_key
+from bertie.formats.tables.table import Table, column_key
 from bertie.settings import ReadSettings
 
 _WORD = re.compile(r"(\d+)-\d+(\.\d+)?")  # a third number marks a part of a word
@@ -20,7 +20,7 @@ def looks_like_webanno(head: str) -> bool:
 
 def read_webanno(file: InputFile, settings: ReadSettings) -> Table:
     """A row for each sentence, with the spans of one layer: that of named entities, if any."""
-    lines, table = list(file.lines()), Table(file.name, [], [])
+    lines, table = list(file.lines()), Table(file.name)
     column, name = _feature(lines, settings, file.name)
     sentences: dict[str, tuple[int, dict[str, Any]]] = {}
     spans: dict[tuple[str, str], dict[str, Any]] = {}
@@ -49,7 +49,7 @@ def read_webanno(file: InputFile, settings: ReadSettings) -> Table:
                     spans[place] = {"start": start, "label": _unescaped(label)}
                     row[name].append(spans[place])
                 spans[place]["end"] = start + len(word)
-    return table.rebuilt("WebAnno's TSV", list(sentences.values()))
+    return table.rebuilt(list(sentences.values()), format="WebAnno's TSV")
 
 
 def _feature(lines: list[str], settings: ReadSettings, source: str) -> tuple[int, str]:

@@ -7,18 +7,18 @@ from random import Random
 
 from bertie.batch import spread
 from bertie.datasets.checks import apart_from
-from bertie.datasets.documents import as_rows, is_plain_text, read_documents, reopenable
+from bertie.datasets.documents import is_folder_of_documents, read_documents
 from bertie.datasets.pair_files import read_pairs, read_pairs_or_documents
 from bertie.datasets.pairs import Pairs, ScoredPairs
-from bertie.datasets.reading import Unlabelled, read_for
+from bertie.datasets.reading import accept, read, read_for_model
 from bertie.datasets.splitting import hold_out
-from bertie.errors import BadRowsError, InputError, counted
+from bertie.errors import InputError, counted
 from bertie.formats.sources import Source
 from bertie.formats.tables.records import Record
-from bertie.inference.model_tasks import reading_conventions
+from bertie.inference.model_tasks import remembered_reading
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
-from bertie.settings import DistillSettings, ReadSettings
+from bertie.settings import DistillSettings
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.workflows.finetune.pairs import quick_to_score
@@ -57,34 +57,28 @@ def read_distill_texts(
     task: TrainableTask | Embed,
     options: DistillSettings,
 ) -> Texts:
-    sources, valid = [reopenable(source, options) for source in sources], reopenable(valid, options)
     if isinstance(task, Embed):
         return _for_embedding(sources, valid, test, task, options)
-    columns, conventions = folder.own.get("columns", {}), reading_conventions(folder, task)
-
-    def labelled(source: Source, partly: bool, split: str) -> list[Record]:
-        reading = options if split == "train" else replace(options, split=None)
-        dataset = read_for(type(task), source, reading, columns, conventions, partly, split)
-        task.check_records([*dataset.records, *dataset.unlabelled], dataset.source)
-        return [*dataset.records, *dataset.unlabelled]
+    like, unsplit = remembered_reading(folder, task), replace(options, split=None)
 
     def any_rows(source: Source, split: str = "train") -> list[Record]:
-        if is_plain_text(source, options):
-            records = _lines(source, task, options)
+        if is_folder_of_documents(source):
+            records = [Record(document.text) for document in read_documents(source, options)]
+            task.check_records(records, str(source))
         else:
-            try:
-                return labelled(source, partly=True, split=split)
-            except InputError as error:
-                if options.label or isinstance(error, BadRowsError):
-                    raise
-                rows = Unlabelled(type(task), source, options, columns).checked_rows()
-                records = [record for record, _ in rows if record.text.strip()]
-                note(f"Read {counted(len(records), 'text')} without labels. {error}")
-        task.check_records(records, "the unlabelled texts")
+            records = read_for_model(
+                task, source, options if split == "train" else unsplit, like, split
+            )
+        are_words = all(r.text.isascii() and " " not in r.text and r.label is None for r in records)
+        if are_words and task.name == "tag":
+            raise InputError(
+                "The text has one word on each line. If it is CoNLL, end its name in .conll."
+            )
         return records
 
     records = [record for source in sources for record in any_rows(source)]
-    tested = [] if test is None else labelled(as_rows(test), partly=False, split="test")
+    tested = [] if test is None else accept(read(test, unsplit, like, "test"), options).records
+    task.check_records(tested, "the --test file")
     if valid is not None:
         held = any_rows(valid, "valid")
         held = [record for record in held if record.label is not None] or held
@@ -96,17 +90,6 @@ def read_distill_texts(
         held = _held_out(pool, task.strata(pool) if enough else [""] * len(pool), options)
         records = _without(held, records)
     return Texts(apart_from(records, tested, "--test"), held, tested)
-
-
-def _lines(source: Source, task: Task, options: ReadSettings) -> list[Record]:
-    documents = read_documents(source, ReadSettings(encoding=options.encoding))
-    texts = [document.text for document in documents]
-    are_words = texts and all(text.isascii() and " " not in text for text in texts)
-    if are_words and not task.reads_whole_texts:
-        raise InputError(
-            "The text has one word on each line. If it is CoNLL, end its name in .conll."
-        )
-    return [Record(text, line=line) for line, text in enumerate(texts, 1)]
 
 
 def _held_out(
@@ -135,20 +118,17 @@ def _without(held: Sequence[Record], records: Sequence[Record]) -> list[Record]:
 def _for_embedding(
     sources: Sequence[Source], valid: Source, test: Source, task: Embed, options: DistillSettings
 ) -> Texts:
-    def read(source: Source, split: str) -> tuple[Pairs | None, list[str]]:
-        try:
-            found = read_pairs_or_documents(source, options, split)
-        except InputError:  # in its labels, if the texts alone can be read
-            found = list(read_documents(source, options))
+    def pairs_and_texts(source: Source, split: str) -> tuple[Pairs | None, list[str]]:
+        found = read_pairs_or_documents(source, options, split)
         return (None, [d.text for d in found]) if isinstance(found, list) else (found, found.texts)
 
     def as_records(texts: Iterable[str]) -> list[Record]:
         return [Record(text) for text in dict.fromkeys(texts)]
 
-    held, held_texts = (None, []) if valid is None else read(valid, "dev")
+    held, held_texts = (None, []) if valid is None else pairs_and_texts(valid, "dev")
     texts: list[str] = []
     for source in sources:
-        pairs, texts_of_source = read(source, "train")
+        pairs, texts_of_source = pairs_and_texts(source, "train")
         lacks_judge = valid is None and held is None
         if lacks_judge and isinstance(pairs, ScoredPairs) and len(pairs) >= 10 * _FEWEST_HELD_OUT:
             pairs, held = pairs.split(_held_out_share(len(pairs), options), options.seed)

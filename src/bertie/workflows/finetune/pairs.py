@@ -9,7 +9,7 @@ from random import Random
 import numpy as np
 
 from bertie.batch import UNIT_WEIGHT, Example, TokenSequence
-from bertie.datasets.pairs import Pairs, Query, Retrieval, ScoredPairs, text_key
+from bertie.datasets.pairs import Pairs, Query, Retrieval, ScoredPairs
 from bertie.errors import counted
 from bertie.formats.tables.records import Record
 from bertie.inference.retrieval import Embedder, bm25_rankings
@@ -17,6 +17,7 @@ from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.settings import FinetuneSettings
 from bertie.tasks.embed import STATES, Embed
+from bertie.words import normalised
 
 _MOST_JUDGED_DOCUMENTS, _DECOYS_A_QUERY = 1000, 5
 _MOST_NEGATIVES = 4  # of a query's own, unless more are mined
@@ -49,9 +50,9 @@ def training_examples(
     queries = encoded((query.text for query, _ in rows), sides[0])
     documents = encoded((data.documents[n] for _, shown in rows for n in shown), sides[1])
     # Documents that are one text, or of one class, have one number.
-    numbers = {text_key(text): number for number, text in enumerate(data.documents)}
+    numbers = {normalised(text): number for number, text in enumerate(data.documents)}
     keys = (
-        [numbers[text_key(text)] for text in data.documents]
+        [numbers[normalised(text)] for text in data.documents]
         if data.classes is None
         else data.classes.tolist()
     )

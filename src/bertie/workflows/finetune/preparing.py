@@ -11,19 +11,19 @@ from bertie.batch import spread
 from bertie.datasets.checks import (
     apart_from,
     check_rows,
-    label_names,
     report_findings,
     vocabulary_fit,
 )
 from bertie.datasets.descriptions import read_descriptions
-from bertie.datasets.joining import file_facts, joined, read_each
+from bertie.datasets.joining import file_facts, joined
 from bertie.datasets.names import read_names
-from bertie.datasets.reading import accept, read_for, read_texts, task_named
+from bertie.datasets.reading import accept, read, read_texts, require_labels, task_named
 from bertie.datasets.splitting import Fold, hold_out, k_folds
-from bertie.errors import InputError, NoLabelsError, NoRowsError, listed
-from bertie.formats.sources import Source, each_source, read_table
+from bertie.errors import InputError, listed
+from bertie.formats.sources import Source
 from bertie.formats.tables.labels import sorted_names, spelt_as_in
 from bertie.formats.tables.records import Dataset, Record
+from bertie.formats.tables.table import Table
 from bertie.inference.model_tasks import trained_task
 from bertie.model.folder import ModelFolder
 from bertie.model.mean_layer import takes_mean_layer
@@ -46,7 +46,7 @@ _FINE_TUNING_SETTINGS = ("epochs", "lr", "max_steps", "freeze", "head", "layers"
 
 
 class Sources(NamedTuple):
-    data: Source
+    data: Source  # already read: each file's rows, or an embedding model's one file or folder
     valid: Source = None
     test: Source = None
     unlabelled: Source = None
@@ -61,16 +61,16 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
     descriptions = []
     if sources.label_descriptions is not None:
         descriptions = read_descriptions(sources.label_descriptions, options.encoding)
-    kind, data = _read_training(sources.data, options, bool(descriptions))
+    data = _training_rows(sources.data, options, bool(descriptions))
+    kind = task_named(data.reading.task)
     for name in ("label_descriptions", "out_of_scope", "corpus", "names"):
         if getattr(sources, name) is not None and name not in kind.extra_sources:
             raise InputError(f"{flag(name)} does not apply to {kind.name}. Leave it out.")
 
     def read_scored(source: Source, split: str) -> Dataset:
         if source is None:
-            return Dataset("", [])
-        reading = replace(options, split=None)
-        return read_for(kind, source, reading, data.columns, data.conventions, split=split)
+            return Dataset(Table(""))
+        return accept(read(source, replace(options, split=None), data.reading, split), options)
 
     valid_set, test_set = read_scored(sources.valid, "valid"), read_scored(sources.test, "test")
     valid, tested = valid_set.records, test_set.records
@@ -91,8 +91,8 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
 
     for scored in (valid_set, test_set):
         task.check_records(scored.records, scored.source)
-    unlabelled = read_texts(kind, sources.unlabelled, options, data.columns)
-    out_of_scope = read_texts(kind, sources.out_of_scope, options, data.columns)
+    unlabelled = read_texts(kind, sources.unlabelled, options, data.reading)
+    out_of_scope = read_texts(kind, sources.out_of_scope, options, data.reading)
     task.check_records(unlabelled, "the --unlabelled file")
     task.check_records(out_of_scope, "the --out-of-scope file")
     known = {record.content for record in (*data.records, *valid)}
@@ -128,7 +128,7 @@ def prepare_jobs(sources: Sources, options: FinetuneSettings, run: Run) -> list[
             folder=folder,
             task=task,
             listed=listed_start,
-            remembered={"columns": dict(data.columns), "conventions": dict(data.conventions)},
+            remembered=data.reading.remembered,
             labelled=[*data.records, *valid],
             training=np.arange(len(data.records)),
             folds=folds,
@@ -214,39 +214,33 @@ def _known_names(
     return {kind: names for kind, names in earlier.names.items() if kind in task.label_names}
 
 
-def _read_training(
-    source: Source, options: FinetuneSettings, described: bool
-) -> tuple[type[TrainableTask], Dataset]:
-    """With descriptions of the labels, the file needs no label, and even no row."""
-    try:
-        if source is None:
-            raise NoRowsError("Name a labelled file, or give --label-descriptions.")
-        kind, datasets = read_each(each_source(source), options)
-        for dataset in datasets:
-            accept(dataset, kind, options, partly=options.recipe != "paper")
-        data = joined(kind, datasets)
-    except (NoRowsError, NoLabelsError) as error:
-        if not described or len(each_source(source)) > 1:
-            raise
-        kind, data = task_named(options.task or "classify"), Dataset("the descriptions", [])
-        if isinstance(error, NoLabelsError):
-            data = kind.read(
-                read_table(each_source(source)[0], options, False), options, labelled=False
-            )
-            data.records, data.unlabelled = [], data.records
-    if not (data.records or described):
+def _training_rows(files: list[Dataset], options: FinetuneSettings, described: bool) -> Dataset:
+    """With descriptions of the labels, the file needs no label, and there need be no file."""
+    if not (files or described):
+        raise InputError("Name a labelled file, or give --label-descriptions.")
+    for file in files:
+        if file.reading.why_unlabelled and (len(files) > 1 or not described):
+            require_labels(file)
+        accept(file, options, partly=options.recipe != "paper")
+    data = joined(files) if files else Dataset(Table("the descriptions"))
+    if not data.records and described:
+        data.unlabelled += data.unchecked
+    elif not data.records:
+        require_labels(data)
         raise InputError(
             f"No row of {data.source} has a label. Label some, check --label, or say what the "
             "labels mean with --label-descriptions."
         )
-    return kind, data
+    return replace(
+        data, reading=replace(data.reading, task=data.reading.task or options.task or "classify")
+    )
 
 
 def _with_described_labels(
     data: Dataset, descriptions: list[Record], kind: type[TrainableTask]
 ) -> Dataset:
     """Spells the descriptions' labels as the data does. One that the data lacks is a label too."""
-    known = sorted_names(name for record in data.records for name in label_names(record))
+    known = sorted_names(data.label_names)
     new = []
     for record in descriptions:
         name = spelt_as_in(known, record.label)
@@ -254,7 +248,7 @@ def _with_described_labels(
         if name not in known:
             new.append(record)
     if new and known:
-        names = listed(dict.fromkeys(name for record in new for name in label_names(record)))
+        names = listed(dict.fromkeys(name for record in new for name in record.label_names))
         warn(f"No row has the labels {names}, so only their descriptions teach them.")
     return replace(data, records=[*data.records, *new]) if new else data
 

@@ -1,5 +1,6 @@
 """The published models that `--model auto` starts from, and which of them suit a file."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,11 +13,13 @@ from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, flag
 from bertie.tasks.base import TrainableTask
+from bertie.words import words
 
 AUTO = "auto"
 # With an English vocabulary, tweets take 1.1 pieces a word, medical abstracts 1.25 and French 1.4.
 _MOST_PIECES_A_WORD = 1.3
 _SMALL_WORDS = frozenset(("the", "of", "and", "to", "that", "with", "what", "which", "this"))
+_NO_WORD = re.compile(r"(?<!\S)[!-~]*[\d/@_][!-~]*")
 # Each of these means something only for a model that the user knows.
 _ABOUT_A_MODEL = ("freeze", "head", "layers", "combine", "revision", "subfolder")
 
@@ -127,12 +130,13 @@ def _suited(
 def _is_english(records: Sequence[Record], english: Sequence[Start], can_compare: bool) -> bool:
     """Jargon splits badly too. Unless a cheap probe will tell, small words show it is English."""
     texts = (f"{record.text} {record.pair or ''}" for record in spread(records, 200))
-    words = [word for text in texts for word in text.lower().split()]
-    if not can_compare and sum(word in _SMALL_WORDS for word in words) > len(words) / 25:
+    # Links, addresses and codes are in no language.
+    found = [word for text in texts for word in words(_NO_WORD.sub(" ", text))]
+    if not can_compare and sum(word in _SMALL_WORDS for word in found) > len(found) / 25:
         return True
     for start in english:
         with suppress(ModelError):
-            fit = vocabulary_fit(records, ModelFolder(start.model).tokenizer)
+            fit = vocabulary_fit(list(map(Record, found)), ModelFolder(start.model).tokenizer)
             return fit.unknown_rate < POOR_UNKNOWN_RATE and fit.pieces_a_word < _MOST_PIECES_A_WORD
     return False
 

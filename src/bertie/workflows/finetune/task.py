@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import spread
-from bertie.datasets.checks import label_names
-from bertie.datasets.joining import reading_settings
-from bertie.datasets.pair_files import is_beir
-from bertie.datasets.plausibility import embedding_sides
+from bertie.datasets.joining import read_each
+from bertie.datasets.pair_files import is_beir, is_table
 from bertie.errors import InputError, counted, listed
-from bertie.formats.sources import Source, each_source, read_table
+from bertie.formats.sources import Source, each_source
 from bertie.formats.tables.labels import label_key
 from bertie.formats.tables.records import Dataset, Record
 from bertie.inference.model_tasks import apply_settings, trained_task
@@ -27,16 +25,17 @@ from bertie.tasks.base import TrainableTask
 _SHORT_WINDOW, _LONG_SHARE, _MEASURED_ROWS = 128, 0.1, 200
 
 
-def opened_for_training(data: Source, settings: ReadSettings) -> tuple[Source, bool]:
-    """The data, with any table that had to be read, and whether they are for an embedding model."""
+def read_for_training(data: Source, settings: ReadSettings) -> list[Dataset] | None:
+    """Each file's rows. None for an embedding model's folder, which is read with its model."""
     first, *others = each_source(data)
-    is_for_embedding = settings.task == "embed" or (settings.task is None and is_beir(first))
-    if not (settings.task or is_for_embedding or first is None):
-        first = read_table(first, reading_settings(first, settings, 1 + len(others)), labelled=True)
-        is_for_embedding = embedding_sides(first, settings) is not None
-    if others and is_for_embedding:
-        raise InputError("An embedding model learns from one file of pairs. Put them all in one.")
-    return [first, *others] if others else first, is_for_embedding
+    if settings.task == "embed" or (settings.task is None and is_beir(first)):
+        if others:
+            raise InputError(
+                "An embedding model learns from one file of pairs. Put them all in one."
+            )
+        if not is_table(first):
+            return None
+    return [] if first is None else read_each([first, *others], settings)
 
 
 def build_task(
@@ -69,14 +68,23 @@ def as_update(
     if earlier is None or options.forget_labels or earlier.architecture != kind.architecture:
         return options
     old = {label_key(name): name for name in earlier.label_names}
-    new = {label_key(name) for record in data.records for name in label_names(record)}
-    if not new or (new.isdisjoint(old) and folder.path.resolve() != out.resolve()):
+    new = set(map(label_key, data.label_names))
+    replaced = {label_key(name) for record in data.replaced for name in record.label_names}
+    if not new or ((new | replaced).isdisjoint(old) and folder.path.resolve() != out.resolve()):
         return options
     if (lost := [name for key, name in old.items() if key not in new]) and not resumed:
+        cause, remedy = (
+            f"{data.source} has no row",
+            "To keep them, give the earlier file beside this one.",
+        )
+        if set(map(label_key, lost)) <= replaced:
+            cause, remedy = (
+                "A later file replaced the labels of every row",
+                "To keep them, leave those rows out of it.",
+            )
         raise InputError(
-            f"{data.source} has no row of {listed(lost)}, so the model would forget "
-            f"{len(lost)} of the {len(old)} labels of {folder.name}. To keep them, give the "
-            "earlier file beside this one. To start afresh, add --forget-labels."
+            f"{cause} of {listed(lost)}, so the model would forget {len(lost)} of the {len(old)} "
+            f"labels of {folder.name}. {remedy} To start afresh, add --forget-labels."
         )
     promised = resumed or vars(earlier)
     carried = {

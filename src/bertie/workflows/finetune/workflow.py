@@ -5,6 +5,7 @@ from typing import Any
 
 from bertie.batch import spread
 from bertie.datasets.baselines import baseline_scores
+from bertie.errors import NoRowsError
 from bertie.formats.sources import Source, each_source
 from bertie.inference.model import Model, saved_model
 from bertie.inference.predictor import Scored, encode_all
@@ -20,7 +21,7 @@ from bertie.workflows.finetune.choosing import choose_start, probing_for
 from bertie.workflows.finetune.embedding import train_embedder
 from bertie.workflows.finetune.job import Candidate, Job
 from bertie.workflows.finetune.preparing import Sources, as_resumed, prepare_jobs
-from bertie.workflows.finetune.task import opened_for_training
+from bertie.workflows.finetune.task import read_for_training
 from bertie.workflows.finetune.verdict import estimate_of, verdict
 
 _SELF_CHECK_ROWS = 1000
@@ -52,14 +53,21 @@ def finetune(
     """
     options = FinetuneSettings.of(settings, config)
     with started_run(out, options) as run:
-        is_for_embedding = corpus is not None and options.task is None
-        # With descriptions of the labels, the file needs no label, and even no row.
-        if not is_for_embedding and (label_descriptions is None or options.task):
-            data, is_for_embedding = opened_for_training(data, options)
-        extras = (unlabelled, label_descriptions, out_of_scope, corpus, names)
-        data = data if len(each := each_source(data)) > 1 else each[0]
-        sources = Sources(data, valid, test, *extras)
-        train = train_embedder if is_for_embedding else _train
+        implied = "embed" if corpus is not None and options.task is None else options.task
+        try:
+            files = read_for_training(data, replace(options, task=implied))
+        except NoRowsError as error:  # descriptions of the labels need no row beside them
+            if label_descriptions is None or error.problems or len(each_source(data)) > 1:
+                raise
+            files = []
+        extras = (valid, test, unlabelled, label_descriptions, out_of_scope, corpus, names)
+        if files is None or any(file.reading.for_embedding for file in files):
+            train, sources = (
+                train_embedder,
+                Sources(files[0] if files else each_source(data)[0], *extras),
+            )
+        else:
+            train, sources = _train, Sources(files, *extras)
         summary = train(sources, as_resumed(options, run), run)
     return saved_model(run.out, options.device, summary)
 

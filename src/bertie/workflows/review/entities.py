@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bertie.batch import Array
-from bertie.formats.tables.columns import LABEL_NEXT, LIKELY_WRONG
+from bertie.formats.own_output import LABEL_NEXT, LIKELY_WRONG
 from bertie.formats.tables.records import Dataset, Span
 from bertie.formats.tables.tags import Chunk
 from bertie.inference.model_tasks import apply_settings

@@ -1,13 +1,15 @@
 """Reviewing texts that have no label yet: their themes, and the rows to label first."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError, counted
-from bertie.formats.tables.columns import IN_GROUP, LABEL_NEXT, NO_GROUP
+from bertie.formats.own_output import IN_GROUP, LABEL_NEXT, NO_GROUP
 from bertie.formats.tables.records import Record
 from bertie.inference.model_tasks import apply_settings
 from bertie.inference.pooling import MeanVectors
@@ -17,14 +19,14 @@ from bertie.settings import ReviewSettings
 from bertie.tasks.classify import Classify
 from bertie.training.probes.clustering import Clusters, clustered
 from bertie.training.probes.selection import uncertain_and_varied
+from bertie.words import is_unspaced_run, words
 from bertie.workflows.finetune.starts import favourite_start
 from bertie.workflows.review.findings import Finding, finding
 
 _FEWEST_TEXTS = 4
 _TO_LABEL, _MOST_VARIED = 3, 20  # of each group
 _KEYWORDS, _MOST_WORDS = 4, 50_000
-# In Chinese and Japanese, two characters. The first half of "doesn't" is no word.
-_WORD = r"[\u3040-\u9fff]{2}|[^\W\d_\u3040-\u9fff]{2,}+(?!['\u2019]t\b)"
+_KANJI_OR_KATAKANA = re.compile("[\u3005\u3400-\u9fff]{2,4}|[\u30a1-\u30ff]{2,}")
 _TEXTS_AT_ONCE = 10_000
 
 
@@ -95,17 +97,28 @@ def _keywords(records: Sequence[Record], groups: Array) -> list[str]:
     """The words that many of a group's texts have, and far fewer of the others."""
     from sklearn.feature_extraction.text import CountVectorizer
 
-    counter = CountVectorizer(
-        token_pattern=_WORD, stop_words="english", binary=True, max_features=_MOST_WORDS
-    )
+    counter = CountVectorizer(analyzer=_possible_keywords, binary=True, max_features=_MOST_WORDS)
     try:
         has_word = counter.fit_transform(f"{r.text} {r.pair or ''}" for r in records)
     except ValueError:  # no text has a word
         return [""] * (groups.max() + 1)
-    words, overall, keywords = counter.get_feature_names_out(), has_word.mean(0).A1, []
+    names, overall, keywords = counter.get_feature_names_out(), has_word.mean(0).A1, []
     for group in range(groups.max() + 1):
         share = has_word[groups == group].mean(0).A1
         weights = share * np.log((share + 1e-9) / overall)
         best = np.argsort(-weights, kind="stable")[:_KEYWORDS]
-        keywords.append(", ".join(words[best[weights[best] > 0]]))
+        keywords.append(", ".join(names[best[weights[best] > 0]]))
     return keywords
+
+
+def _possible_keywords(text: str) -> list[str]:
+    """Without spaces, only a short run of ideographs or one of katakana is likely to be a word."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+    return [
+        word
+        for word, following in pairwise([*words(text), ""])
+        if (_KANJI_OR_KATAKANA.fullmatch(word) if is_unspaced_run(word) else len(word) > 1)
+        and not (word in ENGLISH_STOP_WORDS or any(map(str.isdigit, word)))
+        and following != "t"  # the first half of "doesn't"
+    ]

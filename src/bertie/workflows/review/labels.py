@@ -8,7 +8,7 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.datasets.splitting import Fold
-from bertie.formats.tables.columns import LABEL_NEXT, LIKELY_WRONG
+from bertie.formats.own_output import LABEL_NEXT, LIKELY_WRONG
 from bertie.formats.tables.records import Dataset, Record
 from bertie.inference.model_tasks import apply_settings
 from bertie.inference.pooling import MeanVectors

@@ -7,26 +7,28 @@ from typing import Any
 
 from bertie.errors import InputError
 from bertie.formats.annotations import write_conll
+from bertie.formats.own_output import BAD_ROW, LIKELY_WRONG, REVIEW_COLUMNS
 from bertie.formats.sheets import Survey, distinct_names, write_rows
-from bertie.formats.tables.columns import BAD_ROW, LIKELY_WRONG, REVIEW_COLUMNS, as_list
-from bertie.formats.tables.records import Dataset, Record, Row, Span, Table, is_empty
+from bertie.formats.tables.records import Dataset, Record, Span
+from bertie.formats.tables.table import Row, is_empty
 from bertie.formats.tables.tagged import words_record
 from bertie.notes import note
 from bertie.tasks.tag import Tag
 from bertie.workflows.review.findings import Finding
 
 
-def write_sheet(out: Path, table: Table, dataset: Dataset, found: Sequence[Finding]) -> None:
+def write_sheet(out: Path, dataset: Dataset, found: Sequence[Finding]) -> None:
     """Every row under its own columns, with those that deserve a look first."""
-    cells, survey = dict(table.rows), Survey(len(table.columns))
+    table = dataset.table
+    cells, survey = dict(table.rows), Survey(len(table.header))
     listed_rows: dict[int, Finding] = {}
     for problem in sorted(dataset.problems):
         line = problem.line
         listed_rows[line] = {"line": line, "suggested": problem.message, "reason": BAD_ROW}
         if line not in cells:
             # All of it goes in the text's cell, so that no part of it is taken for a label.
-            text = dataset.columns["text"][0]
-            cells[line] = [problem.content if name == text else None for name in table.columns]
+            text = dataset.reading.places["text"][0]
+            cells[line] = [problem.content if c.index == text else None for c in table.columns]
     listed_rows |= {entry["line"]: entry for entry in found}
     rows = []
     for line in (*listed_rows, *(line for line in cells if line not in listed_rows)):
@@ -34,36 +36,32 @@ def write_sheet(out: Path, table: Table, dataset: Dataset, found: Sequence[Findi
         entry = listed_rows.get(line, {"line": line})
         rows.append([*cells[line], *map(entry.get, REVIEW_COLUMNS)])
     survey.check_fits(out)
-    names = distinct_names(table.columns, list(REVIEW_COLUMNS))
+    names = distinct_names(table.header, list(REVIEW_COLUMNS))
     write_rows(out, names, rows, [*survey.kinds(), int, str, float, str], None)
     note(f"Wrote all {len(rows):,} rows to {out}, these first. Correct it for finetune.")
 
 
-def write_grouped_sheet(
-    out: Path, table: Table, dataset: Dataset, found: Sequence[Finding]
-) -> None:
+def write_grouped_sheet(out: Path, dataset: Dataset, found: Sequence[Finding]) -> None:
     """With each row's group, and with a column for the labels if the file has none."""
-    added = ["group", "group_size", *([] if "label" in dataset.columns else ["label"])]
-    # Those of an earlier sheet give way.
-    kept = [
-        n for n, name in enumerate(table.columns) if not (table.is_from_review and name in added)
-    ]
+    table, (text, *_) = dataset.table, dataset.reading.places["text"]
+    if table.written_by == "review":  # whose groups give way
+        table = table.without(c for c in table.columns if c.name in ("group", "group_size"))
+    has_labels = "label" in dataset.reading.columns or table.annotations or table.find("label")
+    added = ["group", "group_size", *([] if has_labels else ["label"])]
     entries = {entry["line"]: entry for entry in found}
     rows = [
-        Row(line, [*(cells[n] for n in kept), *map(entries.get(line, {}).get, added)])
-        for line, cells in table.rows
+        Row(line, [*cells, *map(entries.get(line, {}).get, added)]) for line, cells in table.rows
     ]
-    columns = distinct_names([table.columns[n] for n in kept], added)
+    header = distinct_names(table.header, added)
     if not table.named:  # or the header would be taken for a row
-        columns = ["text" if [name] == dataset.columns["text"] else name for name in columns]
-        dataset = replace(dataset, columns={"text": ["text"]})
-    write_sheet(out, replace(table, columns=columns, rows=rows), dataset, found)
+        header[text] = "text"
+    write_sheet(out, replace(dataset, table=replace(table, header=header, rows=rows)), found)
 
 
-def write_tagged_sheet(out: Path, table: Table, dataset: Dataset, found: Sequence[Finding]) -> None:
+def write_tagged_sheet(out: Path, dataset: Dataset, found: Sequence[Finding]) -> None:
     """A suggestion can be pasted over its label, and a text without entities says so."""
     records = {record.line: record for record in (*dataset.records, *dataset.unlabelled)}
-    label, task = table.columns.index(dataset.columns["label"][0]), Tag.for_gold(dataset)
+    label, task = dataset.reading.places["label"][0], Tag.for_gold(dataset)
 
     def as_cell(record: Record, spans: Sequence[Span] | None) -> Any:
         if spans is None:
@@ -72,7 +70,7 @@ def write_tagged_sheet(out: Path, table: Table, dataset: Dataset, found: Sequenc
             return task.sentence(record, spans).tags
         return task.shown(spans, record)
 
-    for line, cells in table.rows:
+    for line, cells in dataset.table.rows:
         record, cell = records.get(line), cells[label]
         has_tags = isinstance(cell, list) and all(isinstance(tag, str) for tag in cell)
         # Spans that count words could not stand beside a suggestion, which is a list of tags.
@@ -85,7 +83,7 @@ def write_tagged_sheet(out: Path, table: Table, dataset: Dataset, found: Sequenc
         shown.append(
             entry | {"suggested": as_cell(records[entry["line"]], spans), "reason": reason}
         )
-    write_sheet(out, table, dataset, shown)
+    write_sheet(out, dataset, shown)
 
 
 def require_place_in_conll(out: Path, dataset: Dataset) -> None:
@@ -96,9 +94,7 @@ def require_place_in_conll(out: Path, dataset: Dataset) -> None:
         )
 
 
-def write_commented_conll(
-    out: Path, table: Table, dataset: Dataset, found: Sequence[Finding]
-) -> None:
+def write_commented_conll(out: Path, dataset: Dataset, found: Sequence[Finding]) -> None:
     """The sentences stay in their order, since they may form documents."""
     faults = {entry["line"]: entry["faults"] for entry in found if entry["reason"] == LIKELY_WRONG}
     task = Tag.for_gold(dataset)
@@ -110,15 +106,13 @@ def write_commented_conll(
     note(f"Wrote the words and tags to {out}, with '# review' above each doubtful sentence.")
 
 
-def add_unlabelled(table: Table, dataset: Dataset, records: Sequence[Record]) -> None:
+def add_unlabelled(dataset: Dataset, records: Sequence[Record]) -> None:
     """Makes the new texts of another file rows of this one, on the lines after its last."""
     every = [*dataset.records, *dataset.unlabelled]
-    seen, has_words = {record.content for record in every}, every[0].words is not None
+    table, seen = dataset.table, {record.content for record in every}
     last = max([row.line for row in table.rows] + [problem.line for problem in dataset.problems])
-    text, pair = (
-        dataset.columns["text"][0],
-        next(iter(as_list(dataset.columns.get("text_pair"))), None),
-    )
+    places = dataset.reading.places
+    text, pair, has_words = places["text"][0], places.get("text_pair", [None])[0], "words" in places
     for record in records:
         if record.content not in seen:
             seen.add(record.content)
@@ -127,5 +121,5 @@ def add_unlabelled(table: Table, dataset: Dataset, records: Sequence[Record]) ->
                 cells[text] = Tag().sentence(record, []).words
                 record = words_record(cells[text])
             last = record.line = last + 1
-            table.rows.append(Row(last, [cells.get(name) for name in table.columns]))
+            table.rows.append(Row(last, [cells.get(column.index) for column in table.columns]))
             dataset.unlabelled.append(record)

@@ -2,30 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from bertie.datasets.documents import is_plain_text, reopenable
-from bertie.datasets.reading import accept, read_labelled, read_texts
-from bertie.errors import BadRowsError, InputError, NoLabelsError, counted
+from bertie.datasets.reading import UNKNOWN, accept, parse, read, read_texts, task_named
+from bertie.errors import InputError, counted
 from bertie.formats import conll
 from bertie.formats.sheets import TABLE_SUFFIXES
-from bertie.formats.sources import IN_MEMORY, JSON_SUFFIXES, Source, read_table
-from bertie.formats.tables.columns import (
-    ALL_LABEL_NAMES,
-    as_list,
-    choose_columns,
-    without_review_columns,
-)
-from bertie.formats.tables.records import Dataset, Table
+from bertie.formats.sources import IN_MEMORY, JSON_SUFFIXES, Source
+from bertie.formats.tables.columns import ALL_LABEL_NAMES
+from bertie.formats.tables.records import Dataset, Reading
 from bertie.formats.writing import check_destination, require_no_corrections
-from bertie.notes import note, quiet
+from bertie.notes import note
 from bertie.settings import PathLike, ReviewSettings
 from bertie.tasks.base import TrainableTask
-from bertie.tasks.classify import Classify
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.tag import Tag
 from bertie.workflows.review import sheet
@@ -47,12 +39,17 @@ def review(
     """
     options = ReviewSettings.of(settings)
     path = None if out is None else Path(out).expanduser()
-    table, kind, dataset = _read(data, options)
-    texts = read_texts(kind, unlabelled, options, dataset.columns)
-    is_paired = [*dataset.records, *dataset.unlabelled][0].pair is not None
+    dataset = _read(data, options)
+    kind = task_named(dataset.reading.task or "classify")
+    if not issubclass(kind, PooledTask | Tag):
+        raise InputError(
+            f"review is for classes, sets of labels, numbers and tags, not for {kind.name}."
+        )
+    texts = read_texts(kind, unlabelled, options, dataset.reading)
+    is_paired = "text_pair" in dataset.reading.columns
     if any((record.pair is not None) != is_paired for record in texts):
         raise InputError("One file has pairs, and the other single texts. Check --unlabelled.")
-    sheet.add_unlabelled(table, dataset, texts)
+    sheet.add_unlabelled(dataset, texts)
     is_grouping = not dataset.records and kind is not Tag
     write = sheet.write_grouped_sheet if is_grouping else sheet.write_sheet
     if path is not None:
@@ -71,7 +68,7 @@ def review(
     else:
         found = _doubtful_and_next(kind, dataset, options)
     if path is not None:
-        write(path, table, dataset, found)
+        write(path, dataset, found)
     return _first_for_each_reason(found, options.top_k)
 
 
@@ -80,55 +77,23 @@ def _first_for_each_reason(found: Sequence[Finding], most: int | None) -> list[F
     return [entry for entry in found if next(places[entry["reason"]]) < (most or len(found))]
 
 
-def _read(data: Source, options: ReviewSettings) -> tuple[Table, type[TrainableTask], Dataset]:
+def _read(data: Source, options: ReviewSettings) -> Dataset:
     """With --groups, or without a column of labels, every row is unlabelled."""
-    source = reopenable(data, options)
-    try:
-        if options.groups is None:
-            return _read_labelled(source, options)
-    except InputError as error:
-        if options.task or options.label or not _looks_raw(source, options, error):
-            raise
-    table = without_review_columns(read_table(source, options, labelled=False))
-    columns = choose_columns(table, options, labelled=False)
-    dataset = table.records(lambda cells: columns.record(cells, True), **columns.by_setting())
-    dataset.records = [record for record in dataset.records if any(record.content)]
-    accept(dataset, None, options, partly=True)
-    if (label := table.find(*map(str, as_list(options.label)), "label")) is not None:
-        dataset.columns["label"] = [table.columns[label]]
-    return table, Classify, replace(dataset, records=[], unlabelled=dataset.records)
-
-
-def _looks_raw(source: Source, options: ReviewSettings, error: InputError) -> bool:
-    """Whether a file that fails as a labelled one has only texts, beside such things as ids."""
-    if isinstance(error, NoLabelsError) or is_plain_text(source, options):
-        return True
-    with suppress(InputError), quiet():
-        table = read_table(source, options, labelled=False)
-        columns = (table.values(column) for column in range(len(table.columns)))
-        has_classes = any(1 < len(set(map(str, cells))) <= len(cells) / 2 for cells in columns)
-        is_flat = not any(isinstance(cell, list | dict) for cell in table.rows[0].cells)
-        if is_flat and table.find(*ALL_LABEL_NAMES) is None and not isinstance(error, BadRowsError):
-            return not has_classes
-    return False
-
-
-def _read_labelled(
-    source: Source, options: ReviewSettings
-) -> tuple[Table, type[TrainableTask], Dataset]:
-    table = read_table(source, options, labelled=True)
+    table = parse(data, options, UNKNOWN, "train")
     # An empty cell of a sheet may mean no entity. In JSON that is `[]`, and null asks for tags.
     has_nulls = table.format.startswith("JSON") or table.source == IN_MEMORY
-    if has_nulls and Tag.recognises(table, options):
-        options = replace(options, empty_labels=options.empty_labels or "unlabelled")
-    kind, dataset = read_labelled(table, options, partly=True)
-    if not options.label and issubclass(kind, PooledTask) and table.find(*ALL_LABEL_NAMES) is None:
+    like = Reading(conventions={"empty_labels": "unlabelled"} if has_nulls else {})
+    dataset = None if options.groups else read(table, options, like)
+    if dataset is None or dataset.reading.for_embedding:
+        dataset = read(table, replace(options, task=None), labelled=False)
+    if dataset.reading.why_unlabelled and options.task and not options.groups:
+        raise InputError(dataset.reading.why_unlabelled)
+    accept(dataset, options, partly=True)
+    is_guessed = not (options.label or table.annotations or dataset.table.find(*ALL_LABEL_NAMES))
+    if dataset.records and is_guessed and dataset.reading.task != Tag.name:
         note("If that column is not your labels, and the texts have none yet, add --groups N.")
-    if not issubclass(kind, PooledTask | Tag):
-        raise InputError(
-            f"review is for classes, sets of labels, numbers and tags, not for {kind.name}."
-        )
-    return table, kind, dataset
+    unlabelled = sorted([*dataset.unlabelled, *dataset.unchecked], key=lambda record: record.line)
+    return replace(dataset, unlabelled=unlabelled)
 
 
 def _doubtful_and_next(

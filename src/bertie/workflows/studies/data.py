@@ -12,7 +12,7 @@ from typing import Any
 
 from bertie.datasets.corpus.reading import RawCorpus, as_sources
 from bertie.datasets.corpus.shards import MANIFEST, Corpus
-from bertie.datasets.reading import read_for, read_labelled
+from bertie.datasets.reading import accept, read, task_named
 from bertie.errors import InputError
 from bertie.files import file_sha
 from bertie.inference.corpus_scoring import prepared_corpus
@@ -62,9 +62,9 @@ def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downs
             if not all(isinstance(entry.get(k), str | os.PathLike) for k in ("train", "test")):
                 raise InputError("Each needs two files, train and test.")
         train, test = Path(entry["train"]).expanduser(), Path(entry["test"]).expanduser()
-        kind, data = read_labelled(train, options)
-        task = task_of_data(kind, data, options)
-        tested = read_for(kind, test, options, data.columns, data.conventions)
+        data = accept(read(train, options), options)
+        task = task_of_data(task_named(data.reading.task), data, options)
+        tested = accept(read(test, options, data.reading, "test,valid"), options)
         task.check_records(tested.records, str(test))
         for arm in arms:
             with within(f"the arm {arm.name!r} on {train}"):
