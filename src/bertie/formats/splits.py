@@ -43,7 +43,8 @@ class Splits:
             )
         chosen = (fitting or names)[0]
         if len(names) > 1:
-            note(f"{self.source}: reading the split {chosen!r}. To read another, use --split.")
+            others = listed(name for name in names if name != chosen)
+            note(f"{self.source}: reading the split {chosen!r}, and not {others}. See --split.")
         return chosen
 
     def of_column(self, table: Table, settings: ReadSettings) -> Table:
@@ -72,7 +73,9 @@ def are_splits(names: Collection[str]) -> bool:
 
 def _names_splits(column: Column) -> bool:
     names = {name.strip().lower() for name in column.distinct}
-    return len(names) <= _MOST_SPLITS and " " not in "".join(names) and are_splits(names)
+    if len(names) > _MOST_SPLITS or " " in "".join(names):
+        return False
+    return are_splits(names) or (column.key == "split" and any(_is("test", n) for n in names))
 
 
 def _is(role: str, name: str) -> bool:

@@ -33,12 +33,12 @@ _Sentence = tuple[str, bool]  # and whether it begins a document
 
 
 def tokenise(
-    raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float | None
+    raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float | None, groups_copies: bool = True
 ) -> dict[str, Any]:
     """Writes a prepared corpus that holds out a `share` of its documents. Returns its manifest."""
     held_share = _HELD_OUT_SHARE if share is None else share
     with staged_corpus(out) as staging:
-        manifest = _write_corpus(raw, tokenizer, staging, held_share)
+        manifest = _write_corpus(raw, tokenizer, staging, held_share, groups_copies)
     found = [counted(manifest[f"{unit}s"], unit) for unit in ("document", "sentence", "token")]
     message = f"Found {', '.join(found)}."
     if manifest["copies"]:
@@ -59,7 +59,9 @@ def staged_corpus(out: Path, marker: str = MANIFEST) -> AbstractContextManager[P
     return staged_folder(out, marker, [*CORPUS_FILES, *TOKENIZER_FILES, *shards])
 
 
-def _write_corpus(raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float) -> dict[str, Any]:
+def _write_corpus(
+    raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float, groups_copies: bool
+) -> dict[str, Any]:
     """Fills the empty folder `out`, and returns the manifest."""
     writer = _Writer(out, tokenizer.size)
     for batch, pieces in _tokenised(raw, tokenizer):
@@ -83,7 +85,7 @@ def _write_corpus(raw: RawCorpus, tokenizer: Tokenizer, out: Path, share: float)
     }
 
     corpus = Corpus(out, manifest)
-    originals = _originals(corpus)
+    originals = _originals(corpus) if groups_copies else np.arange(writer.documents)
     manifest["copies"] = len(originals) - len(np.unique(originals))
     held = _hold_out(originals, min(share, _MOST_HELD_OUT_TOKENS / writer.tokens))
     counts = writer.counts

@@ -68,7 +68,10 @@ def choose_start(jobs: Sequence[Job]) -> Choice:
         budget.measure_speed(favourite)
     if began := favourite.run.earlier_identity.get("start"):
         return Choice(_cut(favourite, began["layers"]), optimism=began["optimism"])
-    if not (favourite.layers_to_try or (rivals and favourite.listed is None)):
+    if not (
+        any(job.layers_to_try for job in (favourite, *rivals))
+        or (rivals and favourite.listed is None)
+    ):
         return Choice(favourite)
 
     rivals = [job for job in rivals if _has_time_for(job)]

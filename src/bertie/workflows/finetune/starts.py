@@ -16,8 +16,9 @@ from bertie.tasks.base import TrainableTask
 from bertie.words import words
 
 AUTO = "auto"
-# With an English vocabulary, tweets take 1.1 pieces a word, medical abstracts 1.25 and French 1.4.
-_MOST_PIECES_A_WORD = 1.3
+# With an English vocabulary, a word of a tweet takes 1.15 pieces, one of a product's name 1.35, and
+# a French one 1.7. Between these two limits a probe tells, where that is cheap.
+_SURELY_ENGLISH, _LIKELY_ENGLISH = 1.3, 1.5
 _SMALL_WORDS = frozenset(("the", "of", "and", "to", "that", "with", "what", "which", "this"))
 _NO_WORD = re.compile(r"(?<!\S)[!-~]*[\d/@_][!-~]*")
 # Each of these means something only for a model that the user knows.
@@ -137,7 +138,8 @@ def _is_english(records: Sequence[Record], english: Sequence[Start], can_compare
     for start in english:
         with suppress(ModelError):
             fit = vocabulary_fit(list(map(Record, found)), ModelFolder(start.model).tokenizer)
-            return fit.unknown_rate < POOR_UNKNOWN_RATE and fit.pieces_a_word < _MOST_PIECES_A_WORD
+            most = _SURELY_ENGLISH if can_compare else _LIKELY_ENGLISH
+            return fit.unknown_rate < POOR_UNKNOWN_RATE and fit.pieces_a_word < most
     return False
 
 

@@ -44,9 +44,15 @@ def stored_size(stored: Mapping[str, Any]) -> str | None:
     return next((size for size, own in SIZES.items() if own[:2] == shape), None)
 
 
+def groups_copies(stored: Mapping[str, Any]) -> bool:
+    """Up to release 0.3.0, a document was held out without its copies."""
+    return not stored or "groups_copies" in stored
+
+
 def migrated_identity(identity: dict[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
     """The identity as the resumed run spells it. It keeps its edition, for the next stop."""
     edition = _edition(stored)
+    identity = identity | {"groups_copies": True} if groups_copies(stored) else identity
     if edition == 1 and not (identity["sampled_words"] or stored.get("sampled_words")):
         identity = identity | {"sampled_words": stored.get("sampled_words")}  # None and 0 mean all
     return identity | {"edition": edition} if edition else identity

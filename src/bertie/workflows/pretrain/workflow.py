@@ -20,7 +20,7 @@ from bertie.tasks.base import require_segments
 from bertie.training.run import Run, started_run
 from bertie.workflows.prepare import DEFAULT_VOCABULARY
 from bertie.workflows.pretrain.budget import leaves_size_open, sized_to_budget
-from bertie.workflows.pretrain.migrations import migrated_settings, stored_size
+from bertie.workflows.pretrain.migrations import groups_copies, migrated_settings, stored_size
 from bertie.workflows.pretrain.plan import phase_shares
 from bertie.workflows.pretrain.recipes import architecture_of, with_recipe
 
@@ -92,7 +92,8 @@ def _corpus(
     raw = RawCorpus(sources, options, run.out)
     tokenizer = named or load_tokenizer(DEFAULT_VOCABULARY)
     # Again on resuming, so that a change in the text is noticed.
-    run.group.on_main(lambda: tokenise(raw, tokenizer, scratch, options.valid_share))
+    is_grouped = groups_copies(run.earlier_identity)
+    run.group.on_main(lambda: tokenise(raw, tokenizer, scratch, options.valid_share, is_grouped))
     return Corpus(scratch)
 
 
