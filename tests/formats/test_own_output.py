@@ -190,3 +190,37 @@ def test_untouched_documents_are_asked_about(untouched, tmp_path):
     assert len(labels_in(rows, empty_labels="none-apply")) == 40
     settings = ReadSettings(empty_labels="unlabelled")
     assert len(read_labelled(rows, settings, partly=True)[1].records) == 8
+
+
+def test_marks_that_the_input_had_confirm_no_guess(probe, tmp_path):
+    rows = [{"text": row["text"], "checked": "yes"} for row in topic_rows(9)]
+    probe.predict(input=write_csv(tmp_path / "in.csv", rows), out=tmp_path / "out.csv")
+    with pytest.raises(bertie.InputError, match="No row has a label from a person"):
+        labels_in(tmp_path / "out.csv")
+    rows = rows_in(tmp_path / "out.csv")
+    rows[0]["predicted_checked"] = "yes"
+    assert labels_in(write_csv(tmp_path / "seen.csv", rows)) == [rows[0]["label"]]
+
+
+def test_score_and_evaluate_read_the_same_rows(probe, tmp_path):
+    rows = [
+        row | {"split": "train" if n % 3 else "test"} for n, row in enumerate(topic_rows(30, 7))
+    ]
+    gold, out = write_csv(tmp_path / "gold.csv", rows), tmp_path / "out.csv"
+    probe.predict(input=gold, out=out)
+    assert bertie.score(gold, out)["examples"] == probe.evaluate(gold)["examples"] == 10
+
+    probe.predict([row["text"] for row in rows], out=out)
+    corrected = [row | {"checked": "x" * (n < 3)} for n, row in enumerate(rows_in(out))]
+    assert bertie.score(write_csv(gold, corrected), out)["examples"] == 3
+
+
+def test_a_sheet_from_review_keeps_every_split(embedder, tmp_path):
+    rows = [row | {"split": "train" if n % 2 else "test"} for n, row in enumerate(topic_rows(30))]
+    bertie.review(rows, model=embedder, out=tmp_path / "sheet.csv")
+    assert len(rows_in(tmp_path / "sheet.csv")) == 30
+
+
+def test_departments_are_no_splits():
+    teams = ["Development", "Training", "Testing"]
+    assert len(labels_in([r | {"team": teams[n % 3]} for n, r in enumerate(topic_rows(30))])) == 30

@@ -1,5 +1,6 @@
 """The rows to learn from, out of any number of files. Where two disagree, the later one wins."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -22,7 +23,7 @@ from bertie.settings import ReadSettings
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 # Single classes are also a set of one, whole numbers, or the one column of several that a file has.
 _WIDER_TASKS = ("multitarget", "multilabel", "regress")
-_BY_CHANCE = 0.001
+_BY_CHANCE, _FEWEST_TO_LACK_A_TYPE = 0.001, 20
 
 
 def read_each(sources: Sequence[Source], settings: ReadSettings) -> list[Dataset]:
@@ -77,8 +78,15 @@ def _fitted_to_flags(
 
 
 def _agreed_task(datasets: Sequence[Dataset]) -> str | None:
-    tasks = {d.reading.task: d.source for d in datasets if d.records or d.problems}
+    tasks = {
+        d.reading.task: d.source
+        for d in datasets
+        if any(r.label != () for r in d.records) or d.problems
+    }
     tasks = tasks or {datasets[0].reading.task: ""}
+    names = {name for dataset in datasets for name in dataset.label_names}
+    if tasks.keys() == {"classify"} and any(_joins_others(name, names) for name in names):
+        return "multilabel"
     if not tasks.keys().isdisjoint(_WIDER_TASKS):
         tasks.pop("classify", None)
     if "multitarget" in tasks:  # of which a file may fill only columns of 0 and 1
@@ -90,6 +98,11 @@ def _agreed_task(datasets: Sequence[Dataset]) -> str | None:
             "with --task, or train a model on each."
         )
     return task
+
+
+def _joins_others(name: str, names: set[str]) -> bool:
+    parts = {part.strip() for part in re.split("[,;|]", name)}
+    return len(parts) > 1 and parts <= names
 
 
 def joined(datasets: Sequence[Dataset]) -> Dataset:
@@ -174,6 +187,8 @@ def _unspoken_by(file: Dataset) -> Callable[[Any, Any], list[Any]]:
         if task == "multilabel" and len(places) > 1:
             return [name for name in earlier if name not in flags]
         if task == "tag" and not file.table.written_by:  # whose reader has seen every type
+            if len(file.records) < _FEWEST_TO_LACK_A_TYPE and types <= {s.label for s in earlier}:
+                return []  # it adds no type, so it is there to take something away
             apart = (s for s in earlier if all(s.end <= o.start or o.end <= s.start for o in own))
             return [span for span in apart if span.label not in types]
         return []

@@ -36,6 +36,7 @@ _SCORE_NAMES = (
 _SAYS_IT_MATCHES = re.compile(
     "(is)?(relevant|match(es)?|similar|correct|selected|positive|paraphrase|related|accepted)"
 )
+_JUDGES = re.compile("grade|verdict|judge?ment|decision")
 _DESCRIBES = re.compile(
     "categor|topic|source|lang|locale|split|domain|dataset|section|product|genre|title|author|team"
 )
@@ -133,7 +134,7 @@ def _label(
 def _may_judge(column: Column, queries: Column, documents: Column) -> bool:
     if any(isinstance(c, list) and c and isinstance(c[0], dict) for c in column.values):
         return True  # it lists other documents
-    is_answer = _ANSWER.fullmatch(documents.key)
+    is_answer = _ANSWER.fullmatch(documents.key) and not _JUDGES.search(column.key)
     if not is_answer if _is_numeric(column) else _is_verdict(column):
         return True
     words = [value for value in column.distinct if not looks_numeric(value)]

@@ -26,6 +26,7 @@ from bertie.settings import ReadSettings
 # The comma is last because on a tie it is the likeliest to belong to the text.
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
 _MOST_LOOSE_QUOTES = 200  # bounds the time that one broken line can take
+_IN_APOSTROPHES = re.compile("'.*'[,;\t|]'.*'")
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
 
 
@@ -37,8 +38,10 @@ def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[st
     sample = list(islice(lines(), SAMPLE_ROWS))
     declared = _EXCELS_HINT.fullmatch(file.head.partition("\n")[0])
     delimiter = settings.delimiter or (declared[1] if declared else None)
-    delimiter = delimiter or _guess_delimiter(file, sample, settings.quote or '"', names)
-    dialect = _Dialect(file.name, delimiter, settings.quote or '"', _is_padded(sample, delimiter))
+    quotes_all = all(_IN_APOSTROPHES.fullmatch(line) for line in sample[:2] or [""])
+    quote = settings.quote or ("'" if quotes_all else '"')
+    delimiter = delimiter or _guess_delimiter(file, sample, quote, names)
+    dialect = _Dialect(file.name, delimiter, quote, _is_padded(sample, delimiter))
     is_literal = not settings.quote and _quotes_are_text(sample, delimiter)
     # A user who names the quote mark vouches for every use of it.
     plain = () if settings.quote else filter(is_filled, dialect.rows(sample))
@@ -147,7 +150,8 @@ class _Dialect:
         if len(lines) < 3 and not (quoted and cells[0].isdecimal()):
             return False
         # Prose has a space after its commas.
-        split = [re.split(f"{re.escape(self.delimiter)}(?! )", line) for line in lines]
+        after = " " if self.is_padded else "(?! )"
+        split = [re.split(re.escape(self.delimiter) + after, line) for line in lines]
         alike = ({s for s in _shapes(own) if s[0] != quoted and s in shapes} for own in split)
         return all(len(own) == len(cells) for own in split) and all(alike)
 

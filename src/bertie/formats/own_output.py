@@ -116,7 +116,7 @@ def without_guesses(table: Table, wanted: Sequence[str], is_tagged: bool | None)
     if answers[0].name == "label" and holds_spans(ours[0]):  # as doccano has them
         task, usual = "tag", ("label",)
     own = table.without(ours)
-    marks = table.find(CHECKED)
+    marks = _ours(table, CHECKED)
     # Predictions may have been the input, and then a mark before ours is about those.
     if marks and marks.index < ours[0].index and holds_predictions(own):
         marks = None
@@ -125,10 +125,11 @@ def without_guesses(table: Table, wanted: Sequence[str], is_tagged: bool | None)
         return own
 
     confirmed = [_is_yes(table, row, marks) for row in table.rows]
-    seen, names = set[int](), []
+    lines, names = frozenset(row.line for row in table.rows), []
+    seen = set(lines - own.unchecked if own.written_by == "predict" else ())
     for answer in answers:
         name = wanted[0] if len(answers) == len(wanted) == 1 else answer.name
-        target = own.called(name) if wanted or not usual else own.find(*usual)
+        target = (own.called(name) if wanted or not usual else None) or own.find(*usual)
         cells = list(target.cells) if target else [None] * len(table.rows)
         corrected = _corrections(answer, task)
         for n, row in enumerate(table.rows):
@@ -150,7 +151,7 @@ def without_guesses(table: Table, wanted: Sequence[str], is_tagged: bool | None)
     if task == "qa" and (start := _ours(table, "start")) and not own.find("answer_start"):
         own = own.with_cells("answer_start", start.cells)
     problems = [*own.problems, *_misplaced_corrections(table, answers[0], seen)]
-    unchecked = frozenset(row.line for row in table.rows) - seen
+    unchecked = lines - seen
     own = replace(own, problems=problems, annotations=names, unchecked=unchecked)
     return replace(own, written_by="predict", task=task)
 
@@ -159,7 +160,7 @@ def answers_in(table: Table) -> tuple[list[Answers], list[Column]]:
     """The answers of the latest prediction, and all the columns that it added."""
     copy, nested = _ours(table, GUESS), _ours(table, "targets")
     copies = None if copy is None else list(map(as_structure, copy.cells))
-    names = list(_as_object(copy.cells[0])) if copy else []
+    names = list(_as_object(copy.values[0])) if copy and copy.values else []
     if not copy and not _ours(table, "in_scope"):
         names = [c.name[: -len("_score")] for c in table.columns if c.name.endswith("_score")]
     several = {name: column for name in names if (column := _ours(table, name))}

@@ -16,6 +16,8 @@ _ROLES = {
     "test": "test(ing)?",
 }
 _MOST_SPLITS = 8
+_COLUMN_NAME = re.compile(".*split.*|(sub|data)?set|part(ition)?|fold|usage|[0-9]+")
+EVERY_ROW = ""  # in place of a role
 
 
 @dataclass
@@ -34,7 +36,7 @@ class Splits:
                 hint = suggestion(self.given, names)
                 raise InputError(f"{self.source} has no split {self.given!r}. {hint}")
             return self.given
-        roles = self.roles.replace("dev", "valid").split(",")
+        roles = (self.roles or "train").replace("dev", "valid").split(",")
         fitting = [name for role in roles for name in sorted(names, key=len) if _is(role, name)]
         if not fitting and len(names) > 1:
             raise InputError(
@@ -51,7 +53,7 @@ class Splits:
         """The rows of one split, if a column names each row's."""
         taken = [*map(table.called, given_columns(settings)), *map(table.find, ALL_LABEL_NAMES)]
         column = next((c for c in table.columns if c not in taken and _names_splits(c)), None)
-        if self.is_chosen or (column is None and self.given is None):
+        if self.is_chosen or (self.given is None and (column is None or self.roles == EVERY_ROW)):
             return table
         if column is None:
             raise InputError(f"{self.source} has no splits. Leave out --split.")
@@ -71,10 +73,16 @@ def are_splits(names: Collection[str]) -> bool:
     return 2 * len(splits) > len(names) and len(roles) > (len(names) > 1)
 
 
+def has_splits(table: Table) -> bool:
+    return any(map(_names_splits, table.columns))
+
+
 def _names_splits(column: Column) -> bool:
     names = {name.strip().lower() for name in column.distinct}
     if len(names) > _MOST_SPLITS or " " in "".join(names):
         return False
+    if not _COLUMN_NAME.fullmatch(column.key):  # a department may be Training, or Development
+        return "train" in names and len(names) > 1 and names <= {*_ROLES, "validation", "dev"}
     return are_splits(names) or (column.key == "split" and any(_is("test", n) for n in names))
 
 

@@ -13,7 +13,7 @@ from bertie.datasets.reading import Unlabelled
 from bertie.errors import counted
 from bertie.files import write_json
 from bertie.formats import annotations, conll
-from bertie.formats.own_output import GUESS, guess_of
+from bertie.formats.own_output import CHECKED, GUESS, guess_of
 from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, finite, write_rows
 from bertie.formats.sources import JSON_SUFFIXES
 from bertie.formats.squad import prediction_files
@@ -149,6 +149,11 @@ class PredictionJob:
         keys = [key for key in first if key not in ("id", *FLAGS)]
         if drops_scores and first:
             keys.remove("scores")
+        if has_guess and table.find(CHECKED):  # whose marks are not about these answers
+            keys.append(CHECKED)
+            note(
+                f"The input has a column {CHECKED!r}, so confirm guesses in the new one beside it."
+            )
         flags = self._task.flags
         names = distinct_names(table.header, [*keys, *flags])
 
@@ -156,6 +161,6 @@ class PredictionJob:
             return [*cells, *map(prediction.get, keys), *map(bool, map(prediction.get, flags))]
 
         lines = (values(*row) for row in chain(head, rows))
-        kinds = [int if key in _WHOLE_NUMBERS else type(first[key]) for key in keys]
+        kinds = [int if key in _WHOLE_NUMBERS else type(first.get(key, "")) for key in keys]
         kinds = [*self._survey.kinds(), *kinds, *[bool] * len(flags)]
         write_rows(out, names, lines, kinds, table.schema)

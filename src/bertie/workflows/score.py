@@ -12,6 +12,7 @@ from bertie.formats.decoding import InputFile
 from bertie.formats.json_rows import is_json_lines, parse_json
 from bertie.formats.own_output import answers_in, holds_predictions
 from bertie.formats.sources import Expected, Source, as_path, holds_json, open_table
+from bertie.formats.splits import EVERY_ROW, Splits, has_splits
 from bertie.formats.tables.records import Dataset, report_problems
 from bertie.formats.tables.table import BadRowError, Table, as_structure
 from bertie.formats.tables.tagged import read_tagged
@@ -22,6 +23,8 @@ from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
 from bertie.tasks.base import Prediction, TrainableTask
 from bertie.tasks.scoring.metrics import Metrics
+
+_SPLITS = "test,valid"
 
 
 def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
@@ -38,16 +41,21 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
         predictions = _opened(path)
 
     if (by_id := _answers_by_id(predictions)) is not None:
-        dataset = accept(read(gold, replace(options, task="qa")), options)
+        dataset = accept(read(gold, replace(options, task="qa"), split=_SPLITS), options)
         return score_all(TASKS["qa"](), dataset.records, _align_by_id(by_id, dataset))
 
-    table = _predictions(predictions)
+    table = _predictions(predictions, options.split)
     is_tagged = task_of_columns(table, {}) == "tag" and not table.find("entities")
     is_tagged &= table.header[-1] == "label" or not holds_predictions(table)  # as for doccano
     name, column = ("tag", None) if is_tagged else _answer_column(table, options.task)
     if name == "multitarget" and column is not None and not options.label:
         options = replace(options, label=list(as_structure(table.rows[0].cells[column])))
-    dataset = accept(read(gold, replace(options, task=name)), options)
+    dataset = accept(read(gold, replace(options, task=name), split=_SPLITS), options)
+    if dataset.table.unchecked and len(table.rows) == len(dataset.table.rows):
+        rows = zip(table.rows, dataset.table.rows, strict=True)
+        table = replace(
+            table, rows=[r for r, own in rows if own.line not in dataset.table.unchecked]
+        )
     if len(table.rows) != len(dataset.records):
         raise InputError(
             f"{table.source} has {counted(len(table.rows), 'prediction')}, and {dataset.source} "
@@ -58,9 +66,11 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
     return score_all(task, dataset.records, guesses)
 
 
-def _predictions(source: Source) -> Table:
+def _predictions(source: Source, split: str | None) -> Table:
     """The table, with the answers under the name that our own JSON gives them."""
-    table = open_table(source, ReadSettings(), Expected(True)).loaded()
+    table = open_table(source, ReadSettings(), Expected(True, split=EVERY_ROW)).loaded()
+    if has_splits(table):
+        table = Splits(table.source, split, _SPLITS).of_column(table, ReadSettings())
     table.require_whole()
     if table.format == CONLL:  # whichever column holds the gold tags, the predicted ones come last
         names = [str(n) if name == "tags" else name for n, name in enumerate(table.header, 1)]

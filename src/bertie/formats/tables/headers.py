@@ -13,7 +13,7 @@ from bertie.formats.tables.table import SAMPLE_ROWS, Row, Table, check_width, co
 from bertie.notes import note
 
 _MOST_TITLE_ROWS = 20
-_NAME = re.compile(r"[^\W\d]\w*|")
+_NAME = re.compile(r"[^\W\d]\w*( \w+)?|")
 _STRAY_HEADER = "looks like the header; move it to the top, or if it is data add --no-header"
 
 
@@ -119,10 +119,19 @@ def _with_values_below(row: Row, rest: list[Row]) -> Iterator[tuple[str, list[st
 def _is_example(row: Row, rest: list[Row]) -> bool:
     """Whether a row above the header is too like those below it to be a title."""
     columns = list(_with_values_below(row, rest))
-    return len(columns) > 1 and any(
-        cell in values or all(map(looks_numeric, [cell, *values]))
+    lacks_text = any(
+        " " not in cell and all(" " in value for value in values)
         for cell, values in columns
         if values
+    )
+    return (
+        len(columns) > 1
+        and not lacks_text
+        and any(
+            cell in values or all(map(looks_numeric, [cell, *values]))
+            for cell, values in columns
+            if values
+        )
     )
 
 

@@ -12,6 +12,7 @@ from bertie.errors import InputError, counted
 from bertie.formats import conll
 from bertie.formats.sheets import TABLE_SUFFIXES
 from bertie.formats.sources import IN_MEMORY, JSON_SUFFIXES, Source
+from bertie.formats.splits import EVERY_ROW
 from bertie.formats.tables.columns import ALL_LABEL_NAMES
 from bertie.formats.tables.records import Dataset, Reading
 from bertie.formats.writing import check_destination, require_no_corrections
@@ -79,7 +80,7 @@ def _first_for_each_reason(found: Sequence[Finding], most: int | None) -> list[F
 
 def _read(data: Source, options: ReviewSettings) -> Dataset:
     """With --groups, or without a column of labels, every row is unlabelled."""
-    table = parse(data, options, UNKNOWN, "train")
+    table = parse(data, options, UNKNOWN, EVERY_ROW)
     # An empty cell of a sheet may mean no entity. In JSON that is `[]`, and null asks for tags.
     has_nulls = table.format.startswith("JSON") or table.source == IN_MEMORY
     like = Reading(conventions={"empty_labels": "unlabelled"} if has_nulls else {})
