@@ -18,7 +18,7 @@ from contest import NO_EXTRAS, as_rows, parser_for, print_json, start_quietly
 
 import bertie
 from bertie.datasets.reading import accept, read, task_named
-from bertie.datasets.splitting import hold_out
+from bertie.datasets.splitting import Separation
 from bertie.settings import ReadSettings
 
 FILES = {
@@ -36,7 +36,7 @@ def run(job):
     dataset = accept(read(data / FILES[name], ReadSettings()), ReadSettings())
     kind = task_named(dataset.reading.task)
     records = dataset.records
-    fold = hold_out(records, kind().strata(records), HELD_OUT / len(records), seed=0)
+    fold = Separation().hold_out(records, kind().strata(records), HELD_OUT / len(records), seed=0)
     kept, held = ([records[index] for index in part] for part in fold)
     if rows:
         kept = [kept[index] for index in np.random.default_rng(seed).permutation(len(kept))[:rows]]

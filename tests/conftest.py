@@ -17,7 +17,7 @@ from support import (
     topic_rows,
     write_corpus_file,
 )
-from task_data import ROWS
+from task_data import EVERY_TASK, flags_for
 
 import bertie
 from bertie.cli import main
@@ -121,8 +121,8 @@ def trained(pretrained, tmp_path_factory):
 
     @functools.cache
     def model(task):
-        rows, out = ROWS[task](64), tmp_path_factory.mktemp(task)
-        settings = {"lr": 5e-3, "max_steps": 150, "batch_size": 16, "patience": 0}
+        rows, out = EVERY_TASK[task](64), tmp_path_factory.mktemp(task)
+        settings = {"lr": 5e-3, "max_steps": 150, "batch_size": 16, "patience": 0} | flags_for(task)
         return bertie.finetune(
             rows, out, model=pretrained, valid=rows, keep_overlap=True, **settings
         )

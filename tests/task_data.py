@@ -17,6 +17,14 @@ def multilabel_rows(count):
     return rows
 
 
+def multitarget_rows(count):
+    teams = {"billing": "office", "bug": "office", "delivery": "yard"}
+    return [
+        {"text": row["text"], "topic": row["label"], "team": teams[row["label"]]}
+        for row in topic_rows(count)
+    ]
+
+
 def regress_rows(count):
     values = {"billing": 0.5, "bug": 2.25, "delivery": 4.0}
     return [
@@ -80,3 +88,9 @@ ROWS = {
     "qa": qa_rows,
     "choice": choice_rows,
 }
+# Several columns need a flag, so most tests leave them to a file of their own.
+EVERY_TASK = ROWS | {"multitarget": multitarget_rows}
+
+
+def flags_for(task):
+    return {"label": ["topic", "team"]} if task == "multitarget" else {}

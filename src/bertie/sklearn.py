@@ -63,8 +63,8 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         settings |= self.get_params() | (self.settings or {})
         del settings["settings"]
         folder = tempfile.TemporaryDirectory(prefix="bertie-", ignore_cleanup_errors=True)
-        with quiet():
-            model = finetune(rows, folder.name, task="classify", **settings)
+        with quiet():  # in a folder of its own, so that what lies beside the model goes with it
+            model = finetune(rows, Path(folder.name, "model"), task="classify", **settings)
         # Only now, so that a fit which is refused leaves the last one as it was.
         self.model_, self.classes_, self._folder = model, classes, folder
         self._names = [spelt_as_in(self.model_.labels, name) for name in names]
@@ -77,14 +77,16 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return np.array(scores).reshape(-1, len(self._names))
 
     def predict(self, X: Any) -> Array:
-        best = self.predict_proba(X).argmax(1)  # first, as it checks that the model is fitted
-        return self.classes_[best]
+        check_is_fitted(self)
+        numbers = {name: number for number, name in enumerate(self._names)}
+        return self.classes_[[numbers[row["label"]] for row in self.model_.predict(_inputs(X))]]
 
     def __getstate__(self) -> dict[str, Any]:
         """The model's files go along, so that a pickle works on another machine."""
         state = dict(vars(self))
         if state.pop("model_", None) is not None:
-            folder = Path(state.pop("_folder").name)
+            del state["_folder"]
+            folder = self.model_.path
             state["_files"] = {
                 path.relative_to(folder).as_posix(): path.read_bytes()
                 for path in folder.rglob("*")

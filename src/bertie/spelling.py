@@ -10,6 +10,7 @@ from contextlib import contextmanager
 # The flags without a value, and the words that a message may give as a value.
 SWITCHES = (
     *("overwrite", "resume", "skip-bad-rows", "header", "class-weights", "forget-labels"),
+    "keep-overlap",
     *("no-api-key", "int8", "reload", "duplicates", "document-context", "tensorboard"),
     *("checkpoint-activations", "whole-word-masking", "cased", "dry-run"),
 )

@@ -92,7 +92,7 @@ def test_every_verb_finds_the_same_rows_and_labels(task, kind, pretrained, tmp_p
 
     monkeypatch.setattr(owner, "encode", recording)
     expected = labelled_rows(lambda: model.evaluate([rows[n] for n in SEEN]))
-    besides = labelled_rows(lambda: model.evaluate(others))
+    besides = labelled_rows(lambda: model.evaluate(others, keep_overlap=True))
     assert len(expected) == len(SEEN)
     for name, work in verbs(task, model, file, others, tmp_path, pretrained).items():
         assert labelled_rows(work) - besides == expected - besides, name

@@ -78,7 +78,7 @@ def test_a_model_remembers_how_its_file_marked_no_label(pretrained, tmp_path):
     model = bertie.finetune(
         labelled(0, 1, 2, -1), tmp_path, model=pretrained, max_steps=1, missing_label="-1"
     )
-    assert model.evaluate(labelled(0, 1, -1))["examples"] == 2
+    assert model.evaluate(labelled(0, 1, -1), keep_overlap=True)["examples"] == 2
 
 
 @pytest.mark.parametrize("options", [{}, {"text": "anchor"}])
@@ -183,8 +183,8 @@ def test_a_model_remembers_that_its_answers_count_from_one(pretrained, tmp_path)
 
     model = bertie.finetune(rows(1, 2, 3), tmp_path, model=pretrained, max_steps=1)
     chosen = model.predict("who", choice=["van", "crash", "ada"])["choice"]
-    assert model.evaluate(rows(1, 2))["accuracy"] == (0.5 if chosen < 2 else 0)
-    assert [model.evaluate(rows(n))["accuracy"] for n in (1, 2, 3)].index(1) == chosen
+    assert model.evaluate(rows(1, 2), keep_overlap=True)["accuracy"] == (0.5 if chosen < 2 else 0)
+    assert [model.evaluate(rows(n), keep_overlap=True)["accuracy"] for n in (1, 2, 3)][chosen] == 1
 
 
 def test_spans_in_text_without_spaces_are_learnt_and_returned_exactly(pretrained, tmp_path):
@@ -269,4 +269,4 @@ def test_a_models_own_class_is_never_taken_for_no_label(pretrained, tmp_path):
     config = json.loads((model.path / "config.json").read_text())
     del config["bertie"]["conventions"]  # as release 0.1.0 wrote it
     (model.path / "config.json").write_text(json.dumps(config))
-    assert bertie.evaluate(tmp_path, rows)["examples"] == 12
+    assert bertie.evaluate(tmp_path, rows, keep_overlap=True)["examples"] == 12

@@ -164,7 +164,7 @@ def test_a_split_is_chosen_by_its_role_or_by_name(pretrained, folder, tmp_path):
         path, tmp_path, valid=path, test=path, model=pretrained, max_steps=1
     ).summary
     assert (summary["valid"]["examples"], summary["test"]["examples"]) == (6, 4)
-    assert bertie.evaluate(tmp_path, path)["examples"] == 4
+    assert bertie.evaluate(tmp_path, path, keep_overlap=True)["examples"] == 4
     with pytest.raises(bertie.InputError, match="no split 'dev'"):
         read(path, parts, split="dev")
     with pytest.raises(bertie.InputError, match="has no splits"):
@@ -191,7 +191,7 @@ def test_an_unsure_guess_lists_the_paths_and_a_model_remembers_the_answer(
     named = {"text": "rows.ticket.body", "label": "rows.reply.mood"}
     assert read(path, {"rows": rows}, **named)[0] == ("my van 0", "x")
     model = bertie.finetune(path, tmp_path, model=pretrained, max_steps=1, **named)
-    assert model.evaluate(path)["support/y"] == 4
+    assert model.evaluate(path, keep_overlap=True)["support/y"] == 4
     assert model.predict(input=path) == model.predict([f"my van {n}" for n in range(8)])
 
 

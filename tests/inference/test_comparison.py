@@ -12,14 +12,13 @@ from task_data import ROWS
 
 import bertie
 from bertie.formats.tables.records import Record
-from bertie.inference.comparison import _metric, paired_interval
 from bertie.inference.evaluation import Opened, judged_on_task
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
 from bertie.settings import EvaluateSettings
 from bertie.tasks.classify import Classify
-from bertie.tasks.scoring.metrics import shares
+from bertie.tasks.scoring.tallies import difference, score_of, shares
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,7 @@ def test_the_interval_is_scipys(is_macro):
     records = [Record("", label=name) for name in labels[gold]]
     tallies = [task.tallies(records, [{"label": n} for n in labels[x]]) for x in (ours, theirs)]
 
-    def difference(gold, ours, theirs):
+    def gap(gold, ours, theirs):
         a, b = (
             f1_score(gold, x, average="macro") if is_macro else np.mean(gold == x)
             for x in (ours, theirs)
@@ -54,21 +53,20 @@ def test_the_interval_is_scipys(is_macro):
     resamples = 600 if is_macro else 5000
     expected = stats.bootstrap(
         (gold, ours, theirs),
-        difference,
+        gap,
         paired=True,
         n_resamples=resamples,
         method="percentile",
         random_state=1,
     )
-    assert paired_interval(*tallies) == pytest.approx(expected.confidence_interval, abs=0.008)
+    assert difference(*tallies).interval == pytest.approx(expected.confidence_interval, abs=0.008)
 
 
-def test_equally_good_models_are_called_different_about_one_time_in_twenty(monkeypatch):
-    monkeypatch.setattr("bertie.inference.comparison._RESAMPLES", 500)
+def test_equally_good_models_are_called_different_about_one_time_in_twenty():
     generator, alarms = np.random.default_rng(0), []
     for _ in range(600):
         ease = generator.beta(4, 1, size=200)
-        low, high = paired_interval(*(shares(generator.random(200) < ease) for _ in range(2)))
+        low, high = difference(*(shares(generator.random(200) < ease) for _ in range(2))).interval
         alarms.append(low > 0 or high < 0)
     assert 0.025 < np.mean(alarms) < 0.075
 
@@ -79,15 +77,19 @@ def test_every_tasks_tallies_give_its_metric_and_a_model_is_the_same_as_itself(
 ):
     model, rows = trained(task), ROWS[task](40)
     poor = bertie.finetune(
-        rows, tmp_path / "poor", model=pretrained, max_steps=2, lr=1e-4, valid_share=0
+        rows,
+        tmp_path / "poor",
+        model=pretrained,
+        max_steps=2,
+        lr=1e-4,
+        valid_share=0,
+        keep_overlap=True,
     )
     folder = ModelFolder(poor.path)
     (judged,) = judged_on_task(
         [Opened(folder, Runners(folder))], trained_task(folder), rows, None, EvaluateSettings()
     )
-    assert _metric(np.ones((1, 40)), judged.rows().tallies) == pytest.approx(
-        judged.metrics[judged.metric]
-    )
+    assert score_of(judged.tallies) == pytest.approx(judged.metrics[judged.metric])
 
     same = model.evaluate(rows, against=model.path, max_loss=0)
     assert [same[key] for key in ("verdict", "difference", "fixed", "broken")] == ["same", 0, 0, 0]
@@ -102,7 +104,16 @@ def test_a_worse_model_stops_a_pipeline_and_shows_what_broke(probe, confused, cl
     broken = [r for r, a in zip(rows, answers, strict=True) if a["label"].lower() != r["label"]]
     broken[0]["text"] = "= " + broken[0]["text"]
     file, out = write_csv(tmp_path / "test.csv", rows), tmp_path / "changed.csv"
-    command = ["evaluate", confused.path, file, "--against", probe.path, "--max-loss", 0.02]
+    command = [
+        "evaluate",
+        confused.path,
+        file,
+        "--against",
+        probe.path,
+        "--max-loss",
+        0.02,
+        "--keep-overlap",
+    ]
     code, printed, said = cli(*command, "--out", out, "--json")
     found = json.loads(printed)
     assert (code, found["verdict"], found["broken"], found["fixed"]) == (1, "worse", len(broken), 0)
@@ -129,7 +140,9 @@ def test_each_model_reads_its_own_column(embedder, tmp_path):
         for n, r in enumerate(topic_rows(60))
     ]
     old, new = (
-        bertie.finetune(rows, tmp_path / c, model=embedder, method="probe", text=c)
+        bertie.finetune(
+            rows, tmp_path / c, model=embedder, method="probe", text=c, keep_overlap=True
+        )
         for c in ("body", "subject")
     )
     found = new.evaluate(rows, against=old)

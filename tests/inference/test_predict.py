@@ -72,7 +72,7 @@ def test_a_model_remembers_its_columns(pretrained, tmp_path):
         path, tmp_path / "out", model=pretrained, text="ask", label="team", max_steps=1
     )
     assert model.predict(input=path) == model.predict([row["ask"] for row in rows])
-    assert model.evaluate(path)["examples"] == 9
+    assert model.evaluate(path, keep_overlap=True)["examples"] == 9
 
 
 def reference_states(name, text, **options):

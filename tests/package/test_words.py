@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bertie
-from bertie.datasets.baselines import baseline_scores
+from bertie.datasets.baselines import counted_answers
 from bertie.formats.tables.records import Record
 from bertie.tasks.classify import Classify
 from bertie.tasks.span_heads import KnownNames
@@ -41,8 +41,8 @@ def test_a_name_matches_its_listed_spelling(written):
 
 def test_counting_words_tells_hindi_words_that_differ_in_a_vowel_sign():
     rows = [Record(f"यह {word} है {n}", label=word) for n in range(8) for word in ("दिन", "दान")]
-    scores = baseline_scores(Classify(labels=("दिन", "दान")), [(rows[:8], rows[8:])])
-    assert scores["tfidf_accuracy"] == 1
+    answers = counted_answers(Classify(labels=("दिन", "दान")), [(rows[:8], rows[8:])])
+    assert [answer["label"] for answer in answers] == [row.label for row in rows[8:]]
 
 
 @pytest.mark.parametrize(

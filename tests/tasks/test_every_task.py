@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from support import edit_json, read_labelled
-from task_data import ROWS
+from task_data import EVERY_TASK, flags_for
 
 import bertie
 from bertie.batch import Batch
@@ -19,7 +19,7 @@ from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
 from bertie.training.loop import Step, accumulate
 
-pytestmark = pytest.mark.parametrize("name", ROWS)
+pytestmark = pytest.mark.parametrize("name", EVERY_TASK)
 
 
 def test_is_inferred_and_overfits(name, trained):
@@ -30,11 +30,17 @@ def test_is_inferred_and_overfits(name, trained):
 def test_a_reloaded_model_scores_as_it_did_in_training(name, trained):
     valid = trained(name).summary["valid"]
     expected = {k: v for k, v in valid.items() if not k.startswith(("optimistic", "tfidf"))}
-    assert bertie.evaluate(trained(name).path, ROWS[name](64)) == pytest.approx(expected, abs=1e-5)
+    assert bertie.evaluate(trained(name).path, EVERY_TASK[name](64)) == pytest.approx(
+        expected, abs=1e-5
+    )
 
 
 def test_transformers_gives_the_same_logits_and_loss(name, trained):
     folder = ModelFolder(trained(name).path)
+    if name == "multitarget":  # it would take one softmax over all the columns
+        with pytest.raises(ValueError, match="model type `bertie`"):
+            transformers.AutoModelForSequenceClassification.from_pretrained(folder.path)
+        return
     task = trained_task(folder)
     reference, loading = getattr(transformers, task.architecture).from_pretrained(
         folder.path, output_loading_info=True
@@ -42,7 +48,7 @@ def test_transformers_gives_the_same_logits_and_loss(name, trained):
     assert not loading["missing_keys"]
     (output,) = task.outputs(folder.config)
     network = Network.from_tensors(folder.config, [output], folder.tensors(), name).eval()
-    _, dataset = read_labelled(ROWS[name](6), ReadSettings())
+    _, dataset = read_labelled(EVERY_TASK[name](6), ReadSettings())
     for item in task.encode(dataset.records, folder.tokenizer):
         (example,) = task.examples(item)
         batch = Batch.of_examples([example])
@@ -77,17 +83,19 @@ def test_transformers_gives_the_same_logits_and_loss(name, trained):
 
 
 def test_the_task_of_someone_elses_model_is_inferred(name, trained, tmp_path):
+    if name == "multitarget":
+        pytest.skip("No other program writes such a model.")
     folder = shutil.copytree(trained(name).path, tmp_path / "theirs")
     unstated = [] if name == "multilabel" else ["problem_type"]
     edit_json(folder / "config.json", drop=["bertie", *unstated])
     model = bertie.load(folder)
     assert model.task == name
-    assert model.evaluate(ROWS[name](64))[TASKS[name]().metric] > 0.9
+    assert model.evaluate(EVERY_TASK[name](64))[TASKS[name]().metric] > 0.9
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".csv", ".xlsx", ".parquet"])
 def test_scoring_written_predictions_equals_evaluating(name, suffix, trained, cli, write, tmp_path):
-    rows, field = ROWS[name](30), list(ROWS[name](1)[0])[-1]
+    rows, field = EVERY_TASK[name](30), list(EVERY_TASK[name](1)[0])[-1]
     if name in ("classify", "multilabel", "regress"):
         rows[0][field] = rows[1][field]  # so that not every score is 1
     gold = write("gold.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
@@ -99,7 +107,7 @@ def test_scoring_written_predictions_equals_evaluating(name, suffix, trained, cl
 
 
 def test_training_further_keeps_the_head(name, trained, tmp_path):
-    rows = ROWS[name](64)
+    rows = EVERY_TASK[name](64)
     again = bertie.finetune(
         rows,
         tmp_path,
@@ -108,5 +116,6 @@ def test_training_further_keeps_the_head(name, trained, tmp_path):
         lr=1e-9,
         valid=rows,
         keep_overlap=True,
+        **flags_for(name),
     )
     assert again.summary["valid"] == pytest.approx(trained(name).summary["valid"], abs=1e-3)

@@ -33,7 +33,9 @@ def test_training_learns_from_the_end_and_the_model_remembers_how(how, pretraine
         for verdict in ("approved", "refused")
     ]
     settings = {"max_length": 24, "long_text": how, "lr": 5e-3, "max_steps": 120, "batch_size": 16}
-    scores = bertie.finetune(rows, tmp_path, model=pretrained, **settings).evaluate(rows)
+    scores = bertie.finetune(rows, tmp_path, model=pretrained, **settings).evaluate(
+        rows, keep_overlap=True
+    )
     assert (scores["accuracy"], scores.get("truncated")) == (1, 8 if how == "head-tail" else None)
 
 

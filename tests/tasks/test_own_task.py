@@ -1,25 +1,10 @@
 """What a task that is not in the table can rely on."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 
-from bertie.model.folder import ModelFolder
 from bertie.tasks.multilabel import Multilabel
-from bertie.tasks.regress import Regress
 from bertie.tasks.scoring.agreement import agreement
-
-
-def test_a_metric_of_which_less_is_better_is_refused(pretrained):
-    @dataclass(frozen=True, kw_only=True)
-    class ByError(Regress):
-        metric = "mae"
-
-    folder = ModelFolder(pretrained)
-    Regress(max_length=16).check(folder.config, folder.tokenizer)
-    with pytest.raises(AssertionError, match="more is better"):
-        ByError(max_length=16).check(folder.config, folder.tokenizer)
 
 
 def test_agreement_reads_any_tasks_answer():

@@ -292,7 +292,7 @@ def test_training_reads_a_document_once_for_all_of_its_sentences(pretrained, tmp
     model = bertie.finetune(rows, tmp_path / "shared", document_context=True, **settings)
     assert model.summary["steps"] == alone["steps"]
     assert 0.7 * alone["tokens"] < model.summary["tokens"] < alone["tokens"]
-    assert model.evaluate(rows)["f1"] > 0.9
+    assert model.evaluate(rows, keep_overlap=True)["f1"] > 0.9
 
 
 def test_words_given_by_a_file_are_not_split_further(tokenizer):

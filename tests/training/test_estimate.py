@@ -11,7 +11,8 @@ from bertie.tasks.classify import Classify
 from bertie.tasks.multilabel import Multilabel
 from bertie.tasks.regress import Regress
 from bertie.training.calibration import HeldOut
-from bertie.training.estimate import gain_from_more_rows, interval, optimism, threshold_optimism
+from bertie.training.choice import NOISE, lead
+from bertie.training.estimate import gain_from_more_rows, optimism, with_fair_thresholds
 from bertie.training.probes import ridge
 from bertie.training.probes.linear import Rows, centroids
 
@@ -60,12 +61,12 @@ def test_thresholds_that_were_set_on_the_same_rows_are_allowed_for():
         return labels, flags + generator.normal(-1, 1, flags.shape)
 
     held, (labels, logits) = held_out(task, *drawn(250)), drawn(3000)
-    tuned = held.scored.task
+    tuned = held.task
     answers = [tuned.answer(None, [{LOGITS: row[None]}]) for row in logits]
     on_new_rows = tuned.score([Record("", label=label) for label in labels], answers)["f1"]
-    estimate = held.score - threshold_optimism(held)
+    estimate = with_fair_thresholds(held).score
     assert abs(estimate - on_new_rows) < abs(held.score - on_new_rows)
-    assert threshold_optimism(replace(held, has_thresholds=False)) == 0
+    assert with_fair_thresholds(replace(held, has_thresholds=False)).score == held.score
 
 
 def test_the_interval_of_any_metric_holds_the_truth_about_as_often_as_it_says():
@@ -73,7 +74,8 @@ def test_the_interval_of_any_metric_holds_the_truth_about_as_often_as_it_says():
     for _ in range(40):
         signal = generator.normal(size=150)
         labels = (signal + generator.normal(size=150)).tolist()  # so R² is a half
-        low, high = interval(held_out(Regress(), labels, signal[:, None]).scored)
+        held = held_out(Regress(), labels, signal[:, None])
+        low, high = held.interval(held.tallies)
         holds.append(low < 0.5 < high)
         widths.append(high - low)
     assert np.mean(holds) >= 0.85
@@ -98,3 +100,15 @@ def test_a_learning_curve_is_carried_on_to_all_the_rows():
     curve = [{"rows": rows, "score": score(rows)} for rows in (40, 80, 160)]
     assert gain_from_more_rows(curve, 200) == pytest.approx(score(200) - score(160))
     assert gain_from_more_rows(curve[::-1], 200) == gain_from_more_rows([], 200) == 0
+
+
+def test_one_row_decides_nothing():
+    for rows in (20, 240, 1001):
+        favourite, one_ahead, five_ahead = (
+            held_out(
+                Classify(labels=("a", "b")), ["b"] * rows, np.eye(2)[1 * (np.arange(rows) < n)]
+            )
+            for n in (0, 1, 5)
+        )
+        assert not lead(one_ahead, favourite).exceeds(NOISE)
+        assert lead(five_ahead, favourite).exceeds(NOISE)

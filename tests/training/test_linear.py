@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from bertie.datasets.splitting import k_folds
+from bertie.datasets.splitting import Separation, k_folds
 from bertie.formats.tables.records import Record
 from bertie.tasks.scoring.calibration import sigmoid, softmax
 from bertie.training.probes.linear import Rows, fit_head
@@ -64,7 +64,9 @@ def test_rows_to_label_are_uncertain_and_from_different_clusters():
 )
 def test_folds_hold_out_each_row_once_and_keep_duplicates_together(rows, count):
     records = [Record(f"Text {number}", label=label) for number, label in rows]
-    folds = k_folds(records, [record.label for record in records], count, seed=0)
+    folds = k_folds(
+        Separation().groups(records), [record.label for record in records], count, seed=0
+    )
     assert bool(folds) == (len({number for number, _ in rows}) > 1)
     if folds:
         assert sorted(np.concatenate([fold.held for fold in folds])) == list(range(len(rows)))

@@ -6,10 +6,8 @@ import sys
 
 import pytest
 from support import json_lines, topic_rows
-from task_data import tag_rows
 
 import bertie
-from bertie.model.folder import ModelFolder
 from bertie.training import state
 from bertie.training.optimizer import Adam
 
@@ -97,19 +95,6 @@ def test_a_resume_on_changed_data_is_refused(pretrained, interrupt_after, tmp_pa
     rows[0]["label"] = "bug"
     with pytest.raises(bertie.InputError, match="changed since: 'labels'"):
         bertie.finetune(rows, tmp_path, model=pretrained, valid_share=0, resume=True, **SETTINGS)
-
-
-def test_a_run_keeps_its_length_when_the_usual_one_has_fallen(
-    pretrained, interrupt_after, monkeypatch, tmp_path
-):
-    rows, settings = tag_rows(32), SETTINGS | {"model": pretrained, "valid_share": 0}
-    interrupt_after(4)
-    with pytest.raises(KeyboardInterrupt):
-        bertie.finetune(rows, tmp_path / "old", **settings)
-    monkeypatch.setattr(ModelFolder, "trained_length", 16)
-    old = bertie.finetune(rows, tmp_path / "old", resume=True, **settings)
-    new = bertie.finetune(rows, tmp_path / "new", **settings)
-    assert bertie.inspect(old.path)["max_length"] > bertie.inspect(new.path)["max_length"] == 16
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(run, monkeypatch, tmp_path, capsys):

@@ -13,6 +13,7 @@ import bertie
 from bertie.tasks.classify import Classify
 from bertie.tasks.scoring import calibration
 from bertie.tasks.scoring.calibration import softmax
+from bertie.tasks.scoring.tallies import interval, shares
 from bertie.workflows.finetune.assessment import assess
 
 
@@ -36,7 +37,7 @@ def noisy_rows(count, seed):
 def test_the_interval_is_scipys(total, share):
     right = round(share * total)
     expected = stats.binomtest(right, total).proportion_ci(method="wilson")
-    assert calibration.wilson_interval(right, total) == pytest.approx(tuple(expected), abs=1e-9)
+    assert interval(shares(np.arange(total) < right)) == pytest.approx(tuple(expected), abs=1e-9)
 
 
 def test_reliability_is_scikit_learns():
@@ -72,7 +73,9 @@ def test_a_threshold_keeps_its_promise_on_its_own_rows(rows, precision):
 
 
 def test_unsure_rows_are_flagged_and_the_rest_are_precise(finetune, capsys):
-    model = finetune(noisy_rows(150, 0), valid=noisy_rows(150, 1), min_precision=0.95)
+    model = finetune(
+        noisy_rows(150, 0), valid=noisy_rows(150, 1), min_precision=0.95, keep_overlap=True
+    )
     scores = model.evaluate(noisy_rows(150, 2))
     assert scores["accuracy"] < 0.85 < 0.93 < scores["covered_precision"]
     assert 0.3 < scores["coverage"] < 0.8

@@ -17,7 +17,7 @@ import bertie
 import bertie.sklearn
 from bertie.model.folder import ModelFolder
 from bertie.training import loop
-from bertie.workflows.finetune import budget, choosing, starts, tuning
+from bertie.workflows.finetune import choosing, planning, starts, tuning
 from bertie.workflows.finetune.starts import Start
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -74,7 +74,7 @@ def tried(model):
 
 
 def at_speed(monkeypatch, speed):
-    monkeypatch.setattr(budget, "measure_speed", lambda job: setattr(job.run.clock, "speed", speed))
+    monkeypatch.setattr(planning, "measured_speed", lambda job: speed)
 
 
 def test_the_rows_choose_the_model_and_the_layer_and_the_folder_is_cut_there(finetune):
@@ -205,12 +205,28 @@ def test_a_stopped_run_resumes_from_the_start_that_it_chose(finetune, monkeypatc
     assert close(resumed.predict(TEXTS), whole.predict(TEXTS))
 
 
-def test_a_run_from_before_the_choice_resumes_from_base(finetune):
-    model = finetune(topic_rows(33), model="base", max_steps=2)
+def as_stored_before_strategies(model, **recorded):
     record = json.loads((model.path / "run.json").read_text())
-    del record["identity"]["start"], record["identity"]["effort"]
+    for added in ("strategy", "separation", "asked"):
+        del record["identity"][added]
+    record["identity"] |= recorded
     (model.path / "run.json").write_text(json.dumps(record))
-    assert finetune(topic_rows(33), max_steps=2, resume=True).summary == model.summary
+
+
+def test_a_run_from_before_the_choice_resumes_from_base(finetune, monkeypatch):
+    """It was plain fine-tuning, and it keeps its length although the usual one has fallen."""
+    model = finetune(topic_rows(33), model="base", method="full")
+    as_stored_before_strategies(model)
+    monkeypatch.setattr(ModelFolder, "trained_length", 16)
+    assert finetune(topic_rows(33), resume=True).summary == model.summary
+
+
+def test_a_run_from_before_strategies_resumes_with_its_start_and_its_effort(finetune):
+    model = finetune(faint_rows(60))
+    winner = json.loads((model.path / "run.json").read_text())["identity"]["strategy"]["winner"]
+    start = {"model": "good", "layers": 4, "optimism": 0.0}
+    as_stored_before_strategies(model, method="auto", start=start, effort=winner["effort"], folds=5)
+    assert finetune(faint_rows(60), resume=True).summary == model.summary
 
 
 def test_more_time_buys_larger_models_and_more_training(finetune, monkeypatch):
@@ -218,7 +234,9 @@ def test_more_time_buys_larger_models_and_more_training(finetune, monkeypatch):
     usual, timed = finetune(faint_rows(60), "a"), finetune(faint_rows(60), "b", max_minutes=60)
     assert ("large" in tried(usual), "large" in tried(timed)) == (False, True)
     less, more = (
-        json.loads((model.path / "run.json").read_text())["identity"]["effort"]
+        json.loads((model.path / "run.json").read_text())["identity"]["strategy"]["winner"][
+            "effort"
+        ]
         for model in (usual, timed)
     )
     assert (less["frozen"], more["frozen"], more["steps"]) == (1, 0, 2 * less["steps"])
@@ -253,7 +271,7 @@ def test_a_run_among_named_models_resumes_with_the_one_that_it_chose(finetune, s
     model = finetune(faint_rows(60), **settings)
     assert model.summary["model"] == str(shelf / "poor")  # as the other's last layer forgets
     assert str(shelf) not in (model.path / "run.json").read_text()
-    monkeypatch.setattr(choosing, "choose", lambda favourite, challenger, margin: challenger)
+    monkeypatch.setattr(choosing, "NOISE", -np.inf)
     assert finetune(faint_rows(60), resume=True, **settings).summary["model"] == "poor"
 
 
@@ -289,7 +307,7 @@ def test_the_verdict_comes_first(finetune, cli, tmp_path):
     assert (code, " ".join(out.split("\n\n")[0].split())) == (0, summary["verdict"])
     for key in ("accuracy", "accuracy_low", "accuracy_high", "tfidf_accuracy"):
         assert f"{summary['test'][key]:.2f}" in summary["verdict"]
-    assert summary["verdict"].count(". ") == 3
+    assert summary["verdict"].count(". ") == 2
     assert '</h1>\n<p id="verdict">The model' in (tmp_path / "m/report.html").read_text()
 
 

@@ -173,10 +173,11 @@ def test_what_cannot_be_distilled_is_refused(trained, pretrained, tmp_path):
 def test_rows_that_judge_a_student_are_not_learnt(classifier, capsys, write, tmp_path):
     rows, settings = topic_rows(45), {"layers": 1, "max_steps": 1, "variations": 0}
     texts = pandas.Series([row["text"] for row in rows] + ["amazon.com", None])
-    bertie.distill(classifier, texts, tmp_path / "a", valid=rows[:20], test=rows[20:25], **settings)
+    files = {"valid": rows[:20], "test": rows[20:25] + topic_rows(6, seed=9)}
+    test = bertie.distill(classifier, texts, tmp_path / "a", **files, **settings).summary["test"]
     said = capsys.readouterr().err
     assert "20 rows that valid= has too" in said
-    assert "5 rows that test= has too" in said
+    assert (test["examples"], test["overlap"]) == (6, 5)  # which the teacher has learnt
     partly = [*rows, {"text": "my van", "label": None}]
     assert bertie.distill(classifier, partly, tmp_path / "b", **settings).summary["valid"]
     with pytest.raises(bertie.InputError, match="txt has no rows"):

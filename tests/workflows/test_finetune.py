@@ -12,7 +12,7 @@ from sklearn import metrics
 from support import json_lines, slow_except, topic_rows
 
 import bertie
-from bertie.datasets.splitting import hold_out
+from bertie.datasets.splitting import Separation
 from bertie.formats.tables.records import Record
 from bertie.tasks.classify import Classify
 
@@ -54,7 +54,7 @@ def test_sixty_rows_get_enough_steps_to_learn(seed, tmp_path):
     model = bertie.finetune(
         tmp_path / "sixty.csv", tmp_path / "model", model="tiny", seed=seed, method="full"
     )
-    assert model.evaluate(tmp_path / "sixty.csv")["accuracy"] > 0.8
+    assert model.evaluate(tmp_path / "sixty.csv", keep_overlap=True)["accuracy"] > 0.8
 
 
 def test_a_model_that_has_not_learnt_says_so(finetune, capsys):
@@ -149,7 +149,7 @@ def test_a_text_with_two_labels_is_reported(finetune, capsys):
 def test_the_split_is_stratified_and_keeps_duplicates_together(seed):
     sizes = {"a": 200, "b": 60, "c": 20, "d": 1}
     records = [Record(f"{name} {n // 2}", label=name) for name in sizes for n in range(sizes[name])]
-    fold = hold_out(records, [record.label for record in records], 0.1, seed)
+    fold = Separation().hold_out(records, [record.label for record in records], 0.1, seed)
     kept, held = ([records[index] for index in part] for part in fold)
     counts = Counter(record.label for record in held)
     assert all(abs(counts[name] - size / 10) <= 2 for name, size in sizes.items())
@@ -159,7 +159,7 @@ def test_the_split_is_stratified_and_keeps_duplicates_together(seed):
 
 
 def test_evaluation_matches_labels_by_name(classifier, capsys):
-    rows = topic_rows(30)
+    rows = topic_rows(30, seed=5)
     clean = classifier.evaluate(rows)
     shouted = [row | {"label": row["label"].upper()} for row in reversed(rows)]
     assert classifier.evaluate(shouted) == pytest.approx(clean)
@@ -184,7 +184,9 @@ def test_scores_equal_scikit_learns(labels, weights, positive):
     )
     assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(gold, guessed))
     assert scores["macro_f1"] == pytest.approx(metrics.f1_score(gold, guessed, average="macro"))
-    expected = positive and pytest.approx(metrics.f1_score(gold, guessed, pos_label=positive))
+    positive = positive or scores.get("rare_label")
+    of_positive = metrics.f1_score(gold, guessed, labels=[positive or "a"], average="macro")
+    expected = positive and pytest.approx(of_positive)
     assert scores.get("f1") == expected
 
 

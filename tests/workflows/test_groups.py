@@ -53,6 +53,7 @@ def test_a_few_labels_at_the_top_of_the_sheet_make_a_model(name, embedder, tmp_p
     )
     found = json_lines(printed)
     assert (code, len(found)) == (0, len(truth))
+    found = [row for row in found if row["group"]]
     assert (
         adjusted_mutual_info_score([truth[r["text"]] for r in found], [r["group"] for r in found])
         > 0.9
@@ -79,9 +80,10 @@ def test_a_file_without_labels_needs_no_flag(content, embedder, write):
     lines = "".join(row["text"] + "," * ("label" in content) + "\n" for row in topic_rows(90))
     file = write("a.txt" if content == "{}" else "a.csv", content.format(lines))
     found = bertie.review(file, model=embedder)
-    truth, groups = topic_rows(90), [row["group"] for row in found]
     first_line = min(row["line"] for row in found)
     assert len(found) == 90
+    found = [row for row in found if row["group"]]
+    truth, groups = topic_rows(90), [row["group"] for row in found]
     assert [row["reason"] for row in bertie.review(file, model=embedder, top_k=1)][:2] == [
         "label-next",
         "in-group",

@@ -39,7 +39,7 @@ def test_the_old_model_stays_until_the_run_ends_well(good, embedder, monkeypatch
     assert bertie.load(interim).summary["method"] == "probe"
 
     with monkeypatch.context() as patch:
-        patch.setattr(workflow, "assess", interrupt)  # the last step before the report
+        patch.setattr(workflow, "judged", interrupt)  # the last step before the report
         with pytest.raises(KeyboardInterrupt):
             bertie.finetune(topic_rows(30), out, **settings)
     assert is_untouched()

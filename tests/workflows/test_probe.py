@@ -64,7 +64,9 @@ def test_a_probes_folder_is_plain_bert(task, finetune, tmp_path):
     rows = ROWS[task](60)
     model = finetune(rows, method="probe", test=rows, keep_overlap=True)
     tested = {key: value for key, value in model.summary["test"].items() if "tfidf" not in key}
-    assert model.evaluate(rows) | {"optimistic": True} == pytest.approx(tested, abs=1e-4)
+    assert model.evaluate(rows) | {"optimistic": True, "overlap": 0} == pytest.approx(
+        tested, abs=1e-4
+    )
     inputs = [("help", text) for text in TEXTS] if task == "regress" else TEXTS
     ours = model.predict(inputs)
     assert close(model.predict(inputs, runtime="torch"), ours)
@@ -118,7 +120,7 @@ def test_auto_keeps_the_probe_unless_fine_tuning_is_better(
 def test_a_model_that_was_not_trained_to_embed_is_fine_tuned_as_it_would_be_alone(
     finetune, pretrained
 ):
-    settings = {"model": pretrained, "valid": faint_rows(40)}
+    settings = {"model": pretrained, "valid": faint_rows(40), "keep_overlap": True}
     auto, full = (
         finetune(faint_rows(64), "a", **settings),
         finetune(faint_rows(64), "b", method="full", **settings),
@@ -153,15 +155,6 @@ def test_the_probe_survives_ctrl_c_and_the_run_resumes(finetune, tmp_path, monke
     resumed = finetune(topic_rows(60), resume=True)
     assert len(resumed.summary["candidates"]) == 2
     assert finetune(topic_rows(60), resume=True).summary == resumed.summary
-
-
-def test_a_run_from_before_probes_resumes_as_plain_fine_tuning(finetune):
-    model = finetune(topic_rows(33), method="full")
-    record = json.loads((model.path / "run.json").read_text())
-    for added in ("method", "folds", "extras", "label_names"):
-        del record["identity"][added]
-    (model.path / "run.json").write_text(json.dumps(record))
-    assert finetune(topic_rows(33), resume=True).summary == model.summary
 
 
 def test_folds_also_judge_plain_fine_tuning(finetune):

@@ -20,7 +20,7 @@ from bertie.model.folder import ModelFolder
 from bertie.serving.app import create_app
 from bertie.serving.service import Service
 from bertie.settings import ServeSettings
-from bertie.workflows.finetune import budget, starts
+from bertie.workflows.finetune import starts, strategy
 from bertie.workflows.finetune.starts import Start
 
 TEXTS = ["we saw  Acme Ltd, from Oslo.", "", " ", "😀 ada\twas today", "my help " * 150 + "leeds"]
@@ -116,7 +116,7 @@ def test_scores_are_chances_and_a_precision_is_kept(pretrained, tmp_path):
     mean = {n: np.mean([e["score"] for e in found if e["text"] == n]) for n in ("oslo", "leeds")}
     assert mean["oslo"] > 0.9
     assert mean["leeds"] == pytest.approx(0.5, abs=0.12)
-    metrics = model.evaluate(rows)
+    metrics = model.evaluate(rows, keep_overlap=True)
     assert metrics["covered_precision"] > 0.85 > metrics["precision"]
     assert metrics["coverage"] == pytest.approx(np.mean([not entity["review"] for entity in found]))
     assert model.predict("we saw leeds", review_below=1)["review"]
@@ -130,11 +130,11 @@ def test_the_rows_choose_the_start_and_few_are_not_fine_tuned(pretrained, tmp_pa
     blind.save_pretrained("blind")
     table = (Start("blind", "tag", 1, (2,)), Start("good", "tag", 1, (1, 2)))
     monkeypatch.setattr(starts, "STARTS", table)
-    monkeypatch.setattr(budget, "_CHEAP_OPERATIONS", 0)
+    monkeypatch.setattr(strategy, "_CHEAP_OPERATIONS", 0)
     summary = bertie.finetune(tag_rows(60), "few").summary
     assert (summary["model"], len(summary["models"]), len(summary["candidates"])) == ("good", 2, 1)
 
-    monkeypatch.setattr(budget, "_FEWEST_ROWS_TO_TAG", 50)
+    monkeypatch.setattr(strategy, "_FEWEST_ROWS_TO_TAG", 50)
     summary = bertie.finetune(tag_rows(60), "many", folds=2).summary
     assert [candidate["method"] for candidate in summary["candidates"]] == ["probe", "full"]
     assert summary["method"] == "probe"

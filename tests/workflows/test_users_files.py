@@ -106,7 +106,7 @@ def test_guarded_cells_read_back_as_they_were(trained, tmp_path, capsys):
 
 def test_labels_that_look_like_formulas_score_as_in_evaluate(finetune, tmp_path):
     rows = [row | {"label": "+" if row["label"] == "bug" else "-"} for row in topic_rows(30)]
-    gold, model = write_csv(tmp_path / "gold.csv", rows), finetune(rows)
+    gold, model = write_csv(tmp_path / "gold.csv", rows), finetune(rows, keep_overlap=True)
     model.predict(input=gold, out=tmp_path / "out.csv")
     assert (
         bertie.score(gold, tmp_path / "out.csv")["accuracy"] == model.evaluate(gold)["accuracy"] > 0

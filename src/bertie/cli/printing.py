@@ -109,7 +109,7 @@ def print_comparison(report: Mapping[str, Any]) -> None:
 
 def print_groups(found: Sequence[Mapping[str, Any]]) -> None:
     """The largest groups. Each one's first row is its most typical."""
-    firsts = {row["group"]: row for row in reversed(found)}
+    firsts = {row["group"]: row for row in reversed(found) if row["group"]}
     for number in sorted(firsts)[:_MOST_CLASSES]:
         row = firsts[number]
         print(f"  {number:>2}. {row['suggested']} ({row['group_size']:,} texts)")

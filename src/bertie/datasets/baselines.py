@@ -9,32 +9,29 @@ import numpy as np
 from bertie.batch import spread
 from bertie.formats.tables.records import Record
 from bertie.tasks.base import LOGITS, Encoded, Prediction, TrainableTask
+from bertie.tasks.classify import Classify
 from bertie.tasks.pooled import PooledTask
-from bertie.tasks.scoring.metrics import Metrics
 from bertie.words import words
 
 _MOST_ROWS, _MOST_TARGETS = 100_000, 1_000_000
 _MOST_FEATURES, _MOST_WEIGHTS = 200_000, 20_000_000
 
 
-def baseline_scores(
+def counted_answers(
     task: TrainableTask, splits: Sequence[tuple[Sequence[Record], Sequence[Record]]]
-) -> Metrics:
-    """The scores of a word-counting model, over some pairs of training and held-out rows."""
+) -> list[Prediction]:
+    """A word-counting model's answers, over pairs of training and held-out rows. Or else none."""
     if not isinstance(task, PooledTask):
-        return {}
-    records: list[Record] = []
-    predictions: list[Prediction] = []
-    for training, held in splits:
-        most = _MOST_ROWS if task.ranks_classes else _MOST_TARGETS // len(task.labels)
-        try:
-            predictions += _tfidf_answers(task, spread(training, min(most, _MOST_ROWS)), held)
-        except ValueError:  # the training rows hold no words, or one class
-            return {}
-        records += held
-    scores = task.score(records, predictions)
-    keys = ("accuracy", "macro_f1") if task.ranks_classes else (task.metric,)
-    return {f"tfidf_{key}": scores[key] for key in keys}
+        return []
+    most = _MOST_ROWS if isinstance(task, Classify) else _MOST_TARGETS // len(task.labels)
+    try:
+        return [
+            answer
+            for training, held in splits
+            for answer in _tfidf_answers(task, spread(training, min(most, _MOST_ROWS)), held)
+        ]
+    except ValueError:  # the training rows hold no words, or one class
+        return []
 
 
 def _tfidf_answers(
@@ -47,13 +44,14 @@ def _tfidf_answers(
     learnt, asked = _tfidf_features(training, scored, len(task.labels))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about convergence, or classes of one row
-        if task.ranks_classes:
-            model = LinearSVC(random_state=0).fit(learnt, [record.label for record in training])
+        if isinstance(task, Classify):
+            model = LinearSVC(class_weight="balanced" if task.rare_labels else None, random_state=0)
+            model.fit(learnt, [record.label for record in training])
             return [{"label": label} for label in model.predict(asked).tolist()]
         if task.loss == "softmaxes":
             model = OneVsRestClassifier(LinearSVC(random_state=0))
             logits = model.fit(learnt, task.target_matrix(training)).decision_function(asked)
-        elif task.has_classes:
+        elif task.loss == "sigmoid":
             model = OneVsRestClassifier(LinearSVC(class_weight="balanced", random_state=0))
             flags = model.fit(learnt, task.target_matrix(training)).predict(asked)
             logits = np.where(flags, np.inf, -np.inf)

@@ -4,14 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from difflib import get_close_matches
-from itertools import compress
 from typing import NamedTuple
 
-from bertie.errors import InputError, Problem, counted
+from bertie.errors import Problem, counted
 from bertie.formats.tables.labels import label_key
 from bertie.formats.tables.records import Dataset, Record
 from bertie.model.tokenizer import Tokenizer
-from bertie.notes import note, warn
+from bertie.notes import warn
 
 POOR_UNKNOWN_RATE = 0.02
 _POOR_PIECES_A_WORD = 1.7  # English takes about 1.2 with an English vocabulary
@@ -86,26 +85,6 @@ def check_rows(dataset: Dataset) -> list[Problem]:
                 Problem(later.line, f"{counted(len(lines), noun)} {fault}, as on {where}.")
             )
     return findings
-
-
-def apart_from(records: Sequence[Record], scored: Sequence[Record], flag: str) -> list[Record]:
-    """The training records without those that are scored, and would flatter the score."""
-    known = {record.content for record in scored}
-    kept = [record.content not in known for record in records]
-    shared = [record for record, is_kept in zip(records, kept, strict=True) if not is_kept]
-    where = f", as on {shared[0].place}" if shared and shared[0].line else ""
-    report_overlap(len(shared), len(records), flag, where)
-    return list(compress(records, kept))
-
-
-def report_overlap(shared: int, total: int, flag: str, where: str = "") -> None:
-    if shared == total > 0:
-        raise InputError(
-            f"Every training row is also in {flag}, whose score would say nothing of new text. "
-            f"Give {flag} other rows, or leave it out."
-        )
-    if shared:
-        note(f"Left out of training {counted(shared, 'row')} that {flag} has too{where}.")
 
 
 def vocabulary_fit(records: Sequence[Record], tokenizer: Tokenizer) -> VocabularyFit:

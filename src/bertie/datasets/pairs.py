@@ -12,7 +12,6 @@ import numpy as np
 from bertie.batch import Array
 from bertie.datasets.documents import Document
 from bertie.datasets.passages import split_sentences
-from bertie.datasets.splitting import hold_out
 from bertie.errors import InputError
 from bertie.formats.tables.records import Record
 from bertie.notes import note
@@ -44,22 +43,18 @@ class Retrieval:
         return len(self.queries)
 
     @property
-    def keys(self) -> list[tuple[str, ...]]:
-        """Equal for copies of a query."""
-        return [Record(query.text).content for query in self.queries]
+    def rows(self) -> list[Record]:
+        """By which copies are told."""
+        return [Record(query.text) for query in self.queries]
 
     @property
     def texts(self) -> list[str]:
         return list(dict.fromkeys([*(query.text for query in self.queries), *self.documents]))
 
-    def split(self, share: float, seed: int) -> tuple[Self, Self]:
-        """The queries to learn from, and those to hold out. Both keep all the documents."""
-        records = [Record(query.text) for query in self.queries]
-        strata = [""] * len(self)
-        if self.classes is not None:
-            strata = [str(self.classes[query.itself]) for query in self.queries]
-        train, held = hold_out(records, strata, share, seed)
-        return self.take(train), self.take(held)
+    @property
+    def strata(self) -> list[str]:
+        classes = self.classes
+        return ["" if classes is None else str(classes[query.itself]) for query in self.queries]
 
     def take(self, numbers: Array) -> Self:
         return replace(self, queries=[self.queries[number] for number in numbers])
@@ -88,17 +83,17 @@ class ScoredPairs:
         return len(self.records)
 
     @property
-    def keys(self) -> list[tuple[str, ...]]:
-        """Equal for copies of a pair, in either order."""
-        return [tuple(sorted(record.content)) for record in self.records]
+    def rows(self) -> list[Record]:
+        """By which copies are told, in either order."""
+        return [Record(min(r.text, r.pair or ""), max(r.text, r.pair or "")) for r in self.records]
+
+    @property
+    def strata(self) -> list[str]:
+        return [""] * len(self)
 
     @property
     def texts(self) -> list[str]:
         return list(dict.fromkeys(text for r in self.records for text in (r.text, r.pair or "")))
-
-    def split(self, share: float, seed: int) -> tuple[Self, Self]:
-        train, held = hold_out(self.records, [""] * len(self), share, seed)
-        return self.take(train), self.take(held)
 
     def take(self, numbers: Array) -> Self:
         return replace(self, records=[self.records[number] for number in numbers])

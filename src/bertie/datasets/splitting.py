@@ -1,14 +1,19 @@
-"""Holding out validation rows, once or in folds."""
+"""Holding out validation rows, once or in folds, together with their near copies."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from bertie.batch import Array
+from bertie.datasets.copies import copy_groups, sketched
+from bertie.datasets.fingerprints import are_learnt
+from bertie.errors import InputError, counted
 from bertie.formats.tables.records import Record
+from bertie.notes import note
 
+FEWEST_HELD_OUT = 5
 # Documents are held out whole when there are enough of them for a fair sample.
 _FEWEST_DOCUMENTS = 20
 
@@ -20,43 +25,89 @@ class Fold(NamedTuple):
     held: Array
 
 
-def hold_out(records: Sequence[Record], strata: Sequence[str], share: float, seed: int) -> Fold:
-    """A stratified split that keeps duplicates together, and every stratum in the first part."""
+class Separation:
+    """Which rows stay together, and which stay apart, so that none is judged by its own copy."""
+
+    name = "near"  # as a run records it
+
+    def copies(self, records: Sequence[Record]) -> Array:
+        return copy_groups(records)
+
+    def groups(self, records: Sequence[Record]) -> Array:
+        """A number for each record, which those of its document or its near copies share."""
+        copies, numbers = self.copies(records), dict[str | int, int]()
+        if len({record.document for record in records}) < _FEWEST_DOCUMENTS:
+            return copies
+        rows = zip(records, copies.tolist(), strict=True)
+        keys = (copy if record.document is None else record.document for record, copy in rows)
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+
+    def hold_out(
+        self, records: Sequence[Record], strata: Sequence[str], share: float, seed: int
+    ) -> Fold:
+        return hold_out(self.groups(records), strata, share, seed)
+
+    def apart(
+        self, training: Sequence[Record], valid: Sequence[Record], tested: Sequence[Record]
+    ) -> Fold:
+        """The rows to use of the first two. `tested` rows decide nothing.
+
+        A row that both have stays in training, or its class might go with it. But where all of
+        `valid` is taken from the training rows, the user means to hold those out.
+        """
+        shared = are_learnt(valid, [sketched(training)] if valid else [])
+        if len(valid) and shared.all():
+            rest = np.flatnonzero(~are_learnt(training, [sketched(valid)]))
+            if not len(rest):
+                raise InputError(
+                    "Every training row is also in --valid, whose score would say nothing of new "
+                    "text. Give --valid other rows, or leave it out."
+                )
+            left_out = counted(len(training) - len(rest), "row")
+            note(f"Left out of training {left_out} that --valid has too.")
+            return Fold(rest, np.arange(len(valid)))
+        if shared.any():
+            note(f"Left out of --valid {counted(int(shared.sum()), 'row')} that training has too.")
+        return Fold(np.arange(len(training)), np.flatnonzero(~shared))
+
+
+def hold_out(groups: Array, strata: Sequence[str], share: float, seed: int) -> Fold:
+    """A stratified split that keeps each group together, and every stratum in the first part."""
     generator = np.random.default_rng(seed)
-    groups, left = _groups_by_stratum(records, strata, generator), Counter(strata)
-    is_held = np.zeros(len(records), dtype=bool)
+    members, left = _members_by_stratum(groups, strata, generator), Counter(strata)
+    is_held = np.zeros(len(groups), dtype=bool)
     # Walking through the strata in turn and taking a row whenever one is owed gives each its share.
     owed = generator.random()
-    for group in groups:
+    for group in members:
         owed += share * len(group)
+        if owed < len(group):
+            continue
         taken = Counter(strata[index] for index in group)
-        if owed >= len(group) and all(left[name] > count for name, count in taken.items()):
+        if all(left[name] > count for name, count in taken.items()):
             is_held[group] = True
             left.subtract(taken)
             owed -= len(group)
     return Fold(np.flatnonzero(~is_held), np.flatnonzero(is_held))
 
 
-def k_folds(records: Sequence[Record], strata: Sequence[str], count: int, seed: int) -> list[Fold]:
-    """Stratified folds that hold out every row once, together with its duplicates."""
-    groups = _groups_by_stratum(records, strata, np.random.default_rng(seed))
-    count, owners = min(count, len(groups)), np.zeros(len(records), dtype=np.int64)
+def k_folds(groups: Array, strata: Sequence[str], count: int, seed: int) -> list[Fold]:
+    """Stratified folds that hold out every row once, together with its group."""
+    members = _members_by_stratum(groups, strata, np.random.default_rng(seed))
+    count, owners = min(count, len(members)), np.zeros(len(groups), dtype=np.int64)
     if count < 2:
         return []
-    for place, group in enumerate(groups):
+    for place, group in enumerate(members):
         owners[group] = place % count
     return [Fold(np.flatnonzero(owners != k), np.flatnonzero(owners == k)) for k in range(count)]
 
 
-def _groups_by_stratum(
-    records: Sequence[Record], strata: Sequence[str], generator: np.random.Generator
+def _members_by_stratum(
+    groups: Array, strata: Sequence[str], generator: np.random.Generator
 ) -> list[list[int]]:
-    """Rows that must stay together, in a random order within each stratum."""
-    by_document = len({record.document for record in records}) >= _FEWEST_DOCUMENTS
-    groups: dict[Hashable, list[int]] = defaultdict(list)
-    for index, record in enumerate(records):
-        whole = by_document and record.document is not None
-        groups[record.document if whole else record.content].append(index)
-    found = list(groups.values())
+    """The rows of each group, with the groups in a random order within each stratum."""
+    members: dict[int, list[int]] = defaultdict(list)
+    for index, group in enumerate(groups.tolist()):
+        members[group].append(index)
+    found = list(members.values())
     shuffled = [found[index] for index in generator.permutation(len(found))]
     return sorted(shuffled, key=lambda group: strata[group[0]])

@@ -26,6 +26,8 @@ from bertie.inference.predictor import Predictor
 from bertie.notes import note
 from bertie.staging import locked, staged_folder
 from bertie.tasks.base import Prediction, Task, TrainableTask
+from bertie.tasks.classify import Classify
+from bertie.tasks.multitarget import Multitarget
 from bertie.tasks.qa import N_BEST, QuestionAnswering
 from bertie.tasks.tag import Tag
 
@@ -134,13 +136,15 @@ class PredictionJob:
         """Every input column under its own name, then the prediction's."""
         table, as_json = self._source.table, out.suffix.lower() in JSON_SUFFIXES
         # All the scores are too wide for a sheet, unless --top-k asks for some.
-        drops_scores = self._task.ranks_classes and not (as_json or self._task.top_k)
+        drops_scores = isinstance(self._task, Classify) and not (as_json or self._task.top_k)
         if drops_scores:
             self._task = replace(self._task, top_k=1)
         task, has_guess = self._task, isinstance(self._task, TrainableTask)
 
         def as_columns(prediction: Prediction) -> Prediction:
-            columns = prediction if as_json else task.as_cells(prediction)
+            columns = prediction
+            if isinstance(task, Multitarget) and not as_json:
+                columns = task.as_cells(prediction)
             return columns | {GUESS: guess_of(prediction)} if has_guess else columns
 
         rows = ((cells, as_columns(prediction)) for _, cells, prediction in self._rows())

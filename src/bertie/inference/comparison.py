@@ -11,13 +11,13 @@ from bertie.formats.sheets import TABLE_SUFFIXES, Survey, write_rows
 from bertie.formats.sources import JSON_SUFFIXES, Source
 from bertie.formats.tables.labels import label_key
 from bertie.formats.writing import check_destination, require_no_corrections
-from bertie.inference.evaluation import Judged, JudgedRows
+from bertie.inference.evaluation import Judged
 from bertie.notes import note
 from bertie.settings import ComparisonSettings
 from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.tallies import difference, shortfalls
 from bertie.tasks.scoring.wording import is_of_a_label, title
 
-_RESAMPLES, _DRAWS_AT_ONCE = 5000, 2**22
 _ROUNDING = 1e-9
 
 
@@ -35,15 +35,16 @@ class Comparison:
 
     def of(self, new: Judged, old: Judged) -> Metrics:
         """The new model's metrics, and all that is said of the two."""
-        metric, ours, theirs = new.metric, new.rows(), old.rows()
-        difference = new.metrics[metric] - old.metrics[metric]
-        low, high = paired_interval(ours.tallies, theirs.tallies)
-        verdict = "better" if low > _ROUNDING else "worse" if high < -_ROUNDING else "same"
-        gains = ours.scores - theirs.scores
+        metric, ahead = new.metric, difference(new.tallies, old.tallies, new.groups)
+        gain, (low, high) = new.metrics[metric] - old.metrics[metric], ahead.interval
+        if metric != "r2":  # a very few rows would allow more than is possible
+            low, high = max(low, min(gain, -1.0)), min(high, max(gain, 1.0))
+        verdict = "better" if low > 0 else "worse" if high < 0 else "same"
+        gains = shortfalls(old.tallies) - shortfalls(new.tallies)
         found = {
             "metric": metric,
             "against": {key: value for key, value in old.metrics.items() if not is_of_a_label(key)},
-            "difference": difference,
+            "difference": gain,
             "difference_low": low,
             "difference_high": high,
             "fixed": int((gains > 0).sum()),
@@ -53,33 +54,14 @@ class Comparison:
         }
         report = new.metrics | found | {"explanation": _in_words(new, old, found)}
         if self._out is not None:
-            _write_changes(self._out, ours, theirs)
-        if self._max_loss is not None and -difference > self._max_loss + _ROUNDING:
+            _write_changes(self._out, new, old, gains)
+        if self._max_loss is not None and -gain > self._max_loss + _ROUNDING:
             raise WorseModelError(
-                f"The {title(metric)} of {new.name} is {-difference:.4f} below that of {old.name}, "
+                f"The {title(metric)} of {new.name} is {-gain:.4f} below that of {old.name}, "
                 f"and --max-loss is {self._max_loss:g}.",
                 report,
             )
         return report
-
-
-def paired_interval(ours: Array, theirs: Array) -> tuple[float, float]:
-    """The 95% percentile bootstrap of the difference in a metric, from two models' tallies."""
-    rows, generator, differences = len(ours), np.random.default_rng(0), []
-    at_once = max(_DRAWS_AT_ONCE // rows, 1)
-    for done in range(0, _RESAMPLES, at_once):
-        draws = generator.integers(rows, size=(min(at_once, _RESAMPLES - done), rows))
-        counts = np.stack([np.bincount(drawn, minlength=rows) for drawn in draws]).astype(float)
-        differences.append(_metric(counts, ours) - _metric(counts, theirs))
-    low, high = np.quantile(np.concatenate(differences), [0.025, 0.975])
-    return float(low), float(high)
-
-
-def _metric(counts: Array, tallies: Array) -> Array:
-    """For each resample, from how often it has each row. A part that it lacks does not count."""
-    above, below = counts @ tallies[..., 0], counts @ tallies[..., 1]
-    ratios = np.divide(above, below, out=np.zeros(above.shape), where=below > 0)
-    return ratios.sum(1) / (below > 0).sum(1).clip(min=1)
 
 
 def _worse_labels(new: Metrics, old: Metrics) -> list[dict[str, Any]]:
@@ -113,19 +95,16 @@ def _in_words(new: Judged, old: Judged, found: dict[str, Any]) -> str:
     )
 
 
-def _write_changes(out: Path, ours: JudgedRows, theirs: JudgedRows) -> None:
+def _write_changes(out: Path, new: Judged, old: Judged, gains: Array) -> None:
     """The rows whose answer has changed, with those that got worse first."""
-    names, gains, rows = (
-        [*ours.inputs[0], "before", "after", "change"],
-        ours.scores - theirs.scores,
-        [],
-    )
+    ours, theirs, rows = new.rows(), old.rows(), []
+    names = [*ours[0][0], "before", "after", "change"]
     survey = Survey(len(names))
     for row in np.argsort(gains, kind="stable"):
-        before, after = theirs.answers[row], ours.answers[row]
+        (_, before), (given, after) = theirs[row], ours[row]
         if gains[row] or label_key(str(before)) != label_key(str(after)):
             change = "fixed" if gains[row] > 0 else "broken" if gains[row] < 0 else "changed"
-            rows.append([*ours.inputs[row].values(), before, after, change])
+            rows.append([*given.values(), before, after, change])
             survey.add(rows[-1])
     survey.check_fits(out)
     write_rows(out, names, rows, survey.kinds(), None)

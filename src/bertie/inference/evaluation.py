@@ -1,4 +1,4 @@
-"""Scoring one model, or two on the same rows."""
+"""Scoring one model, or two on the same rows, without those that either has learnt."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertie.batch import Array
+from bertie.datasets.copies import copy_groups
 from bertie.datasets.documents import read_documents
+from bertie.datasets.fingerprints import are_learnt, read_fingerprints
 from bertie.datasets.pair_files import read_pairs
 from bertie.datasets.pairs import Pairs, ScoredPairs
 from bertie.datasets.reading import accept, read, read_texts
-from bertie.errors import InputError
+from bertie.errors import InputError, counted
 from bertie.formats.sources import Source
 from bertie.formats.tables.records import Dataset, Reading, Record
 from bertie.inference.model_tasks import apply_settings, no_head, remembered_reading, trained_task
-from bertie.inference.predictor import Scored, score_all
 from bertie.inference.retrieval import (
     Embedder,
     Reranker,
@@ -26,8 +27,9 @@ from bertie.inference.retrieval import (
     passage_limit,
 )
 from bertie.inference.runners import Runners
-from bertie.model.folder import ModelFolder
-from bertie.notes import warn
+from bertie.inference.scored import Scored
+from bertie.model.folder import ModelFolder, read_run
+from bertie.notes import note, warn
 from bertie.settings import (
     CorpusEvaluateSettings,
     EmbeddingEvaluateSettings,
@@ -36,8 +38,9 @@ from bertie.settings import (
 )
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.objective import IS_NEXT, WORDS
-from bertie.tasks.scoring.metrics import Metrics, shares
+from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.scope import scope_scores
+from bertie.tasks.scoring.tallies import shares
 
 
 class Opened(NamedTuple):
@@ -45,23 +48,17 @@ class Opened(NamedTuple):
     runners: Runners
 
 
-class JudgedRows(NamedTuple):
-    """What a comparison needs of each row."""
-
-    inputs: Sequence[dict[str, Any]]  # its line, its texts and its label
-    answers: Sequence[Any]  # as people read them
-    scores: Array
-    tallies: Array  # see `TrainableTask.tallies`
-
-
 @dataclass(frozen=True)
 class Judged:
-    """One model on the rows."""
+    """One model on the rows, whatever its kind."""
 
     name: str
     metric: str
     metrics: Metrics
-    rows: Callable[[], JudgedRows]  # which are worked out only for a comparison
+    tallies: Array
+    groups: Array  # of near copies
+    # Each row's line, texts and label, with the answer. They are worked out only to be written.
+    rows: Callable[[], list[tuple[dict[str, Any], Any]]]
 
 
 def judged_on_task(
@@ -84,21 +81,55 @@ def judged_on_task(
         )
         task.check_records(records, source)
         task.check_records(foreign, "the --out-of-scope file")
+    rows, overlap = _unlearnt(models, copies, dataset.source, options.keep_overlap)
 
     judged = []
     for (folder, runners), task, records in zip(models, tasks, copies, strict=True):
         task = task.for_scoring(records)
         predictor = runners.predictor(task, options)
-        predictions = list(predictor.predict(records))
-        metrics = score_all(task, records, predictions)
+        # A row that is left out may still be the context of its neighbours.
+        scored = Scored(task, records, list(predictor.predict(records))).take(rows)
+        metrics = scored.with_intervals() | overlap
         if foreign:
-            metrics |= scope_scores(predictions, list(predictor.predict(foreign)))
+            metrics |= scope_scores(scored.predictions, list(predictor.predict(foreign)))
         if reason := task.why_not_learnt(metrics):
             subject = "The model" if len(models) == 1 else folder.name
             warn(f"{subject} does not fit {dataset.source}: {reason}.")
-        scored = Scored(tasks[0], records, predictions, metrics)
-        judged.append(Judged(folder.name, tasks[0].metric, metrics, partial(_rows_of, scored)))
+        if folder is not first:
+            scored = replace(scored, task=tasks[0])
+            metrics[tasks[0].metric] = scored.metrics[tasks[0].metric]
+        facts = (tasks[0].metric, metrics, scored.tallies, scored.groups)
+        judged.append(Judged(folder.name, *facts, partial(_rows_of, scored)))
     return judged
+
+
+def _unlearnt(
+    models: Sequence[Opened], copies: Sequence[Sequence[Record]], source: str, keeps: bool
+) -> tuple[Array, Metrics]:
+    """The rows to score, and what the metrics say of the others. Each model has its `copies`."""
+    is_learnt, is_checked = np.zeros(len(copies[0]), bool), False
+    for (folder, _), records in zip(models, copies, strict=True):
+        if fingerprints := read_fingerprints(folder.path):
+            is_learnt, is_checked = is_learnt | are_learnt(records, fingerprints), True
+        elif folder.own.get("task"):
+            note(
+                f"Could not check whether {folder.name} has learnt any of these rows, since its "
+                "fingerprints do not lie beside its folder."
+            )
+    shared, every = int(is_learnt.sum()), np.arange(len(is_learnt))
+    # The paper's recipe keeps a published split as it is.
+    if keeps or all(read_run(model.folder.path).get("recipe") == "paper" for model in models):
+        if is_flattered := shared > len(every) / 100:
+            warn(f"{counted(shared, 'row')} also served in training, so the score is optimistic.")
+        return every, {"optimistic": True} if is_flattered else {}
+    if shared == len(every):
+        raise InputError(
+            f"Every row of {source} has been learnt in training, so a score would say nothing of "
+            "new text. Give other rows, or to score these anyway add --keep-overlap."
+        )
+    if shared:
+        note(f"Left out {counted(shared, 'row')} that training had too, or nearly.")
+    return every[~is_learnt], {"overlap": shared} if is_checked else {}
 
 
 def _records_for(
@@ -129,14 +160,15 @@ def _same_task(folder: ModelFolder, wanted: TrainableTask) -> TrainableTask:
     return task
 
 
-def _rows_of(scored: Scored) -> JudgedRows:
-    task, rows = scored.task, list(zip(scored.records, scored.predictions, strict=True))
-    return JudgedRows(
-        [_as_input(record) | {"label": task.shown(record.label, record)} for record, _ in rows],
-        [task.shown(task.as_label(prediction), record) for record, prediction in rows],
-        np.array([task.row_score(*row) for row in rows]),
-        task.tallies(scored.records, scored.predictions),
-    )
+def _rows_of(scored: Scored) -> list[tuple[dict[str, Any], Any]]:
+    task = scored.task
+    return [
+        (
+            _as_input(record) | {"label": task.shown(record.label, record)},
+            task.shown(task.as_label(prediction), record),
+        )
+        for record, prediction in zip(scored.records, scored.predictions, strict=True)
+    ]
 
 
 def _as_input(record: Record) -> dict[str, Any]:
@@ -151,25 +183,28 @@ def judged_on_pairs(
     limit = passage_limit(models[0].folder, options)
     documents = [] if corpus is None else list(read_documents(corpus, plain, limit))
     pairs = read_pairs(data, options, options.split or "test,dev", corpus=documents)
-    reranker = None
+    copies = [pairs.rows] * len(models)
+    rows, overlap = _unlearnt(models, copies, pairs.source, options.keep_overlap)
+    pairs, reranker = pairs.take(rows), None
     if options.rerank is not None:
         reranker = Reranker(options.rerank, options, options.relevant_label)
     baseline, judged = bm25_scores(pairs) if options.baseline else {}, []
     for folder, runners in models:
         embedder = Embedder.of(folder, runners, options)
         metrics, scores = judged_pairs(embedder, pairs, reranker, options.rerank_depth)
-        rows = partial(_rows_of_pairs, pairs, scores)
-        judged.append(Judged(folder.name, metric_of(pairs), metrics | baseline, rows))
+        facts = (metrics | baseline | overlap, shares(scores), copy_groups(pairs.rows))
+        shown = partial(_rows_of_pairs, pairs, scores)
+        judged.append(Judged(folder.name, metric_of(pairs), *facts, shown))
     return judged
 
 
-def _rows_of_pairs(pairs: Pairs, scores: Array) -> JudgedRows:
+def _rows_of_pairs(pairs: Pairs, scores: Array) -> list[tuple[dict[str, Any], Any]]:
     """An embedding model's answer is how well it did on the row."""
     if isinstance(pairs, ScoredPairs):
         inputs = [_as_input(record) | {"label": record.label} for record in pairs.records]
     else:
         inputs = [{"text": query.text} for query in pairs.queries]
-    return JudgedRows(inputs, scores.tolist(), scores, shares(scores))
+    return list(zip(inputs, scores.tolist(), strict=True))
 
 
 def scored_on_corpus(model: Opened, data: Source, options: CorpusEvaluateSettings) -> Metrics:

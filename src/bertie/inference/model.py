@@ -46,6 +46,7 @@ from bertie.settings import (
     SearchSettings,
 )
 from bertie.tasks.base import Prediction, Task, TrainableTask
+from bertie.tasks.classify import Classify
 from bertie.tasks.embed import Embed
 from bertie.tasks.features import Features, split_at_separator
 from bertie.tasks.pretrained import PRETRAINED_TASKS
@@ -198,7 +199,7 @@ class Model:
         comparison = Comparison(
             ComparisonSettings.of(asked), _expanded(out), data, against is not None
         )
-        if out_of_scope is not None and not (self._trained and self._trained.ranks_classes):
+        if out_of_scope is not None and not isinstance(self._trained, Classify):
             raise InputError("--out-of-scope is for classifiers. Leave it out.")
         models = [
             Opened(self._folder, self._runners),

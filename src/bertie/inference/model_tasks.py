@@ -73,6 +73,7 @@ def _is_still(kind: type[TrainableTask], folder: ModelFolder) -> bool:
     if kind.problem_type == ("single_label_classification" if has_one_output else "regression"):
         return False
     fits_labels = not for_each_label or len(for_each_label) == len(folder.labels)
+    fits_labels &= set(folder.own.get("rare_labels", ())) <= set(folder.labels)
     return folder.architecture == kind.architecture and fits_labels
 
 
@@ -149,6 +150,8 @@ def apply_settings(task: AnyTask, settings: Settings, folder: ModelFolder) -> An
         raise InputError(f"{flag(min(foreign))} does not apply to {task.name}. Leave it out.")
     if given.keys() & {"max_length", "long_text"}:
         given.setdefault("stride", None)  # a remembered stride may not fit the new windows
+    if "review_below" in given and hasattr(task, "review_labels_below"):
+        given["review_labels_below"] = None  # the user's threshold is for every label
     if "no_answer_threshold" in given:
         given.setdefault("always_answer", False)
     task = replace(task, **given)

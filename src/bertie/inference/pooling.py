@@ -10,10 +10,11 @@ from bertie.group import ALONE, Group
 from bertie.inference.batching import run_sequences
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
+from bertie.model.mean_layer import pooled_mean
 from bertie.outputs import Output
 from bertie.progress import Bar
 from bertie.settings import RunSettings
-from bertie.tasks.base import LOGITS, Arrays, Encoded, TrainableTask, tokens_in
+from bertie.tasks.base import LOGITS, Arrays, Encoded, tokens_in
 from bertie.tasks.embed import STATES
 
 _TOKENS_AT_ONCE = 20_000
@@ -25,7 +26,6 @@ class MeanVectors:
     def __init__(
         self,
         folder: ModelFolder,
-        task: TrainableTask,
         options: RunSettings,
         group: Group = ALONE,
         layers: Sequence[int] = (-1,),
@@ -33,7 +33,7 @@ class MeanVectors:
         """With several `layers`, their vectors stand side by side."""
         self._runners, self._settings = Runners(folder), group.inference_settings(options)
         self._output = Output(name=STATES, layers=tuple(layers))
-        self._config, self._task, self._group = folder.config, task, group
+        self._config, self._group = folder.config, group
 
     def __call__(self, items: Sequence[Encoded]) -> Array:
         """[items, H] for each layer. A text in several windows gets their mean."""
@@ -54,7 +54,7 @@ class MeanVectors:
             done += len(sequences[index])
             bar.show(done / total, f"{done:,} of {total:,} tokens")
             layers = np.hsplit(arrays[STATES], len(self._output.layers))
-            features = [self._task.frozen_features(states, self._config) for states in layers]
+            features = [pooled_mean(states, self._config) for states in layers]
             return {STATES: np.concatenate(features)}
 
         runner = self._runners.get((self._output,), self._settings)

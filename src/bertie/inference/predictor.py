@@ -1,9 +1,8 @@
 """Encode, batch, run, regroup, decode: the one path for validation, evaluation and prediction."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from typing import Self
 
 from bertie.errors import counted
 from bertie.formats.tables.records import Record
@@ -12,9 +11,9 @@ from bertie.model.tokenizer import Tokenizer
 from bertie.notes import warn
 from bertie.progress import Bar
 from bertie.runtimes.base import Runner
-from bertie.tasks.base import LOGITS, Arrays, Encoded, Prediction, Results, Task, TrainableTask
-from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.base import LOGITS, Arrays, Encoded, Prediction, Results, Task
 from bertie.tasks.sequences.sharing import SharedWindows
+from bertie.tasks.tag import Tag
 
 # Texts are encoded and sorted this many characters at a time, which bounds the memory used.
 _CHUNK_CHARACTERS = 200_000
@@ -31,12 +30,17 @@ class Predictor:
         total = len(records) if isinstance(records, Sized) else total
         done = truncated = 0
         with Bar("Predicting") as bar:
-            for items, results in self._overlapped(_chunks(records, self.task.reads_documents)):
+            for items, results in self._overlapped(_chunks(records, self._reads_documents)):
                 truncated += sum(item.truncated for item in items)
                 yield from decode_all(self.task, items, results)
                 done += len(items)
                 bar.show(done / (total or done), f"{done:,} of {total or done:,} rows")
         report_truncation(truncated, done, self.task)
+
+    @property
+    def _reads_documents(self) -> bool:
+        """Whether a record's result depends on the others of its document."""
+        return isinstance(self.task, Tag) and self.task.document_context
 
     def run(self, items: Sequence[Encoded]) -> list[list[Arrays]]:
         """For each item, the outputs of each of its sequences."""
@@ -46,7 +50,7 @@ class Predictor:
         self, items: Sequence[Encoded], streams: Streams | None = None
     ) -> Callable[[], list[list[Arrays]]]:
         sequences = [sequence for item in items for sequence in item.sequences]
-        shared = SharedWindows(sequences, LOGITS) if self.task.reads_documents else None
+        shared = SharedWindows(sequences, LOGITS) if self._reads_documents else None
         windows = shared.windows if shared else sequences
         finish = start_sequences(self.runner, windows, lambda _, x: self.task.reduce(x), streams)
 
@@ -87,35 +91,6 @@ def decode_all(task: Task, items: Sequence[Encoded], results: Results) -> Iterat
         if item.empty:
             prediction["empty"] = True
         yield prediction
-
-
-def score_all(
-    task: TrainableTask, records: Sequence[Record], predictions: Iterable[Prediction]
-) -> Metrics:
-    predictions = list(predictions)
-    truncated = sum(bool(prediction.get("truncated")) for prediction in predictions)
-    scores = {"examples": len(records)} | task.score(records, predictions)
-    return scores | ({"truncated": truncated} if truncated else {})
-
-
-@dataclass(frozen=True)
-class Scored:
-    """Labelled records, a model's predictions for them, and its metrics."""
-
-    task: TrainableTask
-    records: Sequence[Record]
-    predictions: Sequence[Prediction]
-    metrics: Metrics
-
-    @classmethod
-    def of(cls, task: TrainableTask, items: Sequence[Encoded], results: Results) -> Self:
-        records, predictions = [i.record for i in items], list(decode_all(task, items, results))
-        return cls(task, records, predictions, score_all(task, records, predictions))
-
-    def score_on(self, rows: Collection[int]) -> float:
-        """The task's metric on some of the rows."""
-        chosen = [self.records[n] for n in rows], [self.predictions[n] for n in rows]
-        return float(self.task.score(*chosen)[self.task.metric])
 
 
 def report_truncation(truncated: int, total: int, task: Task) -> None:

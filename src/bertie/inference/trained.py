@@ -18,6 +18,7 @@ from bertie.model.tokenizer import Tokenizer
 from bertie.runtimes.base import Runner
 from bertie.settings import InferenceSettings, RunSettings
 from bertie.tasks.base import Encoded, Results, Task
+from bertie.tasks.embed import Embed
 
 AnyTask = TypeVar("AnyTask", bound=Task)
 
@@ -98,6 +99,8 @@ class TrainedModel(Generic[AnyTask]):
         stored["bertie"] |= self.remembered
         if self.mean_pooling:
             stored["bertie"] |= {"mean_layer": True, "embedder": self.is_embedder}
-        files = self.task.files(self.config) or self.sentence_files
+        files = (
+            self.task.files(self.config) if isinstance(self.task, Embed) else self.sentence_files
+        )
         parts = (self.config, stored, self.tokenizer, self.tensors, files)
         self.group.on_main(lambda: write_folder(out, *parts))

@@ -174,20 +174,15 @@ class ModelFolder:
     @property
     def trained_length(self) -> int:
         """How many of its positions pre-training has reached. Those beyond are still random."""
-        shape = (self.config.vocab_size, self.config.hidden_size)
-        if shape == _CASED_BASE_SHAPE and "trained_length" not in self.own.get("pretraining", {}):
-            return min(self._stated_length, _CASED_BASE_LENGTH)
-        return self._stated_length
-
-    @property
-    def _stated_length(self) -> int:
         positions = self.config.max_position_embeddings
+        if (self.config.vocab_size, self.config.hidden_size) == _CASED_BASE_SHAPE:
+            positions = min(positions, _CASED_BASE_LENGTH)
         return int(self.own.get("pretraining", {}).get("trained_length", positions))
 
     @property
     def longest_text(self) -> int:
-        """The most tokens: its stated positions, or a sentence-transformers model's limit."""
-        positions = self._stated_length
+        """The most tokens: its trained positions, or a sentence-transformers model's limit."""
+        positions = self.trained_length
         if not (self.path / "modules.json").exists():
             return positions
         stated = read_json_object(self.path / "sentence_bert_config.json").get("max_seq_length")

@@ -99,7 +99,7 @@ def _labels(task: PooledTask, outcome: Outcome, asked: Parameters) -> list[dict[
     if usual == "squared":
         usual = "sigmoid" if outcome.is_scored else "none"
     function = asked.function_to_apply or usual
-    return shapes.label_list(task.labels, task.logits(outcome.results), function)[: asked.top_k]
+    return shapes.label_list(task, task.logits(outcome.results), function)[: asked.top_k]
 
 
 def _target_labels(task: Multitarget, outcome: Outcome, asked: Parameters) -> list[dict[str, Any]]:

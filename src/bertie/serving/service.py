@@ -22,6 +22,7 @@ from bertie.serving.hub_client import interface_of
 from bertie.serving.refusals import RefusalError, refusing_faults
 from bertie.settings import EmbedSettings, InferenceSettings, ReadSettings, ServeSettings
 from bertie.tasks.base import Encoded, Task
+from bertie.tasks.classify import Classify
 from bertie.tasks.embed import Embed
 from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pooled import PooledTask
@@ -82,7 +83,9 @@ class Service:
     @property
     def gives_label_list(self) -> bool:
         """Whether it answers with scored labels. Our one-output models give a number instead."""
-        return self.task.ranks_classes or (self.is_reranker and "task" not in self.folder.own)
+        return isinstance(self.task, Classify) or (
+            self.is_reranker and "task" not in self.folder.own
+        )
 
     def embedding(
         self, texts: Sequence[str], prompt_name: str | None

@@ -1,7 +1,6 @@
 """The bodies of requests, and the answers in each interface's own shape."""
 
 import base64
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +11,7 @@ from bertie.model.tokenizer import Tokenizer
 from bertie.serving.batcher import Computed
 from bertie.serving.refusals import RefusalError
 from bertie.tasks.base import Prediction
+from bertie.tasks.classify import Classify
 from bertie.tasks.embed import unit_length
 from bertie.tasks.scoring.calibration import sigmoid, softmax
 
@@ -65,18 +65,21 @@ def label_lists(task: Any, computed: Computed, raw: bool) -> list[list[dict[str,
     """Each input's scored labels. A single output is put through a sigmoid."""
     if raw or len(task.labels) == 1:
         function = "none" if raw else "sigmoid"
-        return [label_list(task.labels, task.logits(each), function) for each in computed.results]
+        return [label_list(task, task.logits(each), function) for each in computed.results]
     return [
         [{"label": k, "score": v} for k, v in row["scores"].items()] for row in computed.predictions
     ]
 
 
-def label_list(labels: Sequence[str], logits: Array, function: str) -> list[dict[str, Any]]:
-    """Each label with its score, the best first."""
+def label_list(task: Any, logits: Array, function: str) -> list[dict[str, Any]]:
+    """Each label with its score: the model's answer, and then the best first."""
     functions = {"softmax": softmax, "sigmoid": sigmoid}
     scores = logits if function == "none" else functions[function](logits)
     order, values = np.argsort(-logits, kind="stable").tolist(), scores.tolist()
-    return [{"label": labels[n], "score": values[n]} for n in order]
+    if isinstance(task, Classify):
+        answer = task.decided(softmax(logits)[None])[0]
+        order.sort(key=lambda number: number != answer)
+    return [{"label": task.labels[n], "score": values[n]} for n in order]
 
 
 def vectors(predictions: list[Prediction], normalize: bool, dimensions: int | None) -> Array:

@@ -23,6 +23,7 @@ MODEL_HELP = (
     "roberta or xlm-roberta."
 )
 LAYERS_HELP = "The layers to read, as in --layers=-1,-2. 0 is the embeddings."
+_KEEP_OVERLAP = "Also score the rows that the model has learnt."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,9 +133,14 @@ class DecodingSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(DecodingSettings, FlaggingSettings, ReadSettings):
+class AnswerSettings(DecodingSettings, FlaggingSettings, ReadSettings):
     always_answer: bool | None = option("Never abstain from answering.")
     no_answer_threshold: float | None = option("Abstain above these null odds.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(AnswerSettings):
+    keep_overlap: bool = option(_KEEP_OVERLAP, False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +150,7 @@ class ComparisonSettings(OutputSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictSettings(OutputSettings, EvaluateSettings):
+class PredictSettings(OutputSettings, AnswerSettings):
     heading = "Options"
     top_k: int | None = option("How many of the best to list.", ge=1)
     explain: bool | None = option("List the words that moved each prediction.")
@@ -191,6 +197,7 @@ class SearchSettings(OutputSettings, RankingSettings, InferenceSettings, ReadSet
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingEvaluateSettings(RankingSettings, InferenceSettings, ReadSettings):
     baseline: bool = setting("Whether to score BM25 too.", True)
+    keep_overlap: bool = option(_KEEP_OVERLAP, False)
 
 
 @dataclass(frozen=True, kw_only=True)

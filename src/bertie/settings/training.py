@@ -75,7 +75,7 @@ class FinetuneSettings(PairSettings, DecodingSettings, TrainSettings, ReadSettin
     in_scope_share: float | None = setting("The share of known texts not to flag.", gt=0, le=1)
     valid_share: float | None = setting("The share of rows to hold out.", ge=0, le=0.5)
     patience: int | None = setting("Validations without a gain before stopping.", ge=0)
-    keep_overlap: bool = setting("Whether to train on rows that are also scored.", False)
+    keep_overlap: bool = setting("Whether to score rows that are also trained on.", False)
     forget_labels: bool = option("Let --model lose the labels that the file lacks.", False)
     freeze: int | None = option("Freeze the embeddings and the lowest N layers.", ge=0)
     class_weights: bool = option("Make every class count the same.", False)
@@ -92,6 +92,11 @@ class FinetuneSettings(PairSettings, DecodingSettings, TrainSettings, ReadSettin
         super().__post_init__()
         if isinstance(self.model, list) and len(self.model) == 1:
             object.__setattr__(self, "model", self.model[0])
+
+    @property
+    def keeps_splits(self) -> bool:
+        """Whether rows that are in two of its files stay there, as in a published split."""
+        return self.keep_overlap or self.recipe == "paper"
 
     @property
     def models(self) -> list[str | Path]:

@@ -1,12 +1,9 @@
 """What a task is. Each one reads, encodes, tunes, decodes and scores, in NumPy."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
-
-import numpy as np
 
 from bertie.batch import Array, Example, TokenSequence
 from bertie.errors import InputError, ModelError
@@ -22,12 +19,11 @@ from bertie.formats.tables.records import (
 from bertie.formats.tables.table import Roles, Table
 from bertie.model.config import OWN_MODEL_TYPE, EncoderConfig
 from bertie.model.folder import ModelFolder
-from bertie.model.mean_layer import pooled_mean
-from bertie.model.names import Tensors
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Combine, Output
 from bertie.settings import FinetuneSettings, LongText
-from bertie.tasks.scoring.metrics import Metrics, shares
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.tallies import shares
 from bertie.tasks.sequences.windows import LengthLimit
 
 Prediction = dict[str, Any]
@@ -37,10 +33,6 @@ Results = Sequence[Sequence[Arrays]]  # for each record, those of each of its se
 # The name of a task's output where it has one, stored as transformers' `classifier`.
 LOGITS = "logits"
 SCOPE = "scope"  # the output that gives a text's cosine with each label's mean vector
-# Beside its logits, a teacher gives a text's pooled vector, or the places of its words or pieces.
-VECTOR, OFFSETS = "vector", "offsets"
-SOFT_TEMPERATURE = 2.0  # which brings out what a teacher thinks of the wrong answers
-_LABEL_SHARE = 0.3  # of a student's target, where the row has a label
 
 
 @dataclass(slots=True)
@@ -64,16 +56,6 @@ class Mistake(NamedTuple):
     aside: str | None = None  # a second text, or the question
 
 
-@dataclass(frozen=True)
-class PaperSettings:
-    """The paper's fine-tuning settings for a task. The defaults are GLUE's."""
-
-    batch_size: int = 32
-    lr: float = 2e-5
-    epochs: float = 3
-    max_length: int = 128
-
-
 @dataclass(frozen=True, kw_only=True)
 class Task(LengthLimit, ABC):
     """All that is needed to run a model. The fields of a trained one are saved with it."""
@@ -82,8 +64,6 @@ class Task(LengthLimit, ABC):
     architecture: ClassVar[str]  # the transformers class that computes the same
     answer_key: ClassVar[str]  # the part of a prediction that is scored
     reads_whole_texts: ClassVar[bool] = False  # and gives one answer for each, with no places in it
-    reads_pairs: ClassVar[bool] = False  # always
-    ranks_classes: ClassVar[bool] = False  # and answers with the first
     long_text_options: ClassVar[tuple[LongText, ...]] = ("cut", "head-tail", "windows")
     example_row: ClassVar[str] = '{"text": "It is late", "label": "delivery"}'
     top_k: int | None = None
@@ -111,8 +91,6 @@ class Task(LengthLimit, ABC):
         if self.long_text not in self.long_text_options:
             ways = " or ".join(self.long_text_options)
             raise InputError(f"For {self.name}, --long-text takes {ways}, not {self.long_text}.")
-        if self.reads_pairs:
-            require_segments(config, tokenizer)
         if self.stride is not None and self.long_text != "windows":
             raise InputError("--stride is the step between windows. Add --long-text windows.")
         if self.stride is not None and self.stride > (room := self.window_room(tokenizer)):
@@ -129,11 +107,6 @@ class Task(LengthLimit, ABC):
     def flags(self) -> tuple[str, ...]:
         """The flags that its predictions may have, each of which is a column in a sheet."""
         return ("truncated", "empty")
-
-    @property
-    def reads_documents(self) -> bool:
-        """True where a record's result depends on the others of its document."""
-        return False
 
     def window_room(self, tokenizer: Tokenizer) -> int:
         """The fewest tokens of a long text that a window may hold."""
@@ -160,53 +133,15 @@ class Task(LengthLimit, ABC):
         """As `decode`, for a task that does it more quickly for many items at once."""
         return map(self.decode, items, results)
 
-    def as_cells(self, prediction: Prediction) -> Prediction:
-        """A prediction as the columns of a sheet."""
-        return prediction
-
     def to_config(self) -> dict[str, Any]:
         """What config.json says of the task."""
         return {"architectures": [self.architecture], "bertie": {}}
-
-    def files(self, config: EncoderConfig) -> dict[str, bytes]:
-        """Any files of its own in a model's folder."""
-        return {}
-
-    def head_tensors(self) -> Tensors:
-        """Any weights that the task holds itself, under the names that a network trains them by."""
-        return {}
-
-    def with_head_tensors(self, tensors: Tensors) -> Self:
-        """The task with those weights as training has left them."""
-        return self
-
-    def teaching_outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        """What a teacher computes. Any after the first is read at `[CLS]`."""
-        return self.outputs(config)[:1]
-
-    def soft_targets(self, item: Encoded, results: Sequence[Arrays]) -> Arrays:
-        """What a teacher says of a text, in a form that does not depend on its vocabulary."""
-        raise NotImplementedError
-
-    def soft_examples(self, item: Encoded, taught: Arrays) -> list[Example]:
-        """What a student learns from a teacher's soft targets, and from any label."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainableTask(Task):
     problem_type: ClassVar[str | None] = None
     metric: ClassVar[str]  # of which more is better; it picks the best model
-    lowest_score: ClassVar[float] = 0.0
-    default_model: ClassVar[str] = "base"
-    specific_settings: ClassVar[tuple[str, ...]] = ()  # fine-tuning settings that only it takes
-    extra_sources: ClassVar[tuple[str, ...]] = ()  # the other files that fine-tuning learns from
-    promises: ClassVar[tuple[str, ...]] = ()  # settings that carry over when a model is updated
-    fixed_at_start: ClassVar[tuple[str, ...]] = ()  # fields that a resumed run takes as they were
-    has_classes: ClassVar[bool] = False  # whose scores are probabilities
-    keeps_centroids: ClassVar[bool] = False  # with mean pooling, it gets the output `SCOPE`
-    least_spread = 0.0  # of the cosines that `SCOPE` gives
-    paper: ClassVar[PaperSettings] = PaperSettings()
     labels: tuple[str, ...] = ()
     head: str = "linear"
     layers: tuple[int, ...] = (-1,)
@@ -225,11 +160,7 @@ class TrainableTask(Task):
     @classmethod
     def from_config(cls, labels: tuple[str, ...], stored: Mapping[str, Any]) -> Self:
         """`stored` is the `bertie` key of config.json, and is empty for others' models."""
-        names = {f.name for f in fields(cls)} - set(_NOT_STORED)
-        values: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in names
-        }
-        return cls(labels=labels, **values)
+        return cls(labels=labels, **stored_fields(cls, stored))
 
     def to_config(self) -> dict[str, Any]:
         left_out = (*_NOT_STORED, *(_HEAD_FIELDS if self.has_plain_head else ()))
@@ -253,10 +184,6 @@ class TrainableTask(Task):
         """One linear layer on the last hidden states, as in transformers."""
         return (self.head, self.layers) == ("linear", (-1,)) and self.combine != "weighted"
 
-    def with_head(self, settings: FinetuneSettings) -> Self:
-        layers, combine = tuple(settings.layers or [-1]), settings.combine or "join"
-        return replace(self, head=settings.head or "linear", layers=layers, combine=combine)
-
     def through_head(self, output: Output) -> tuple[Output, ...]:
         """The task's one output, read from its layers and through any BiLSTM."""
         if self.head == "bilstm":
@@ -267,7 +194,6 @@ class TrainableTask(Task):
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
-        assert not _ERROR.search(self.metric), f"{self.name} needs a metric of which more is better"
         check_layers(self.layers, config)
         self.outputs(config)
 
@@ -297,23 +223,6 @@ class TrainableTask(Task):
     @abstractmethod
     def examples(self, item: Encoded) -> list[Example]: ...
 
-    @property
-    def first_stage(self) -> Self | None:
-        """An easier form of the task, if fine-tuning should begin with one."""
-        return None
-
-    def joined(self, examples: list[Example]) -> list[Example]:
-        """The examples, with any that read the same sequence made one."""
-        return examples
-
-    def with_centroids(self, present: bool) -> Self:
-        """The task for a model with the output `SCOPE`, or without it."""
-        return self
-
-    def with_scope(self, inside: Sequence[Prediction], outside: Sequence[Prediction]) -> Self:
-        """The task with a threshold that tells texts of its own kind from those `outside`."""
-        return self
-
     def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         """The task with its thresholds set from validation data."""
         return self
@@ -321,10 +230,6 @@ class TrainableTask(Task):
     def temperature(self, items: Sequence[Encoded], results: Results) -> float | Array:
         """What to divide the logits or each of them by, for them to fit validation data."""
         return 1.0
-
-    def with_calibration(self, items: Sequence[Encoded], results: Results) -> Self:
-        """The task with scores that fit validation data, where no temperature can make them."""
-        return self
 
     def for_scoring(self, records: Sequence[Record]) -> Self:
         """The task under the rules that these labelled records imply."""
@@ -341,19 +246,8 @@ class TrainableTask(Task):
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
         """None for a prediction that is right."""
 
-    def frozen_features(self, states: Array, config: EncoderConfig) -> Array:
-        """What a probe reads of one sequence's last hidden states."""
-        return pooled_mean(states, config)
-
-    def row_score(self, record: Record, prediction: Prediction) -> float:
-        """One row's part in the metric, to tell whether two models differ by more than noise."""
-        return float(self.mistake(record, prediction) is None)
-
     def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
-        """[rows, parts, 2]. The metric is the mean over parts of one sum over rows by the other.
-
-        So it is quick to find for any resample of the rows. Usually it is a mean of rows' scores.
-        """
+        """Each row's part in the metric: see `scoring.tallies`. Usually that is its own score."""
         rows = zip(records, predictions, strict=True)
         return shares([self.score([record], [answer])[self.metric] for record, answer in rows])
 
@@ -361,41 +255,27 @@ class TrainableTask(Task):
         """A record's label as JSON and sheets give it."""
         return list(label) if isinstance(label, tuple) else label
 
-    def row_losses(self, records: Sequence[Record], results: Results) -> Array | None:
-        """Each row's loss, where the task has one."""
-        return None
-
     def why_not_learnt(self, metrics: Metrics) -> str | None:
         """Why these scores show a model that has not learnt the task, if they do."""
         return None
-
-    @classmethod
-    def label_named(cls, name: str) -> Any:
-        """The label of a row that has just this class."""
-        return name
 
     def as_label(self, prediction: Prediction) -> Any:
         """A prediction in the form of a record's label."""
         return prediction[self.answer_key]
 
-    def for_student(self, has_labels: bool) -> Self:
-        """The teacher's task as a student learns it. `has_labels` is true of the held-out rows."""
-        return replace(self, head="linear", layers=(-1,), combine="join")
-
 
 _NOT_STORED = ("labels", "top_k", "explain")
-_ERROR = re.compile("^(mae|r?mse)$|error|loss")
 _HEAD_FIELDS = ("head", "layers", "combine")
+
+
+def stored_fields(kind: type[TrainableTask], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The task's own fields, among what JSON has kept."""
+    names = {f.name for f in fields(kind)} - set(_NOT_STORED)
+    return {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in names}
 
 
 def tokens_in(items: Iterable[Encoded]) -> int:
     return sum(len(sequence) for item in items for sequence in item.sequences)
-
-
-def mixed_target(taught: Array, gold: Array | None) -> Array:
-    """A student's target: the teacher's answer, and a share of any label."""
-    mix = taught if gold is None else (1 - _LABEL_SHARE) * taught + _LABEL_SHARE * gold
-    return mix.astype(np.float32)
 
 
 def require_segments(config: EncoderConfig, tokenizer: Tokenizer) -> None:

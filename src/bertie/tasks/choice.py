@@ -37,9 +37,9 @@ from bertie.tasks.base import (
     Arrays,
     Encoded,
     Mistake,
-    PaperSettings,
     Prediction,
     TrainableTask,
+    require_segments,
 )
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.scoring.metrics import Metrics
@@ -53,8 +53,6 @@ class Choice(TrainableTask):
     metric = "accuracy"
     answer_key = "choice"
     example_row = '{"text": "She opens", "choices": ["a door", "a cloud"], "label": 0}'
-    paper = PaperSettings(batch_size=16)
-    reads_pairs = True
     long_text_options = ("cut", "head-tail")
     labels: tuple[str, ...] = ("score",)
 
@@ -89,6 +87,10 @@ class Choice(TrainableTask):
     @classmethod
     def from_config(cls, labels: tuple[str, ...], stored: Any) -> Self:
         return super().from_config(cls.labels, stored)
+
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        super().check(config, tokenizer)
+        require_segments(config, tokenizer)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(len(record.choices) < 2 for record in records):
@@ -138,11 +140,6 @@ class Choice(TrainableTask):
             return None
         expected, found = record.choices[record.label], record.choices[chosen]
         return Mistake(prediction["scores"][chosen], record.text, expected, found, record.pair)
-
-    def teaching_outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        raise InputError(
-            "A model for multiple choice cannot be distilled. Fine-tune a smaller one."
-        )
 
     def why_not_learnt(self, metrics: Metrics) -> str | None:
         guessing = metrics["accuracy"] <= metrics["chance_accuracy"]

@@ -35,11 +35,13 @@ from bertie.tasks.scoring.calibration import (
     fit_temperature,
     log_odds_of,
     softmax,
-    threshold_for,
-    wilson_interval,
+    thresholds_by_label,
 )
-from bertie.tasks.scoring.metrics import Metrics, class_scores, shares
+from bertie.tasks.scoring.metrics import Metrics, class_scores
+from bertie.tasks.scoring.rare import FEWEST_RARE_ROWS, rare_among, rare_threshold
 from bertie.tasks.scoring.scope import scope_threshold
+from bertie.tasks.scoring.tallies import shares
+from bertie.tasks.scoring.wording import title
 
 _PROBABILITY_SHARE = 0.25  # of `in_scope`
 _USUAL_SPREAD = 0.45  # MiniLM's, on the texts of one job
@@ -51,22 +53,22 @@ class Classify(PooledTask):
     problem_type = "single_label_classification"
     loss = "softmax"
     answer_key = "label"
-    specific_settings = ("class_weights", "min_precision", "calibrate", "in_scope_share")
-    extra_sources = ("label_descriptions", "unlabelled", "out_of_scope")
-    promises = ("min_precision", "in_scope_share")
-    fixed_at_start = ("least_spread",)
-    has_classes = ranks_classes = keeps_centroids = True
     class_weights: Mapping[str, float] | None = None
     min_precision: float | None = None
     review_below: float | None = None  # rows that score no higher are flagged
+    review_labels_below: Mapping[str, float] | None = None  # for labels that need a higher score
+    rare_labels: tuple[str, ...] = ()  # that accuracy would hide, the rarest first
+    rare_threshold: float | None = None  # the score from which one of those is the answer
     centroids: bool = False  # whether the model has the output `SCOPE`
-    least_spread: float = 0.0
+    least_spread: float = 0.0  # of the cosines that `SCOPE` gives
     in_scope_share: float = 0.95  # of known texts, which the threshold keeps
     out_of_scope_below: float | None = None
 
     @property
     def metric(self) -> str:  # type: ignore[override]
-        return "macro_f1" if self.class_weights else "accuracy"
+        if self.class_weights or (self.rare_labels and len(self.labels) > 2):
+            return "macro_f1"
+        return "f1" if self.rare_labels else "accuracy"
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -106,6 +108,7 @@ class Classify(PooledTask):
             paired=dataset.records[0].pair is not None,
             class_weights=balanced if settings.class_weights else None,
             min_precision=settings.min_precision,
+            rare_labels=() if settings.recipe == "paper" else rare_among(counts),
             least_spread=_USUAL_SPREAD,
             in_scope_share=settings.in_scope_share or cls.in_scope_share,
         )
@@ -135,26 +138,42 @@ class Classify(PooledTask):
         return fit_temperature(logits[gold >= 0], gold[gold >= 0])
 
     def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
-        if self.min_precision is None:
+        if not (self.rare_labels or self.min_precision):
             return self
-        logits, gold = self._logits_and_gold(items, results)
-        scores, right = softmax(logits).max(1), logits.argmax(1) == gold
-        return replace(self, review_below=threshold_for(self.min_precision, scores, right))
+        task, (logits, gold) = self, self._logits_and_gold(items, results)
+        chances, rows = softmax(logits), np.arange(len(gold))
+        if self.rare_labels:
+            rare = self._likeliest(chances, rare=True)
+            task = replace(task, rare_threshold=rare_threshold(chances[rows, rare], rare == gold))
+        if self.min_precision:
+            chosen = task.decided(chances)
+            outcomes = (chances[rows, chosen], chosen == gold, np.array(self.labels)[chosen])
+            shared, own = thresholds_by_label(self.min_precision, *outcomes, self.labels)
+            task = replace(task, review_below=shared, review_labels_below=own)
+        return task
 
-    def with_centroids(self, present: bool) -> Self:
-        return replace(self, centroids=present)
+    def decided(self, chances: Array) -> Array:
+        """The number of each row's answer. A rare label need only reach its threshold."""
+        if self.rare_threshold is None:
+            return np.asarray(chances.argmax(1))
+        rare = self._likeliest(chances, rare=True)
+        is_found = chances[np.arange(len(chances)), rare] >= self.rare_threshold
+        return np.where(is_found, rare, self._likeliest(chances, rare=False))
+
+    def _likeliest(self, chances: Array, rare: bool) -> Array:
+        return np.asarray(np.where(self._is_rare == rare, chances, -1).argmax(1))
+
+    @property
+    def _is_rare(self) -> Array:
+        return np.isin(self.labels, self.rare_labels)
 
     def with_scope(self, inside: Sequence[Prediction], outside: Sequence[Prediction]) -> Self:
+        """The task with a threshold that tells texts of its own kind from those `outside`."""
         if len(inside) < FEWEST_TO_CALIBRATE and not outside:
             return self
         known, unknown = (np.array([row["in_scope"] for row in rows]) for rows in (inside, outside))
         threshold = scope_threshold(known, unknown, self.in_scope_share)
         return replace(self, out_of_scope_below=threshold)
-
-    def for_student(self, has_labels: bool) -> Self:
-        task = replace(super().for_student(has_labels), centroids=False, out_of_scope_below=None)
-        # To agree with the teacher is not to be right, so that promises no precision.
-        return task if has_labels else replace(task, min_precision=None)
 
     def uncertainty(self, logits: Array) -> Array:
         return closeness(softmax(logits))
@@ -188,12 +207,12 @@ class Classify(PooledTask):
 
     def _answers(self, items: Sequence[Encoded], results: Results) -> Iterator[Prediction]:
         probabilities = softmax(all_mean_logits(results))
-        if self.top_k == 1:
-            ranked = probabilities.argmax(1)[:, None]
-        else:
-            ranked = np.argsort(-probabilities, kind="stable")[:, : self.top_k]
+        ranked = self.decided(probabilities)[:, None]
+        if self.top_k != 1:  # the answer comes first, even if a common label is likelier
+            is_answer = ranked == np.arange(len(self.labels))
+            ranked = np.argsort(-probabilities - is_answer, kind="stable")[:, : self.top_k]
         values = np.take_along_axis(probabilities, ranked, 1)
-        in_scopes = values[:, 0]
+        in_scopes, own_thresholds = probabilities.max(1), self.review_labels_below or {}
         if SCOPE in results[0][0]:
             # The probability alone cannot say "neither": with two labels it is never under a half.
             nearness = all_mean_logits(results, SCOPE).max(1).clip(0, 1)
@@ -205,27 +224,27 @@ class Classify(PooledTask):
             prediction = {"label": names[0], "score": scores[0], "in_scope": in_scope}
             prediction["scores"] = dict(zip(names, scores, strict=True))
             if self.review_below is not None:
-                prediction["review"] = item.empty or scores[0] <= self.review_below
+                below = own_thresholds.get(names[0], self.review_below)
+                prediction["review"] = item.empty or scores[0] <= below
             if self.out_of_scope_below is not None:
                 prediction["out_of_scope"] = in_scope < self.out_of_scope_below
             yield prediction
 
     def support(self, logits: Array, whole: Array) -> float:
-        return log_odds_of(logits, int(whole.argmax()))
+        return log_odds_of(logits, int(self.decided(softmax(whole)[None])[0]))
 
     def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
         gold, guessed = (
             np.array([r.label for r in records]),
             np.array([p["label"] for p in predictions]),
         )
-        if not self.class_weights:
+        if self.metric == "accuracy":
             return shares(gold == guessed)
         names = np.union1d(gold, guessed)
+        if self.metric == "f1":  # as the rows spell it, which may be another model's way
+            names = np.array([spelt_as_in(names.tolist(), self.rare_labels[0])])
         is_gold, is_guessed = (1.0 * (side[:, None] == names) for side in (gold, guessed))
         return np.stack([2 * is_gold * is_guessed, is_gold + is_guessed], -1)
-
-    def row_score(self, record: Record, prediction: Prediction) -> float:
-        return self.weight(record.label) if prediction["label"] == record.label else 0.0
 
     def parse(self, answer: Any, record: Record) -> Any:
         return spelt_as_in(self.labels, required_text(answer, "label"))
@@ -240,21 +259,28 @@ class Classify(PooledTask):
             matthews = float(metrics.matthews_corrcoef(gold, guessed))
         right = Counter(label for label, guess in zip(gold, guessed, strict=True) if label == guess)
         macro_f1, per_class = class_scores(right, Counter(guessed), counts)
-        low, high = wilson_interval(right.total(), len(gold))
-        scores = {
+        scores: Metrics = {
             "accuracy": right.total() / len(gold),
-            "accuracy_low": low,
-            "accuracy_high": high,
             "macro_f1": macro_f1,
             "matthews": matthews,
             "majority_accuracy": max(counts.values()) / len(gold),
             "predicted_classes": len(set(guessed)),
         }
-        if len(self.labels) == 2:
-            named = [label for label in self.labels if label_key(label) in ("1", "true", "label_1")]
+        named = [label for label in self.labels if label_key(label) in ("1", "true", "label_1")]
+        shown = [name for name in rare_among(counts) if counts[name] >= FEWEST_RARE_ROWS]
+        if len(self.labels) == 2 and named:  # then, as in GLUE, F1 is that of the positive label
+            shown = [name for name in shown if name in named]
+        if positive := next(iter(self.rare_labels or shown), None):
+            scores["rare_label"] = positive
+            chances = [prediction.get("scores", {}).get(positive) for prediction in predictions]
+            if counts[positive] and None not in chances:
+                is_rare = np.array(gold) == positive
+                precision = metrics.average_precision_score(is_rare, chances)
+                scores["average_precision"] = float(precision)
+        elif len(self.labels) == 2:
             positive = named[0] if named else min(reversed(self.labels), key=counts.__getitem__)
-            for key in ("f1", "precision", "recall"):
-                scores[key] = per_class.get(f"{key}/{positive}", 0.0)
+        for key in ("f1", "precision", "recall") if positive else ():
+            scores[key] = per_class.get(f"{key}/{positive}", 0.0)
         hits = np.array([label == guess for label, guess in zip(gold, guessed, strict=True)])
         if "score" in predictions[0]:
             claimed = np.array([prediction["score"] for prediction in predictions])
@@ -277,14 +303,16 @@ class Classify(PooledTask):
             return None
         if metrics["predicted_classes"] == 1:
             return "it predicts the same class for every row"
-        # Class weights give up accuracy on purpose, so such a model is judged by macro F1.
         share, classes = metrics["majority_accuracy"], sum(k.startswith("f1/") for k in metrics)
-        trivial = 2 * share / (1 + share) / classes if self.class_weights else share
+        trivial, named = share, "the commonest class"
+        if self.metric == "macro_f1":
+            trivial = 2 * share / (1 + share) / classes
+        elif self.metric == "f1":
+            rare = metrics.get(f"support/{self.rare_labels[0]}", 0) / metrics["examples"]
+            trivial, named = 2 * rare / (1 + rare), repr(self.rare_labels[0])
         if metrics[self.metric] <= trivial:
-            return (
-                f"its {self.metric} is no better than the {trivial:.3f} of always naming the "
-                "commonest class"
-            )
+            name = title(self.metric)
+            return f"its {name} is no better than the {trivial:.3f} of always naming {named}"
         return None
 
 

@@ -26,8 +26,9 @@ from bertie.model.sentence import DenseModule, read_modules, read_reading, sente
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Loss, Mixer, Output
 from bertie.settings import Pooling
-from bertie.tasks.base import VECTOR, Arrays, Encoded, Prediction, Task, check_layers
+from bertie.tasks.base import Arrays, Encoded, Prediction, Task, check_layers
 from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
+from bertie.tasks.teaching import VECTOR, Teachable
 
 STATES = "states"
 _DENSE = f"heads.{STATES}.dense."
@@ -36,7 +37,7 @@ _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpu
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embed(Task):
+class Embed(Task, Teachable):
     name = "embed"
     architecture = "BertModel"
     answer_key = "embedding"
@@ -179,6 +180,7 @@ class Embed(Task):
         return Output(name=STATES, mixer=mixer, dense=dense, loss=loss, widths=tuple(widths))
 
     def head_tensors(self) -> Tensors:
+        """The dense modules' weights, under the names that a network trains them by."""
         return {
             f"{_DENSE}{number}.{name}": tensor
             for number, module in enumerate(self.dense)

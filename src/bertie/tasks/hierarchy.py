@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import permutations
+from itertools import combinations
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from bertie.tasks.scoring.calibration import softmax
 NONE = -1  # in place of a label's number
 # Knowing the finer label must spare this share of the mistakes of always naming the commonest.
 _LEAST_SPARED, _FEWEST_SPARED = 0.75, 5
+_LEAST_RULED_OUT = 0.2  # of the rows
 _SLIP_SHARE, _FEWEST_TO_OUTVOTE = 0.02, 3
 
 Pair = tuple[int, int]  # a finer label, and a coarser one that it may go with
@@ -19,25 +20,44 @@ Pair = tuple[int, int]  # a finer label, and a coarser one that it may go with
 
 def allowed_pairs(rows: Array) -> Iterator[Pair]:
     """From [rows, columns] of label numbers: the pairs that go together, in tied columns."""
-    for fine, coarse in permutations(range(rows.shape[1]), 2):
-        both = rows[(rows[:, [fine, coarse]] != NONE).all(1)][:, [fine, coarse]]
+    is_filled = rows != NONE
+    for columns in combinations(range(rows.shape[1]), 2):
+        both = rows[is_filled[:, columns].all(1)]
+        # The finer column has more labels, or else is empty more often, or else comes later.
+        coarse, fine = sorted(columns, key=lambda c: (len(set(both[:, c])), -is_filled[:, c].sum()))
         parents: dict[int, Counter[int]] = defaultdict(Counter)
-        for child, parent in both.tolist():
+        for child, parent in both[:, [fine, coarse]].tolist():
             parents[child][parent] += 1
-        if (len(parents), -fine) > (len(set(both[:, 1])), -coarse) and _are_tied(parents):
+        if _tells_parent(parents) or _rules_out_pairs(parents):
             for child, counts in parents.items():
                 most = max(counts.values())
                 slips = max(_SLIP_SHARE * most, most >= _FEWEST_TO_OUTVOTE)
                 yield from ((child, parent) for parent, count in counts.items() if count > slips)
 
 
-def _are_tied(parents: dict[int, Counter[int]]) -> bool:
+def _tells_parent(parents: dict[int, Counter[int]]) -> bool:
     """A label's first row agrees with it whatever the truth, so only its others count."""
     overall = sum(parents.values(), Counter[int]())
     further_rows = overall.total() - len(parents)
     by_chance = further_rows * (1 - max(overall.values(), default=0) / max(overall.total(), 1))
     spared = by_chance - sum(counts.total() - max(counts.values()) for counts in parents.values())
     return spared >= max(_LEAST_SPARED * by_chance, _FEWEST_SPARED)
+
+
+def _rules_out_pairs(parents: dict[int, Counter[int]]) -> bool:
+    """Whether many rows would have pairs that none has, were the columns independent.
+
+    That holds even where a label such as "other" has several parents. About as many pairs as were
+    seen once are missing by chance (Good 1953).
+    """
+    overall = sum(parents.values(), Counter[int]())
+    unseen = sum(
+        counts.total() * overall[parent] / overall.total()
+        for counts in parents.values()
+        for parent in overall.keys() - counts.keys()
+    )
+    seen_once = sum(count == 1 for counts in parents.values() for count in counts.values())
+    return unseen - 3 * seen_once >= max(_LEAST_RULED_OUT * overall.total(), _FEWEST_SPARED)
 
 
 class Tree:

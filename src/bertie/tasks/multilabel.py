@@ -30,7 +30,8 @@ from bertie.settings import FinetuneSettings
 from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, Results
 from bertie.tasks.pooled import LabelReader, PooledTask, mean_logits
 from bertie.tasks.scoring.calibration import sigmoid
-from bertie.tasks.scoring.metrics import Metrics, f1_tallies, micro_scores
+from bertie.tasks.scoring.metrics import Metrics, micro_scores
+from bertie.tasks.scoring.tallies import f1_tallies
 
 # With fewer validation rows than this, a label's own threshold would fit their noise.
 _FEWEST_FOR_OWN_THRESHOLD = 20
@@ -43,8 +44,6 @@ class Multilabel(PooledTask):
     metric = "f1"
     loss = "sigmoid"
     answer_key = "labels"
-    extra_sources = ("label_descriptions",)
-    has_classes = True
     example_row = '{"text": "It is late and broken", "labels": ["delivery", "damage"]}'
     thresholds: tuple[float, ...] = ()  # one a label; without them, 0.5
 
@@ -116,10 +115,6 @@ class Multilabel(PooledTask):
             for flags, column in zip(gold.T, scores.T, strict=True)
         ]
         return replace(self, thresholds=tuple(thresholds))
-
-    def row_score(self, record: Record, prediction: Prediction) -> float:
-        gold, found = set(record.label), set(prediction["labels"])
-        return len(gold & found) - len(gold ^ found) / 2
 
     def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
         return f1_tallies((set(r.label) for r in records), (set(p["labels"]) for p in predictions))

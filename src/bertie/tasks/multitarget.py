@@ -27,7 +27,6 @@ from bertie.outputs import Output
 from bertie.settings import FinetuneSettings
 from bertie.tasks.base import (
     LOGITS,
-    SOFT_TEMPERATURE,
     Arrays,
     Encoded,
     Mistake,
@@ -51,11 +50,12 @@ from bertie.tasks.scoring.calibration import (
     log_odds_of,
     softmax,
     threshold_for,
-    wilson_interval,
 )
 from bertie.tasks.scoring.losses import HeadLoss, split_parts
-from bertie.tasks.scoring.metrics import Metrics, class_scores, shares
+from bertie.tasks.scoring.metrics import Metrics, class_scores
 from bertie.tasks.scoring.noise import chances_of_slips
+from bertie.tasks.scoring.tallies import shares
+from bertie.tasks.teaching import SOFT_TEMPERATURE
 
 _LEAST_CHANCE = 1e-9
 
@@ -68,9 +68,6 @@ class Multitarget(PooledTask):
     metric = "accuracy"
     loss = "softmaxes"
     answer_key = "targets"
-    specific_settings = ("min_precision", "calibrate")
-    promises = ("min_precision",)
-    has_classes = True
     targets: tuple[str, ...] = ()  # the columns
     pairs: tuple[Sequence[str], ...] = ()  # a finer label, and a coarser one that it may go with
     min_precision: float | None = None
@@ -123,7 +120,7 @@ class Multitarget(PooledTask):
         pairs = sorted(allowed_pairs(task._numbered(records)))
         for fine, coarse in dict.fromkeys(tuple(task._owners[list(pair)]) for pair in pairs):
             note(
-                f"{task.targets[fine]!r} determines {task.targets[coarse]!r}, so their answers "
+                f"{task.targets[fine]!r} narrows down {task.targets[coarse]!r}, so their answers "
                 "will always go together."
             )
         return replace(
@@ -140,10 +137,6 @@ class Multitarget(PooledTask):
     def continuing(self, earlier: TrainableTask | None, config: EncoderConfig) -> Self | None:
         is_alike = isinstance(earlier, Multitarget) and earlier.labels == self.labels
         return super().continuing(earlier, config) if is_alike else None
-
-    def for_student(self, has_labels: bool) -> Self:
-        task = replace(super().for_student(has_labels), review_below=None)
-        return task if has_labels else replace(task, min_precision=None)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         super().check_records(records, source)
@@ -292,6 +285,7 @@ class Multitarget(PooledTask):
         ]
 
     def as_cells(self, prediction: Prediction) -> Prediction:
+        """A prediction as the columns of a sheet."""
         cells = {key: value for key, value in prediction.items() if key not in ("targets", "score")}
         answers: Prediction = {}
         for column, answer in prediction["targets"].items():
@@ -319,14 +313,11 @@ class Multitarget(PooledTask):
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
         right = np.array([not self._wrong(r, p) for r, p in zip(records, predictions, strict=True)])
-        low, high = wilson_interval(int(right.sum()), len(right))
         commonest = max(Counter(record.label for record in records).values())
         scores: Metrics = {
             "accuracy": float(right.mean()),
-            "accuracy_low": low,
-            "accuracy_high": high,
+            "majority_accuracy": commonest / len(records),
         }
-        scores["majority_accuracy"] = commonest / len(records)
         if self.review_below is not None:
             sure = np.array([not prediction.get("review") for prediction in predictions])
             scores["coverage"] = float(sure.mean())
@@ -350,9 +341,6 @@ class Multitarget(PooledTask):
 
     def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
         return shares([not self._wrong(r, p) for r, p in zip(records, predictions, strict=True)])
-
-    def row_score(self, record: Record, prediction: Prediction) -> float:
-        return -len(self._wrong(record, prediction))
 
     def mistake(self, record: Record, prediction: Prediction) -> Mistake | None:
         if not self._wrong(record, prediction):

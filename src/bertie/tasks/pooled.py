@@ -28,14 +28,11 @@ from bertie.outputs import Loss, Output
 from bertie.settings import LongText
 from bertie.tasks.base import (
     LOGITS,
-    SOFT_TEMPERATURE,
-    VECTOR,
     Arrays,
     Encoded,
     Prediction,
     Results,
     TrainableTask,
-    mixed_target,
     require_segments,
 )
 from bertie.tasks.scoring.calibration import sigmoid, softmax
@@ -43,6 +40,7 @@ from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes
 from bertie.tasks.scoring.noise import chances_of_slips
 from bertie.tasks.sequences.occlusion import occlusions
 from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
+from bertie.tasks.teaching import SOFT_TEMPERATURE, Teachable, mixed_target
 
 LabelReader = Callable[[list[Any]], Any]
 
@@ -53,7 +51,7 @@ _WRONG_DEVIATIONS = 2.5  # of a number
 
 
 @dataclass(frozen=True, kw_only=True)
-class PooledTask(TrainableTask):
+class PooledTask(TrainableTask, Teachable):
     architecture = "BertForSequenceClassification"
     reads_whole_texts = True
     loss: ClassVar[Loss]  # softmax for one class, sigmoid for a set of them, or squared
@@ -89,9 +87,14 @@ class PooledTask(TrainableTask):
         """What a probe minimises."""
         return self.loss
 
+    @classmethod
+    def label_named(cls, name: str) -> Any:
+        """The label of a row that has just this class."""
+        return name
+
     def named_labels(self) -> list[tuple[str, Any]]:
         """Each class's name, and the label of a row that has just that class."""
-        return [(name, self.label_named(name)) for name in self.labels] if self.has_classes else []
+        return [(name, self.label_named(name)) for name in self.label_names]
 
     def soft_answer(self, logits: Array) -> Array:
         """A teacher's logits as the targets that a student learns."""
@@ -213,7 +216,7 @@ class PooledTask(TrainableTask):
         return [Example([sequence], targets, weights) for sequence in item.sequences]
 
     def row_losses(self, records: Sequence[Record], results: Results) -> Array:
-        logits = np.stack([mean_logits(result) for result in results])
+        logits = all_mean_logits(results)
         weights = [self.weight(record.label) for record in records]
         return losses_and_slopes(logits, self.target_matrix(records), self.head_loss)[0] * weights
 
@@ -240,10 +243,6 @@ class PooledTask(TrainableTask):
     def uncertainty(self, logits: Array) -> Array | None:
         """How unsure each unlabelled row's answer is, where the logits tell."""
         return None
-
-    def teaching_outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        vector = [Output(name=VECTOR, mixer="pooler")] if self.has_plain_head else []
-        return (*super().teaching_outputs(config), *vector)
 
     def soft_targets(self, item: Encoded, results: Sequence[Arrays]) -> Arrays:
         return {name: mean_logits(results, name)[None].astype(np.float32) for name in results[0]}

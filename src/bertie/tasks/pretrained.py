@@ -13,7 +13,7 @@ from bertie.model.config import EncoderConfig
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Output
 from bertie.settings import LongText
-from bertie.tasks.base import Arrays, Encoded, Prediction, Task
+from bertie.tasks.base import Arrays, Encoded, Prediction, Task, require_segments
 from bertie.tasks.objective import IS_NEXT, NEXT_SENTENCE_OUTPUT, WORDS, words_output
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.sequences.windows import fit_to_length, read_each_once, tokenise_pairs
@@ -95,8 +95,11 @@ class NextSentence(Task):
     name = "next-sentence"
     architecture = "BertForPreTraining"
     answer_key = "is_next"
-    reads_pairs = True
     long_text_options = ("cut", "head-tail")
+
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        super().check(config, tokenizer)
+        require_segments(config, tokenizer)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is None for record in records):

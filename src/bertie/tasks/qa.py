@@ -25,22 +25,20 @@ from bertie.outputs import Output
 from bertie.settings import FinetuneSettings, LongText
 from bertie.tasks.base import (
     LOGITS,
-    OFFSETS,
-    SOFT_TEMPERATURE,
     Arrays,
     Encoded,
     Mistake,
-    PaperSettings,
     Prediction,
     Results,
     TrainableTask,
-    mixed_target,
+    require_segments,
 )
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.squad import answer_f1, answer_words, gold_answers, squad_scores
 from bertie.tasks.sequences.windows import best_windows, window_starts
 from bertie.tasks.sequences.words import piece_offsets
+from bertie.tasks.teaching import OFFSETS, SOFT_TEMPERATURE, Teachable, mixed_target
 
 SPAN = "span"
 N_BEST = 20
@@ -66,13 +64,12 @@ class _Candidate(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class QuestionAnswering(TrainableTask):
+class QuestionAnswering(TrainableTask, Teachable):
     name = "qa"
     architecture = "BertForQuestionAnswering"
     metric = "f1"
     answer_key = "answer"
     example_row = '{"question": "Who left?", "context": "Ada left.", "answer": "Ada"}'
-    reads_pairs = True
     long_text_options = ("windows",)
 
     labels: tuple[str, ...] = ("start", "end")
@@ -82,11 +79,6 @@ class QuestionAnswering(TrainableTask):
     max_question_length: int = 64
     always_answer: bool | None = None  # others' models do not say
     no_answer_threshold: float = 0.0
-
-    @property
-    def paper(self) -> PaperSettings:  # type: ignore[override]
-        squad_1 = PaperSettings(lr=5e-5, max_length=384)
-        return squad_1 if self.always_answer else replace(squad_1, batch_size=48, epochs=2)
 
     @classmethod
     def conventions(cls, table: Table, roles: Roles, known: Conventions) -> Conventions:
@@ -124,6 +116,10 @@ class QuestionAnswering(TrainableTask):
     @property
     def _question_room(self) -> int:
         return min(self.max_question_length, self.max_length // 2 - 1)
+
+    def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
+        super().check(config, tokenizer)
+        require_segments(config, tokenizer)
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if any(record.pair is None for record in records):

@@ -30,7 +30,6 @@ class Regress(PooledTask):
     name = "regress"
     problem_type = "regression"
     metric = "r2"
-    lowest_score = -np.inf
     loss = "squared"
     answer_key = "value"
     example_row = '{"text": "It is fine", "label": 3.5}'
@@ -110,9 +109,6 @@ class Regress(PooledTask):
 
     def target(self, label: float) -> Array:
         return np.array([[label - self.target_offset]], dtype=np.float32)
-
-    def row_score(self, record: Record, prediction: Prediction) -> float:
-        return float(-((record.label - prediction["value"]) ** 2))
 
     def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
         gold = np.array([record.label for record in records])

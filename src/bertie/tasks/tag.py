@@ -25,16 +25,12 @@ from bertie.outputs import Output
 from bertie.settings import FinetuneSettings, LongText
 from bertie.tasks.base import (
     LOGITS,
-    OFFSETS,
-    SOFT_TEMPERATURE,
     Arrays,
     Encoded,
     Mistake,
-    PaperSettings,
     Prediction,
     Results,
     TrainableTask,
-    mixed_target,
 )
 from bertie.tasks.scoring.calibration import (
     FEWEST_TO_CALIBRATE,
@@ -43,10 +39,11 @@ from bertie.tasks.scoring.calibration import (
     log_odds,
     sigmoid,
     softmax,
-    threshold_for,
+    thresholds_by_label,
 )
 from bertie.tasks.scoring.entities import entity_outcomes, entity_scores
-from bertie.tasks.scoring.metrics import Metrics, f1_tallies
+from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.tallies import f1_tallies
 from bertie.tasks.sequences.contexts import WordWindows
 from bertie.tasks.sequences.paths import best_valid_path, forbidden_steps
 from bertie.tasks.sequences.sharing import SharedWindows
@@ -60,6 +57,7 @@ from bertie.tasks.sequences.words import (
     words_around,
 )
 from bertie.tasks.span_heads import PARTS, ROLES, KnownNames, SpanScores
+from bertie.tasks.teaching import OFFSETS, SOFT_TEMPERATURE, Teachable, mixed_target
 
 # A model that has seen only sentences tags poorly far into a long window.
 _SENTENCE_WINDOW = 128
@@ -67,18 +65,12 @@ _SPAN_HEADS = "spans"  # a probe's `head`
 
 
 @dataclass(frozen=True, kw_only=True)
-class Tag(TrainableTask):
+class Tag(TrainableTask, Teachable):
     name = "tag"
     architecture = "BertForTokenClassification"
     metric = "f1"
     answer_key = "entities"
     example_row = '{"text": "Ada left", "entities": [{"start": 0, "end": 3, "label": "PER"}]}'
-    default_model = "base-cased"
-    paper = PaperSettings(lr=5e-5, max_length=512)
-    specific_settings = ("document_context", "min_precision", "calibrate")
-    extra_sources = ("names",)
-    promises = ("min_precision",)
-    fixed_at_start = ("one_by_one", "shared_windows", "marks_sentences")
     long_text_options = ("windows",)
 
     long_text: LongText = "windows"
@@ -95,6 +87,7 @@ class Tag(TrainableTask):
     tokenizer_words: bool = False  # words are the tokeniser's own
     min_precision: float | None = None
     review_below: float | None = None  # entities that score no higher are flagged
+    review_labels_below: Mapping[str, float] | None = None  # for types that need a higher score
     # Only a probe has these.
     calibration: tuple[float, float] | None = None  # the slope and shift of a score's log-odds
     names: Mapping[str, Sequence[str]] | None = None  # the user's own, by type
@@ -172,12 +165,6 @@ class Tag(TrainableTask):
         layers, labels = tuple(-1 - n for n in below), _tags_for(self.label_names, self.plain)
         return replace(self, head=_SPAN_HEADS, layers=layers, combine="sum", labels=labels)
 
-    def for_student(self, has_labels: bool) -> Self:
-        task = super().for_student(has_labels)
-        task = replace(task, calibration=None, names=None, name_weight=0.0, review_below=None)
-        # To agree with the teacher is not to be right, so that promises no precision.
-        return task if has_labels else replace(task, min_precision=None)
-
     @property
     def is_probe(self) -> bool:
         return self.head == _SPAN_HEADS
@@ -190,10 +177,6 @@ class Tag(TrainableTask):
     def label_names(self) -> tuple[str, ...]:
         types = self.labels if self.plain else [split_tag(label)[1] for label in self.labels]
         return sorted_names(filter(None, types))
-
-    @property
-    def reads_documents(self) -> bool:
-        return self.document_context
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
@@ -271,6 +254,7 @@ class Tag(TrainableTask):
         return replace(self, document_context=False, shared_windows=False)
 
     def joined(self, examples: list[Example]) -> list[Example]:
+        """The examples, with any that read the same sequence made one."""
         if not self.shared_windows:
             return examples
         return SharedWindows([one.sequences[0] for one in examples], LOGITS).joined(examples)
@@ -355,8 +339,11 @@ class Tag(TrainableTask):
         if item.record.words is not None:
             prediction["tags"] = tags_of(chunks, len(words), self.plain)
         if self.review_below is not None:
+            own = self.review_labels_below or {}
             for entity in entities:
-                entity["review"] = entity["score"] <= self.review_below
+                entity["review"] = entity["score"] <= own.get(
+                    str(entity["label"]), self.review_below
+                )
             prediction["review"] = any(entity["review"] for entity in entities)
         return prediction
 
@@ -376,33 +363,29 @@ class Tag(TrainableTask):
         return fit_temperature(logits[gold >= 0], gold[gold >= 0])
 
     def with_calibration(self, items: Sequence[Encoded], results: Results) -> Self:
-        if not self.is_probe:
-            return self
-        scores, right = replace(self, calibration=None)._outcomes(items, results)
+        """A probe with scores that fit validation data, which no temperature can make them."""
+        predictions = replace(self, calibration=None).decode_many(items, results)
+        scores, right = entity_outcomes([item.record.label for item in items], predictions)
         is_enough = len(scores) >= FEWEST_TO_CALIBRATE
         return replace(self, calibration=fit_platt(scores, right) if is_enough else None)
 
     def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         if self.min_precision is None:
             return self
-        threshold = threshold_for(self.min_precision, *self._outcomes(items, results))
-        return replace(self, review_below=threshold)
-
-    def _outcomes(self, items: Sequence[Encoded], results: Results) -> tuple[Array, Array]:
-        return entity_outcomes(
-            [item.record.label for item in items], self.decode_many(items, results)
+        predictions = list(self.decode_many(items, results))
+        scores, right = entity_outcomes([item.record.label for item in items], predictions)
+        types = np.array([entity["label"] for p in predictions for entity in p["entities"]])
+        shared, own = thresholds_by_label(
+            self.min_precision, scores, right, types, self.label_names
         )
+        return replace(self, review_below=shared, review_labels_below=own)
 
     def parse(self, answer: Any, record: Record) -> Any:
         return [span._asdict() for span in SpanReader("the predictions").spans(answer, record)]
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
-        scores = entity_scores([record.label for record in records], predictions, self.review_below)
+        scores = entity_scores([record.label for record in records], predictions)
         return ({"accuracy": scores["recall"]} if self.plain else {}) | scores
-
-    def row_score(self, record: Record, prediction: Prediction) -> float:
-        """Less one for each entity that is missed, and for each that is wrong."""
-        return -len(set(record.label) ^ set(self.as_label(prediction)))
 
     def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
         return f1_tallies(

@@ -17,7 +17,6 @@ class Clock:
     def __init__(self, minutes: float | None, group: Group) -> None:
         self.is_limited, self._group = minutes is not None, group
         self.speed = math.inf  # operations a second, once that has been measured
-        self.set_aside = 0.0  # operations that are still to come, whatever else is done
         seconds, (least, most) = 60 * (minutes or math.inf), _CLOSING_SECONDS
         self._end = time.perf_counter() + seconds - min(max(_CLOSING_SHARE * seconds, least), most)
 
@@ -25,8 +24,7 @@ class Clock:
         """The seconds that remain for work."""
         if not self.is_limited:
             return math.inf
-        end = self._end - self.seconds(self.set_aside)
-        return self._group.on_main(lambda: max(end - time.perf_counter(), 0.0))
+        return self._group.on_main(lambda: max(self._end - time.perf_counter(), 0.0))
 
     def seconds(self, operations: float) -> float:
         return operations / self.speed

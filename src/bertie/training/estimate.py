@@ -6,14 +6,25 @@ from itertools import compress
 import numpy as np
 
 from bertie.batch import Array
-from bertie.formats.tables.records import Record
-from bertie.inference.predictor import Scored, decode_all
-from bertie.tasks.base import Encoded, Prediction, Results
+from bertie.inference.predictor import decode_all
+from bertie.inference.scored import Scored
+from bertie.tasks.base import Encoded, Results
+from bertie.tasks.scoring.tallies import by_group, score_of
 from bertie.training.calibration import HeldOut
 
 _RESAMPLES, _PARTS = 30, 10
 _ROWS_BEYOND_FLATTERY = 2500
-_T_95 = 2.262  # for the nine degrees of freedom of ten parts
+# The saved model is not one that was judged, so its score varies more than the rows alone show.
+_WIDENING = 1.25
+
+
+def estimate(held: Scored, change: float) -> dict[str, float]:
+    """The score to expect on new rows, and its interval. A group of copies counts as one row."""
+    tallies = held.tallies / np.bincount(held.groups)[held.groups, None, None]
+    score, (low, high) = score_of(by_group(tallies, held.groups)), held.interval(tallies, _WIDENING)
+    scores = {"estimate": score, "estimate_low": low, "estimate_high": high}
+    floor = 0.0 if held.has_share else -np.inf
+    return {name: min(max(value + change, floor), 1.0) for name, value in scores.items()}
 
 
 def optimism(kept: HeldOut, candidates: Sequence[HeldOut], seed: int) -> float:
@@ -23,33 +34,32 @@ def optimism(kept: HeldOut, candidates: Sequence[HeldOut], seed: int) -> float:
     the one that was kept, on the rows that the resample left out (Tsamardinos et al. 2018).
     """
     rows = min(len(candidate.items) for candidate in candidates)
-    losses = np.array([np.asarray(candidate.row_losses)[:rows] for candidate in candidates])
+    losses = np.array([candidate.row_losses[:rows] for candidate in candidates])
     generator, total = np.random.default_rng(seed), 0.0
     for _ in range(_RESAMPLES):
         drawn = generator.integers(rows, size=rows)
         winner = candidates[int(losses[:, drawn].sum(1).argmin())]
         left_out = np.setdiff1d(np.arange(rows), drawn)
         if winner is not kept and len(left_out) > 1:
-            total += kept.scored.score_on(left_out) - winner.scored.score_on(left_out)
+            total += score_of(kept.tallies[left_out]) - score_of(winner.tallies[left_out])
     return max(total / _RESAMPLES, 0.0)
 
 
-def threshold_optimism(held: HeldOut) -> float:
-    """How far the score is flattered by thresholds that were set on the same rows."""
-    task, owners = held.scored.task, np.arange(len(held.items)) % _PARTS
+def with_fair_thresholds(held: HeldOut) -> Scored:
+    """The rows, each answered under thresholds that the others have set, if that scores less."""
+    task, owners = held.task, np.arange(len(held.items)) % _PARTS
     if not held.has_thresholds or not _PARTS <= len(owners) <= _ROWS_BEYOND_FLATTERY:
-        return 0.0
+        return held
 
     def rows(chosen: Array) -> tuple[list[Encoded], Results]:
         return list(compress(held.items, chosen)), list(compress(held.results, chosen))
 
-    records: list[Record] = []
-    predictions: list[Prediction] = []
-    for part in range(_PARTS):
-        items, results = rows(owners == part)
-        records += [item.record for item in items]
-        predictions += decode_all(task.with_thresholds(*rows(owners != part)), items, results)
-    return max(held.score - float(task.score(records, predictions)[task.metric]), 0.0)
+    parts = [
+        decode_all(task.with_thresholds(*rows(owners != part)), *rows(owners == part))
+        for part in range(_PARTS)
+    ]
+    fair = Scored(task, held.records, [next(parts[owner]) for owner in owners])
+    return fair if fair.score < held.score else held
 
 
 def gain_from_more_rows(curve: Sequence[Mapping[str, float]], rows: int) -> float:
@@ -61,23 +71,3 @@ def gain_from_more_rows(curve: Sequence[Mapping[str, float]], rows: int) -> floa
     # as much is left as they gained.
     share = 1 - (last["rows"] / rows) ** 0.5
     return max(share * (last["score"] - first["score"]), 0.0)
-
-
-def interval(scored: Scored) -> tuple[float, float]:
-    """The 95% interval of a task's metric: the task's own, or else the jackknife's."""
-    task, metrics, rows = scored.task, scored.metrics, len(scored.records)
-    score, parts = metrics[task.metric], min(rows, _PARTS)
-    if f"{task.metric}_low" in metrics:
-        below, above = score - metrics[f"{task.metric}_low"], metrics[f"{task.metric}_high"] - score
-    elif parts > 1:
-        owners = np.arange(rows) % parts
-        without = [scored.score_on(np.flatnonzero(owners != part)) for part in range(parts)]
-        below = above = _T_95 * float(np.std(without)) * (parts - 1) ** 0.5
-    else:
-        below = above = 1.0
-    widening = (rows / distinct_rows(scored)) ** 0.5  # a copy of a row tells nothing new
-    return max(score - widening * below, task.lowest_score), min(score + widening * above, 1.0)
-
-
-def distinct_rows(scored: Scored) -> int:
-    return len({record.content for record in scored.records})

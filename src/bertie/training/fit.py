@@ -16,6 +16,7 @@ from bertie.nn.runner import TorchRunner
 from bertie.notes import note
 from bertie.outputs import Output
 from bertie.runtimes.base import Runner
+from bertie.tasks.embed import Embed
 from bertie.training.loop import Validation, train
 from bertie.training.monitor import Monitor
 from bertie.training.plan import Plan, with_dropout
@@ -57,8 +58,10 @@ def fit(
 
     def current() -> TrainedModel[AnyTask]:
         tensors = start.tensors | network.to_tensors()  # with any head that is not trained
-        task = start.task.with_head_tensors(tensors)
-        tensors = {name: x for name, x in tensors.items() if name not in task.head_tensors()}
+        task: Any = start.task
+        if isinstance(task, Embed):
+            task = task.with_head_tensors(tensors)
+            tensors = {name: x for name, x in tensors.items() if name not in task.head_tensors()}
         device = "cpu" if network.device.type == "cpu" else start.settings.device
         settings = replace(start.settings, device=device)
         return replace(start, task=task, tensors=tensors, settings=settings)
@@ -95,7 +98,8 @@ def network_of(
     model: TrainedModel[AnyTask], outputs: Sequence[Output], run: Run, dropout: float | None = None
 ) -> Network:
     """The model as a network to train. The seed decides any head or pooler that it lacks."""
-    tensors = {name: x.copy() for name, x in (model.tensors | model.task.head_tensors()).items()}
+    dense = model.task.head_tensors() if isinstance(model.task, Embed) else {}
+    tensors = {name: x.copy() for name, x in (model.tensors | dense).items()}
     config = with_dropout(model.config, dropout)
     with seeded(run.device, run.options.seed):
         return Network.from_tensors(config, outputs, tensors, model.name, ("heads.", POOLER))

@@ -46,7 +46,7 @@ class MetricsLog:
             raise unwritable(self._folder / LOG_NAME, error) from error
         if self._events is not None:
             part, values = ("valid", line["valid"]) if "valid" in line else ("train", line)
-            for name in values.keys() - {"step", "seconds"}:
+            for name in values.keys() - {"step", "seconds", "rare_label"}:
                 self._events.add_scalar(f"{part}/{name}", values[name], line["step"])
 
     def close(self) -> None:

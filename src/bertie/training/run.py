@@ -15,6 +15,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from bertie.batch import Array
+from bertie.datasets.fingerprints import Fingerprints, write_fingerprints
+from bertie.datasets.splitting import Separation
 from bertie.errors import InputError, NotFiniteError, listed
 from bertie.files import unwritable, write_json
 from bertie.formats.tables.records import Record
@@ -27,6 +29,7 @@ from bertie.settings import PathLike, TrainSettings
 from bertie.staging import locked, mend, publish
 from bertie.training.clock import Clock
 from bertie.training.log import MetricsLog, is_our_log
+from bertie.training.migrations import exact_key, migrated_identity, separation_of
 from bertie.training.plan import Plan
 
 if TYPE_CHECKING:
@@ -131,7 +134,7 @@ class Run:
 
     @cached_property
     def earlier_identity(self) -> dict[str, Any]:
-        """That of the run which is being resumed, if there is one."""
+        """That of the run which is being resumed, if there is one, as it was stored."""
         if self._ended or not self.has_checkpoint:
             return dict(self._ended.get("identity", {}))
         try:
@@ -139,6 +142,15 @@ class Run:
                 return dict(json.loads(file.metadata()["bertie"])["identity"])
         except (OSError, SafetensorError):
             return {}  # restoring it will say what is wrong
+
+    @cached_property
+    def resumed(self) -> dict[str, Any]:
+        """That identity in today's terms."""
+        return migrated_identity(self.earlier_identity)
+
+    @cached_property
+    def separation(self) -> Separation:
+        return separation_of(self.resumed)
 
     def _clear(self) -> None:
         if not self.resuming:
@@ -162,10 +174,12 @@ class Run:
         self.group.on_main(self._publish)
         return self.out
 
-    def end(self, summary: Mapping[str, Any]) -> None:
+    def end(self, summary: Mapping[str, Any], learnt: Fingerprints = ()) -> None:
         """Puts the draft in place of any model in `out`, and removes the checkpoint."""
         self._record(summary, finished=True)
         self.group.on_main(self._publish)
+        if learnt:
+            self.group.on_main(lambda: write_fingerprints(self.out, learnt))
         self.group.on_main(self.drop_checkpoint)
         note(f"Saved the model to {self.out}.")
         if self.options.report:
@@ -179,7 +193,7 @@ class Run:
 
     def _record(self, summary: Mapping[str, Any], finished: bool) -> None:
         scores = [*(summary.get("valid") or {}).values(), *summary.get("test", {}).values()]
-        if not np.isfinite(scores).all():
+        if not np.isfinite([score for score in scores if not isinstance(score, str)]).all():
             raise NotFiniteError(
                 "The model's scores are not finite, so it is not saved. Check the labels for huge "
                 "numbers, or try a lower --lr."
@@ -238,13 +252,7 @@ def digest_of_text(values: Iterable[object]) -> str:
 
 
 def digest_of_records(records: Iterable[Record]) -> str:
-    """Checkpoints store it, so it cannot follow the changing idea of a copy in `Record.content`."""
-
-    def texts(record: Record) -> tuple[str, ...]:
-        parts = (record.text, record.pair or "", *record.choices)
-        return tuple(" ".join(part.casefold().split()) for part in parts)
-
-    return digest_of_text((texts(record), record.label) for record in records)
+    return digest_of_text((exact_key(record), record.label) for record in records)
 
 
 def digest_of_tensors(tensors: Mapping[str, Array]) -> str:
@@ -252,7 +260,7 @@ def digest_of_tensors(tensors: Mapping[str, Array]) -> str:
 
 
 def require_same_run(stored: Mapping[str, Any], current: Mapping[str, Any], path: Path) -> None:
-    current = json.loads(json.dumps(current))
+    stored, current = migrated_identity(stored), json.loads(json.dumps(current))
     if changed := [name for name, value in stored.items() if _differs(value, current.get(name))]:
         raise InputError(
             f"Cannot resume from {path}: these have changed since: {listed(changed)}. Use the "

@@ -42,7 +42,7 @@ def check(data: Source, **settings: Any) -> dict[str, Any]:
         raise InputError(f"No row of {dataset.source} has a label. Label some, or check --label.")
     kind = task_named(dataset.reading.task)
     lenient = FinetuneSettings.shared_with(options, skip_bad_rows=True)
-    start, folder = starting_folders(kind, found, lenient, {})[0]
+    start, folder = starting_folders(kind, found, lenient)[0]
     if start is not None and start.layers:
         lenient = with_short_windows(lenient, found, folder)
     # One correction teaches nothing alone, but it is meant to go beside other files.

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bertie.formats.tables.records import Record
-from bertie.inference.predictor import Scored
+from bertie.inference.scored import Scored
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.settings import PretrainSettings
@@ -33,13 +33,13 @@ def describe(
 
     `scored` are the rows that a task with labels was judged on. An embedding model has none.
     """
-    part = next((name for name in ("test", "valid") if name in summary), "")
+    part = next((name for name in ("test", "valid") if summary.get(name, {}).get("examples")), "")
     if scored is None:
         metrics = summary.get(part, {})
         metric = next((n for n in ("ndcg@10", "spearman") if n in metrics), summary["metric"])
         facts = replace(_facts(run, start, summary, {}), task="embed", metric=metric)
     else:
-        task, metrics, part = scored.task, scored.metrics, part or "training"
+        task, metrics, part = scored.task, summary.get(part) or scored.metrics, part or "training"
         rows = zip(scored.records, scored.predictions, strict=True)
         mistakes = [
             (_line_of(record), wrong) for record, p in rows if (wrong := task.mistake(record, p))
@@ -50,6 +50,7 @@ def describe(
             _facts(run, start, summary, {"recipe": run.recipe} | settings),
             task=task.name,
             metric=task.metric,
+            rare_labels=stored.get("rare_labels", ()),
             gold=[record.label for record in scored.records],
             predictions=scored.predictions,
             mistakes=heapq.nlargest(_MISTAKES_SHOWN, mistakes, lambda entry: entry[1].confidence),

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from bertie.datasets.fingerprints import read_fingerprints, write_fingerprints
 from bertie.datasets.reading import Unlabelled, read_for_model
 from bertie.errors import ExportError, InputError, ModelError
 from bertie.formats.sources import Source
@@ -17,8 +18,8 @@ from bertie.inference.model_tasks import (
     remembered_reading,
     trained_task,
 )
-from bertie.inference.predictor import score_all
 from bertie.inference.runners import Runners
+from bertie.inference.scored import score_all
 from bertie.model.folder import FORMAT_VERSION, ModelFolder
 from bertie.model.hub import ONNX_FILE, SMALL_FILES
 from bertie.model.prompts import known_prompts
@@ -104,6 +105,8 @@ def export(
                     "so nothing was written. Leave out --int8, or allow more.",
                     report,
                 )
+    if fingerprints := read_fingerprints(folder.path):
+        write_fingerprints(out, fingerprints)
     note(f"Exported the model to {out}.")
     return report
 

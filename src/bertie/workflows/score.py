@@ -17,7 +17,7 @@ from bertie.formats.tables.records import Dataset, report_problems
 from bertie.formats.tables.table import BadRowError, Table, as_structure
 from bertie.formats.tables.tagged import read_tagged
 from bertie.formats.tools.label_studio import is_label_studio_task
-from bertie.inference.predictor import score_all
+from bertie.inference.scored import Scored
 from bertie.notes import warn
 from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
@@ -42,7 +42,7 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
 
     if (by_id := _answers_by_id(predictions)) is not None:
         dataset = accept(read(gold, replace(options, task="qa"), split=_SPLITS), options)
-        return score_all(TASKS["qa"](), dataset.records, _align_by_id(by_id, dataset))
+        return Scored(TASKS["qa"](), dataset.records, _align_by_id(by_id, dataset)).with_intervals()
 
     table = _predictions(predictions, options.split)
     is_tagged = task_of_columns(table, {}) == "tag" and not table.find("entities")
@@ -63,7 +63,7 @@ def score(gold: Source, predictions: Source = None, **settings: Any) -> Metrics:
         )
     task = task_named(dataset.reading.task).for_gold(dataset)
     guesses = _tagged(table, dataset) if column is None else _parsed(table, column, task, dataset)
-    return score_all(task, dataset.records, guesses)
+    return Scored(task, dataset.records, guesses).with_intervals()
 
 
 def _predictions(source: Source, split: str | None) -> Table:

@@ -1,25 +1,16 @@
-"""How far a classifier's scores can be trusted: intervals, calibration and thresholds."""
+"""How far a classifier's scores can be trusted: calibration and thresholds."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from bertie.batch import Array
 
 BINS = 15
-_Z_95 = 1.959963984540054
-FEWEST_TO_CALIBRATE = 20
+FEWEST_TO_CALIBRATE, _FEWEST_TO_SHOW = 20, 10
 _TEMPERATURES = (0.1, 10.0)
 _SURE = 1e-6  # nearer to 0 or 1, a chance is mostly rounding
-
-
-def wilson_interval(right: int, total: int) -> tuple[float, float]:
-    """The 95% interval of a share."""
-    square = _Z_95**2
-    half = _Z_95 * math.sqrt(right * (total - right) / total + square / 4)
-    low, high = ((right + square / 2 + side * half) / (total + square) for side in (-1, 1))
-    return max(low, 0.0), min(high, 1.0)
 
 
 def reliability(scores: Array, right: Array) -> tuple[Array, Array, Array]:
@@ -100,6 +91,32 @@ def threshold_for(precision: float, scores: Array, right: Array) -> float:
     # Nothing is known of scores under the lowest that was seen.
     below = ranked[last + 1] if last + 1 < len(order) else ranked[last] * 0.999
     return float(ranked[last] + below) / 2
+
+
+def thresholds_by_label(
+    precision: float, scores: Array, right: Array, answers: Array, labels: Sequence[str]
+) -> tuple[float, dict[str, float]]:
+    """The threshold of all answers together, and that of each label which needs a higher one.
+
+    A label has few answers, so the number that is right counts as one standard error less. Where
+    they are too few to show the precision, their calibrated scores have to reach it too.
+    """
+    shared, own = threshold_for(precision, scores, right), {}
+    for label in labels:
+        rows = np.flatnonzero((answers == label) & (scores > shared))
+        rows = rows[np.argsort(-scores[rows], kind="stable")]
+        ranked, hits, count = scores[rows], np.cumsum(right[rows]), np.arange(1, len(rows) + 1)
+        sure = hits - np.sqrt(hits * (1 - hits / count))
+        claimed = np.minimum((sure + ranked) / (count + 1), np.cumsum(ranked) / count)
+        shown = np.where(count >= _FEWEST_TO_SHOW, sure / (count + 1), 0)
+        holds = np.maximum(claimed, shown) >= precision
+        if not len(rows):
+            own[label] = precision
+        elif not holds.any():
+            own[label] = max(precision, float(ranked[0]))
+        elif not holds[-1]:
+            own[label] = float(ranked[np.flatnonzero(holds)[-1] + 1])
+    return shared, {label: below for label, below in own.items() if below > shared}
 
 
 def softmax(logits: Array) -> Array:

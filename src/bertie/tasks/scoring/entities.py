@@ -15,17 +15,15 @@ Gold = Sequence[Sequence[Span]]  # each text's entities
 NO_ENTITY = "(no entity)"
 
 
-def entity_scores(
-    gold: Gold, predictions: Sequence[Mapping[str, Any]], review_below: float | None
-) -> Metrics:
+def entity_scores(gold: Gold, predictions: Sequence[Mapping[str, Any]]) -> Metrics:
     true, guessed = _placed(gold), _placed(_spans_of(predictions))
     counts = (Counter(span.label for _, span in spans) for spans in (true & guessed, guessed, true))
     scores = {"entities": len(true)} | micro_scores(*counts)
     if guessed and all("score" in e for prediction in predictions for e in prediction["entities"]):
         claimed, right = entity_outcomes(gold, predictions)
         scores["calibration_error"] = calibration_error(claimed, right)
-        if review_below is not None:
-            sure = claimed > review_below
+        if "review" in predictions[0]:
+            sure = np.array([not e["review"] for p in predictions for e in p["entities"]])
             scores |= {"entities_found": len(sure), "coverage": float(sure.mean())}
             scores |= {"covered_precision": float(right[sure].mean())} if sure.any() else {}
     return scores

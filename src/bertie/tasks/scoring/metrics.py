@@ -1,13 +1,8 @@
 """Precision, recall and F1 from counts, for classes, label sets and entities alike."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
-import numpy as np
-
-from bertie.batch import Array
 from bertie.formats.tables.labels import sorted_names
 
 Metrics = dict[str, Any]
@@ -37,21 +32,3 @@ def micro_scores(right: Counter[str], guessed: Counter[str], gold: Counter[str])
     macro_f1, per_class = class_scores(right, guessed, gold)
     overall = precision_recall_f1(right.total(), guessed.total(), gold.total())
     return overall | {"macro_f1": macro_f1} | per_class
-
-
-def f1_tallies(gold: Iterable[Set[Any]], guessed: Iterable[Set[Any]]) -> Array:
-    """The tallies of micro F1, from each row's true and predicted set."""
-    return np.array(
-        [[[2 * len(a & b), len(a) + len(b)]] for a, b in zip(gold, guessed, strict=True)]
-    )
-
-
-def shares(values: Sequence[float] | Array) -> Array:
-    """The tallies of a metric that is the mean of these values."""
-    return np.column_stack([values, np.ones(len(values))])[:, None]
-
-
-def standard_errors(gains: Array) -> float:
-    """How many standard errors the mean of some paired differences lies above 0."""
-    error = gains.std() / math.sqrt(max(len(gains) - 1, 1))
-    return float(gains.mean() / max(error, 1e-12))

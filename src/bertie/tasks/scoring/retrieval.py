@@ -6,6 +6,7 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.tallies import interval, shares
 
 METRIC, DEPTH = "ndcg@10", 100
 _DISCOUNTS = 1 / np.log2(np.arange(2, 12))
@@ -22,15 +23,12 @@ def query_scores(ranking: Sequence[int], grades: Mapping[int, int]) -> tuple[flo
 
 def ranking_scores(each: Array) -> Metrics:
     """The means of `query_scores` [queries, 3], and a 95% interval over queries for the first."""
-    from scipy import stats
-
-    count, (ndcg, mrr, recall) = len(each), each.mean(0).tolist()
-    margin = float(stats.t.ppf(0.975, count - 1) * stats.sem(each[:, 0])) if count > 1 else 1.0
+    (ndcg, mrr, recall), (low, high) = each.mean(0).tolist(), interval(shares(each[:, 0]))
     return {
-        "examples": count,
+        "examples": len(each),
         METRIC: ndcg,
-        f"{METRIC}_low": max(ndcg - margin, 0.0),
-        f"{METRIC}_high": min(ndcg + margin, 1.0),
+        f"{METRIC}_low": low,
+        f"{METRIC}_high": high,
         "mrr@10": mrr,
         "recall@100": recall,
     }

@@ -7,7 +7,7 @@ from bertie.progress import duration
 
 _TITLES = {
     "examples": "rows",
-    "accuracy_low": "95% interval of the accuracy",
+    "overlap": "learnt rows that were left out",
     "majority_accuracy": "accuracy of the commonest label",
     "tfidf_accuracy": "accuracy of a word-counting model",
     "tfidf_f1": "F1 of a word-counting model",
@@ -39,7 +39,6 @@ _TITLES = {
     "unigram_loss": "loss of word frequencies alone",
     "lr": "peak learning rate",
     "ndcg@10": "nDCG@10",
-    "ndcg@10_low": "95% interval of nDCG@10",
     "mrr@10": "MRR@10",
     "bm25_ndcg@10": "nDCG@10 of BM25, a word search",
     "bm25_mrr@10": "MRR@10 of BM25",
@@ -56,6 +55,8 @@ def title(key: str) -> str:
     if "/" in key:  # one column's
         metric, _, column = key.partition("/")
         return f"{title(metric)}: {column}"
+    if key.endswith("_low"):
+        return f"95% interval of the {title(key.removesuffix('_low'))}"
     first, *rest = key.split("_")
     return _TITLES.get(key, " ".join([_PREFIXES.get(first, first), *rest]))
 
@@ -68,11 +69,15 @@ def overall_scores(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """The scores over all labels, by their titles, with the accuracy beside its baselines."""
     scores = {key: value for key, value in metrics.items() if not is_of_a_label(key)}
     scores.pop("optimistic", None)
-    for name in ("accuracy", "ndcg@10"):
-        if f"{name}_low" in scores:
-            low, high = scores[f"{name}_low"], scores.pop(f"{name}_high")
-            scores[f"{name}_low"] = f"{low:.3f} to {high:.3f}"
-    first = ("examples", "accuracy", "accuracy_low", "majority_accuracy", "tfidf_accuracy")
+    for name in [key.removesuffix("_low") for key in scores if key.endswith("_low")]:
+        low, high = scores[f"{name}_low"], scores.pop(f"{name}_high")
+        scores[f"{name}_low"] = f"{low:.3f} to {high:.3f}"
+    if not scores.get("overlap"):
+        scores.pop("overlap", None)
+    first = ["examples", "overlap"]
+    if "rare_label" in scores:
+        first += ["rare_label", "recall", "precision", "f1", "f1_low", "average_precision"]
+    first += ["accuracy", "accuracy_low", "majority_accuracy", "tfidf_accuracy"]
     return {title(key): scores[key] for key in (*first, *scores) if key in scores}
 
 

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from bertie.formats.tables.records import Record
-from bertie.inference.predictor import Predictor, Scored, score_all
+from bertie.inference.predictor import Predictor
 from bertie.inference.retrieval import Embedder, metric_of, score_pairs
+from bertie.inference.scored import Scored, score_all
 from bertie.inference.trained import TrainedModel
 from bertie.model.folder import ModelFolder
 from bertie.notes import quiet
@@ -20,6 +21,7 @@ from bertie.tasks.scoring.agreement import agreement
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.training.calibration import HeldOut, calibrated
 from bertie.training.run import Run
+from bertie.workflows.distill.students import student_task
 from bertie.workflows.distill.teacher import Teacher
 from bertie.workflows.distill.teaching import teach_answers, teach_vectors
 from bertie.workflows.distill.texts import Texts
@@ -82,22 +84,21 @@ class _AnswerJudge(Judge):
     def taught(self, start: ModelFolder, targets: Sequence[Arrays]) -> Taught:
         has_labels, stored = self._texts.has_held_labels, self._teacher.folder.own
         longest = min(self._task.max_length, start.trained_length)
-        task = replace(self._task.for_student(has_labels), max_length=longest)
+        task = replace(student_task(self._task, has_labels), max_length=longest)
         student, facts = teach_answers(task, start, self._texts.training, targets, self._run)
         items = student.task.encode(self._held, student.tokenizer)
         held = HeldOut.of(student.task, items, student.run(items), calibrates=has_labels)
         student, calibration = calibrated(student, held, flags_scope=student.has_head(SCOPE))
         remembered = {name: stored.get(name, {}) for name in ("columns", "conventions")}
-        scored = replace(held.scored, task=student.task)
+        scored = replace(held, task=student.task)
         return replace(student, remembered=remembered), facts | calibration, scored
 
     def test(self, model: Teacher | Student) -> tuple[Metrics, Scored | None]:
         task: Any = model.task
         records = self._texts.tested
         predictor = replace(model.predictor(), task=task.for_scoring(records))
-        answers = list(predictor.predict(records))
-        metrics = score_all(task, records, answers)
-        return metrics, Scored(task, records, answers, metrics)
+        scored = Scored(task, records, list(predictor.predict(records)))
+        return scored.with_intervals(), scored
 
     def _held_scores(self, predictor: Any, answers: Sequence[Prediction]) -> Metrics:
         return score_all(predictor.task, self._held, answers)

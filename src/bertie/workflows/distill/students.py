@@ -1,6 +1,8 @@
 """Which students to try, from the quickest up."""
 
 from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any
 
 from bertie.datasets.checks import vocabulary_fit
 from bertie.errors import InputError, ModelError, counted
@@ -8,9 +10,14 @@ from bertie.formats.tables.records import Record
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.settings import DistillSettings
+from bertie.tasks.base import TrainableTask
 from bertie.workflows.finetune.recipes import QUICKER_MODELS
 
 _PUBLISHED = ("tiny", "minilm")
+_OF_THE_TEACHER_ALONE = (
+    *("head", "layers", "combine", "centroids", "calibration", "names", "name_weight"),
+    *("out_of_scope_below", "review_below", "review_labels_below"),
+)
 
 
 def ladder(
@@ -42,6 +49,15 @@ def ladder(
             f"{teacher.name} is too small to make a quicker model of. Name a --student."
         )
     return sorted(students, key=lambda folder: folder.config.dense_weights)
+
+
+def student_task(teachers: TrainableTask, has_labels: bool) -> TrainableTask:
+    """The teacher's task as a student learns it. `has_labels` is true of the held-out rows."""
+    own = {*_OF_THE_TEACHER_ALONE}
+    if not has_labels:  # to agree with the teacher is not to be right, so it promises no precision
+        own.add("min_precision")
+    defaults: dict[str, Any] = {f.name: f.default for f in fields(teachers) if f.name in own}
+    return replace(teachers, **defaults)
 
 
 def _first_layers(teacher: ModelFolder, count: int) -> ModelFolder:

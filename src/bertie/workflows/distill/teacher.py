@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -16,10 +17,13 @@ from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
+from bertie.outputs import Output
 from bertie.progress import Bar
 from bertie.settings import DistillSettings, EmbedSettings, InferenceSettings
-from bertie.tasks.base import Arrays, TrainableTask
+from bertie.tasks.base import Arrays
 from bertie.tasks.embed import Embed
+from bertie.tasks.pooled import PooledTask
+from bertie.tasks.teaching import VECTOR, Teachable
 
 _RECORDS_AT_ONCE = 1000
 
@@ -38,12 +42,18 @@ class Teacher:
             )
         if trained is not None and options.task not in (None, trained.name):
             raise InputError(f"{folder.name} was trained for {trained.name}. Leave out --task.")
-        self.task: TrainableTask | Embed = (
+        if trained is not None and not isinstance(trained, Teachable):
+            raise InputError(
+                "A model for multiple choice cannot be distilled. Fine-tune a smaller one."
+            )
+        self.task: Any = (
             embedding_task(folder, EmbedSettings.shared_with(options, "layers"))
             if trained is None
             else apply_settings(trained, options, folder)
         )
-        self._outputs = self.task.teaching_outputs(folder.config)
+        self._outputs = self.task.outputs(folder.config)[:1]
+        if isinstance(trained, PooledTask) and trained.has_plain_head:
+            self._outputs += (Output(name=VECTOR, mixer="pooler"),)
 
     def predictor(self, settings: InferenceSettings | None = None) -> Predictor:
         return self._runners.predictor(self.task, settings or self.settings)

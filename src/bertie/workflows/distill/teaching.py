@@ -17,8 +17,10 @@ from bertie.model.folder import ModelFolder
 from bertie.model.mean_layer import POOLER_GAIN, takes_mean_layer
 from bertie.model.sentence import DenseModule
 from bertie.outputs import Output
-from bertie.tasks.base import LOGITS, SOFT_TEMPERATURE, VECTOR, Arrays, Encoded, TrainableTask
+from bertie.tasks.base import LOGITS, Arrays, Encoded, TrainableTask
+from bertie.tasks.classify import Classify
 from bertie.tasks.embed import Embed, unit_length
+from bertie.tasks.teaching import SOFT_TEMPERATURE, VECTOR, Teachable
 from bertie.training.calibration import Supervised, with_centroids
 from bertie.training.fit import fit_examples
 from bertie.training.probes.linear import LinearHead
@@ -59,7 +61,7 @@ def teach_answers(
     if task.reads_whole_texts and takes_mean_layer(start.config) and not pooling.config.variations:
         # A probe's vector is short, and Adam's steps do not grow with the weights that it needs.
         outputs = [o if o.loss == "squared" else replace(o, scale=1 / POOLER_GAIN) for o in outputs]
-        vectors = MeanVectors(start, task, run.options, run.group)(spread(items, _FITTED_ROWS))
+        vectors = MeanVectors(start, run.options, run.group)(spread(items, _FITTED_ROWS))
         sample = spread(targets, _FITTED_ROWS)
         wanted = {o.name: np.concatenate([taught[o.name] for taught in sample]) for o in outputs}
         student = pooling.with_heads({n: _least_squares(vectors, x) for n, x in wanted.items()})
@@ -67,7 +69,7 @@ def teach_answers(
     student, facts = _fitted(student, start, outputs, items, targets, run)
     tensors = {n: x for n, x in student.tensors.items() if not n.startswith(f"heads.{VECTOR}.")}
     student = replace(student, tensors=tensors)
-    if task.keeps_centroids:  # from the user's own texts, as the teacher labels them
+    if isinstance(task, Classify):  # from the user's own texts, as the teacher labels them
         pairs = [pair for pair in zip(items, targets, strict=True) if pair[0].record.line]
         labelled = [
             replace(item, record=Record("", label=task.labels[taught[LOGITS].argmax()]))
@@ -115,6 +117,7 @@ def _fitted(
 ) -> tuple[TrainedModel[AnyTask], dict[str, Any]]:
     """The student, trained. A smaller one takes more passes, at a higher rate."""
     options, ratio = run.options, size_ratio(start.config)
+    assert isinstance(student.task, Teachable)
     examples = [e for each in map(student.task.soft_examples, items, targets) for e in each]
     if not (count := len(examples)):
         raise InputError("The files have no text that a student could learn from. Check them.")

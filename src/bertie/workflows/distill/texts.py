@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import cycle, islice
+from itertools import compress, cycle, islice
 from random import Random
+from typing import Self, cast
+
+import numpy as np
 
 from bertie.batch import spread
-from bertie.datasets.checks import apart_from
 from bertie.datasets.documents import is_folder_of_documents, read_documents
+from bertie.datasets.fingerprints import Fingerprints, are_learnt
 from bertie.datasets.pair_files import read_pairs, read_pairs_or_documents
 from bertie.datasets.pairs import Pairs, ScoredPairs
 from bertie.datasets.reading import accept, read, read_for_model
-from bertie.datasets.splitting import hold_out
+from bertie.datasets.splitting import FEWEST_HELD_OUT, Separation
 from bertie.errors import InputError, counted
 from bertie.formats.sources import Source
 from bertie.formats.tables.records import Record
@@ -21,9 +24,11 @@ from bertie.notes import note
 from bertie.settings import DistillSettings
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
+from bertie.training.run import Run
 from bertie.workflows.finetune.pairs import quick_to_score
+from bertie.workflows.finetune.recipes import usual_held_out_share
 
-_MOST_HELD_OUT, _FEWEST_HELD_OUT = 2000, 5
+_MOST_JUDGED_TEXTS = 2000
 _ENOUGH_TEXTS, _MOST_VARIATIONS_A_TEXT = 10_000, 12
 _CHANGED_WORDS = 0.2
 
@@ -48,6 +53,16 @@ class Texts:
     def has_held_labels(self) -> bool:
         return self.held[0].label is not None
 
+    def without(self, learnt: Fingerprints) -> tuple[Self, int]:
+        """Without the test rows that have been learnt, and their number."""
+        pairs = self.tested_pairs
+        is_new = ~are_learnt(pairs.rows if pairs else self.tested, learnt)
+        tested, pairs = (
+            list(compress(self.tested, is_new)),
+            pairs and pairs.take(np.flatnonzero(is_new)),
+        )
+        return replace(self, tested=tested, tested_pairs=pairs), int((~is_new).sum())
+
 
 def read_distill_texts(
     sources: Sequence[Source],
@@ -55,10 +70,11 @@ def read_distill_texts(
     test: Source,
     folder: ModelFolder,
     task: TrainableTask | Embed,
-    options: DistillSettings,
+    run: Run,
 ) -> Texts:
+    options = cast(DistillSettings, run.options)
     if isinstance(task, Embed):
-        return _for_embedding(sources, valid, test, task, options)
+        return _for_embedding(sources, valid, test, task, options, run.separation)
     like, unsplit = remembered_reading(folder, task), replace(options, split=None)
 
     def any_rows(source: Source, split: str = "train") -> list[Record]:
@@ -82,41 +98,51 @@ def read_distill_texts(
     if valid is not None:
         held = any_rows(valid, "valid")
         held = [record for record in held if record.label is not None] or held
-        records = apart_from(records, held, "--valid")
     else:
         with_labels = [record for record in records if record.label is not None]
-        enough = len(with_labels) >= min(10 * _FEWEST_HELD_OUT, len(records) / 2)
+        enough = len(with_labels) >= min(10 * FEWEST_HELD_OUT, len(records) / 2)
         pool = with_labels if enough else [record for record in records if record.label is None]
-        held = _held_out(pool, task.strata(pool) if enough else [""] * len(pool), options)
-        records = _without(held, records)
-    return Texts(apart_from(records, tested, "--test"), held, tested)
+        strata = task.strata(pool) if enough else [""] * len(pool)
+        records, held = _held_out(records, pool, strata, options, run.separation)
+    return Texts(*_apart(records, held, tested, run.separation), tested)
 
 
 def _held_out(
-    records: Sequence[Record], strata: Sequence[str], options: DistillSettings
-) -> list[Record]:
-    """As fine-tuning does, so that a teacher from the same file and seed has not learnt them."""
-    share = _held_out_share(len(records), options)
-    held = [records[index] for index in hold_out(records, strata, share, options.seed).held]
+    records: Sequence[Record],
+    pool: Sequence[Record],
+    strata: Sequence[str],
+    options: DistillSettings,
+    separation: Separation,
+) -> tuple[list[Record], list[Record]]:
+    """The records to learn from, and those of the `pool` to hold out.
+
+    They are drawn as in fine-tuning, so that a teacher from the same file has not learnt them.
+    """
+    share = options.valid_share or usual_held_out_share(len(pool))
+    held = [pool[index] for index in separation.hold_out(pool, strata, share, options.seed).held]
     if not held:
         raise InputError(
             "There are too few texts to judge a student on. Add more, or a --valid file."
         )
-    note(f"Holding out {len(held):,} of {len(records):,} rows for validation.")
-    return held
+    note(f"Holding out {len(held):,} of {len(pool):,} rows for validation.")
+    copies = separation.copies([*held, *records])
+    return list(compress(records, ~np.isin(copies[len(held) :], copies[: len(held)]))), held
 
 
-def _held_out_share(rows: int, options: DistillSettings) -> float:
-    return options.valid_share or min(0.1, _MOST_HELD_OUT / max(rows, 1))
-
-
-def _without(held: Sequence[Record], records: Sequence[Record]) -> list[Record]:
-    known = {record.content for record in held}
-    return [record for record in records if record.content not in known]
+def _apart(
+    records: list[Record], held: list[Record], tested: list[Record], separation: Separation
+) -> tuple[list[Record], list[Record]]:
+    used = separation.apart(records, held, tested)
+    return [records[row] for row in used.train], [held[row] for row in used.held]
 
 
 def _for_embedding(
-    sources: Sequence[Source], valid: Source, test: Source, task: Embed, options: DistillSettings
+    sources: Sequence[Source],
+    valid: Source,
+    test: Source,
+    task: Embed,
+    options: DistillSettings,
+    separation: Separation,
 ) -> Texts:
     def pairs_and_texts(source: Source, split: str) -> tuple[Pairs | None, list[str]]:
         found = read_pairs_or_documents(source, options, split)
@@ -130,17 +156,17 @@ def _for_embedding(
     for source in sources:
         pairs, texts_of_source = pairs_and_texts(source, "train")
         lacks_judge = valid is None and held is None
-        if lacks_judge and isinstance(pairs, ScoredPairs) and len(pairs) >= 10 * _FEWEST_HELD_OUT:
-            pairs, held = pairs.split(_held_out_share(len(pairs), options), options.seed)
+        if lacks_judge and isinstance(pairs, ScoredPairs) and len(pairs) >= 10 * FEWEST_HELD_OUT:
+            share = options.valid_share or usual_held_out_share(len(pairs))
+            fold = separation.hold_out(pairs.rows, pairs.strata, share, options.seed)
+            pairs, held = pairs.take(fold.train), pairs.take(fold.held)
             texts_of_source, held_texts = pairs.texts, held.texts
         texts += texts_of_source
-    records, judged = as_records(texts), as_records(spread(held_texts, _MOST_HELD_OUT))
+    records, judged = as_records(texts), as_records(spread(held_texts, _MOST_JUDGED_TEXTS))
     if valid is None and held is None:
-        judged = _held_out(records, [""] * len(records), options)
-    if held is None:
-        records = (
-            _without(judged, records) if valid is None else apart_from(records, judged, "--valid")
-        )
+        records, judged = _held_out(records, records, [""] * len(records), options, separation)
+    elif held is None:
+        records, judged = _apart(records, judged, [], separation)
     if task.include_prompt and not task.prompt:  # the student has to know the prompts too
         prompts = dict.fromkeys(task.for_side(side).prompt for side in ("query", "document"))
         records = as_records(prompt + record.text for record in records for prompt in prompts)

@@ -1,9 +1,10 @@
 """Distillation, from a trained model and some texts to a smaller model that answers alike."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
+from bertie.datasets.copies import sketched
+from bertie.datasets.fingerprints import read_fingerprints
 from bertie.errors import DistillError, InputError
 from bertie.formats.sources import Source, each_source
 from bertie.inference.model import Model, saved_model
@@ -11,7 +12,6 @@ from bertie.model.folder import ModelFolder, read_run
 from bertie.notes import note, warn
 from bertie.settings import DistillSettings, PathLike
 from bertie.tasks.scoring.wording import title
-from bertie.training.choice import Margin, Standing, choose
 from bertie.training.run import Run, started_run
 from bertie.workflows.describing import describe, public_name
 from bertie.workflows.distill.resuming import Kept, identity_of
@@ -54,19 +54,23 @@ def _distill(
     """Writes a student to the run's folder, and returns the summary."""
     # Read, check and split.
     folder = teacher.folder
-    texts = read_distill_texts(each_source(data), valid, test, folder, teacher.task, options)
+    texts = read_distill_texts(each_source(data), valid, test, folder, teacher.task, run)
     starts, given_rows = ladder(folder, texts.training, options), len(texts.training)
     texts = with_variations(texts, teacher.task, options)
-    if ended := run.begin(None, **identity_of(folder, starts, texts, options)):
+    identity = identity_of(folder, starts, texts, options)
+    if ended := run.begin(None, separation=run.separation.name, **identity):
         return ended
 
     from bertie.workflows.distill.judging import judge_for  # late, as it needs torch
 
     # Ask the teacher, once.
+    labelled = [record for record in texts.training if record.label is not None]
+    learnt = [*read_fingerprints(folder.path), sketched(labelled)]
+    texts, overlap = texts.without(learnt)
     kept, judge = Kept(run), judge_for(teacher, texts, run)
     targets = teacher.soft_targets(texts.training, kept.targets)
     kept.tried = kept.tried or [{"model": "the teacher"} | judge.measure(teacher)]
-    bar = Standing(score=_bar(folder, kept.tried[0]["score"], judge.metric, texts, valid))
+    bar = _bar(folder, kept.tried[0]["score"], judge.metric, texts, valid)
 
     # Train the students that have not been tried, until one is good enough.
     for start in starts[len(kept.tried) - 1 :]:
@@ -75,27 +79,26 @@ def _distill(
             {"model": public_name(start), "seconds": facts["seconds"]} | judge.measure(student)
         )
         summary = _summary(facts, kept.tried, judge.metric, was_chosen=len(starts) > 1)
-        standing = Standing(score=kept.tried[-1]["score"])
-        is_good = choose(standing, bar, Margin(score=options.max_loss)) is standing
+        loss = bar - kept.tried[-1]["score"]
+        is_good = loss <= options.max_loss
         if is_good or start is starts[-1]:
             break
         kept.move_on()
     student.save(run.draft)
 
     # Score, and report.
-    summary["warnings"] = _warnings(bar.score, texts)
-    scored = scored and replace(scored, metrics=summary["valid"])
-    if test is not None:
+    summary["warnings"] = _warnings(bar, texts)
+    if texts.tested or texts.tested_pairs:
         summary["teacher"]["test"], _ = judge.test(teacher)
         summary["test"], scored = judge.test(student)
+    if test is not None:
+        summary["test"] = summary.get("test", {"examples": 0}) | {"overlap": overlap}
     describe(run, start, summary, f"{given_rows:,} {'rows' if scored else 'texts'}", scored)
     kept.clear()
     if not is_good:
         run.group.on_main(run.drop_checkpoint)
-        raise DistillError(
-            _too_poor(judge.metric, bar.score - standing.score, options, run), summary
-        )
-    run.end(summary)
+        raise DistillError(_too_poor(judge.metric, loss, options, run), summary)
+    run.end(summary, learnt)
     return summary
 
 

@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bertie.errors import counted, listed
 from bertie.notes import note, warn
 from bertie.progress import duration
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.classify import Classify
 from bertie.tasks.multitarget import Multitarget
-from bertie.tasks.scoring.calibration import FEWEST_TO_CALIBRATE, wilson_interval
+from bertie.tasks.scoring.calibration import FEWEST_TO_CALIBRATE
 from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.scoring.tallies import interval, shares
 from bertie.tasks.scoring.wording import title
 from bertie.tasks.tag import Tag
 from bertie.workflows.finetune.job import Candidate
@@ -22,7 +25,7 @@ def announcement(probe: Candidate, folder: Path, out: Path) -> str:
     """What to say of a probe as soon as it is saved to `folder`."""
     saved = f"Saved a probe to {folder} after {duration(probe.facts['seconds'])}"
     if probe.held is not None:
-        saved += f": held-out {title(probe.held.scored.task.metric)} {probe.held.score:.3f}"
+        saved += f": held-out {title(probe.held.task.metric)} {probe.held.score:.3f}"
     return f"{saved}." if folder == out else f"{saved}. {out} keeps its model until this run ends."
 
 
@@ -44,7 +47,12 @@ def assess(
         warnings.append(f"The model has not learnt the task: {reason}. Try {remedy} or more rows.")
     elif classifier:
         warnings += _classifier_warnings(classifier, metrics)
-    if valid and valid["examples"] < FEWEST_TO_CALIBRATE and task.has_classes:
+    if (
+        valid
+        and valid["examples"] < FEWEST_TO_CALIBRATE
+        and task.label_names
+        and task.reads_whole_texts
+    ):
         note(
             f"With only {counted(valid['examples'], 'validation row')}, the scores are not "
             f"calibrated, and any threshold is rough. That takes {FEWEST_TO_CALIBRATE} rows."
@@ -58,6 +66,13 @@ def assess(
         warnings.append(f"--max-minutes left no time for {summary['cut_short']}. Raise it.")
     if summary.get("test", {}).get("optimistic"):
         warnings.append("Some test rows also served in training, so their score is optimistic.")
+    if summary.get("test", {}).get("examples") == 0:
+        warnings.append("The model has learnt every row of --test, so they say nothing of it.")
+    if classifier and classifier.rare_threshold is not None:
+        note(
+            f"{listed(classifier.rare_labels)} is rare, so it is the answer from a probability of "
+            f"{classifier.rare_threshold:.4g}. In transformers, apply that threshold yourself."
+        )
     if classifier and valid:
         _describe_scope(classifier, valid)
         warnings += _precision_warnings(classifier, valid, valid["examples"], "row", "rows")
@@ -102,11 +117,13 @@ def _precision_warnings(
             f"{cause} {wanted} on {count:,} validation {many}, so every {one} will be flagged for "
             "review. Lower --min-precision, or add rows."
         ]
-    low, _ = wilson_interval(round(valid["covered_precision"] * covered), covered)
+    low, _ = interval(shares(np.arange(covered) < round(valid["covered_precision"] * covered)))
+    own = getattr(task, "review_labels_below", None)
+    higher = f" So are some higher ones of {listed(own, 4)}, to hold for each label." if own else ""
     note(
-        f"For {wanted}, {many} that score up to {task.review_below:.3f} are flagged for review. "
-        f"The rest are {valid['coverage']:.0%} of the validation {many}. On new rows their "
-        f"precision could be as low as {low:.2f}."
+        f"For {wanted}, {many} that score up to {task.review_below:.3f} are flagged for review."
+        f"{higher} The rest are {valid['coverage']:.0%} of the validation {many}. On new rows "
+        f"their precision could be as low as {low:.2f}."
     )
     if covered >= needed:
         return []
@@ -116,15 +133,12 @@ def _precision_warnings(
 def _classifier_warnings(task: Classify, metrics: Metrics) -> list[str]:
     warnings = []
     ours, rival = metrics[task.metric], metrics.get(f"tfidf_{task.metric}", 0)
-    if ours < rival:
-        close = task.metric == "accuracy" and rival <= metrics["accuracy_high"]
-        caveat = ", though within noise" if close else ""
+    if rival > metrics.get(f"{task.metric}_high", 1):
         warnings.append(
             f"The model's {title(task.metric)}, {ours:.3f}, is below the {rival:.3f} of a TF-IDF "
-            f"baseline{caveat}. Try more rows, or another --model."
+            "baseline. Try more rows, or another --model."
         )
     missed = [n for n in task.labels if metrics.get(f"support/{n}") and not metrics[f"recall/{n}"]]
     if missed:
-        remedy = "Add rows" if task.class_weights else "Add rows, or try --class-weights"
-        warnings.append(f"The model got no row of these classes right: {listed(missed)}. {remedy}.")
+        warnings.append(f"The model got no row of {listed(missed)} right. Add rows of them.")
     return warnings

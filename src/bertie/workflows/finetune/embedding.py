@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from bertie.datasets.checks import report_overlap
+from bertie.batch import Array
+from bertie.datasets.copies import copy_groups, sketched
 from bertie.datasets.documents import read_documents
+from bertie.datasets.fingerprints import are_learnt, read_fingerprints
 from bertie.datasets.pair_files import MOST_MADE_UP, is_beir, read_pairs
 from bertie.datasets.pairs import Pairs, Retrieval, ScoredPairs
 from bertie.datasets.passages import PassageLimit
+from bertie.datasets.splitting import FEWEST_HELD_OUT, Separation
 from bertie.errors import InputError
 from bertie.inference.model_tasks import embedding_task
 from bertie.inference.retrieval import (
@@ -27,35 +30,36 @@ from bertie.inference.trained import TrainedModel
 from bertie.model.folder import ModelFolder
 from bertie.notes import note, warn
 from bertie.outputs import Loss
-from bertie.settings import DecodingSettings, EmbedSettings, FinetuneSettings, ReadSettings, flag
-from bertie.tasks.classify import Classify
+from bertie.settings import EmbedSettings, FinetuneSettings, ReadSettings
 from bertie.tasks.embed import STATES, Embed
+from bertie.tasks.scoring.tallies import difference, shares
 from bertie.tasks.scoring.wording import title
-from bertie.tasks.tag import Tag
-from bertie.training.choice import Margin, Standing, choose
 from bertie.training.plan import Plan
 from bertie.training.run import Run, digest, digest_of_tensors, digest_of_text
 from bertie.workflows.describing import describe, start_of
+from bertie.workflows.finetune.compatibility import method_asked
 from bertie.workflows.finetune.pairs import quick_to_score, training_examples, with_mined_negatives
 from bertie.workflows.finetune.preparing import Sources
 from bertie.workflows.finetune.recipes import plan_of, size_ratio
 from bertie.workflows.finetune.starts import AUTO
 
 DEFAULT_MODEL = "minilm"
-_FEWEST_HELD_OUT, _MOST_HELD_OUT = 5, 500
+_MOST_HELD_OUT = 500
 _SCORINGS_TO_COME = 3  # the trained model's, and both models' row by row
-# Of the settings that fine-tuning adds to those of any training.
-_APPLYING = ("model", "valid_share", "baseline", "keep_overlap", "max_minutes")
 
 
 def train_embedder(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, Any]:
     """Writes an embedding model to the run's folder, and returns the summary."""
     # Read, check and split.
-    _refuse_what_does_not_apply(sources, options)
+    method_asked(Embed.name, options, sources._asdict())
+    if options.long_text not in (None, "cut"):
+        raise InputError("--long-text does not apply to embed. Leave it out.")
+    if len(options.models) > 1:
+        raise InputError("Embedding models are not compared. Give one --model.")
     name = next((name for name in options.models if name != AUTO), DEFAULT_MODEL)
     folder = ModelFolder(name, options.subfolder, options.revision).without_mean_layer()
     task = _task(folder, options)
-    data, held, tested = _read(sources, passage_limit(folder, options), options)
+    data, held, tested = _read(sources, passage_limit(folder, options), options, run.separation)
     start = TrainedModel.of(folder, task, options, run.group)
     examples = training_examples(data, task, folder.tokenizer, options)
     plan = _plan(data, len(examples), folder, options, run)
@@ -64,12 +68,17 @@ def train_embedder(sources: Sources, options: FinetuneSettings, run: Run) -> dic
     if ended := run.begin(
         plan,
         task=task.name,
+        separation=run.separation.name,
         data=digest(arrays),
         judged=[digest_of_text([pairs.texts]) for pairs in (held, tested) if pairs],
         model=digest_of_tensors(start.tensors),
         **{name: getattr(options, name) for name in settings},
     ):
         return ended
+    learnt, overlap = [*read_fingerprints(folder.path), sketched(data.rows)], 0
+    if tested and not options.keep_overlap:
+        is_learnt = are_learnt(tested.rows, learnt)
+        tested, overlap = tested.take(np.flatnonzero(~is_learnt)), int(is_learnt.sum())
 
     # Train.
     from bertie.training.fit import fit_examples  # late, so that faulty input is refused at once
@@ -114,16 +123,18 @@ def train_embedder(sources: Sources, options: FinetuneSettings, run: Run) -> dic
     for part, pairs in (("valid", held), ("test", tested)):
         if pairs and options.baseline:
             summary[part] |= bm25_scores(pairs)
+    if sources.test is not None:
+        summary["test"] = summary.get("test", {"examples": 0}) | {"overlap": overlap}
     summary |= start_of(folder, summary) | {"warnings": warnings}
     for warning in warnings:
         warn(warning)
     describe(run, folder, summary, f"{len(examples):,} pairs", None)
-    run.end(summary)
+    run.end(summary, () if options.keep_overlap or model is start else learnt)
     return summary
 
 
 def _read(
-    sources: Sources, limit: PassageLimit, options: FinetuneSettings
+    sources: Sources, limit: PassageLimit, options: FinetuneSettings, separation: Separation
 ) -> tuple[Pairs, Pairs | None, Pairs | None]:
     """The pairs to learn from, to validate on and to test on."""
     plain = ReadSettings(encoding=options.encoding, skip_bad_rows=options.skip_bad_rows)
@@ -136,9 +147,10 @@ def _read(
         for source, split in ((sources.valid, "dev"), (sources.test, "test"))
     )
     if not options.keep_overlap:
-        data = _apart_from(_apart_from(data, tested, "--test"), held, "--valid")
+        used = separation.apart(*(pairs.rows if pairs else [] for pairs in (data, held, tested)))
+        data, held = data.take(used.train), held and held.take(used.held)
     if held is None:
-        data, held = _with_held_out(data, options)
+        data, held = _with_held_out(data, options, separation)
     if options.hard_negatives and isinstance(data, ScoredPairs):
         raise InputError("Scored pairs have no negatives to mine. Leave out --hard-negatives.")
     return data, held and quick_to_score(held, options.seed), tested
@@ -171,28 +183,18 @@ def _verdict(summary: Mapping[str, Any], held: Pairs, is_kept: bool) -> list[str
     return warnings
 
 
-def _refuse_what_does_not_apply(sources: Sources, options: FinetuneSettings) -> None:
-    names = [*FinetuneSettings.__annotations__, *DecodingSettings.__annotations__]
-    given = [n for n in names if getattr(options, n) != getattr(FinetuneSettings, n)]
-    given = [name for name in given if name not in _APPLYING]
-    extras = (*Classify.extra_sources, *Tag.extra_sources)
-    given += [name for name in extras if getattr(sources, name) is not None]
-    if options.long_text not in (None, "cut"):
-        given.append("long_text")
-    if given := [name for name in given if (name, options.method) != ("method", "full")]:
-        raise InputError(f"{flag(given[0])} does not apply to embed. Leave it out.")
-    if len(options.models) > 1:
-        raise InputError("Embedding models are not compared. Give one --model.")
-
-
-def _with_held_out(data: Pairs, options: FinetuneSettings) -> tuple[Pairs, Pairs | None]:
+def _with_held_out(
+    data: Pairs, options: FinetuneSettings, separation: Separation
+) -> tuple[Pairs, Pairs | None]:
     share = (
         min(0.1, _MOST_HELD_OUT / len(data)) if options.valid_share is None else options.valid_share
     )
     if options.valid_share is None:  # a small file gives up more, to be checked at all
-        share = min(max(share, (_FEWEST_HELD_OUT + 1) / len(data)), 0.25)
-    rest, held = data.split(share, options.seed)
-    if len(held) < _FEWEST_HELD_OUT:
+        share = min(max(share, (FEWEST_HELD_OUT + 1) / len(data)), 0.25)
+    rest, held = (
+        data.take(rows) for rows in separation.hold_out(data.rows, data.strata, share, options.seed)
+    )
+    if len(held) < FEWEST_HELD_OUT:
         note(
             "Training on all of the pairs, so nothing checks that it helps. For that, add --valid."
         )
@@ -209,35 +211,20 @@ def _task(folder: ModelFolder, options: FinetuneSettings) -> Embed:
     return task
 
 
-def _apart_from(data: Pairs, scored: Pairs | None, flag: str) -> Pairs:
-    """The training queries or pairs, without those that are scored."""
-    if scored is None:
-        return data
-    known = set(scored.keys)
-    rest = data.take(np.flatnonzero([key not in known for key in data.keys]))
-    report_overlap(len(data) - len(rest), len(data), flag)
-    return rest
-
-
 def _is_kept(before: Embedder, after: Embedder, held: Pairs, widths: list[int]) -> bool:
     """Whether to keep the trained model. With shorter widths, the shortest count too.
 
     Training on real pairs nearly always helps, so it stands unless it is worse beyond noise. Pairs
     that were made from the texts often teach nothing, so there it has to be better beyond noise.
     """
-    from scipy import stats
 
-    def standing(embedder: Embedder) -> Standing:
+    def tallies(embedder: Embedder) -> Array:
         short = [replace(embedder.task, dimensions=width) for width in sorted(widths)[:1]]
-        each = [
-            judged_pairs(replace(embedder, task=task), held)[1] for task in (embedder.task, *short)
-        ]
-        return Standing(score=float(np.mean(each)), row_scores=np.sum(each, 0))
+        tasks = (embedder.task, *short)
+        return shares(np.mean([judged_pairs(replace(embedder, task=t), held)[1] for t in tasks], 0))
 
-    trained, start = standing(after), standing(before)
-    noise = Margin(stats.t.ppf(0.975, max(len(held) - 1, 1)))
-    favourite, challenger = (start, trained) if held.is_made_up else (trained, start)
-    return choose(favourite, challenger, noise) is trained
+    low, high = difference(tallies(after), tallies(before), copy_groups(held.rows)).interval
+    return low > 0 if held.is_made_up else high >= 0
 
 
 def _plan(

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,29 +15,34 @@ from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import encode_all
 from bertie.inference.trained import TrainedModel
 from bertie.model.folder import ModelFolder
-from bertie.settings import FinetuneSettings, Method
+from bertie.settings import FinetuneSettings
 from bertie.tasks.base import Encoded, Results, TrainableTask, tokens_in
+from bertie.tasks.classify import Classify
+from bertie.tasks.pooled import PooledTask
+from bertie.tasks.tag import Tag
 from bertie.training.calibration import HeldOut, Supervised
 from bertie.training.plan import Plan, with_dropout
 from bertie.training.run import Run, digest, digest_of_records, digest_of_tensors, digest_of_text
+from bertie.workflows.describing import public_name
 from bertie.workflows.finetune.recipes import Effort, plan_finetuning
 from bertie.workflows.finetune.starts import Start
+from bertie.workflows.finetune.strategy import Course, Strategy
 
 _MEASURED_ROWS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """All of a run's input, read, checked, split and encoded for one starting model."""
+    """All of a run's input for one starting model. A strategy splits it, and sets its method."""
 
     run: Run
     options: FinetuneSettings
-    method: Method
     folder: ModelFolder
     task: TrainableTask
     remembered: Mapping[str, Any]  # how the file was read, for the model to keep
-    labelled: Sequence[Record]  # the training file's rows, then those of any validation file
-    training: Array  # the indices of the former
+    labelled: Sequence[Record] = ()  # the training file's rows, then those of any validation file
+    training: Array = field(default_factory=lambda: np.arange(0))  # the indices of the former
+    groups: Array | None = None  # of all of them, by which copies stay together
     folds: Sequence[Fold] = ()
     tested: Sequence[Record] = ()
     unlabelled: Sequence[Record] = ()
@@ -46,7 +51,32 @@ class Job:
     names: Mapping[str, Sequence[str]] | None = None  # that the user knows, by type
     files: Mapping[str, Any] = field(default_factory=dict)  # for the summary, if there are several
     listed: Start | None = None  # the model's line in the table, unless the user named it
-    effort: Effort | None = None  # where fine-tuning starts from the probe
+    strategy: Strategy | None = None  # once this job has won
+
+    def following(self, strategy: Strategy) -> Self:
+        """The job that goes on as the strategy's winner, with its model cut to those layers."""
+        assert strategy.winner is not None
+        layers = self.layers_to_try and strategy.winner.layers
+        folder = self.folder.first_layers(layers) if layers else self.folder
+        return replace(self, folder=folder, strategy=strategy)
+
+    @property
+    def course(self) -> Course:
+        assert self.strategy is not None
+        assert self.strategy.winner is not None
+        return self.strategy.winner
+
+    @property
+    def effort(self) -> Effort | None:
+        """Where fine-tuning starts from the probe."""
+        return self.course.effort if self.suits_probe else None
+
+    @property
+    def name(self) -> str:
+        """Of its model, as a strategy stores it: without a path, and apart from its rivals."""
+        if self.listed is not None:
+            return self.listed.model
+        return f"{public_name(self.folder)} {digest_of_text([self.folder.name])[:8]}"
 
     @cached_property
     def items(self) -> list[Encoded]:
@@ -72,20 +102,16 @@ class Job:
         model = TrainedModel.of(self.folder, self.task, self.options, self.run.group, heads)
         return replace(model, remembered=self.remembered)
 
-    @property
-    def flatters_test(self) -> bool:
-        """Whether over a hundredth of the test rows are also learnt from, or steer training."""
-        seen = {record.content for record in self.labelled}
-        return sum(record.content in seen for record in self.tested) > len(self.tested) / 100
-
     def records(self, indices: Array) -> list[Record]:
         return [self.labelled[index] for index in indices]
 
     def sample(self, indices: Array, share: float) -> Array:
         """A share of these rows, with each label in its proportion and none left out."""
-        records = self.records(indices)
-        strata = self.task.strata(records)
-        return indices[hold_out(records, strata, 1 - min(share, 1), self.options.seed).train]
+        if share >= 1:
+            return indices
+        groups = indices if self.groups is None else self.groups[indices]
+        strata = self.task.strata(self.records(indices))
+        return indices[hold_out(groups, strata, 1 - share, self.options.seed).train]
 
     def folds_of(self, held_rows: int) -> Sequence[Fold]:
         """The first folds, which hold out so many rows: cross-validation may have stopped early."""
@@ -102,18 +128,24 @@ class Job:
         return self.folds[0].held if len(self.folds) == 1 else np.arange(0)
 
     @property
-    def starts_from_probe(self) -> bool:
-        """A probe is a poor start, unless the model was trained on such texts or such pairs."""
-        if not self.task.reads_whole_texts:
-            return False
-        if self.listed is not None:
-            return bool(self.layers_to_try) and self.method != "probe"
-        is_suited = self.folder.is_embedder and not (self.keeps_head or self.is_paired)
-        return self.method == "auto" and is_suited
+    def has_rare_class(self) -> bool:
+        return isinstance(self.task, Classify) and bool(self.task.rare_labels)
 
     @property
-    def is_paired(self) -> bool:
-        return any(record.pair is not None for record in self.labelled[:1])
+    def can_probe(self) -> bool:
+        is_plain = (
+            self.task.reads_whole_texts and not self.folder.without_mean_layer().config.variations
+        )
+        return is_plain or isinstance(self.task, Tag)
+
+    @property
+    def suits_probe(self) -> bool:
+        """A probe is a poor start, unless the model was trained on such texts or such pairs."""
+        if not (isinstance(self.task, PooledTask) and self.can_probe):
+            return False
+        if self.listed is not None:
+            return bool(self.layers_to_try)
+        return self.folder.is_embedder and not (self.keeps_head or self.task.paired)
 
     @cached_property
     def keeps_head(self) -> bool:
@@ -135,22 +167,14 @@ class Job:
             effort = effort._replace(steps=math.ceil(share * effort.steps))
         return plan_finetuning(options, self.task, config, examples, budget, effort)
 
-    def begin(self, optimism: float) -> dict[str, Any] | None:
-        """Records what defines the run. Returns its summary if it has already ended.
-
-        What was chosen goes in too, since with other time or another cache it could differ.
-        """
-        layers = self.folder.config.num_hidden_layers
-        chosen = self.listed and {
-            "model": self.listed.model,
-            "layers": layers,
-            "optimism": optimism,
-        }
+    def begin(self) -> dict[str, Any] | None:
+        """Records what defines the run. Returns its summary if it has already ended."""
+        assert self.strategy is not None
         options, items = self.options, self.rows(self.fine_tuned_rows)
         held = self.rows(self.steering_rows)
         examples = [example for item in items for example in self.task.examples(item)]
         return self.run.begin(
-            None if self.method == "probe" else self.plan(self.fine_tuned_rows),
+            None if self.course.method == "probe" else self.plan(self.fine_tuned_rows),
             data=digest(sequence.ids for item in (*items, *held) for sequence in item.sequences),
             labels=digest(a for e in examples for a in (*e.targets.values(), *e.weights.values())),
             validation=digest_of_records(item.record for item in held),
@@ -159,11 +183,11 @@ class Job:
             names=self.names and digest_of_text(self.names.items()),
             model=digest_of_tensors(self.start.tensors),
             task=self.task.to_config(),
-            method=self.method,
-            start=chosen,
-            effort=self.effort and self.effort._asdict(),
-            folds=len(self.folds),
-            **{n: getattr(options, n) for n in ("keep_overlap", "seed", "label_names", "freeze")},
+            strategy=self.strategy.to_json(),
+            separation=self.run.separation.name,
+            keep_overlap=options.keeps_splits,
+            asked={name: getattr(options, name) for name in ("method", "folds", "valid_share")},
+            **{name: getattr(options, name) for name in ("seed", "label_names", "freeze")},
             **asdict(with_dropout(self.folder.config, options.dropout)),
         )
 

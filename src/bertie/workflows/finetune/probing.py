@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 from bertie.batch import Array
 from bertie.datasets.splitting import Fold
@@ -13,7 +13,7 @@ from bertie.notes import note
 from bertie.tasks.base import tokens_in
 from bertie.tasks.scoring.wording import title
 from bertie.training.calibration import HeldOut, Supervised
-from bertie.training.choice import choose
+from bertie.training.choice import NOISE, lead
 from bertie.workflows.finetune.job import Candidate, Job
 
 _CURVE_SHARES = (0.25, 0.5)
@@ -23,8 +23,6 @@ JudgedLayer = tuple[Sequence[Array], HeldOut]  # each row's vectors, and how a p
 
 class Probing(ABC):
     """The probe on one job's rows."""
-
-    sample_tokens: ClassVar[int]  # the most on which a start is chosen
 
     def __init__(self, job: Job, known: Mapping[int, Array]) -> None:
         """`known` has the vectors of any rows that have already been read."""
@@ -45,8 +43,8 @@ class Probing(ABC):
         """The vectors of each row."""
 
     @abstractmethod
-    def _fitted(self) -> tuple[Supervised, HeldOut | None, dict[str, bool]]:
-        """The probe on all the rows, its held-out answers, and which extras it uses."""
+    def _fitted(self) -> tuple[Supervised, HeldOut | None, dict[str, Any]]:
+        """The probe on all the rows, its held-out answers, and what to say of its extras."""
 
     @abstractmethod
     def _validated(self, folds: Sequence[Fold]) -> HeldOut:
@@ -54,10 +52,10 @@ class Probing(ABC):
 
     @cached_property
     def candidate(self) -> Candidate:
-        job, (model, held, used) = self.job, self._fitted()
+        job, (model, held, extras) = self.job, self._fitted()
         seconds, tokens = time.perf_counter() - self._started, tokens_in(job.items)
         facts: dict[str, Any] = {"steps": 0, "kept_step": 0, "tokens": tokens, "seconds": seconds}
-        facts |= {"tokens_per_second": tokens / seconds, "extras": used}
+        facts |= {"tokens_per_second": tokens / seconds, **extras}
         if not len(job.training):
             facts["zero_shot"] = True
         model = replace(model, remembered=job.remembered)
@@ -72,11 +70,14 @@ class Probing(ABC):
             points.append((folds, self._validated(folds)))
         has_learnt_more = self.candidate.facts["extras"].get("unlabelled rows")
         points.append((job.folds, self._validated(job.folds) if has_learnt_more else held))
-        return [{"rows": len(folds[0].train), "score": scored.score} for folds, scored in points]
+        curve = [{"rows": len(folds[0].train), "score": scored.score} for folds, scored in points]
+        gain = points[-1][1].ahead_of(points[-2][1])
+        curve[-1] |= {"gain": gain.value, "gain_low": gain.interval[0]}
+        return curve
 
     def _is_kept(self, extra: str, with_it: HeldOut, without: HeldOut) -> bool:
         """Whether to use something more that the user gave. It says why."""
-        is_kept = choose(with_it, without) is with_it
+        is_kept = not lead(without, with_it).exceeds(NOISE)
         verdict = "kept" if is_kept else "left out, as that is worse beyond noise"
         if is_kept and with_it.score < without.score:
             verdict = "kept, as that is within noise"

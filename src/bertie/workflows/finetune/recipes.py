@@ -8,6 +8,7 @@ from bertie.errors import InputError
 from bertie.model.config import EncoderConfig
 from bertie.settings import FinetuneSettings, TrainSettings
 from bertie.tasks.base import TrainableTask
+from bertie.tasks.qa import QuestionAnswering
 from bertie.training.plan import Plan
 from bertie.training.run import Run
 
@@ -33,6 +34,23 @@ QUICKER_MODELS = {
     "minilm": EncoderConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536),
     "tiny": EncoderConfig.of_size("tiny"),
 }
+
+
+class PaperSettings(NamedTuple):
+    """The paper's fine-tuning settings for a task. The defaults are GLUE's."""
+
+    batch_size: int = 32
+    lr: float = 2e-5
+    epochs: float = 3
+    max_length: int = 128
+
+
+def paper_settings(task: TrainableTask) -> PaperSettings:
+    if isinstance(task, QuestionAnswering):
+        squad_1 = PaperSettings(lr=5e-5, max_length=384)
+        return squad_1 if task.always_answer else squad_1._replace(batch_size=48, epochs=2)
+    own = {"tag": PaperSettings(lr=5e-5, max_length=512), "choice": PaperSettings(batch_size=16)}
+    return own.get(task.name, PaperSettings())
 
 
 def size_ratio(config: EncoderConfig) -> float:
@@ -97,7 +115,11 @@ def efforts(
 def held_out_share(settings: FinetuneSettings, rows: int) -> float:
     if settings.valid_share is not None:
         return settings.valid_share
-    return 0.0 if settings.recipe == "paper" else min(0.1, _MOST_HELD_OUT / rows)
+    return 0.0 if settings.recipe == "paper" else usual_held_out_share(rows)
+
+
+def usual_held_out_share(rows: int) -> float:
+    return min(0.1, _MOST_HELD_OUT / max(rows, 1))
 
 
 def plan_finetuning(
@@ -108,10 +130,10 @@ def plan_finetuning(
     token_budget: int,
     from_probe: Effort | None = None,
 ) -> Plan:
-    paper = settings.recipe == "paper"
+    paper, papers = settings.recipe == "paper", paper_settings(task)
     usual_batch = min(from_probe.batch_size if from_probe else USUAL_BATCH, examples)
-    batch_size = settings.batch_size or (task.paper.batch_size if paper else usual_batch)
-    if epochs := settings.epochs or (task.paper.epochs if paper else None):
+    batch_size = settings.batch_size or (papers.batch_size if paper else usual_batch)
+    if epochs := settings.epochs or (papers.epochs if paper else None):
         steps = int(examples / batch_size * epochs)
     elif from_probe:
         steps = from_probe.steps
@@ -124,7 +146,7 @@ def plan_finetuning(
         )
 
     usual_rate = from_probe.lr if from_probe else default_rate(config, len(task.labels))
-    rate = task.paper.lr if paper else usual_rate
+    rate = papers.lr if paper else usual_rate
     head_only = settings.freeze == config.num_hidden_layers
     epoch = math.ceil(examples / batch_size)
     return _plan(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bertie.batch import spread
 from bertie.datasets.checks import POOR_UNKNOWN_RATE, vocabulary_fit
-from bertie.errors import InputError, ModelError
+from bertie.errors import InputError, ModelError, listed
 from bertie.formats.tables.records import Record
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
@@ -21,6 +21,8 @@ AUTO = "auto"
 _SURELY_ENGLISH, _LIKELY_ENGLISH = 1.3, 1.5
 _SMALL_WORDS = frozenset(("the", "of", "and", "to", "that", "with", "what", "which", "this"))
 _NO_WORD = re.compile(r"(?<!\S)[!-~]*[\d/@_][!-~]*")
+_NLI = "SNLI and MultiNLI"
+_UNREADABLE = 0.1  # the share of unknown tokens at which a model is not worth saving
 # Each of these means something only for a model that the user knows.
 _ABOUT_A_MODEL = ("freeze", "head", "layers", "combine", "revision", "subfolder")
 
@@ -34,6 +36,7 @@ class Start(NamedTuple):
     layers: tuple[int, ...] = ()  # after which a probe may cut it; none if a probe is a poor start
     is_multilingual: bool = False
     is_large: bool = False  # and so is tried only when --max-minutes leaves the time
+    has_learnt: str = ""  # public data with labels, on which any score of it flatters
 
 
 # For each kind of input the favourite comes first. Without layers, the rest are only fallbacks.
@@ -42,18 +45,18 @@ STARTS = (
     Start("e5-small", "texts", 133, (6, 8, 9, 10, 11, 12)),
     Start("multilingual-minilm", "texts", 471, (6, 8, 10, 11, 12), is_multilingual=True),
     Start("e5-base", "texts", 438, (8, 9, 10, 11, 12), is_large=True),
-    Start("cross-encoder/ms-marco-MiniLM-L6-v2", "pairs", 91, (4, 5, 6)),
-    Start("cross-encoder/nli-MiniLM2-L6-H768", "pairs", 328, (4, 5, 6)),
+    Start("cross-encoder/ms-marco-MiniLM-L6-v2", "pairs", 91, (4, 5, 6), has_learnt="MS MARCO"),
+    Start("cross-encoder/nli-MiniLM2-L6-H768", "pairs", 328, (4, 5, 6), has_learnt=_NLI),
     Start("multilingual-minilm", "pairs", 471, is_multilingual=True),
     Start("roberta", "tag", 499, (8, 10)),
-    Start("dslim/bert-base-NER", "tag", 433, (8, 10)),
+    Start("dslim/bert-base-NER", "tag", 433, (8, 10), has_learnt="CoNLL-2003"),
     Start("xlm-roberta", "tag", 1116, (8, 10), is_multilingual=True),
     # After 20 steps on SQuAD, which both have learnt, their F1 is 0.89 and 0.84, and base's 0.07.
-    Start("deepset/tinyroberta-squad2", "qa", 326),
-    Start("distilbert/distilbert-base-cased-distilled-squad", "qa", 261),
+    Start("deepset/tinyroberta-squad2", "qa", 326, has_learnt="SQuAD"),
+    Start("distilbert/distilbert-base-cased-distilled-squad", "qa", 261, has_learnt="SQuAD"),
     Start("xlm-roberta", "qa", 1116, is_multilingual=True),
     # After 25 steps on SWAG it is as accurate as base, in half the time.
-    Start("cross-encoder/nli-MiniLM2-L6-H768", "choice", 328),
+    Start("cross-encoder/nli-MiniLM2-L6-H768", "choice", 328, has_learnt=_NLI),
     Start("multilingual-minilm", "choice", 471, is_multilingual=True),
 )
 Opened = tuple[Start | None, ModelFolder]
@@ -63,31 +66,67 @@ def starting_folders(
     kind: type[TrainableTask],
     records: Sequence[Record],
     options: FinetuneSettings,
-    resumed: Mapping[str, Any],
+    winner: Mapping[str, Any] | None = None,
 ) -> list[Opened]:
     """The models that the user names, or else those of the table that suit the records.
 
-    `resumed` is the identity of any stopped run, whose start stays as it was.
+    `winner` is the course of any stopped run, whose start stays as it was.
     """
-    if not _is_auto(options) or (resumed and not resumed.get("start")):
-        names = [name for name in options.models if name != AUTO] or [kind.default_model]
-        return [(None, ModelFolder(name, options.subfolder, options.revision)) for name in names]
-    inputs = kind.name
+    inputs, usual = kind.name, "base-cased" if kind.name == "tag" else "base"
     if kind.reads_whole_texts:
         inputs = "pairs" if records[0].pair is not None else "texts"
     starts = [start for start in STARTS if start.inputs == inputs]
-    if resumed:
-        starts = [start for start in starts if start.model == resumed["start"]["model"]]
-    opened = _opened(starts if resumed else _suited(starts, records, options))
+    if winner:
+        starts = [start for start in starts if start.model == winner["model"]]
+    if not _is_auto(options) or (winner and not starts):
+        names = [name for name in options.models if name != AUTO] or [usual]
+        return [(None, ModelFolder(name, options.subfolder, options.revision)) for name in names]
+    opened, suited = list[Opened](), starts if winner else _suited(starts, records, options)
+    failure = None
+    for start in suited:  # the weights wait for the file's checks
+        try:
+            opened.append((start, ModelFolder(start.model)))
+        except ModelError as error:
+            failure = failure or (error if start.is_multilingual else None)
+            _say_missing(start.model)
     if starts and not opened:
-        note(f"Falling back on {kind.default_model}.")
-    return opened or [(None, ModelFolder(kind.default_model))]
+        note(f"Falling back on {usual}.")
+    opened = opened or [(None, ModelFolder(usual))]
+    _require_readable(records, opened[0][1], failure)
+    return opened
+
+
+def first_here(opened: Sequence[Opened], records: Sequence[Record]) -> int:
+    """The place of the first start whose weights are in the cache, or can be downloaded."""
+    failure = None
+    for place, (start, folder) in enumerate(opened):
+        try:
+            if start is not None:
+                folder.download(start.megabytes)
+        except ModelError as error:
+            failure = failure or (error if start and start.is_multilingual else None)
+            _say_missing(folder.name)
+        else:
+            _require_readable(records, folder, failure)
+            return place
+    raise ModelError(
+        f"None of {listed(folder.name for _, folder in opened)} is in the cache or could be "
+        "downloaded. Check the network, or name a folder with --model."
+    )
+
+
+def say_what_it_has_learnt(folder: ModelFolder) -> dict[str, str]:
+    """Also gives that for the summary."""
+    learnt = next((s.has_learnt for s in STARTS if s.has_learnt and s.model == folder.name), "")
+    if learnt:
+        note(f"{folder.name} has learnt {learnt}. On rows from there, any score is too high.")
+    return {"start_has_learnt": learnt} if learnt else {}
 
 
 def favourite_start(kind: type[TrainableTask], records: Sequence[Record]) -> ModelFolder:
     """The start that usually wins on such records, cut where it usually does best."""
-    opened = starting_folders(kind, records, FinetuneSettings(), {})
-    start, folder = next((pair for pair in opened if is_here(*pair)), opened[0])
+    opened = starting_folders(kind, records, FinetuneSettings())
+    start, folder = opened[first_here(opened, records)]
     depth = folder.config.num_hidden_layers
     return folder.first_layers(min(start.layers[-1], depth) if start and start.layers else depth)
 
@@ -143,15 +182,15 @@ def _is_english(records: Sequence[Record], english: Sequence[Start], can_compare
     return False
 
 
-def _opened(starts: Sequence[Start]) -> list[Opened]:
-    """Those whose config and vocabulary can be had. The weights wait for the file's checks."""
-    opened: list[Opened] = []
-    for start in starts:
-        try:
-            opened.append((start, ModelFolder(start.model)))
-        except ModelError:
-            _say_missing(start.model)
-    return opened
+def _require_readable(
+    records: Sequence[Record], fallback: ModelFolder, failure: ModelError | None
+) -> None:
+    """An English model is no stand-in for a multilingual one, where it cannot read the text."""
+    if failure and (rate := vocabulary_fit(records, fallback.tokenizer).unknown_rate) > _UNREADABLE:
+        raise ModelError(
+            f"This text needs a multilingual model, since {fallback.name} does not know {rate:.0%} "
+            f"of its tokens. {failure}"
+        )
 
 
 def _say_missing(name: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -52,8 +53,6 @@ class TaggedRows:
 
 
 class TagProbing(Probing):
-    sample_tokens = 10_000
-
     def __init__(self, job: Job, known: Mapping[int, Array]) -> None:
         assert isinstance(job.task, Tag)
         self._task = job.task.as_probe(job.folder.without_mean_layer().config)
@@ -68,7 +67,12 @@ class TagProbing(Probing):
         task, items = tasks[0], tasks[0].encode(records, folder.tokenizer)
         read = WordVectors(folder, sums, job.options, group)(items)
         each = list(zip(*(np.hsplit(vectors, len(depths)) for vectors in read), strict=True))
-        folds = k_folds(records, task.strata(records), _FOLDS_TO_CHOOSE, job.options.seed)
+        folds = k_folds(
+            job.run.separation.groups(records),
+            task.strata(records),
+            _FOLDS_TO_CHOOSE,
+            job.options.seed,
+        )
 
         def judged(vectors: Sequence[Array]) -> HeldOut:
             order, results = TaggedRows(task, items, vectors).out_of_fold(folds)
@@ -85,9 +89,9 @@ class TagProbing(Probing):
         items = self._task.encode([job.labelled[row] for row in rows], folder.tokenizer)
         return WordVectors(folder, [self._task.layers], job.options, self._group)(items)
 
-    def _fitted(self) -> tuple[Supervised, HeldOut | None, dict[str, bool]]:
+    def _fitted(self) -> tuple[Supervised, HeldOut | None, dict[str, Any]]:
         job = self.job
-        self._task, held = self._group.on_main(self._with_any_names)
+        self._task, held, facts = self._group.on_main(self._with_any_names)
         if self._task.names:
             count = sum(map(len, self._task.names.values()))
             note(f"The probe needs the {count:,} known names to predict, so its folder holds them.")
@@ -95,23 +99,23 @@ class TagProbing(Probing):
         task: TrainableTask = self._task
         model = TrainedModel.of(self._folder, task, job.options, self._group)
         used = {"known names": bool(self._task.names)} if job.names else {}
-        return model.with_heads({LOGITS: head}), held, used
+        return model.with_heads({LOGITS: head}), held, facts | {"extras": used}
 
-    def _with_any_names(self) -> tuple[Tag, HeldOut | None]:
+    def _with_any_names(self) -> tuple[Tag, HeldOut | None, dict[str, Any]]:
         """The task, with the known names at the weight that does best, and its held-out answers."""
         job, plain = self.job, self._task
         weights = _NAME_WEIGHTS if job.names else ()
         named = [replace(plain, names=job.names, name_weight=weight) for weight in weights]
         if not job.folds:
-            return [*named, plain][0], None
+            return [*named, plain][0], None, {}
         answers = self._rows.out_of_fold(job.folds)
         held = job.held_out(plain, *answers)
         if named:
             tried = ((task, job.held_out(task, *answers)) for task in named)
             best, with_names = max(tried, key=lambda pair: pair[1].score)
             if self._is_kept("known names", with_names, held):
-                return best, with_names
-        return plain, held
+                return best, with_names, {"score_without_names": held.score}
+        return plain, held, {}
 
     def _validated(self, folds: Sequence[Fold]) -> HeldOut:
         order, results = self._rows.out_of_fold(folds)

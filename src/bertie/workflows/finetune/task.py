@@ -1,7 +1,7 @@
 """The task that a labelled file, the settings and the starting model come to."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,13 @@ from bertie.inference.model_tasks import apply_settings, trained_task
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
-from bertie.settings import FinetuneSettings, PairSettings, ReadSettings, flag
-from bertie.tasks import TASKS
+from bertie.settings import FinetuneSettings, ReadSettings, flag
 from bertie.tasks.base import TrainableTask
+from bertie.workflows.finetune.compatibility import method_asked
+from bertie.workflows.finetune.recipes import paper_settings
 
 _SHORT_WINDOW, _LONG_SHARE, _MEASURED_ROWS = 128, 0.1, 200
+_PROMISES = ("min_precision", "in_scope_share")  # which carry over when a model is updated
 
 
 def read_for_training(data: Source, settings: ReadSettings) -> list[Dataset] | None:
@@ -44,7 +46,7 @@ def build_task(
     """The task that the data, the settings and the starting model come to."""
     task = task_of_data(kind, data, options).suited_to(data, folder)
     if options.recipe == "paper":
-        task = replace(task, max_length=min(task.max_length, task.paper.max_length))
+        task = replace(task, max_length=min(task.max_length, paper_settings(task).max_length))
         if "cut" in task.long_text_options:
             task = replace(task, long_text="cut")
     task = apply_settings(task, options, folder)
@@ -89,8 +91,10 @@ def as_update(
     promised = resumed or vars(earlier)
     carried = {
         name: promised[name]
-        for name in kind.promises
-        if getattr(options, name) is None and promised.get(name) not in (None, getattr(kind, name))
+        for name in _PROMISES
+        if hasattr(kind, name)
+        and getattr(options, name) is None
+        and promised.get(name) not in (None, getattr(kind, name))
     }
     for name, value in carried.items():
         note(f"{folder.name} was trained with {flag(name)} {value:g}, which carries over.")
@@ -101,16 +105,13 @@ def task_of_data(
     kind: type[TrainableTask], data: Dataset, options: FinetuneSettings
 ) -> TrainableTask:
     """The task as far as it is known without a model."""
-    for other in TASKS.values():
-        for name in set(other.specific_settings) - set(kind.specific_settings):
-            if getattr(options, name) not in (None, False):
-                raise InputError(
-                    f"{flag(name)} is for {other.name}, not {kind.name}. Leave it out."
-                )
-    for declared in fields(PairSettings):
-        if getattr(options, declared.name) is not None:
-            raise InputError(f"{flag(declared.name)} is for embed, not {kind.name}. Leave it out.")
-    return kind.for_training(data, options).with_head(options)
+    method_asked(kind.name, options, {})
+    return with_head(kind.for_training(data, options), options)
+
+
+def with_head(task: TrainableTask, options: FinetuneSettings) -> TrainableTask:
+    layers, combine = tuple(options.layers or [-1]), options.combine or "join"
+    return replace(task, head=options.head or "linear", layers=layers, combine=combine)
 
 
 def with_freezing(options: FinetuneSettings, config: EncoderConfig) -> FinetuneSettings:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from bertie.inference.pooling import MeanVectors
 from bertie.inference.trained import TrainedModel
 from bertie.notes import note
 from bertie.tasks.base import LOGITS, SCOPE, Encoded, Results, TrainableTask
+from bertie.tasks.classify import Classify
 from bertie.tasks.pooled import PooledTask
 from bertie.training.calibration import HeldOut, Supervised
 from bertie.training.choice import cross_validate
@@ -26,11 +28,10 @@ from bertie.workflows.finetune.probing import JudgedLayer, Probing
 # With more rows than this for each label, a name or an unlabelled text has nothing to add.
 _PLENTY_A_LABEL = 100
 _SURENESS = 0.3
+_FOR_A_RARE_CLASS = 3  # on so few rows, the loss asks for too low a penalty. See docs/results.md.
 
 
 class TextProbing(Probing):
-    sample_tokens = 50_000
-
     def __init__(self, job: Job, known: Mapping[int, Array]) -> None:
         assert isinstance(job.task, PooledTask)
         self._task, self.probe, folder = (
@@ -38,7 +39,7 @@ class TextProbing(Probing):
             Probe(job.task.head_loss),
             job.folder.without_mean_layer(),
         )
-        self._embed = MeanVectors(folder, job.task, job.options, job.run.group)
+        self._embed = MeanVectors(folder, job.options, job.run.group)
         super().__init__(job, known)
         vectors = np.array(self._vectors, np.float32).reshape(-1, folder.config.hidden_size)
         self.rows = labelled_rows(self._task, job.items, vectors)
@@ -48,7 +49,7 @@ class TextProbing(Probing):
         """The losses are the squared errors of ridge regression, which tell on few rows."""
         folder, task, group = job.folder.without_mean_layer(), job.task, job.run.group
         items = task.encode(job.records(rows), folder.tokenizer)
-        each = np.hsplit(MeanVectors(folder, task, job.options, group, depths)(items), len(depths))
+        each = np.hsplit(MeanVectors(folder, job.options, group, depths)(items), len(depths))
 
         def judged(vectors: Array) -> HeldOut:
             answers, errors = leave_one_out(labelled_rows(task, items, vectors))
@@ -61,14 +62,14 @@ class TextProbing(Probing):
     def _read(self, rows: Sequence[int]) -> Sequence[Array]:
         return list(self._embed([self.job.items[row] for row in rows]))
 
-    def _fitted(self) -> tuple[Supervised, HeldOut | None, dict[str, bool]]:
+    def _fitted(self) -> tuple[Supervised, HeldOut | None, dict[str, Any]]:
         """Chooses the penalty and the extras on held-out rows, then fits a head on all rows."""
         job, extras = self.job, self._extras()
         self.probe, held, used = self._group.on_main(lambda: self._choose(extras))
         heads = self._group.on_main(lambda: self._heads(self.probe, job.training))
-        task = job.task.with_centroids(SCOPE in heads)
+        task = replace(job.task, centroids=True) if isinstance(job.task, Classify) else job.task
         encoder = TrainedModel.of(self._folder, task, job.options, self._group)
-        return encoder.with_mean_pooling().with_heads(heads), held, used
+        return encoder.with_mean_pooling().with_heads(heads), held, {"extras": used}
 
     def _validated(self, folds: Sequence[Fold]) -> HeldOut:
         return self._validate(replace(self.probe, unlabelled=None), folds)
@@ -121,6 +122,7 @@ class TextProbing(Probing):
             probe = replace(probe, extra_rows=(described.take(described.targets @ is_unseen > 0),))
         at_penalty = cache(lambda penalty: self._validate(replace(probe, penalty=penalty)))
         penalty = best_penalty(lambda penalty: at_penalty(penalty).loss)
+        penalty *= _FOR_A_RARE_CLASS if job.has_rare_class else 1
         probe, held = replace(probe, penalty=penalty), at_penalty(penalty)
         for name, extra in extras.items():
             if isinstance(extra, Rows):
@@ -136,7 +138,7 @@ class TextProbing(Probing):
     def _heads(self, probe: Probe, indices: Array) -> dict[str, LinearHead]:
         rows = self.rows.take(indices)
         heads = {LOGITS: probe.fit(rows)}
-        if self._task.keeps_centroids:
+        if isinstance(self._task, Classify):
             heads[SCOPE] = centroids(rows.join(*probe.extra_rows), self._task.least_spread)
         return heads
 

@@ -9,7 +9,6 @@ from bertie.batch import Array
 from bertie.datasets.splitting import Fold
 from bertie.errors import counted
 from bertie.inference.model_tasks import trained_task
-from bertie.inference.predictor import Scored
 from bertie.inference.runners import Outputs
 from bertie.model.names import POOLER
 from bertie.nn.frozen import FrozenStates
@@ -18,8 +17,9 @@ from bertie.notes import note
 from bertie.runtimes.base import Runner
 from bertie.tasks.base import LOGITS, SCOPE, Arrays, Encoded, Results, TrainableTask, tokens_in
 from bertie.tasks.scoring.wording import title
+from bertie.tasks.tag import Tag
 from bertie.training.calibration import HeldOut, Supervised, with_centroids
-from bertie.training.choice import NOISE, Lead, Margin, choose, cross_validate
+from bertie.training.choice import CLEAR, NOISE, Lead, cross_validate, lead
 from bertie.training.clock import reading_cost
 from bertie.training.fit import fit, network_of
 from bertie.training.frozen import stored_states
@@ -35,7 +35,6 @@ from bertie.workflows.finetune.text_probing import TextProbing
 # Without a time limit, further folds are tried only while all stay within this much arithmetic.
 _TRIAL_OPERATIONS = 8e12
 _FEW_A_LABEL, _FOLDS_TO_GET_AHEAD = 15, 2
-_CLEAR_LEAD = 2  # standard errors
 _FIRST_STAGE = 1 / 3  # of the budget
 _FOLD_SHARE = 0.4  # of the time that is left, so that the final model can have as much
 
@@ -45,7 +44,7 @@ class Tuning:
 
     def __init__(self, job: Job, probing: Probing | None) -> None:
         self._job, self._probing, self._clock = job, probing, job.run.clock
-        self._rival = probing.candidate.held if probing and job.method == "auto" else None
+        self._rival = probing.candidate.held if probing and job.course.method == "auto" else None
         self._frozen = job.effort.frozen if job.effort else job.options.freeze or 0
         self._states: FrozenStates | None = None
         # With a few rows a label it seldom gains, so it has to show that at once.
@@ -67,7 +66,7 @@ class Tuning:
         if model and len(job.steering_rows):
             results = self._results(model, job.steering_rows)
             held = job.held_out(job.task, job.steering_rows, results)
-        if job.method == "auto" or len(job.folds) > 1:
+        if job.course.method == "auto" or len(job.folds) > 1:
             facts["seconds"] = time.perf_counter() - started
         model = model if self._is_chosen(held) else None
         return Candidate("full", model, held, job.fine_tuned_rows, facts)
@@ -77,7 +76,7 @@ class Tuning:
         job, plan = self._job, self._job.plan(self._job.fine_tuned_rows)
         sequences = [sequence for item in job.items for sequence in item.sequences]
         passes = (plan.steps or 0) * plan.batch_size / len(job.fine_tuned_rows)
-        reads = passes * max(len(job.folds), 1) + job.starts_from_probe
+        reads = passes * max(len(job.folds), 1) + bool(job.effort)
         if not self._frozen or reads <= job.run.group.size:
             return None
         network = network_of(job.start, job.task.outputs(job.start.config), job.run)
@@ -87,22 +86,23 @@ class Tuning:
         """Whether it beats the probe. Where one head reads a poor mean vector, a tie is a win."""
         if held is None or self._rival is None or self._has_won:
             return True
+        ahead = lead(held, self._rival)
         if not self._job.task.reads_whole_texts:
-            return choose(self._rival, held, Margin(0)) is held
-        if not self._job.starts_from_probe:
-            return choose(held, self._rival) is held
+            return ahead.exceeds(0)
+        if not self._job.effort:
+            return not lead(self._rival, held).exceeds(NOISE)
+        if self._has_few_rows:
+            return ahead.in_score > CLEAR
         # From a probe it seldom does harm, so any lead counts, unless those rows steered it.
-        margin = NOISE if len(self._job.steering_rows) else Margin(0)
-        margin = Margin(_CLEAR_LEAD, float("inf")) if self._has_few_rows else margin
-        return choose(self._rival, held, margin) is held
+        return ahead.exceeds(NOISE if len(self._job.steering_rows) else 0)
 
-    def _is_losing(self, lead: Lead, folds_done: int = _FOLDS_TO_GET_AHEAD) -> bool:
+    def _is_losing(self, ahead: Lead, folds_done: int = _FOLDS_TO_GET_AHEAD) -> bool:
         """A lead in the loss, which shows sooner than one in the score, buys one more fold."""
-        if self._job.starts_from_probe and self._has_few_rows:
-            return lead.in_score < _CLEAR_LEAD
-        if self._job.starts_from_probe and folds_done >= _FOLDS_TO_GET_AHEAD:
-            return lead.in_score <= 0 and (lead.in_loss <= 0 or folds_done > _FOLDS_TO_GET_AHEAD)
-        return lead.in_score < -_CLEAR_LEAD
+        if self._job.effort and self._has_few_rows:
+            return ahead.in_score < CLEAR
+        if self._job.effort and folds_done >= _FOLDS_TO_GET_AHEAD:
+            return ahead.in_score <= 0 and (ahead.in_loss <= 0 or folds_done > _FOLDS_TO_GET_AHEAD)
+        return ahead.in_score < -CLEAR
 
     def _cross_validated(self) -> HeldOut:
         """Its answers on one fold after another, until it is losing or has had its share."""
@@ -129,7 +129,7 @@ class Tuning:
                 is_spent = is_costly and rival is not None and not job.options.folds
             if is_spent or rival is None:
                 return is_spent
-            return self._is_losing(held.lead_over(rival), done)
+            return self._is_losing(lead(held, rival), done)
 
         return job.held_out(job.task, *cross_validate(job.folds, answer, is_enough))
 
@@ -151,7 +151,7 @@ class Tuning:
             note(f"Fine-tuning {part}{start.name} on {run.device} {plan.in_words(examples)}.")
         stream: ShuffledEpochs | TwoStages
         stream = epochs = _epochs(task, items, plan)
-        if (easier := task.first_stage) and not self._frozen:
+        if isinstance(task, Tag) and (easier := task.first_stage) and not self._frozen:
             first = _epochs(easier, easier.encode(job.records(rows), start.tokenizer), plan)
             stream = TwoStages(first, epochs, _FIRST_STAGE)
             plan = replace(plan, unvalidated_share=_FIRST_STAGE)
@@ -184,7 +184,8 @@ class Tuning:
         rows = [*job.rows(job.steering_rows) * 2, *(job.items if job.effort else ())]
         unstored = 1 - self._frozen / config.num_hidden_layers if self._states else 1
         reading = self._clock.seconds(2 * unstored * reading_cost(config, tokens_in(rows)))
-        return self._clock.left() - reading
+        scoring = reading_cost(config, (len(job.tested) + len(job.out_of_scope)) * job.tokens_a_row)
+        return self._clock.left() - reading - self._clock.seconds(scoring)
 
     def _runner(self, model: Supervised, outputs: Outputs = ()) -> Runner:
         """A runner for the job's own rows, which skips any layers that are stored."""
@@ -196,11 +197,11 @@ class Tuning:
     def _validation(self, runner: Runner) -> Validation:
         job, task, items = self._job, self._job.task, self._job.rows(self._job.steering_rows)
         results = job.start.run(items, runner)
-        metrics = Scored.of(task.with_thresholds(items, results), items, results).metrics
+        metrics = HeldOut.of(task, items, results, calibrates=False).metrics
         is_behind = False
-        if self._rival is not None and job.starts_from_probe:
+        if self._rival is not None and job.effort:
             held = job.held_out(task, job.steering_rows, results)
-            is_behind = self._is_losing(held.lead_over(self._rival))
+            is_behind = self._is_losing(lead(held, self._rival))
         has_learnt = not task.why_not_learnt(metrics)
         return Validation(metrics[task.metric], metrics, has_learnt, is_behind)
 
@@ -220,12 +221,12 @@ class Tuning:
                 "trained."
             )
         pools = job.task.outputs(folder.config)[0].mixer == "pooler"
-        if pools and not job.starts_from_probe and POOLER + "weight" not in job.start.tensors:
+        if pools and not job.effort and POOLER + "weight" not in job.start.tensors:
             note(f"{folder.name} has no pooler, so a new one is trained.")
 
 
 def _epochs(task: TrainableTask, items: Sequence[Encoded], plan: Plan) -> ShuffledEpochs:
     """Sentences that share a window are learnt together, and the batch still counts sentences."""
     examples = [example for item in items for example in task.examples(item)]
-    joined = task.joined(examples)
+    joined = task.joined(examples) if isinstance(task, Tag) else examples
     return ShuffledEpochs(joined, max(plan.batch_size * len(joined) / len(examples), 1), plan.seed)

@@ -1,102 +1,116 @@
-"""The verdict on a run: how good its model is, against counting words, and what would help."""
+"""The verdict on a run. It says only what the rows show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from bertie.inference.predictor import Scored
+from bertie.errors import counted
+from bertie.inference.scored import Scored
+from bertie.tasks.classify import Classify
 from bertie.tasks.scoring.wording import title
-from bertie.tasks.tag import Tag
-from bertie.training.estimate import (
-    distinct_rows,
-    gain_from_more_rows,
-    interval,
-    optimism,
-    threshold_optimism,
-)
-from bertie.workflows.finetune.budget import is_worth_tuning
-from bertie.workflows.finetune.job import Candidate, Job
+from bertie.workflows.finetune.job import Job
 
-_GAIN_WORTH_LABELLING = 0.01  # from the last doubling of the rows
-_FEWEST_TO_JUDGE, _FEW_ROWS, _FEW_ROWS_WITHOUT_A_CURVE = 10, 100, 500
+_FEWEST_TO_JUDGE = 10
 
 
-def estimate_of(
-    kept: Candidate,
-    candidates: Sequence[Candidate],
-    of_the_start: float,
-    curve: Sequence[Mapping[str, float]],
-    seed: int,
-) -> dict[str, float]:
-    """The score to expect on new rows: the held-out one, allowing for how it was measured.
+def verdict(scored: Scored, counting: Scored | None, summary: Mapping[str, Any], job: Job) -> str:
+    """A few plain sentences on the test rows, or else on the held-out ones.
 
-    Choices and thresholds flatter it. But the final model learns from more rows than a fold's did.
+    `counting` has the answers of a word-counting model to the same rows.
     """
-    if kept.held is None:
-        return {}
-    judged = [candidate.held for candidate in candidates if candidate.held is not None]
-    change = gain_from_more_rows(curve, len(kept.rows)) - of_the_start
-    change -= threshold_optimism(kept.held)
-    if len(judged) > 1:
-        change -= optimism(kept.held, judged, seed)
-    low, high = interval(kept.held.scored)
-    scores = {"estimate": kept.held.score, "estimate_low": low, "estimate_high": high}
-    floor = kept.held.scored.task.lowest_score
-    return {name: min(max(score + change, floor), 1.0) for name, score in scores.items()}
-
-
-def verdict(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:
-    """A few plain sentences, from the test rows if there are any."""
-    name, rows = title(scored.task.metric), len(scored.records)
-    if not ("test" in summary or "estimate" in summary):
+    is_tested = bool(summary.get("test", {}).get("examples"))
+    if not (is_tested or "estimate" in summary):
         return "No row was held out, so nothing says how good the model is. To know, add --test."
     # A label's only row is judged by a model that has never seen that label.
     has_lone_rows = len(job.folds) > 1 and len(job.training) < 2 * len(scored.task.label_names)
-    if distinct_rows(scored) < _FEWEST_TO_JUDGE or (has_lone_rows and "test" not in summary):
+    if scored.independent_rows < _FEWEST_TO_JUDGE or (has_lone_rows and not is_tested):
         return "There are too few rows to say how good the model is. More of them would help most."
-    if "test" in summary:
-        score, (low, high) = scored.metrics[scored.task.metric], interval(scored)
-        quality = f"The model's {name} is {score:.2f} on the {rows:,} test rows."
-        certainty = f"On more rows like them, expect {low:.2f} to {high:.2f}."
-        if scored.metrics.get("optimistic"):
-            certainty = "It also learnt from some of them, so expect less on new rows."
-    else:
-        score, low, high = (summary[f"estimate{end}"] for end in ("", "_low", "_high"))
-        quality = f"The model's {name} will be about {score:.2f} on new rows like yours."
-        certainty = f"That rests on {rows:,} held-out rows, so expect {low:.2f} to {high:.2f}."
-    comparison = _against_counting(scored, low, high)
-    return " ".join([quality, certainty, *comparison, _advice(scored, summary, job)])
+    sentences = [
+        _rare_finds(scored, "test" if is_tested else "held-out"),
+        _on_test(scored, summary["test"]) if is_tested else _on_new_rows(scored, summary),
+        _without_names(summary),
+        _against_counting(scored, counting),
+        _advice(scored, summary, job),
+    ]
+    return " ".join(filter(None, sentences))
 
 
-def _against_counting(scored: Scored, low: float, high: float) -> list[str]:
-    if (rival := scored.metrics.get(f"tfidf_{scored.task.metric}")) is None:
-        return []
-    if rival < low:
-        return [f"That is clearly better than counting words, which gives {rival:.2f}."]
-    if rival > high:
-        return [f"That is clearly worse than counting words, which gives {rival:.2f}."]
-    return [f"Counting words gives {rival:.2f}, and these rows cannot tell the two apart."]
+def _rare_finds(scored: Scored, part: str) -> str:
+    if not (isinstance(scored.task, Classify) and scored.task.rare_labels):
+        return ""
+    rare = scored.task.rare_labels[0]
+    gold = [record.label == rare for record in scored.records]
+    named = [
+        is_rare for is_rare, p in zip(gold, scored.predictions, strict=True) if p["label"] == rare
+    ]
+    rows, right = counted(sum(gold), f"{part} row"), sum(named)
+    if not any(gold):
+        return f"No {part} row is {rare!r}, so nothing shows whether that rare label is found."
+    if not right:
+        return f"The model found none of the {rows} with the rare label {rare!r}."
+    return (
+        f"The model found {right:,} of the {rows} with the rare label {rare!r} "
+        f"({right / sum(gold):.0%}), and {right:,} of its {counted(len(named), 'find')} "
+        f"{'was' if right == 1 else 'were'} right ({right / len(named):.0%})."
+    )
+
+
+def _on_test(scored: Scored, test: Mapping[str, Any]) -> str:
+    metric, rows = scored.task.metric, counted(len(scored.records), "test row")
+    left_out = (
+        f", leaving out {test['overlap']:,} that it has learnt" if test.get("overlap") else ""
+    )
+    quality = f"The model's {title(metric)} is {test[metric]:.2f} on the {rows}{left_out}."
+    if test.get("optimistic"):
+        return f"{quality} It also learnt from some of them, so expect less on new rows."
+    low, high = test[f"{metric}_low"], test[f"{metric}_high"]
+    return f"{quality} On more rows like them, expect {low:.2f} to {high:.2f}."
+
+
+def _on_new_rows(scored: Scored, summary: Mapping[str, Any]) -> str:
+    score, low, high = (summary[f"estimate{end}"] for end in ("", "_low", "_high"))
+    rows = f"{len(scored.records):,} held-out rows"
+    if scored.independent_rows < 0.9 * len(scored.records):
+        rows += f", which are copies of {scored.independent_rows:,}"
+    return (
+        f"The model's {title(scored.task.metric)} will be about {score:.2f} on new rows like "
+        f"yours. That rests on {rows}, so expect {low:.2f} to {high:.2f}."
+    )
+
+
+def _without_names(summary: Mapping[str, Any]) -> str:
+    if (score := summary.get("score_without_names")) is None:
+        return ""
+    return f"That counts on your list: for names that are not in it, expect about {score:.2f}."
+
+
+def _against_counting(scored: Scored, counting: Scored | None) -> str:
+    if counting is None:
+        return ""
+    low, high = scored.ahead_of(counting).interval
+    if high < 0:
+        return f"That is clearly worse than counting words, which gives {counting.score:.2f}."
+    if low <= 0:
+        return (
+            f"Counting words gives {counting.score:.2f}, and these rows cannot tell the two apart."
+        )
+    if scored.task.why_not_learnt(scored.metrics):  # and then beating it is no merit
+        return f"Counting words gives {counting.score:.2f}."
+    return f"That is clearly better than counting words, which gives {counting.score:.2f}."
 
 
 def _advice(scored: Scored, summary: Mapping[str, Any], job: Job) -> str:
-    task, curve = scored.task, summary.get("learning_curve")
+    """Only what is certain, or what the rows show beyond noise."""
     if "cut_short" in summary:
         return "More time would help most, since --max-minutes cut the run short."
     if not len(job.training):
         return "A few labelled rows for each label would help most."
-    if task.why_not_learnt(scored.metrics):
-        return "It has not learnt the task, so first see with `bertie check` how the file is read."
-    if scored.metrics[task.metric] >= 1:
+    if reason := scored.task.why_not_learnt(scored.metrics):
+        return f"It has not learnt the task: {reason}."
+    if scored.score >= 1:
         return "It made no mistake, so only harder rows could show what it lacks."
-    if curve and (gain := curve[-1]["score"] - curve[-2]["score"]) >= _GAIN_WORTH_LABELLING:
-        return f"More labelled rows would help most: the last doubling gave the probe {gain:.2f}."
-    if len(job.training) < (_FEW_ROWS if curve else _FEW_ROWS_WITHOUT_A_CURVE):
-        return "With so few labelled rows, more of them are likely to help most."
-    if job.method != "full" and not (task.reads_whole_texts or is_worth_tuning(job)):
-        return "More labelled rows are likely to help most, and `bertie review` picks them."
-    if job.options.method == "probe":
-        return "Fine-tuning is likely to help most, so try leaving out --method probe."
-    if job.method == "auto" and job.run.clock.is_limited and len(summary["candidates"]) == 1:
-        return "More time is likely to help most, since there was none to try fine-tuning."
-    if task.reads_whole_texts or isinstance(task, Tag):
-        return "Correcting labels is likely to help most, and `bertie review` lists the doubtful."
-    return "More labelled rows, or a larger --model, are likely to help most."
+    last = summary.get("learning_curve", [{}])[-1]
+    if last.get("gain_low", 0) > 0:
+        return (
+            f"More labelled rows would help: the last doubling gave the probe {last['gain']:.2f}."
+        )
+    return ""

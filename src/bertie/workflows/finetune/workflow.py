@@ -3,28 +3,26 @@
 from dataclasses import replace
 from typing import Any
 
-from bertie.batch import spread
-from bertie.datasets.baselines import baseline_scores
+from bertie.datasets.copies import sketched
+from bertie.datasets.fingerprints import read_fingerprints
 from bertie.errors import NoRowsError
 from bertie.formats.sources import Source, each_source
 from bertie.inference.model import Model, saved_model
-from bertie.inference.predictor import Scored, encode_all
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, PathLike
 from bertie.tasks.base import SCOPE
 from bertie.training.calibration import Supervised, calibrated
 from bertie.training.run import Run, started_run
 from bertie.workflows.describing import describe, start_of
-from bertie.workflows.finetune import budget
-from bertie.workflows.finetune.assessment import announcement, assess
+from bertie.workflows.finetune.assessment import announcement
 from bertie.workflows.finetune.choosing import choose_start, probing_for
 from bertie.workflows.finetune.embedding import train_embedder
 from bertie.workflows.finetune.job import Candidate, Job
-from bertie.workflows.finetune.preparing import Sources, as_resumed, prepare_jobs
+from bertie.workflows.finetune.judging import judged
+from bertie.workflows.finetune.planning import planned, with_split
+from bertie.workflows.finetune.preparing import Sources, prepare_jobs
+from bertie.workflows.finetune.starts import say_what_it_has_learnt
 from bertie.workflows.finetune.task import read_for_training
-from bertie.workflows.finetune.verdict import estimate_of, verdict
-
-_SELF_CHECK_ROWS = 1000
 
 
 def finetune(
@@ -68,36 +66,32 @@ def finetune(
             )
         else:
             train, sources = _train, Sources(files, *extras)
-        summary = train(sources, as_resumed(options, run), run)
+        summary = train(sources, options, run)
     return saved_model(run.out, options.device, summary)
 
 
 def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, Any]:
     """Writes a model for a task with labels to the run's folder, and returns the summary."""
-    # Read, check and split. The rows choose the start, and the time limit how far to go.
-    choice = choose_start(prepare_jobs(sources, options, run))
-    if run.clock.is_limited:
-        run.clock.set_aside = budget.scoring_cost(choice.job)
-    whole = job = budget.with_effort(choice.job)
-    if ended := job.begin(choice.optimism):
+    # Read, decide on a strategy, split, and let the rows choose the start.
+    jobs, asked = prepare_jobs(sources, options, run)
+    strategy = planned(jobs, asked)
+    choice = choose_start(with_split(jobs, strategy.workload), strategy)
+    job, method = choice.job, choice.job.course.method
+    if ended := job.begin():
         return ended
+    learnt = read_fingerprints(job.folder.path)  # now, since the run may write over that folder
 
     # Probe. If fine-tuning follows, save that at once, so that a model exists whatever happens.
-    probing = None
-    if job.method != "full" or job.starts_from_probe:
-        job = budget.with_rows_that_fit(whole)
-        probing = probing_for(job)(job, choice.vectors if job is whole else {})
-    candidates = [probing.candidate] if probing and job.method != "full" else []
-    is_trying = job.method == "auto"
-    if is_trying and not budget.has_time_to_tune(job):
-        is_trying = False
-        note("--max-minutes leaves no time to try fine-tuning.")
-    if is_trying:
+    probing = probing_for(job)(job, choice.vectors) if method != "full" or job.effort else None
+    candidates = [probing.candidate] if probing and method != "full" else []
+    if method == "auto":
         _, summary = _saved(job, candidates[0])
         note(announcement(candidates[0], run.keep_interim(summary), run.out))
+    elif job.course.lacks_time:
+        note("--max-minutes leaves no time to try fine-tuning.")
 
     # Fine-tune, and keep the last candidate that has not lost.
-    if job.method == "full" or is_trying:
+    if method == "full" or (method == "auto" and (run.clock.left() or run.has_checkpoint)):
         from bertie.workflows.finetune.tuning import Tuning  # late, as a probe needs no torch
 
         candidates.append(Tuning(job, probing).candidate())
@@ -105,21 +99,16 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     model, summary = _saved(job, kept)
     summary["candidates"] = [_listed(candidate, candidates[0]) for candidate in candidates]
     summary |= start_of(job.folder, summary, choice.models) | dict(job.files)
-    has_curve = len(kept.rows) and budget.fits(job, budget.fitting_cost(job) / 4)
-    if probing and has_curve and (held := probing.candidate.held):
-        summary["learning_curve"] = run.group.on_main(lambda: probing.learning_curve(held))
-    curve = summary.get("learning_curve", ())
-    summary |= estimate_of(kept, candidates, choice.optimism, curve, options.seed)
-    read, given = (len(each.labelled) + len(each.unlabelled) for each in (job, whole))
-    if read < given or job.method != whole.method:
+    summary |= say_what_it_has_learnt(job.folder)
+    if strategy.is_sample:
+        read, given = (len(each.labelled) + len(each.unlabelled) for each in (job, jobs[0]))
         summary["cut_short"] = f"more than a probe on {read:,} of the {given:,} rows"
 
-    # Score, and report.
-    scored = _scored(job, kept, model, summary)
-    summary["warnings"] = assess(model.task, scored.metrics, summary, bool(job.names))
-    summary = {"verdict": verdict(scored, summary, job)} | summary
+    # Judge, and report.
+    learnt = [*learnt, sketched(job.records(kept.rows))]
+    scored, summary = judged(job, model, candidates, probing, learnt, summary)
     describe(run, job.folder, summary, f"{len(kept.rows):,} rows", scored)
-    run.end(summary)
+    run.end(summary, () if options.keep_overlap else learnt)
     if len(options.models) > 1:  # the record has no paths, but the caller may need them
         summary |= {"model": job.folder.name, "models": choice.models or summary["models"]}
     return summary
@@ -145,27 +134,7 @@ def _listed(candidate: Candidate, first: Candidate) -> dict[str, Any]:
     """A candidate's line in the summary, beside the probe's score on the same rows."""
     line = {"method": candidate.method, "seconds": candidate.facts["seconds"], "valid": None}
     if candidate.held is not None:
-        line["valid"] = {k: v for k, v in candidate.held.scored.metrics.items() if "/" not in k}
+        line["valid"] = {k: v for k, v in candidate.held.metrics.items() if "/" not in k}
         if candidate is not first and first.held is not None:
             line["probe_score"] = first.held.score_on_first(len(candidate.held.items))
     return line
-
-
-def _scored(job: Job, kept: Candidate, model: Supervised, summary: dict[str, Any]) -> Scored:
-    """The test rows, or else held-out or training rows. Their scores also go in the summary."""
-    learnt, splits = job.records(kept.rows), []
-    if job.tested or kept.held is None:
-        records = job.tested or spread(learnt or job.descriptions, _SELF_CHECK_ROWS)
-        items = encode_all(model.task, records, model.tokenizer)
-        scored = Scored.of(model.task, items, model.run(items))
-    else:
-        scored = replace(kept.held.scored, task=model.task, metrics=summary["valid"])
-        folds = job.folds_of(len(scored.records))
-        splits = [(job.records(train), job.records(held)) for train, held in folds]
-    if job.tested:
-        scored.metrics.update({"optimistic": True} if job.flatters_test else {})
-        summary["test"], splits = scored.metrics, [(learnt, list(job.tested))]
-    job.run.clock.set_aside = 0
-    if job.options.baseline and splits and job.run.clock.left():
-        scored.metrics.update(job.run.group.on_main(lambda: baseline_scores(model.task, splits)))
-    return scored

@@ -1,5 +1,6 @@
 """What a budget in tokens or minutes comes to, and the size of a new model that suits it."""
 
+import math
 from dataclasses import replace
 
 from bertie.model.config import SIZES, EncoderConfig
@@ -32,15 +33,14 @@ def expected_tokens(
 ) -> float:
     speed = _OPERATIONS_A_SECOND[device] / operations_a_token(settings, config)
     by_time = settings.max_minutes and 60 * settings.max_minutes * speed
-    return min(budget for budget in (by_steps, settings.max_tokens, by_time) if budget)
+    return min(filter(None, (by_steps, settings.max_tokens, by_time)), default=math.inf)
 
 
 def leaves_size_open(given: PretrainSettings) -> bool:
-    """Whether the settings ask for a new model by its budget alone."""
+    """Whether the settings ask for a new model, and say nothing of its shape."""
     names = ("model", "size", "architecture", "embedding_size", *SHAPE)
     is_described = any(getattr(given, name) is not None for name in names)
-    has_budget = bool(given.max_tokens or given.max_minutes)
-    return given.recipe == "default" and has_budget and not is_described
+    return given.recipe == "default" and not is_described
 
 
 def sized_to_budget(
@@ -60,12 +60,13 @@ def sized_to_budget(
 
     smallest, *others = SIZES
     size = size or [smallest, *filter(is_taught, others)][-1]
-    tokens = tokens_for(size)
-    rough = int(float(f"{tokens:.2g}"))
+    tokens, budget = tokens_for(size), ""
+    if math.isfinite(tokens):
+        budget = f"this budget of about {int(float(f'{tokens:.2g}')):,} tokens and "
     note(
-        f"Chose the size {size}, with its lengths and rate, for this budget of about {rough:,} "
-        f"tokens and a corpus of {corpus_tokens:,}. For another, give --size."
+        f"Chose the size {size}, with its lengths and rate, for {budget}a corpus of "
+        f"{corpus_tokens:,}{'' if budget else ' tokens'}. For another, give --size."
     )
-    if tokens >= _LONG_RUN_TOKENS and not (given.lengths or given.max_length):
+    if _LONG_RUN_TOKENS <= tokens < math.inf and not (given.lengths or given.max_length):
         given = replace(given, lengths=[*PAPERS_PHASES], length_shares=[*PAPERS_PHASES.values()])
     return replace(given, size=size)

@@ -17,9 +17,9 @@ def first_recipe(given: PretrainSettings) -> dict[str, Any]:
     """The settings to add to `given`, so that it trains as in release 0.1.0."""
     if given.model is not None or given.recipe != "default":
         return {}
-    config = architecture_of(given, None)
+    config, has_budget = architecture_of(given, None), given.max_tokens or given.max_minutes
     defaults = {
-        "size": DEFAULT_SIZE if leaves_size_open(given) else None,
+        "size": DEFAULT_SIZE if has_budget and leaves_size_open(given) else None,
         "init": "paper",
         "sampled_words": 0,
         "mask_rate": None if config.causal else 0.15,

@@ -37,6 +37,7 @@ class RunFacts:
     data: str = ""  # how much was trained on
     part: str = ""  # the rows that all below is about: test, valid, held-out or training
     metrics: Metrics = field(default_factory=dict)
+    rare_labels: Sequence[str] = ()
     gold: Sequence[Any] = ()
     predictions: Sequence[Prediction] = ()
     mistakes: Sequence[tuple[int | str, Mistake]] = ()  # with their lines

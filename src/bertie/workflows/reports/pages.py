@@ -58,6 +58,11 @@ def write_report(folder: Path, facts: RunFacts) -> None:
         extras |= _of_scores(claimed, np.array(guessed) == facts.gold)
         extras["confusions"] = tables.confusions(facts.gold, guessed)
         extras["lookalikes"] = tables.lookalikes(facts.gold, guessed)
+        if "average_precision" in metrics:
+            rare = metrics["rare_label"]
+            chances = [prediction["scores"][rare] for prediction in facts.predictions]
+            chosen = metrics["recall"], metrics["precision"]
+            extras["finds"] = plots.precision_recall(np.array(facts.gold) == rare, chances, chosen)
     elif facts.task == "tag":
         true, guessed = types_by_place(facts.gold, facts.predictions)
         extras |= _of_scores(*entity_outcomes(facts.gold, facts.predictions))

@@ -85,6 +85,19 @@ def reliability(rows: Array, claimed: Array, delivered: Array) -> str:
         return plot.url()
 
 
+def precision_recall(is_rare: Array, chances: Sequence[float], chosen: tuple[float, float]) -> str:
+    """With the recall and the precision that the model's own threshold gives."""
+    from sklearn.metrics import precision_recall_curve
+
+    precision, recall, _ = precision_recall_curve(is_rare, chances, drop_intermediate=True)
+    with _plot("recall", "precision") as plot:
+        plot.axes.step(recall, precision, where="post", color=_BLUE)
+        plot.axes.plot(*chosen, "o", color=_BLUE, label="this model")
+        plot.axes.axhline(is_rare.mean(), color=_GREY, linestyle="--", label="guessing")
+        plot.axes.legend(frameon=False)
+        return plot.url()
+
+
 def scatter(gold: Sequence[float], predicted: Sequence[float]) -> str:
     every = len(gold) // _MOST_POINTS + 1
     with _plot("label", "prediction") as plot:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import Array
-from bertie.datasets.splitting import Fold, k_folds
+from bertie.datasets.splitting import Fold, Separation, k_folds
 from bertie.errors import InputError
 from bertie.formats.tables.records import Record
 from bertie.notes import note
@@ -26,7 +26,8 @@ def finding(record: Record, label: Any, suggested: Any, score: float, reason: st
 
 
 def folds_of(task: TrainableTask, records: Sequence[Record], options: ReviewSettings) -> list[Fold]:
-    if not (folds := k_folds(records, task.strata(records), options.folds, options.seed)):
+    groups, strata = Separation().groups(records), task.strata(records)
+    if not (folds := k_folds(groups, strata, options.folds, options.seed)):
         raise InputError("Every labelled row has the same text. Check --text.")
     return folds
 

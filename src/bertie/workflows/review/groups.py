@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 
@@ -42,21 +42,26 @@ def grouped_texts(records: Sequence[Record], options: ReviewSettings) -> list[Fi
     clusters = clustered(vectors, options.groups, options.seed)
     numbers = {record.content: number for number, record in enumerate(distinct)}
     copies_of = np.array([numbers[record.content] for record in records])
-    sizes = np.bincount(clusters.groups[copies_of])
-    keywords, ranks = _keywords(distinct, clusters.groups), _ranks(vectors, clusters)
+    ranks = _ranks(vectors, clusters)
+    fits = ~clusters.are_stray | (ranks == 0)
+    sizes = np.bincount(clusters.groups[copies_of], fits[copies_of]).astype(int)
+    keywords = _keywords(list(compress(distinct, fits)), clusters.groups[fits])
 
     def entry(record: Record, number: int) -> tuple[float, Finding]:
-        group, rank = int(clusters.groups[number]), ranks[number]
+        group, rank, cosine = int(clusters.groups[number]), ranks[number], clusters.cosines[number]
+        if not fits[number]:
+            found = finding(record, None, None, cosine, NO_GROUP)
+            return np.inf, found | {"group": None, "group_size": None}
         is_first_copy = record is distinct[number]
         reason = LABEL_NEXT if is_first_copy and rank < _TO_LABEL else IN_GROUP
-        # A large group has its turn more often. Copies and strays teach the least.
+        # A large group has its turn more often. Copies teach the least.
         turn = rank / sizes[group] ** 0.5 if is_first_copy else len(records)
-        if clusters.are_stray[number] and rank:
-            reason, turn = NO_GROUP, np.inf
-        found = finding(record, None, keywords[group], clusters.cosines[number], reason)
+        found = finding(record, None, keywords[group], cosine, reason)
         return turn, found | {"group": group + 1, "group_size": int(sizes[group])}
 
-    entries = sorted(map(entry, records, copies_of), key=lambda each: (each[0], each[1]["group"]))
+    entries = sorted(
+        map(entry, records, copies_of), key=lambda each: (each[0], each[1]["group"] or 0)
+    )
     strays = sum(found["reason"] == NO_GROUP for _, found in entries)
     note(f"{counted(len(sizes), 'group')}, and {counted(strays, 'text')} that fit none of them.")
     return [found for _, found in entries]
@@ -72,7 +77,7 @@ def _vectors(records: Sequence[Record], options: ReviewSettings) -> Array:
     task = Classify().at_usual_length(folder.config)
     task = replace(task, max_length=min(task.max_length, folder.longest_text))
     task = apply_settings(task, replace(options, top_k=None), folder)
-    embed, starts = MeanVectors(folder, task, options), range(0, len(records), _TEXTS_AT_ONCE)
+    embed, starts = MeanVectors(folder, options), range(0, len(records), _TEXTS_AT_ONCE)
     parts = (
         task.encode(records[start : start + _TEXTS_AT_ONCE], folder.tokenizer) for start in starts
     )

@@ -43,7 +43,7 @@ def reviewed_labels(
     task = kind.for_training(dataset, FinetuneSettings()) if can_learn else kind.for_gold(dataset)
     task = replace(task, max_length=min(task.max_length, folder.longest_text))
     task = apply_settings(task, replace(options, top_k=None), folder)
-    embed = MeanVectors(folder, task, options)
+    embed = MeanVectors(folder, options)
     items = encode_all(task, [*records, *dataset.unlabelled], folder.tokenizer)
     labelled, unlabelled = items[: len(records)], items[len(records) :]
 
@@ -85,7 +85,7 @@ def _out_of_fold(
         order, answers = cross_validate(folds, answer)
         logits = np.array(answers)[np.argsort(order)]
         gold = rows.targets.argmax(1)
-        return logits, fit_temperature(logits, gold) if task.ranks_classes else 1.0
+        return logits, fit_temperature(logits, gold) if task.loss == "softmax" else 1.0
 
     def loss_at(penalty: float) -> float:
         logits, temperature = at(penalty)

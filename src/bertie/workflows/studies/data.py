@@ -21,7 +21,7 @@ from bertie.notes import note
 from bertie.settings import CorpusSettings, FinetuneSettings, PathLike
 from bertie.tasks.base import TrainableTask, check_layers
 from bertie.training.run import digest
-from bertie.workflows.finetune.task import task_of_data
+from bertie.workflows.finetune.task import task_of_data, with_head
 from bertie.workflows.prepare import DEFAULT_VOCABULARY, prepare, vocab
 from bertie.workflows.studies.arms import Arm, refuse_reserved_settings
 from bertie.workflows.studies.definition import Definition, Table, within
@@ -69,7 +69,7 @@ def read_downstream(entries: Sequence[Table], arms: Sequence[Arm]) -> list[Downs
         for arm in arms:
             with within(f"the arm {arm.name!r} on {train}"):
                 arm_options = FinetuneSettings.of(arm.finetuning(settings))
-                check_layers(task.with_head(arm_options).outputs(arm.config)[0].layers, arm.config)
+                check_layers(with_head(task, arm_options).outputs(arm.config)[0].layers, arm.config)
         name = str(entry.get("name") or _name_of(train))
         if any(other.name == name for other in found):
             name += f" {len(found) + 1}"
