@@ -166,8 +166,9 @@ def test_folds_also_judge_plain_fine_tuning(finetune):
 @pytest.mark.parametrize("task", ["classify", "multilabel"])
 def test_a_probe_can_be_the_start_of_another_run(task, settings, probe, finetune):
     model = finetune(ROWS[task](30), model=probe.path, **settings)
-    layers = bertie.inspect(model)["layers"]
-    assert layers == (2 if task == "multilabel" and "max_steps" in settings else 3)
+    stored = json.loads((model.path / "config.json").read_text())["num_hidden_layers"]
+    assert stored == (2 if task == "multilabel" and "max_steps" in settings else 3)
+    assert bertie.inspect(model)["layers"] == 2
     assert model.predict("my van")["scores"].keys() == TOPICS.keys()
 
 
@@ -280,3 +281,15 @@ def test_the_evidence_is_the_word_that_tells_the_label(probe, trained):
     )
     with pytest.raises(bertie.InputError, match="explain= does not apply to tag"):
         trained("tag").predict("oslo", explain=True)
+
+
+def test_a_probe_that_transformers_has_trained_further_is_read_as_it_is(probe, tmp_path):
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(probe.path)
+    theirs.bert.encoder.layer[-1].attention.self.query.bias.data += 1
+    theirs.bert.encoder.layer[-1].attention.self.key.weight.data.normal_(std=0.3)
+    folder = shutil.copytree(probe.path, tmp_path / "theirs")
+    theirs.save_pretrained(folder)
+    expected = transformers.pipeline("text-classification", str(folder))(TEXTS)
+    ours = [{k: p[k] for k in ("label", "score")} for p in bertie.predict(folder, TEXTS)]
+    assert close(ours, expected)
+    assert not close(ours, [{k: p[k] for k in ("label", "score")} for p in probe.predict(TEXTS)])

@@ -20,7 +20,7 @@ from bertie.settings import ServeSettings
 from bertie.tasks.scoring.calibration import sigmoid, thresholds_by_label
 from bertie.tasks.scoring.rare import rare_among, rare_threshold
 
-UNSURE = "we saw the crash again"
+UNSURE = "we crash saw crash the crash my crash again"
 
 
 def rare_rows(count, seed):
@@ -28,7 +28,7 @@ def rare_rows(count, seed):
     generator = random.Random(seed)
     return [
         {
-            "text": sentence(generator, "invoice" if n % 6 else "crash", fillers=6),
+            "text": sentence(generator, *["invoice" if n % 6 else "crash"] * 4, fillers=5),
             "label": "angry" if n % 30 in (0, 6) else "calm",
         }
         for n in range(count)
@@ -140,7 +140,9 @@ def test_a_model_that_finds_none_is_not_called_better(embedder, tmp_path):
 def test_a_precision_holds_for_each_label(embedder, tmp_path):
     settings = {"model": embedder, "method": "probe", "class_weights": True, "min_precision": 0.6}
     model = bertie.finetune(rare_rows(450, 0), tmp_path / "out", **settings)
-    assert [row["review"] for row in model.predict([UNSURE, "my invoice"])] == [True, False]
+    assert [
+        row["review"] for row in model.predict([UNSURE, UNSURE.replace("crash", "invoice")])
+    ] == [True, False]
     assert not model.predict(UNSURE, review_below=0)["review"]
 
 

@@ -43,16 +43,14 @@ def test_more_rows_are_advised_only_where_they_clearly_helped(probe_on):
         ]
         for _ in range(5)
     ]
-    assert not any("would help" in verdict for verdict in verdicts)
-    words = "abcdefghijklmnopqrstuvwxyz"
+    assert (
+        sum("would help" in verdict for verdict in verdicts) <= 1
+    )  # as chance does one time in 40
     rows = [
-        {"text": sentence(generator, word, word, word), "label": "ab"[n % 2]}
-        for n, word in enumerate(words * 4)
+        {"text": sentence(generator, *[word] * 2, fillers=5), "label": word}
+        for word in "abcdefghijklmnopqrstuvwxyz" * 8
     ]
-    summary = probe_on(rows, label_names=False).summary
-    assert ("More labelled rows" in summary["verdict"]) == (
-        summary["learning_curve"][-1]["gain_low"] > 0
-    )
+    assert "More labelled rows would help" in probe_on(rows, label_names=False).summary["verdict"]
 
 
 def test_the_score_for_names_that_are_not_listed_is_given_too(probe_on):

@@ -102,7 +102,6 @@ def vocabulary_fit(records: Sequence[Record], tokenizer: Tokenizer) -> Vocabular
 def _similar_labels(records: Sequence[Record]) -> list[Problem]:
     """A label that differs from another only in punctuation, or that looks like a rare slip."""
     counts = Counter(name for record in records for name in record.label_names)
-    firsts = {name: record for record in reversed(records) for name in record.label_names}
     commoner: dict[str, str] = {}  # by their letters and digits
     findings = []
     for name, count in counts.most_common(_MOST_LABELS_COMPARED):
@@ -113,13 +112,13 @@ def _similar_labels(records: Sequence[Record]) -> list[Problem]:
         close = get_close_matches(key, far_commoner, 3, 0.85)
         near = [key] if key in commoner else [k for k in close if _is_slip(name, commoner[k])]
         if near and _digits(near[0]) == _digits(key):
-            other = commoner[near[0]]
+            other, first = commoner[near[0]], next(r for r in records if name in r.label_names)
             message = (
-                f"the label {name!r} ({counted(count, 'time')}, first on {firsts[name].place}) "
+                f"the label {name!r} ({counted(count, 'time')}, first on {first.place}) "
                 f"looks like {other!r} ({counts[other]:,}). They stay apart: if they are one, "
                 "respell it."
             )
-            findings.append(Problem(firsts[name].line, message))
+            findings.append(Problem(first.line, message))
         commoner.setdefault(key, name)
     return findings
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertie.batch import Array
+from bertie.batch import Array, offsets_of
 from bertie.datasets.copies import copy_groups, sketched
 from bertie.datasets.fingerprints import are_learnt
 from bertie.errors import InputError, counted
@@ -67,7 +67,7 @@ class Separation:
             note(f"Left out of training {left_out} that --valid has too.")
             return Fold(rest, np.arange(len(valid)))
         if shared.any():
-            note(f"Left out of --valid {counted(int(shared.sum()), 'row')} that training has too.")
+            note(f"Left out {counted(int(shared.sum()), 'validation row')} that training has too.")
         return Fold(np.arange(len(training)), np.flatnonzero(~shared))
 
 
@@ -99,6 +99,14 @@ def k_folds(groups: Array, strata: Sequence[str], count: int, seed: int) -> list
     for place, group in enumerate(members):
         owners[group] = place % count
     return [Fold(np.flatnonzero(owners != k), np.flatnonzero(owners == k)) for k in range(count)]
+
+
+def stratified_sample(strata: Sequence[str], share: float, seed: int) -> Array:
+    """The indices of that share of each stratum, and of at least one row of it."""
+    order = np.random.default_rng(seed).permutation(len(strata))
+    _, numbers, sizes = np.unique(np.array(strata)[order], return_inverse=True, return_counts=True)
+    ranks = np.argsort(np.argsort(numbers, kind="stable")) - offsets_of(sizes)[numbers]
+    return np.sort(order[ranks < np.maximum(np.round(share * sizes), 1)[numbers]])
 
 
 def _members_by_stratum(

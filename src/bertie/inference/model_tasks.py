@@ -101,7 +101,7 @@ def embedding_task(folder: ModelFolder, options: EmbedSettings) -> Embed:
     task = kind(
         max_length=folder.longest_text,
         pooling=pooling,
-        layers=tuple(options.layers or [folder.last_text_layer]),
+        layers=tuple(options.layers or [-1]),
         combine=options.combine,
     )
     if (folder.path / "modules.json").exists():

@@ -10,7 +10,7 @@ from bertie.group import ALONE, Group
 from bertie.inference.batching import run_sequences
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
-from bertie.model.mean_layer import pooled_mean
+from bertie.model.probe_pooler import pooled_mean
 from bertie.outputs import Output
 from bertie.progress import Bar
 from bertie.settings import RunSettings
@@ -21,7 +21,7 @@ _TOKENS_AT_ONCE = 20_000
 
 
 class MeanVectors:
-    """Gives what a mean layer and its pooler would, without adding them to the model."""
+    """Gives what a probe's pooler would, without adding it to the model."""
 
     def __init__(
         self,

@@ -88,7 +88,10 @@ class Runners:
 
         folder, stored = self._folder, self._folder.exported or {}
         remedy = "Use the model that it was made from."
-        if (outputs[0].name, list(outputs[0].layers)) != (stored["output"], stored["layers"]):
+        if (outputs[0].name, self._folder.stored_layers(outputs[0])) != (
+            stored["output"],
+            stored["layers"],
+        ):
             raise ModelError(f"{folder.name} was exported for {stored['task']} alone. {remedy}")
         if options.runtime in ("torch", "native") or options.device not in ("auto", "cpu"):
             raise ModelError(

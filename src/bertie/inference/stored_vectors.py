@@ -59,7 +59,7 @@ def origin_of(folder: ModelFolder, task: Embed) -> dict[str, Any]:
         "model": folder.path.resolve().name if Path(folder.name).is_dir() else folder.name,
         "model_sha": (folder.exported or {}).get("source") or folder.digest,
         "pooling": task.pooling,
-        "layers": list(task.layers),
+        "layers": folder.stored_layers(task.outputs(folder.config)[0]),
         "combine": task.combine,
         "prompt": task.prompt,
     }

@@ -11,8 +11,8 @@ from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Outputs, build_runner
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
-from bertie.model.mean_layer import with_mean_layer
 from bertie.model.names import Tensors
+from bertie.model.probe_pooler import with_probe_pooler
 from bertie.model.saving import write_folder
 from bertie.model.tokenizer import Tokenizer
 from bertie.runtimes.base import Runner
@@ -32,8 +32,7 @@ class TrainedModel(Generic[AnyTask]):
     tokenizer: Tokenizer
     task: AnyTask
     tensors: Tensors
-    mean_pooling: bool = False  # its heads read the mean of the tokens, in place of `[CLS]`
-    is_embedder: bool = False  # that mean was trained to say what a text means
+    is_embedder: bool = False  # the mean of its tokens was trained to say what a text means
     remembered: Mapping[str, Any] = field(default_factory=dict)  # such as its file's columns
     sentence_files: Mapping[str, bytes] = field(default_factory=dict)
     settings: InferenceSettings  # under which it predicts
@@ -56,7 +55,6 @@ class TrainedModel(Generic[AnyTask]):
             tokenizer=folder.tokenizer,
             task=task,
             tensors={n: x for n, x in folder.tensors(mapped=True).items() if n.startswith(kept)},
-            mean_pooling=folder.has_mean_layer,
             is_embedder=folder.is_embedder,
             sentence_files=folder.sentence_files,
             settings=group.inference_settings(options),
@@ -76,8 +74,8 @@ class TrainedModel(Generic[AnyTask]):
 
     def with_mean_pooling(self) -> Self:
         """The encoder, ready for heads that read the mean of the tokens."""
-        config, tensors = with_mean_layer(self.config, self.tensors)
-        return replace(self, config=config, tensors=tensors, mean_pooling=True)
+        config, tensors = with_probe_pooler(self.config, self.tensors)
+        return replace(self, config=config, tensors=tensors)
 
     def runner(self, outputs: Outputs = (), settings: InferenceSettings | None = None) -> Runner:
         """A runner of the task's outputs under its own settings, unless others are given."""
@@ -97,8 +95,8 @@ class TrainedModel(Generic[AnyTask]):
     def save(self, out: Path) -> None:
         stored = self.task.to_config()
         stored["bertie"] |= self.remembered
-        if self.mean_pooling:
-            stored["bertie"] |= {"mean_layer": True, "embedder": self.is_embedder}
+        if self.config.probe_pooler:
+            stored["bertie"] |= {"embedder": self.is_embedder}
         files = (
             self.task.files(self.config) if isinstance(self.task, Embed) else self.sentence_files
         )

@@ -57,6 +57,7 @@ _MAY_BE_ZERO = (
     *("type_vocab_size", "position_offset", "relative_buckets"),
     *("local_attention", "layer_groups"),
 )
+MEAN_GAIN = 64  # by which, in a probe, the mean of the tokens outweighs `[CLS]`
 POSITION_DIMENSIONS = 16  # those that starting on the neighbours keeps for the position
 RELATIVE_REACH = 128  # all greater distances share a bucket
 
@@ -101,6 +102,7 @@ class EncoderConfig:
     feed_forward_biases: bool | None = None  # by default, as `linear_biases`
     norm_biases: bool = True
     pooling: str = "cls"  # or mean
+    probe_pooler: bool = False  # see `probe_pooler.py`
     pooler_act: str = "tanh"
     pooler_bias: bool = True
     pooler_norm: bool = False
@@ -204,8 +206,13 @@ class EncoderConfig:
     def has_transform(self, output: Output) -> bool:
         return output.mixer == "transform" and self.mlm_transform and not self.uses_pooler(output)
 
+    @property
+    def adds_mean(self) -> bool:
+        """Whether the pooler reads `[CLS]` with the tokens' mean added to it, and normalised."""
+        return self.probe_pooler and self.pooling == "cls"
+
     def takes_mean(self, output: Output) -> bool:
-        return output.mixer == "pooler" and self.pooling == "mean"
+        return output.mixer == "pooler" and (self.pooling == "mean" or self.adds_mean)
 
     def rows_read(self, output: Output, batch: Batch) -> tuple[Array, Array]:
         """The rows that go into a head, and where each sequence's start."""

@@ -28,9 +28,11 @@ from bertie.model.hub import (
 from bertie.model.mean_layer import is_lifted, lifted, without_mean_layer
 from bertie.model.migrations import migrated_config
 from bertie.model.names import POOLER, Names, Tensors
+from bertie.model.probe_pooler import without_probe_pooler
 from bertie.model.tokenizer import Tokenizer
 from bertie.model.weights import read_weights, weight_files
 from bertie.notes import note
+from bertie.outputs import Output
 from bertie.staging import mend
 
 FORMAT_VERSION = 1
@@ -68,10 +70,13 @@ class ModelFolder:
             )
         self.config = checked_config(self.stored, self.name)
         self._names = Names(self.config, self.architecture)
-        self._is_lifted = self.has_mean_layer and is_lifted(self.config)
-        if self._is_lifted:
-            self.config = replace(self.config, pooler_act="linear")
         self._left_out: tuple[str, ...] = ()  # prefixes of tensors
+        # transformers keeps our key, though it may have trained that layer like any other.
+        if self.own.get("mean_layer") and "transformers_version" not in self.stored:
+            self.config = without_mean_layer(self.config)
+        self._is_lifted, self._has_mean_layer = is_lifted(self.config), self.config.adds_mean
+        if self._has_mean_layer:
+            self._left_out = (f"encoder.layers.{self.config.num_hidden_layers}.",)
         self._reported_unused = False
         self._shas: dict[Path, str] = {}
         self.tokenizer = Tokenizer.from_folder(self.path, self.name)
@@ -230,30 +235,25 @@ class ModelFolder:
             )
         return {name: x for name, x in tensors.items() if not name.startswith(self._left_out)}
 
-    @property
-    def has_mean_layer(self) -> bool:
-        """Whether its head reads a probe's vector."""
-        return bool(self.own.get("mean_layer"))
-
-    @property
-    def last_text_layer(self) -> int:
-        """The top of the encoder itself, below any layer that only takes the mean."""
-        return -2 if self.has_mean_layer and self.config.pooling == "cls" else -1
+    def stored_layers(self, output: Output) -> list[int]:
+        """The layers that an output reads, as stored vectors and exports count them."""
+        above = self._has_mean_layer and output.mixer != "pooler"
+        return [layer - above if layer < 0 else layer for layer in output.layers]
 
     @property
     def is_embedder(self) -> bool:
         """Whether the mean of its states was trained to say what a text means."""
         return (self.path / "modules.json").exists() or bool(self.own.get("embedder"))
 
-    def without_mean_layer(self) -> Self:
+    def without_probe(self) -> Self:
         """The encoder that a probe was built on, without the probe. Any other model as it is."""
-        if not self.has_mean_layer:
+        if not self.config.probe_pooler:
             return self
-        return self._as_bare(without_mean_layer(self.config), POOLER)
+        return self._as_bare(without_probe_pooler(self.config), POOLER)
 
     def first_layers(self, count: int) -> Self:
         """The encoder's lowest layers, as a model of their own, without any head."""
-        whole = self.without_mean_layer()
+        whole = self.without_probe()
         local = tuple(number for number in whole.config.local_layers if number < count)
         return whole._as_bare(replace(whole.config, num_hidden_layers=count, local_layers=local))
 

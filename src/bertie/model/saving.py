@@ -22,7 +22,7 @@ from bertie.model.hub import (
     TOKENIZER_FILES,
     WEIGHT_FILES,
 )
-from bertie.model.mean_layer import is_lifted, lifted
+from bertie.model.mean_layer import is_lifted, lifted, with_mean_layer
 from bertie.model.names import Names, Tensors
 from bertie.model.tokenizer import Tokenizer
 from bertie.model.weights import write_weights
@@ -73,10 +73,12 @@ def write_folder(
             "the labels for huge numbers, or try a lower --lr."
         )
     family = config.family
-    if task_config["bertie"].get("mean_layer") and is_lifted(config):
+    is_probe = config.probe_pooler
+    if is_lifted(config):
         tensors = lifted(config, tensors, 1)
         config = replace(config, pooler_act=family.fixed["pooler_act"])
-    if task_config["bertie"].get("mean_layer") and config.variations:
+    config, tensors = with_mean_layer(config, tensors)
+    if is_probe and config.variations:
         note(
             f"transformers has no {config.model_type} classifier that reads the mean of the "
             "tokens, so this folder is for bertie and its exports. For one that transformers "
@@ -87,6 +89,8 @@ def write_folder(
     architecture = task_config["architectures"][0]
     stored["architectures"] = [architecture.replace("Bert", family.classes, 1)]
     stored["bertie"] = {"format": FORMAT_VERSION, **task_config["bertie"]}
+    stored["bertie"].pop("mean_layer", None)
+    stored["bertie"] |= {"mean_layer": True} if is_probe else {}
     if offset := stored["bertie"].get("target_offset"):
         # Other programs get the whole bias, as nearly as float32 holds it.
         stored["bertie"][EXACT_BIAS] = bias = float(tensors[LOGITS_BIAS][0])

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.nn.utils import rnn
 
 from bertie.batch import Array, Batch, Rivals
-from bertie.model.config import EncoderConfig
+from bertie.model.config import MEAN_GAIN, EncoderConfig
 from bertie.nn.encoder import Encoder, take_rows
 from bertie.nn.kernels.dropout import dropout
 from bertie.nn.kernels.linear import Dense, linear
@@ -65,7 +65,10 @@ class Head(nn.Module):
         elif len(layers) > 1:
             x = torch.cat(layers, 1) if output.combine == "join" else torch.stack(layers).sum(0)
 
-        if output.mixer == "mean" or encoder.config.takes_mean(output):
+        if encoder.config.takes_mean(output) and encoder.config.adds_mean:
+            x = take_rows(x, row_offsets[:-1]) + MEAN_GAIN * sequence_means(x, row_offsets)
+            x = functional.layer_norm(x, x.shape[1:], eps=encoder.config.layer_norm_eps)
+        elif output.mixer == "mean" or encoder.config.takes_mean(output):
             x = sequence_means(x, row_offsets)
         elif output.mixer == "max":
             x = torch.stack([rows.amax(0) for rows in x.split(np.diff(row_offsets).tolist())])

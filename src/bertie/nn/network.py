@@ -112,12 +112,6 @@ class Network(nn.Module):
         if layers == self.encoder.config.num_hidden_layers:
             self.encoder.final_norm.requires_grad_(False)
 
-    def freeze_mean_layer(self) -> None:
-        """In a model that began as a probe, what takes the mean of the tokens stays as it is."""
-        self.encoder.pooler.requires_grad_(False)
-        if self.encoder.config.pooling == "cls":
-            self.encoder.layers[-1].requires_grad_(False)
-
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         # A frozen part is a fixed feature extractor, so it does not drop out.

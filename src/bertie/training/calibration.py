@@ -99,7 +99,7 @@ def with_centroids(
 ) -> Supervised:
     """The model with each label's mean vector over these rows, if its task has a use for them."""
     task = model.task
-    if not (model.mean_pooling and isinstance(task, Classify)):
+    if not (model.config.probe_pooler and isinstance(task, Classify)):
         return model
     results = model.run(items, runner_of(model, (Output(name=LOGITS, mixer="pooler"),)))
     vectors = np.stack([mean_logits(result) for result in results])

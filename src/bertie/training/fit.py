@@ -51,8 +51,8 @@ def fit(
     network = network_of(start, outputs, run, dropout)
     network.freeze_below(freeze)
     network.frozen_states = frozen_states
-    if start.mean_pooling:
-        network.freeze_mean_layer()
+    if start.config.probe_pooler:
+        network.encoder.pooler.requires_grad_(False)
     network.encoder.checkpoint_activations = run.options.checkpoint_activations
     network.to(run.device)
 

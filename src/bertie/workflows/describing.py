@@ -66,7 +66,7 @@ def start_of(
     folder: ModelFolder, summary: Mapping[str, Any], compared: Sequence[Mapping[str, Any]] = ()
 ) -> dict[str, Any]:
     """What a summary says of the start that was kept, and of any that it was `compared` with."""
-    layers = folder.without_mean_layer().config.num_hidden_layers
+    layers = folder.config.num_hidden_layers
     score = (summary.get("valid") or {}).get(summary["metric"])
     kept = {"model": public_name(folder), "layers": layers}
     alone = kept | {"score": score, "seconds": summary["seconds"]}

@@ -78,7 +78,7 @@ def export(
         "task": task.name,
         "int8": options.int8,
         "output": output.name,
-        "layers": output.layers,
+        "layers": folder.stored_layers(output),
         "source": folder.digest,
         "prompts": known_prompts(folder),
     }

@@ -101,6 +101,8 @@ class Record:
     @property
     def label_names(self) -> list[str]:
         """Its classes or its entities' types. Numbers and answers have no names."""
+        if isinstance(self.label, str):
+            return [self.label]
         labels = self.label if isinstance(self.label, list | tuple) else [self.label]
         names = (label.label if isinstance(label, Span) else label for label in labels)
         return [name for name in names if isinstance(name, str)]

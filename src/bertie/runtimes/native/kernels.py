@@ -74,9 +74,9 @@ class Kernels:
         out = self.program.rows("attended", queries.width, queries.pruned)
         return self.program.add(Kind.ATTEND, queries, out, keys_and_values, heads=heads)
 
-    def average(self, x: Rows, pruned: bool) -> Rows:
-        """The mean of each row's sequence."""
-        out = self.program.rows("attended", x.width, pruned)
+    def average(self, x: Rows) -> Rows:
+        """For each row that is read, the mean of its sequence."""
+        out = self.program.rows("attended", x.width, pruned=True)
         return self.program.add(Kind.AVERAGE, x, out, heads=1)
 
     def take(self, x: Rows, out: Rows, share: float = 1.0, adds: bool = False) -> Rows:

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import Array
-from bertie.model.config import ACTIVATIONS, EncoderConfig
-from bertie.model.mean_layer import is_zero, only_averages, only_scales
+from bertie.model.config import ACTIVATIONS, MEAN_GAIN, EncoderConfig
 from bertie.model.names import POOLER
 from bertie.outputs import Output
 from bertie.runtimes.native.kernels import Kernels
@@ -23,7 +22,8 @@ def covers(config: EncoderConfig, outputs: Sequence[Output]) -> bool:
         *(config.causal, config.pre_norm, config.gated_feed_forward, config.sinusoidal_positions),
         *(config.relative_buckets, config.rotary_bases, config.local_layers),
         config.distinct_layers < config.num_hidden_layers,
-        *(output.has_bilstm or config.takes_mean(output) for output in outputs),
+        *(output.has_bilstm for output in outputs),
+        *(config.takes_mean(output) and not config.adds_mean for output in outputs),
     )
     activations = (config.hidden_act, config.pooler_act)
     return not any(departures) and all(ACTIVATIONS[a] in ACTIVATION_CODES for a in activations)
@@ -39,15 +39,26 @@ class NetworkWriter:
     def write(self, outputs: Sequence[Output]) -> None:
         """No layer above those that the heads read is written."""
         depths = {self._config.depth(layer) for output in outputs for layer in output.layers}
-        x, states = self._embeddings(), {}
+        x, states, takes_mean = self._embeddings(), {}, any(map(self._config.takes_mean, outputs))
         for depth in range(max(depths) + 1):
             if depth:
-                x = self._layer(depth - 1, x, pruned=depth == max(depths))
+                x = self._layer(depth - 1, x, pruned=depth == max(depths) and not takes_mean)
             if depth in depths:
                 states[depth] = x if x.pruned else self._read_rows(f"layer {depth}", x)
+        with_mean = self._with_mean(x) if takes_mean else None
         for output in outputs:
             layers = [states[self._config.depth(layer)] for layer in output.layers]
+            if with_mean and self._config.takes_mean(output):
+                layers = [with_mean]
             self._kernels.program.emit(self._head(output, self._combined(output, layers)))
+
+    def _with_mean(self, x: Rows) -> Rows:
+        """What a probe's pooler reads of the last hidden states."""
+        kernels, ones = self._kernels, np.ones(x.width, np.float32)
+        out = kernels.take(
+            kernels.average(x), self._read_rows("with mean", x), MEAN_GAIN, adds=True
+        )
+        return kernels.norm(out, ones, 0 * ones, self._config.layer_norm_eps)
 
     def _embeddings(self) -> Rows:
         config, name = self._config, "encoder.embeddings."
@@ -69,17 +80,14 @@ class NetworkWriter:
         x = self._linear("states", attended, layer + "attention_out", int8=int8, skip=asking)
         x = self._norm(x, layer + "attention_norm")
 
-        if not is_zero(self._weight(layer + "contract")) or self._bias(layer + "contract").any():
-            activation, one_sided = ACTIVATIONS[config.hidden_act], has_one_sided_activation(config)
-            inner = self._linear("inner", x, layer + "expand", int8=int8, activation=activation)
-            x = self._linear(
-                "states", inner, layer + "contract", int8=int8, one_sided=one_sided, skip=x
-            )
+        activation, one_sided = ACTIVATIONS[config.hidden_act], has_one_sided_activation(config)
+        inner = self._linear("inner", x, layer + "expand", int8=int8, activation=activation)
+        x = self._linear(
+            "states", inner, layer + "contract", int8=int8, one_sided=one_sided, skip=x
+        )
         return self._norm(x, layer + "output_norm")
 
     def _attention(self, layer: str, x: Rows, asking: Rows, int8: bool) -> Rows:
-        if only_averages(self._tensors, layer):
-            return self._kernels.average(x, asking.pruned)
         query, key, value = (layer + name for name in ("query", "key", "value"))
         if asking.pruned:
             keys_and_values = self._linear("keys and values", x, key, value, int8=int8)
@@ -134,9 +142,7 @@ class NetworkWriter:
         weights = list(map(self._weight, names))
         weight = weights[0] if len(weights) == 1 else np.concatenate(weights)
         bias = np.concatenate(list(map(self._bias, names)))
-        return self._kernels.linear(
-            place, x, weight, bias, int8=int8 and not only_scales(weight), **more
-        )
+        return self._kernels.linear(place, x, weight, bias, int8=int8, **more)
 
     def _norm(self, x: Rows, name: str) -> Rows:
         """Where the model has no such norm, `x` itself."""

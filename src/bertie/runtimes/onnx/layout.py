@@ -92,5 +92,11 @@ def sequence_means(op: Graph, x: str, batch: GraphBatch) -> str:
     return op("Squeeze", op("MatMul", shares, op("Gather", x, batch.keys.grid)), [1])
 
 
+def first_rows(op: Graph, x: str, batch: GraphBatch) -> str:
+    """All rows [T, H] to each sequence's first, whichever side its padding is on."""
+    firsts = op("GatherElements", batch.keys.grid, op("ArgMax", batch.mask, axis=1), axis=1)
+    return op("Gather", x, op("Squeeze", firsts, [1]))
+
+
 def _width(op: Graph, batch: GraphBatch) -> str:
     return op("Gather", op("Shape", batch.mask), 1)

@@ -6,12 +6,18 @@ from functools import cache
 import numpy as np
 
 from bertie.batch import Array
-from bertie.model.config import relative_buckets
-from bertie.model.mean_layer import is_zero, only_averages, only_scales
+from bertie.model.config import MEAN_GAIN, relative_buckets
 from bertie.model.names import POOLER
 from bertie.outputs import Output
 from bertie.runtimes.onnx.kernels import Standard
-from bertie.runtimes.onnx.layout import GraphBatch, View, local_view, sequence_means, whole_view
+from bertie.runtimes.onnx.layout import (
+    GraphBatch,
+    View,
+    first_rows,
+    local_view,
+    sequence_means,
+    whole_view,
+)
 from bertie.runtimes.shapes import is_tied
 
 
@@ -58,7 +64,15 @@ class NetworkWriter:
         elif len(layers) > 1:
             x = op("Concat", *layers, axis=1) if output.combine == "join" else op("Sum", *layers)
 
-        if config.takes_mean(output):
+        if config.takes_mean(output) and config.adds_mean:
+            x = op(
+                "Add",
+                first_rows(op, x, batch),
+                op("Mul", sequence_means(op, x, batch), float(MEAN_GAIN)),
+            )
+            ones = np.ones(config.hidden_size, np.float32)
+            x = self._kernels.norm(x, ones, 0 * ones)
+        elif config.takes_mean(output):
             x = sequence_means(op, x, batch)
         if config.uses_pooler(output):
             x = self._activated(x, POOLER[:-1], config.pooler_act)
@@ -93,7 +107,7 @@ class NetworkWriter:
         return self._tensors[name + ".scale"] * waves[:, :width].astype(np.float32)
 
     def _layer(self, number: int, x: str, batch: GraphBatch, view: View, rows: str | None) -> str:
-        kernels, prefix, pre_norm = self._kernels, f"encoder.layers.{number}.", self.config.pre_norm
+        prefix, pre_norm = f"encoder.layers.{number}.", self.config.pre_norm
 
         def add_and_norm(x: str, dense: str, residual: str, norm: str) -> str:
             x = self.graph("Add", self._project(x, prefix, dense)[0], residual)
@@ -106,9 +120,6 @@ class NetworkWriter:
             attended = self._rows(self._attention(number, seen, batch, view, None), rows)
         x = add_and_norm(attended, "attention_out", self._rows(x, rows), "attention_norm")
 
-        if not pre_norm and is_zero(self._weight(prefix + "contract")):
-            x = kernels.add_bias(x, self._bias(prefix + "contract"))
-            return self._norm(x, prefix + "output_norm")
         seen = self._norm(x, prefix + "output_norm") if pre_norm else x
         return add_and_norm(self._expanded(seen, prefix), "contract", x, "output_norm")
 
@@ -116,9 +127,6 @@ class NetworkWriter:
         self, number: int, x: str, batch: GraphBatch, view: View, rows: str | None
     ) -> str:
         op, kernels, prefix = self.graph, self._kernels, f"encoder.layers.{number}."
-        if only_averages(self._tensors, prefix) and not (view.bias or self.config.rotary_bases):
-            width = op("Gather", op("Shape", view.queries.grid), 1)
-            return op("Gather", sequence_means(op, x, batch), op("Div", view.queries.cells, width))
         if rows is None:
             query, key, value = self._project(x, prefix, "input", "query", "key", "value")
         else:
@@ -147,8 +155,6 @@ class NetworkWriter:
 
     def _project(self, x: str, prefix: str, site: str, *names: str) -> list[str]:
         linears = [(self._weight(prefix + n), self._bias(prefix + n)) for n in names or [site]]
-        if all(only_scales(weight) for weight, _ in linears):
-            return [self._kernels.add_bias(self.graph("Mul", x, w[0, 0]), b) for w, b in linears]
         return self._kernels.project(prefix + site, x, linears)
 
     def _activated(self, x: str, dense: str, activation: str) -> str:

@@ -108,7 +108,7 @@ def thresholds_by_label(
         ranked, hits, count = scores[rows], np.cumsum(right[rows]), np.arange(1, len(rows) + 1)
         sure = hits - np.sqrt(hits * (1 - hits / count))
         claimed = np.minimum((sure + ranked) / (count + 1), np.cumsum(ranked) / count)
-        shown = np.where(count >= _FEWEST_TO_SHOW, sure / (count + 1), 0)
+        shown = np.where(count >= _FEWEST_TO_SHOW, sure / count, 0)
         holds = np.maximum(claimed, shown) >= precision
         if not len(rows):
             own[label] = precision

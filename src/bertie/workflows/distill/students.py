@@ -25,10 +25,10 @@ def ladder(
 ) -> list[ModelFolder]:
     """The student that the user named, or else all that take at most half of the teacher's time."""
     if options.student is not None:
-        return [ModelFolder(options.student).without_mean_layer()]
+        return [ModelFolder(options.student).without_probe()]
     if options.layers is not None:
         return [_first_layers(teacher, options.layers)]
-    config = teacher.without_mean_layer().config
+    config = teacher.config
     depth = config.num_hidden_layers
     students: list[ModelFolder] = []
     if config.layer_groups * config.group_size <= 1:
@@ -61,7 +61,7 @@ def student_task(teachers: TrainableTask, has_labels: bool) -> TrainableTask:
 
 
 def _first_layers(teacher: ModelFolder, count: int) -> ModelFolder:
-    config = teacher.without_mean_layer().config
+    config = teacher.config
     if count >= config.num_hidden_layers:
         layers = counted(config.num_hidden_layers, "layer")
         raise InputError(f"{teacher.name} has {layers}. Give --layers a lower number.")

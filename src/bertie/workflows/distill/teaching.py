@@ -14,7 +14,7 @@ from bertie.inference.pooling import MeanVectors
 from bertie.inference.predictor import decode_all, encode_all
 from bertie.inference.trained import AnyTask, TrainedModel
 from bertie.model.folder import ModelFolder
-from bertie.model.mean_layer import POOLER_GAIN, takes_mean_layer
+from bertie.model.probe_pooler import POOLER_GAIN
 from bertie.model.sentence import DenseModule
 from bertie.outputs import Output
 from bertie.tasks.base import LOGITS, Arrays, Encoded, TrainableTask
@@ -58,7 +58,7 @@ def teach_answers(
     # The mean of the tokens is a better start than [CLS], where transformers can compute it.
     student = TrainedModel.of(start, task, run.options, run.group)
     pooling = student.with_mean_pooling()
-    if task.reads_whole_texts and takes_mean_layer(start.config) and not pooling.config.variations:
+    if task.reads_whole_texts and not (start.config.variations or pooling.config.variations):
         # A probe's vector is short, and Adam's steps do not grow with the weights that it needs.
         outputs = [o if o.loss == "squared" else replace(o, scale=1 / POOLER_GAIN) for o in outputs]
         vectors = MeanVectors(start, run.options, run.group)(spread(items, _FITTED_ROWS))

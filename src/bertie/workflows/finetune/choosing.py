@@ -15,7 +15,6 @@ from bertie.tasks.scoring.wording import title
 from bertie.training.calibration import HeldOut
 from bertie.training.choice import NOISE
 from bertie.training.estimate import optimism
-from bertie.training.run import digest_of_tensors
 from bertie.workflows.finetune.job import Job
 from bertie.workflows.finetune.probing import Probing
 from bertie.workflows.finetune.starts import is_here
@@ -58,9 +57,7 @@ def choose_start(jobs: Sequence[Job], strategy: Strategy) -> Choice:
     favourite = jobs[0]
     if strategy.winner is not None:  # among models that the user names, its weights tell which
         began = favourite.run.resumed["model"]
-        same = (
-            job for job in jobs if len(jobs) > 1 and digest_of_tensors(job.start.tensors) == began
-        )
+        same = (job for job in jobs if len(jobs) > 1 and job.digest == began)
         return Choice(next(same, favourite).following(strategy))
     entered = [(job, [c for c in strategy.courses if c.model == job.name]) for job in jobs]
     deepest = replace(strategy, winner=entered[0][1][-1])

@@ -57,7 +57,7 @@ def train_embedder(sources: Sources, options: FinetuneSettings, run: Run) -> dic
     if len(options.models) > 1:
         raise InputError("Embedding models are not compared. Give one --model.")
     name = next((name for name in options.models if name != AUTO), DEFAULT_MODEL)
-    folder = ModelFolder(name, options.subfolder, options.revision).without_mean_layer()
+    folder = ModelFolder(name, options.subfolder, options.revision).without_probe()
     task = _task(folder, options)
     data, held, tested = _read(sources, passage_limit(folder, options), options, run.separation)
     start = TrainedModel.of(folder, task, options, run.group)

@@ -9,12 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from bertie.batch import Array, spread
-from bertie.datasets.splitting import Fold, hold_out
+from bertie.datasets.splitting import Fold, hold_out, stratified_sample
 from bertie.formats.tables.records import Record
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.predictor import encode_all
 from bertie.inference.trained import TrainedModel
 from bertie.model.folder import ModelFolder
+from bertie.model.mean_layer import with_mean_layer
 from bertie.settings import FinetuneSettings
 from bertie.tasks.base import Encoded, Results, TrainableTask, tokens_in
 from bertie.tasks.classify import Classify
@@ -102,6 +103,11 @@ class Job:
         model = TrainedModel.of(self.folder, self.task, self.options, self.run.group, heads)
         return replace(model, remembered=self.remembered)
 
+    @property
+    def digest(self) -> str:
+        """Of the starting model's weights."""
+        return digest_of_tensors(with_mean_layer(self.start.config, self.start.tensors)[1])
+
     def records(self, indices: Array) -> list[Record]:
         return [self.labelled[index] for index in indices]
 
@@ -109,9 +115,10 @@ class Job:
         """A share of these rows, with each label in its proportion and none left out."""
         if share >= 1:
             return indices
-        groups = indices if self.groups is None else self.groups[indices]
-        strata = self.task.strata(self.records(indices))
-        return indices[hold_out(groups, strata, 1 - share, self.options.seed).train]
+        strata, seed = self.task.strata(self.records(indices)), self.options.seed
+        if self.groups is None:  # before the split, when there may be very many
+            return indices[stratified_sample(strata, share, seed)]
+        return indices[hold_out(self.groups[indices], strata, 1 - share, seed).train]
 
     def folds_of(self, held_rows: int) -> Sequence[Fold]:
         """The first folds, which hold out so many rows: cross-validation may have stopped early."""
@@ -133,9 +140,7 @@ class Job:
 
     @property
     def can_probe(self) -> bool:
-        is_plain = (
-            self.task.reads_whole_texts and not self.folder.without_mean_layer().config.variations
-        )
+        is_plain = self.task.reads_whole_texts and not self.folder.without_probe().config.variations
         return is_plain or isinstance(self.task, Tag)
 
     @property
@@ -159,7 +164,8 @@ class Job:
 
     def plan(self, indices: Array) -> Plan:
         """The plan by which a network learns these rows."""
-        options, config = replace(self.options, precision=self.run.precision), self.folder.config
+        options = replace(self.options, precision=self.run.precision)
+        config, _ = with_mean_layer(self.folder.config, {})  # a run goes by its start as stored
         examples = sum(len(self.task.examples(item)) for item in self.rows(indices))
         budget, effort = self.run.token_budget(config), self.effort
         if effort is not None:  # a fold gets as many passes as the whole
@@ -181,14 +187,14 @@ class Job:
             test=digest_of_records(self.tested),
             extras=digest_of_records([*self.unlabelled, *self.descriptions, *self.out_of_scope]),
             names=self.names and digest_of_text(self.names.items()),
-            model=digest_of_tensors(self.start.tensors),
+            model=self.digest,
             task=self.task.to_config(),
             strategy=self.strategy.to_json(),
             separation=self.run.separation.name,
             keep_overlap=options.keeps_splits,
             asked={name: getattr(options, name) for name in ("method", "folds", "valid_share")},
             **{name: getattr(options, name) for name in ("seed", "label_names", "freeze")},
-            **asdict(with_dropout(self.folder.config, options.dropout)),
+            **asdict(with_dropout(with_mean_layer(self.folder.config, {})[0], options.dropout)),
         )
 
 

@@ -109,7 +109,7 @@ def _workload(job: Job) -> Workload:
 
 def _contender(job: Job) -> Contender:
     folder, start = job.folder, job.listed
-    top = folder.without_mean_layer().config.num_hidden_layers
+    top = folder.config.num_hidden_layers
     depths = sorted({min(depth, top) for depth in job.layers_to_try})
     return Contender(
         name=job.name,

@@ -117,7 +117,7 @@ def _job(
     stored = stored_fields(kind, run.resumed.get("strategy", {}).get("task_fields", {}))
     task = replace(task, **{k: v for k, v in stored.items() if not getattr(options, k, None)})
     if not task.continuing(trained_task(folder), folder.config):
-        folder = folder.without_mean_layer()
+        folder = folder.without_probe()
     options = with_freezing(options, folder.config)
     remembered = data.reading.remembered
     return Job(

@@ -28,7 +28,7 @@ class Probing(ABC):
         """`known` has the vectors of any rows that have already been read."""
         self._started = time.perf_counter()
         self.job, self._group = job, job.run.group
-        self._folder = job.folder.without_mean_layer()
+        self._folder = job.folder.without_probe()
         unread = [row for row in range(len(job.items)) if row not in known]
         vectors = {**known, **dict(zip(unread, self._read(unread), strict=True))}
         self._vectors = [vectors[row] for row in range(len(job.items))]

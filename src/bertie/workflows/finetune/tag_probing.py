@@ -55,13 +55,13 @@ class TaggedRows:
 class TagProbing(Probing):
     def __init__(self, job: Job, known: Mapping[int, Array]) -> None:
         assert isinstance(job.task, Tag)
-        self._task = job.task.as_probe(job.folder.without_mean_layer().config)
+        self._task = job.task.as_probe(job.folder.without_probe().config)
         super().__init__(job, known)
 
     @classmethod
     def judged_layers(cls, job: Job, rows: Array, depths: Sequence[int]) -> list[JudgedLayer]:
         assert isinstance(job.task, Tag)
-        folder, group, records = job.folder.without_mean_layer(), job.run.group, job.records(rows)
+        folder, group, records = job.folder.without_probe(), job.run.group, job.records(rows)
         tasks = [job.task.as_probe(folder.first_layers(depth).config) for depth in depths]
         sums = [[d + 1 + layer for layer in t.layers] for d, t in zip(depths, tasks, strict=True)]
         task, items = tasks[0], tasks[0].encode(records, folder.tokenizer)

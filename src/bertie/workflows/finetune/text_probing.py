@@ -34,11 +34,8 @@ _FOR_A_RARE_CLASS = 3  # on so few rows, the loss asks for too low a penalty. Se
 class TextProbing(Probing):
     def __init__(self, job: Job, known: Mapping[int, Array]) -> None:
         assert isinstance(job.task, PooledTask)
-        self._task, self.probe, folder = (
-            job.task,
-            Probe(job.task.head_loss),
-            job.folder.without_mean_layer(),
-        )
+        self._task, self.probe = job.task, Probe(job.task.head_loss)
+        folder = job.folder.without_probe()
         self._embed = MeanVectors(folder, job.options, job.run.group)
         super().__init__(job, known)
         vectors = np.array(self._vectors, np.float32).reshape(-1, folder.config.hidden_size)
@@ -47,7 +44,7 @@ class TextProbing(Probing):
     @classmethod
     def judged_layers(cls, job: Job, rows: Array, depths: Sequence[int]) -> list[JudgedLayer]:
         """The losses are the squared errors of ridge regression, which tell on few rows."""
-        folder, task, group = job.folder.without_mean_layer(), job.task, job.run.group
+        folder, task, group = job.folder.without_probe(), job.task, job.run.group
         items = task.encode(job.records(rows), folder.tokenizer)
         each = np.hsplit(MeanVectors(folder, job.options, group, depths)(items), len(depths))
 

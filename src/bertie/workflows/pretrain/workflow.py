@@ -38,7 +38,7 @@ def pretrain(
     with started_run(out, given) as run, _scratch_corpus(run) as scratch:
         folder = None
         if given.model is not None:
-            folder = ModelFolder(given.model, given.subfolder, given.revision)
+            folder = ModelFolder(given.model, given.subfolder, given.revision).without_probe()
         given = migrated_settings(given, run.earlier_identity)
         options, shape = resolve_recipe(given, folder.config if folder else None)
         prepared = _corpus(corpus, folder, options, run, scratch)

@@ -55,7 +55,7 @@ def reviewed_entities(
         folder = favourite_start(Tag, every)
     else:
         folder = ModelFolder(options.model, options.subfolder, options.revision)
-        folder = folder.without_mean_layer()
+        folder = folder.without_probe()
     can_learn = len(records) >= FEWEST_LABELLED and any(record.label for record in records)
     task = Tag.for_training(dataset, FinetuneSettings()) if can_learn else Tag(max_length=128)
     task = task.suited_to(dataset, folder).as_probe(folder.config)

@@ -71,9 +71,7 @@ def _vectors(records: Sequence[Record], options: ReviewSettings) -> Array:
     if options.model is None:
         folder = favourite_start(Classify, [replace(record, pair=None) for record in records])
     else:
-        folder = ModelFolder(
-            options.model, options.subfolder, options.revision
-        ).without_mean_layer()
+        folder = ModelFolder(options.model, options.subfolder, options.revision).without_probe()
     task = Classify().at_usual_length(folder.config)
     task = replace(task, max_length=min(task.max_length, folder.longest_text))
     task = apply_settings(task, replace(options, top_k=None), folder)

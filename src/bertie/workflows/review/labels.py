@@ -38,7 +38,7 @@ def reviewed_labels(
 ) -> tuple[list[Finding], list[Finding]]:
     """The labels to check, and the rows to label next."""
     folder = ModelFolder(options.model or "minilm", options.subfolder, options.revision)
-    folder, records = folder.without_mean_layer(), dataset.records
+    folder, records = folder.without_probe(), dataset.records
     can_learn = len(records) >= FEWEST_LABELLED and len({r.label for r in records}) > 1
     task = kind.for_training(dataset, FinetuneSettings()) if can_learn else kind.for_gold(dataset)
     task = replace(task, max_length=min(task.max_length, folder.longest_text))
