@@ -27,7 +27,7 @@ from bertie.inference.retrieval import (
     passage_limit,
 )
 from bertie.inference.runners import Runners
-from bertie.inference.scored import Scored
+from bertie.inference.scored import Scored, for_scoring
 from bertie.model.folder import ModelFolder, read_run
 from bertie.notes import note, warn
 from bertie.settings import (
@@ -85,7 +85,7 @@ def judged_on_task(
 
     judged = []
     for (folder, runners), task, records in zip(models, tasks, copies, strict=True):
-        task = task.for_scoring(records)
+        task = for_scoring(task, records)
         predictor = runners.predictor(task, options)
         # A row that is left out may still be the context of its neighbours.
         scored = Scored(task, records, list(predictor.predict(records))).take(rows)

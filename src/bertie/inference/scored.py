@@ -1,7 +1,7 @@
 """A model's answers to labelled rows: their metrics, and how sure those are."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,9 @@ import numpy as np
 from bertie.batch import Array
 from bertie.datasets.copies import copy_groups
 from bertie.formats.tables.records import Record
+from bertie.notes import note
 from bertie.tasks.base import Prediction, TrainableTask
+from bertie.tasks.qa import QuestionAnswering
 from bertie.tasks.regress import Regress
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.tallies import (
@@ -20,6 +22,15 @@ from bertie.tasks.scoring.tallies import (
     score_of,
     shares,
 )
+
+
+def for_scoring(task: TrainableTask, records: Sequence[Record]) -> TrainableTask:
+    """The task under the rules that these labelled records imply."""
+    are_answered = all(record.label for record in records)
+    if isinstance(task, QuestionAnswering) and task.always_answer is None and are_answered:
+        note("Every question has an answer, so the model must give one, as in SQuAD 1.1.")
+        return replace(task, always_answer=True)
+    return task
 
 
 def score_all(

@@ -163,14 +163,14 @@ class TrainableTask(Task):
         return cls(labels=labels, **stored_fields(cls, stored))
 
     def to_config(self) -> dict[str, Any]:
-        left_out = (*_NOT_STORED, *(_HEAD_FIELDS if self.has_plain_head else ()))
+        left_out = (*_NOT_STORED, *(_HEAD_FIELDS if has_plain_head(self) else ()))
         stored = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in left_out}
         return {
             "architectures": [self.architecture],
             "id2label": dict(enumerate(self.labels)),
             "label2id": {label: index for index, label in enumerate(self.labels)},
             **({"problem_type": self.problem_type} if self.problem_type else {}),
-            **({} if self.has_plain_head else {"model_type": OWN_MODEL_TYPE}),
+            **({} if has_plain_head(self) else {"model_type": OWN_MODEL_TYPE}),
             "bertie": {"task": self.name, **stored},
         }
 
@@ -178,19 +178,6 @@ class TrainableTask(Task):
     def label_names(self) -> tuple[str, ...]:
         """Its labels as a file names them."""
         return self.labels
-
-    @property
-    def has_plain_head(self) -> bool:
-        """One linear layer on the last hidden states, as in transformers."""
-        return (self.head, self.layers) == ("linear", (-1,)) and self.combine != "weighted"
-
-    def through_head(self, output: Output) -> tuple[Output, ...]:
-        """The task's one output, read from its layers and through any BiLSTM."""
-        if self.head == "bilstm":
-            output = replace(output, mixer="pooled-bilstm" if output.mixer else "bilstm")
-        elif output.mixer and not self.has_plain_head:
-            raise InputError(f"For {self.name}, --layers and --combine need --head bilstm.")
-        return (replace(output, layers=self.layers, combine=self.combine),)
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         super().check(config, tokenizer)
@@ -231,10 +218,6 @@ class TrainableTask(Task):
         """What to divide the logits or each of them by, for them to fit validation data."""
         return 1.0
 
-    def for_scoring(self, records: Sequence[Record]) -> Self:
-        """The task under the rules that these labelled records imply."""
-        return self
-
     @abstractmethod
     def parse(self, answer: Any, record: Record) -> Any:
         """The value of `answer_key`, from a predictions file's cell."""
@@ -266,6 +249,20 @@ class TrainableTask(Task):
 
 _NOT_STORED = ("labels", "top_k", "explain")
 _HEAD_FIELDS = ("head", "layers", "combine")
+
+
+def has_plain_head(task: TrainableTask) -> bool:
+    """One linear layer on the last hidden states, as in transformers."""
+    return (task.head, task.layers) == ("linear", (-1,)) and task.combine != "weighted"
+
+
+def through_head(task: TrainableTask, output: Output) -> tuple[Output, ...]:
+    """A task's one output, read from its layers and through any BiLSTM."""
+    if task.head == "bilstm":
+        output = replace(output, mixer="pooled-bilstm" if output.mixer else "bilstm")
+    elif output.mixer and not has_plain_head(task):
+        raise InputError(f"For {task.name}, --layers and --combine need --head bilstm.")
+    return (replace(output, layers=task.layers, combine=task.combine),)
 
 
 def stored_fields(kind: type[TrainableTask], stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,7 @@ from bertie.tasks.base import (
     Prediction,
     TrainableTask,
     require_segments,
+    through_head,
 )
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.scoring.metrics import Metrics
@@ -100,8 +101,8 @@ class Choice(TrainableTask):
             )
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return self.through_head(
-            Output(name=LOGITS, size=1, mixer="pooler", dropout=True, loss="group")
+        return through_head(
+            self, Output(name=LOGITS, size=1, mixer="pooler", dropout=True, loss="group")
         )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:

@@ -243,7 +243,7 @@ class Classify(PooledTask):
         names = np.union1d(gold, guessed)
         if self.metric == "f1":  # as the rows spell it, which may be another model's way
             names = np.array([spelt_as_in(names.tolist(), self.rare_labels[0])])
-        is_gold, is_guessed = (1.0 * (side[:, None] == names) for side in (gold, guessed))
+        is_gold, is_guessed = ((side[:, None] == names).astype(np.int8) for side in (gold, guessed))
         return np.stack([2 * is_gold * is_guessed, is_gold + is_guessed], -1)
 
     def parse(self, answer: Any, record: Record) -> Any:

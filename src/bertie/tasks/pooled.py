@@ -34,6 +34,7 @@ from bertie.tasks.base import (
     Results,
     TrainableTask,
     require_segments,
+    through_head,
 )
 from bertie.tasks.scoring.calibration import sigmoid, softmax
 from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes
@@ -162,8 +163,8 @@ class PooledTask(TrainableTask, Teachable):
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         size = len(self.labels)
-        return self.through_head(
-            Output(name=LOGITS, size=size, mixer="pooler", dropout=True, loss=self.loss)
+        return through_head(
+            self, Output(name=LOGITS, size=size, mixer="pooler", dropout=True, loss=self.loss)
         )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:

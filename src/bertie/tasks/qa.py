@@ -20,7 +20,6 @@ from bertie.formats.tables.records import (
 from bertie.formats.tables.table import Roles, Table, cell_text
 from bertie.model.config import EncoderConfig
 from bertie.model.tokenizer import Tokenizer
-from bertie.notes import note
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings, LongText
 from bertie.tasks.base import (
@@ -32,6 +31,7 @@ from bertie.tasks.base import (
     Results,
     TrainableTask,
     require_segments,
+    through_head,
 )
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.scoring.metrics import Metrics
@@ -104,12 +104,6 @@ class QuestionAnswering(TrainableTask, Teachable):
     def from_config(cls, labels: tuple[str, ...], stored: Any) -> Self:
         return super().from_config(cls.labels, stored)
 
-    def for_scoring(self, records: Sequence[Record]) -> Self:
-        if self.always_answer is None and all(record.label for record in records):
-            note("Every question has an answer, so the model must give one, as in SQuAD 1.1.")
-            return replace(self, always_answer=True)
-        return self
-
     def window_room(self, tokenizer: Tokenizer) -> int:
         return self.max_length - tokenizer.pair_special_tokens - self._question_room
 
@@ -132,7 +126,7 @@ class QuestionAnswering(TrainableTask, Teachable):
         return [str(bool(record.label)) for record in records]
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return self.through_head(Output(name=SPAN, size=2, loss="group"))
+        return through_head(self, Output(name=SPAN, size=2, loss="group"))
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
         contexts = list(dict.fromkeys(record.pair or "" for record in records))

@@ -31,6 +31,7 @@ from bertie.tasks.base import (
     Prediction,
     Results,
     TrainableTask,
+    through_head,
 )
 from bertie.tasks.scoring.calibration import (
     FEWEST_TO_CALIBRATE,
@@ -196,11 +197,11 @@ class Tag(TrainableTask, Teachable):
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         if self.is_probe:
-            return self.through_head(
-                Output(name=LOGITS, size=self._probe_width, exported_name="span_heads")
+            return through_head(
+                self, Output(name=LOGITS, size=self._probe_width, exported_name="span_heads")
             )
-        return self.through_head(
-            Output(name=LOGITS, size=len(self.labels), dropout=True, loss="softmax")
+        return through_head(
+            self, Output(name=LOGITS, size=len(self.labels), dropout=True, loss="softmax")
         )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:

@@ -15,7 +15,8 @@ _EARLIER_FIELDS: dict[str, dict[str, Any]] = {
     "tag": {"shared_windows": False, "marks_sentences": False},
     "classify": {"least_spread": 0.0, "rare_labels": []},
 }
-_REPLACED = ("method", "start", "effort", "folds")
+# The strategy has the first four, and the unlabelled rows among the extras were chosen otherwise.
+_REPLACED = ("method", "start", "effort", "folds", "extras")
 
 
 def migrated_identity(identity: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from bertie.inference.model_tasks import (
     trained_task,
 )
 from bertie.inference.runners import Runners
-from bertie.inference.scored import score_all
+from bertie.inference.scored import for_scoring, score_all
 from bertie.model.folder import FORMAT_VERSION, ModelFolder
 from bertie.model.hub import ONNX_FILE, SMALL_FILES
 from bertie.model.prompts import known_prompts
@@ -160,7 +160,7 @@ def _compared(
     answers, metric = [], None
     for prefix, folder in (("fp32_", original), ("", exported)):
         labelled = None if records[0].label is None else trained_task(folder)
-        labelled = labelled and labelled.for_scoring(records)
+        labelled = labelled and for_scoring(labelled, records)
         task = labelled or _task(folder, name)
         predictor = Runners(folder).predictor(task, InferenceSettings(device="cpu"))
         started = time.perf_counter()

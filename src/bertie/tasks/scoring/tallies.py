@@ -12,7 +12,8 @@ import numpy as np
 
 from bertie.batch import Array
 
-Z_95 = 1.959963984540054
+_Z_95 = 1.959963984540054
+_VALUES_AT_ONCE = 2**20
 
 
 class Difference(NamedTuple):
@@ -49,13 +50,15 @@ def f1_tallies(gold: Iterable[Set[Any]], guessed: Iterable[Set[Any]]) -> Array:
 def by_group(tallies: Array, groups: Array) -> Array:
     """The tallies with each group of copies as one row, since a copy tells nothing new."""
     _, numbers = np.unique(groups, return_inverse=True)
+    if numbers.max() + 1 == len(tallies):
+        return tallies
     totals = np.zeros((numbers.max() + 1, *tallies.shape[1:]))
     np.add.at(totals, numbers, tallies)
     return totals
 
 
 def score_of(tallies: Array) -> float:
-    return float(_metric(tallies.sum(0)))
+    return float(_metric(tallies.sum(0, dtype=np.float64)))
 
 
 def shortfalls(tallies: Array) -> Array:
@@ -80,7 +83,7 @@ def interval(tallies: Array, is_share: bool = True, widening: float = 1.0) -> tu
     variance = _jackknife_error(_without_each(tallies)) ** 2 * (1 - 1 / len(tallies))
     if is_share and tallies[..., 1].sum() > rows:  # each has several answers, which may all be luck
         variance = max(variance, score * (1 - score) / tallies[..., 1].sum())
-    square = (widening * Z_95) ** 2
+    square = (widening * _Z_95) ** 2
     centre = (rows * score + square / 2) / (rows + square)
     half = math.sqrt(square * (rows**2 * variance + square / 4)) / (rows + square)
     low, high = min(centre - half, score), min(centre + half, 1.0)
@@ -96,7 +99,8 @@ def _metric(totals: Array) -> Array:
 
 
 def _without_each(tallies: Array) -> Array:
-    return _metric(tallies.sum(0) - tallies)
+    totals, parts = tallies.sum(0, dtype=np.float64), tallies.size // _VALUES_AT_ONCE + 1
+    return np.concatenate([_metric(totals - rows) for rows in np.array_split(tallies, parts)])
 
 
 def _jackknife_error(scores: Array) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Predictor
 from bertie.inference.retrieval import Embedder, metric_of, score_pairs
-from bertie.inference.scored import Scored, score_all
+from bertie.inference.scored import Scored, for_scoring, score_all
 from bertie.inference.trained import TrainedModel
 from bertie.model.folder import ModelFolder
 from bertie.notes import quiet
@@ -96,7 +96,7 @@ class _AnswerJudge(Judge):
     def test(self, model: Teacher | Student) -> tuple[Metrics, Scored | None]:
         task: Any = model.task
         records = self._texts.tested
-        predictor = replace(model.predictor(), task=task.for_scoring(records))
+        predictor = replace(model.predictor(), task=for_scoring(task, records))
         scored = Scored(task, records, list(predictor.predict(records)))
         return scored.with_intervals(), scored
 

@@ -20,7 +20,7 @@ from bertie.notes import note
 from bertie.outputs import Output
 from bertie.progress import Bar
 from bertie.settings import DistillSettings, EmbedSettings, InferenceSettings
-from bertie.tasks.base import Arrays
+from bertie.tasks.base import Arrays, has_plain_head
 from bertie.tasks.embed import Embed
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.teaching import VECTOR, Teachable
@@ -52,7 +52,7 @@ class Teacher:
             else apply_settings(trained, options, folder)
         )
         self._outputs = self.task.outputs(folder.config)[:1]
-        if isinstance(trained, PooledTask) and trained.has_plain_head:
+        if isinstance(trained, PooledTask) and has_plain_head(trained):
             self._outputs += (Output(name=VECTOR, mixer="pooler"),)
 
     def predictor(self, settings: InferenceSettings | None = None) -> Predictor:
