@@ -1,15 +1,11 @@
 """The time and memory of whole commands.
 
     python benchmarks/command_costs.py start MODEL               against a transformers pipeline
-    python benchmarks/command_costs.py bulk CLASSIFIER CSV_FILE  30,000 rows and 300,000
-    python benchmarks/command_costs.py int8 CLASSIFIER CSV_FILE OTHER_CHECKOUT
     python benchmarks/command_costs.py prepare CORPUS            once over, and ten times
 
 Memory is the peak of the process's own pages, without mapped files. It needs Linux.
 """
 
-import csv
-import itertools
 import re
 import statistics
 import subprocess
@@ -55,31 +51,6 @@ def start(work, model):
         show(name, *map(statistics.median, zip(*results, strict=True)))
 
 
-def repeated(work, file, count):
-    """The flags for predicting so many of the file's rows, CSV to CSV."""
-    with Path(file).open(encoding="utf-8", newline="") as source:
-        header, *rows = csv.reader(source)
-    with (work / "in.csv").open("w", encoding="utf-8", newline="") as copy:
-        csv.writer(copy).writerows([header, *itertools.islice(itertools.cycle(rows), count)])
-    return ["--input", work / "in.csv", "--out", work / "out.csv"]
-
-
-def bulk(work, model, file):
-    for count in (30_000, 300_000):
-        show(f"{count:,} rows", *measured(*BERTIE, "predict", model, *repeated(work, file, count)))
-
-
-def int8(work, model, file, other):
-    """The whole file in int8, three times each, by turns with another checkout of bertie."""
-    trees, runs = {"this checkout": Path(__file__).parents[1], "the other": Path(other)}, {}
-    for turn, (name, tree) in enumerate([*trees.items()] * 3):
-        flags = ["--int8", "--input", file, "--out", work / f"{turn}.csv"]
-        command = ["env", f"PYTHONPATH={tree / 'src'}", *BERTIE, "predict", model, *flags]
-        runs.setdefault(name, []).append(measured(*command))
-    for name, results in runs.items():
-        show(name, *map(statistics.median, zip(*results, strict=True)))
-
-
 def prepare(work, corpus):
     for copies in (1, 10):
         flags = ["--out", work / "corpus", "--overwrite"]
@@ -87,7 +58,7 @@ def prepare(work, corpus):
 
 
 if __name__ == "__main__":
-    commands = {"start": start, "bulk": bulk, "int8": int8, "prepare": prepare}
+    commands = {"start": start, "prepare": prepare}
     if len(sys.argv) < 3 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:

@@ -30,7 +30,7 @@ def parser_for(docstring):
 
 def start_quietly():
     """Gives this process the malloc setting of the bertie command, and shows only errors."""
-    from bertie.cli.process import keep_freed_memory
+    from bertie.cpu import keep_freed_memory
 
     logging.getLogger("bertie").setLevel(logging.ERROR)
     keep_freed_memory()
@@ -128,7 +128,7 @@ def _matrix_products():
     """torch's product and ours, in turn. Only the best time counts."""
     import torch
 
-    from bertie.cli.process import keep_freed_memory
+    from bertie.cpu import keep_freed_memory
     from bertie.nn.kernels.linear import linear
 
     keep_freed_memory()

@@ -25,7 +25,7 @@ from contest import bertie_updates, compete
 from inference_speed import INPUTS
 
 import bertie
-from bertie.cli.process import keep_freed_memory
+from bertie.cpu import keep_freed_memory
 from bertie.datasets.pair_files import read_pairs
 from bertie.datasets.pairs import of_triplets
 from bertie.model.hub import SHORT_NAMES

@@ -27,7 +27,7 @@ from contest import (
 )
 from finetune_speed import bertie_steps, transformers_steps
 
-from bertie.cli.process import keep_freed_memory
+from bertie.cpu import keep_freed_memory
 from bertie.inference.batching import run_sequences
 from bertie.inference.runners import build_runner
 from bertie.model.folder import ModelFolder

@@ -29,7 +29,7 @@ from contest import (
     transformers_updates,
 )
 
-from bertie.cli.process import keep_freed_memory
+from bertie.cpu import keep_freed_memory
 from bertie.model.folder import ModelFolder
 from bertie.model.names import POOLER
 

@@ -8,7 +8,7 @@ import tempfile
 from contest import labelled_table, parser_for, print_header, print_row, sampled_table
 
 import bertie
-from bertie.cli.process import keep_freed_memory
+from bertie.cpu import keep_freed_memory
 from bertie.tasks import TASKS
 
 

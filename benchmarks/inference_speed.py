@@ -29,7 +29,7 @@ from contest import (
 )
 
 from bertie.batch import spread
-from bertie.cli.process import keep_freed_memory
+from bertie.cpu import keep_freed_memory
 from bertie.inference.batching import run_sequences
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.runners import Runners

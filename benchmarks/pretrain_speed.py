@@ -23,7 +23,7 @@ from contest import (
     transformers_updates,
 )
 
-from bertie.cli.process import keep_freed_memory
+from bertie.cpu import keep_freed_memory
 from bertie.datasets.corpus.shards import Corpus
 from bertie.model.config import EncoderConfig
 from bertie.settings import PretrainSettings

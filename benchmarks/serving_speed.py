@@ -25,7 +25,7 @@ import uvloop
 from contest import BERTIE, batched, parser_for, records_of
 
 import bertie
-from bertie.cli.process import keep_freed_memory
+from bertie.cpu import keep_freed_memory
 from bertie.model.folder import ModelFolder
 
 TURNS = 4

@@ -9,7 +9,7 @@ import numpy as np
 from contest import labelled_table, parser_for, print_json
 
 import bertie
-from bertie.cli.process import keep_freed_memory
+from bertie.cpu import keep_freed_memory
 
 RUNS = {
     "conll": ("conll2003/train.txt", "conll2003/testa.txt", {}),

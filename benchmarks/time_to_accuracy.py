@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from contest import batched, parser_for, print_header, print_row
 
-from bertie.cli.process import keep_freed_memory
+from bertie.cpu import keep_freed_memory
 from bertie.model.hub import SHORT_NAMES
 
 

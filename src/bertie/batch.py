@@ -1,7 +1,8 @@
 """Sequences, training examples, and the packed batch that holds them without padding."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -71,24 +72,76 @@ class Batch:
 
     @classmethod
     def of_sequences(cls, sequences: Sequence[TokenSequence]) -> Self:
-        lengths = [len(sequence.ids) for sequence in sequences]
-        offsets = offsets_of(lengths)
-        positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
-        second_starts = np.repeat([sequence.second_start for sequence in sequences], lengths)
-        rows, row_offsets = {}, {}
+        ids = np.concatenate([sequence.ids for sequence in sequences])
+        batch = cls.of_ids(ids, list(map(len, sequences)), [s.second_start for s in sequences])
         for name in sequences[0].rows:
             local = [sequence.rows[name] for sequence in sequences]
             counts = [len(part) for part in local]
-            rows[name] = np.concatenate(local).astype(np.int64) + np.repeat(offsets[:-1], counts)
-            row_offsets[name] = offsets_of(counts)
-        return cls(
-            ids=np.concatenate([sequence.ids for sequence in sequences]).astype(np.int64),
-            segments=(positions >= second_starts).astype(np.int64),
-            positions=positions,
-            offsets=offsets,
-            rows=rows,
-            row_offsets=row_offsets,
+            starts = np.repeat(batch.offsets[:-1], counts)
+            batch.rows[name] = np.concatenate(local).astype(np.int64) + starts
+            batch.row_offsets[name] = offsets_of(counts)
+        return batch
+
+    @classmethod
+    def of_ids(
+        cls, ids: Array, lengths: Sequence[int] | Array, second_starts: Sequence[int] | Array
+    ) -> Self:
+        """Sequences that no output reads yet."""
+        counts = np.array(lengths, np.int64)
+        offsets = offsets_of(counts)
+        positions = np.arange(offsets[-1]) - offsets[:-1].repeat(counts)
+        segments = (positions >= np.array(second_starts).repeat(counts)).astype(np.int64)
+        return cls(ids.astype(np.int64, copy=False), segments, positions, offsets, {}, {})
+
+    @classmethod
+    def joined(cls, batches: Sequence["Batch"]) -> "Batch":
+        if len(batches) == 1:
+            return batches[0]
+        ids = np.concatenate([batch.ids for batch in batches])
+        segments = np.concatenate([batch.segments for batch in batches])
+        positions = np.concatenate([batch.positions for batch in batches])
+        whole = cls(ids, segments, positions, _end_to_end([b.offsets for b in batches]), {}, {})
+        starts = offsets_of([len(batch.ids) for batch in batches]).tolist()
+        for name in batches[0].rows:
+            moved = [b.rows[name] + start for b, start in zip(batches, starts, strict=False)]
+            whole.rows[name] = np.concatenate(moved)
+            whole.row_offsets[name] = _end_to_end([b.row_offsets[name] for b in batches])
+        return whole
+
+    @property
+    def lengths(self) -> Array:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def reading(self, names: Iterable[str], first: int = 0, most: int | None = None) -> Self:
+        """The batch with outputs that read each sequence from position `first`, or `most` rows."""
+        skipped = np.minimum(first, self.lengths - 1)
+        counts = np.minimum(self.lengths - skipped, most or len(self.ids))
+        rows, row_offsets = ranges(self.offsets[:-1] + skipped, counts)
+        return replace(
+            self, rows=dict.fromkeys(names, rows), row_offsets=dict.fromkeys(names, row_offsets)
         )
+
+    def take(self, members: Array) -> "Batch":
+        """A batch of these sequences."""
+        starts = self.offsets[members]
+        tokens, offsets = ranges(starts, self.offsets[members + 1] - starts)
+        part = Batch(
+            self.ids[tokens], self.segments[tokens], self.positions[tokens], offsets, {}, {}
+        )
+        for name, edges in self.row_offsets.items():
+            counts = edges[members + 1] - edges[members]
+            rows, part.row_offsets[name] = ranges(edges[members], counts)
+            part.rows[name] = self.rows[name][rows] + (offsets[:-1] - starts).repeat(counts)
+        return part
+
+    def sequences(self) -> Iterator[TokenSequence]:
+        ids, edges = self.ids.astype(np.int32), self.offsets.tolist()
+        second_starts = np.diff(offsets_of(1 - self.segments)[self.offsets]).tolist()
+        local = {name: self.positions[rows] for name, rows in self.rows.items()}
+        row_edges = {name: offsets.tolist() for name, offsets in self.row_offsets.items()}
+        for n, second_start in enumerate(second_starts):
+            rows = {name: local[name][at[n] : at[n + 1]] for name, at in row_edges.items()}
+            yield TokenSequence(ids[edges[n] : edges[n + 1]], second_start, rows)
 
     @classmethod
     def of_examples(cls, examples: Sequence[Example]) -> Self:
@@ -104,8 +157,35 @@ class Batch:
 
 def offsets_of(lengths: Sequence[int] | Array) -> Array:
     offsets = np.zeros(len(lengths) + 1, dtype=np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(np.asarray(lengths, np.int64), out=offsets[1:])
     return offsets
+
+
+def ranges(starts: Array, counts: Array) -> tuple[Array, Array]:
+    """The indices of several ranges end to end, and where each range begins among them."""
+    offsets = offsets_of(counts)
+    return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(counts), offsets
+
+
+def reduced(rows: Array, offsets: Array, how: Callable[..., Array] = np.mean) -> Array:
+    """One row for each run of `rows`. Neighbouring runs of one length are reduced together."""
+    counts = offsets[1:] - offsets[:-1]
+    if len(rows) == len(counts):
+        return rows
+    edges = [0, *(np.flatnonzero(counts[1:] != counts[:-1]) + 1).tolist(), len(counts)]
+    blocks = (
+        rows[offsets[a] : offsets[b]].reshape(b - a, counts[a], -1) for a, b in pairwise(edges)
+    )
+    return np.concatenate([how(block, 1) for block in blocks])
+
+
+def objects(values: Iterable[Any]) -> Array:
+    """An array with an element for each value, even where those are lists or arrays."""
+    return np.fromiter(values, object)
+
+
+def _end_to_end(offsets: Sequence[Array]) -> Array:
+    return offsets_of(np.concatenate([each[1:] - each[:-1] for each in offsets]))
 
 
 def spread(items: Sequence[Item], most: int) -> Sequence[Item]:

@@ -1,8 +1,14 @@
 """How many threads this process should use."""
 
+import ctypes
+import gc
 import math
 import os
+import platform
+import sys
 from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def cpu_quota(root: Path = Path("/")) -> int | None:
@@ -38,3 +44,21 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc handing each large tensor back to the kernel, to be faulted in a step later."""
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    gc.collect()
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    is_glibc = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
+    return ctypes.CDLL(None) if is_glibc else None

@@ -27,6 +27,10 @@ class NoTextError(InputError):
     """It is not clear where a table has its texts, if it has any."""
 
 
+class PairingError(InputError):
+    """A model of single texts was given pairs, or one of pairs single texts."""
+
+
 class TrainingError(BertieError, RuntimeError):
     """A run had to stop before its end."""
 

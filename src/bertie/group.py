@@ -53,9 +53,11 @@ class Group:
         return [work()]
 
     def map(
-        self, work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
-    ) -> list[Result]:
+        self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]
+    ) -> Sequence[Result]:
         """`work(items)`, shared out so that each item is handled exactly once."""
+        if self.size == 1:
+            return work(items)
         parts = self.from_each(lambda: work(items[self.share]))
         return [parts[index % self.size][index // self.size] for index in range(len(items))]
 

@@ -119,7 +119,7 @@ def test_an_interrupted_job_leaves_the_earlier_file(
 
 
 def test_faults_are_found_before_anything_is_predicted(classifier, write, tmp_path, monkeypatch):
-    monkeypatch.setattr(predictor.Predictor, "predict", None)
+    monkeypatch.setattr(predictor.Predictor, "answers", None)
     monkeypatch.setattr(reading, "_PART_ROWS", 2)
     source = write("in.csv", "id,text\n1,a\n2\n3,b\n4,c\n5,d\n6,e,f\n")
     with pytest.raises(bertie.BadRowsError) as refusal:

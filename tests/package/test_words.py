@@ -59,7 +59,8 @@ def test_keywords_are_whole_words(texts, allowed, embedder):
         for text, w in zip(texts, ("van", "crash"), strict=True)
     ]
     found = bertie.review(rows, model=embedder, groups=2)
-    assert {k for row in found for k in row["suggested"].split(", ")} - {"van", "crash"} == allowed
+    keywords = {k for row in found if row["group"] for k in row["suggested"].split(", ")}
+    assert keywords - {"van", "crash"} == allowed
 
 
 def test_links_and_codes_do_not_make_a_text_foreign(pretrained):

@@ -204,17 +204,18 @@ def test_the_key_guards_everything_but_the_page_and_the_probes(classifier, serve
 @pytest.fixture
 def held(monkeypatch):
     """Holds the worker until `release` is set, notes its rounds, and fails on the text 'secret'."""
-    run = Predictor.run
+    run = Predictor.outputs
 
-    def running_when_released(self, items):
-        running_when_released.rounds.append(len(items))
+    def running_when_released(self, batch):
+        running_when_released.rounds.append(len(batch.lengths))
         assert running_when_released.release.wait(20)
-        if any(item.record.text == "secret" for item in items):
-            raise RuntimeError(items[0].record.text)
-        return run(self, items)
+        secret = self.tokenizer.ids(["secret"])[0]
+        if any(sequence.ids[1:-1].tolist() == secret for sequence in batch.sequences()):
+            raise RuntimeError("secret")
+        return run(self, batch)
 
     running_when_released.rounds, running_when_released.release = [], threading.Event()
-    monkeypatch.setattr(Predictor, "run", running_when_released)
+    monkeypatch.setattr(Predictor, "outputs", running_when_released)
     return running_when_released
 
 

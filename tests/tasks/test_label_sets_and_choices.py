@@ -8,8 +8,8 @@ import bertie
 from bertie.formats.tables.records import Record
 from bertie.inference.predictor import decode_all
 from bertie.settings import ReadSettings
-from bertie.tasks.base import Encoded
 from bertie.tasks.choice import Choice
+from bertie.tasks.columns import Encoded
 from bertie.tasks.multilabel import Multilabel
 
 

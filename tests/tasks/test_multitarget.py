@@ -20,7 +20,8 @@ from bertie.model.folder import ModelFolder
 from bertie.serving.app import create_app
 from bertie.serving.service import Service
 from bertie.settings import FinetuneSettings, ServeSettings
-from bertie.tasks.base import LOGITS, Encoded
+from bertie.tasks.base import LOGITS
+from bertie.tasks.columns import Encoded
 from bertie.tasks.multitarget import Multitarget
 from bertie.tasks.scoring.losses import losses_and_slopes
 

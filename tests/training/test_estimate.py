@@ -6,8 +6,9 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from bertie.formats.tables.records import Record
-from bertie.tasks.base import LOGITS, Encoded
+from bertie.tasks.base import LOGITS
 from bertie.tasks.classify import Classify
+from bertie.tasks.columns import Encoded
 from bertie.tasks.multilabel import Multilabel
 from bertie.tasks.regress import Regress
 from bertie.training.calibration import HeldOut
@@ -87,7 +88,7 @@ def test_crowded_cosines_are_stretched_in_their_order():
     labels = np.arange(90) % 3
     x = 5 + 3 * np.eye(40)[labels] + generator.normal(size=(90, 40))
     x /= np.linalg.norm(x, axis=1, keepdims=True)
-    rows = Rows(x, np.eye(3)[labels], np.ones(90))
+    rows = Rows(x, labels, np.ones(90), 3)
     plain, stretched = centroids(rows)(x), centroids(rows, 0.1)(x)
     assert np.ptp(plain) < 0.05 < np.ptp(stretched)
     assert roc_auc_score(plain.ravel() > np.median(plain), stretched.ravel()) == pytest.approx(1)

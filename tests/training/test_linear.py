@@ -23,7 +23,7 @@ def data():
 
 def test_the_softmax_head_is_scikit_learns_logistic_regression(data):
     x, standard, signal, weights = data
-    head = fit_head(Rows(x, np.eye(4)[signal.argmax(1)], weights), "softmax", 0.1)
+    head = fit_head(Rows(x, signal.argmax(1), weights, 4), "softmax", 0.1)
     theirs = LogisticRegression(C=10, tol=1e-8).fit(standard, signal.argmax(1), weights)
     np.testing.assert_allclose(softmax(head(x)), theirs.predict_proba(standard), atol=0.01)
 

@@ -83,13 +83,13 @@ def test_the_papers_recipe_cuts(finetune):
 def test_evidence_is_from_what_was_read_at_a_bounded_cost(long_text, probe, monkeypatch):
     from bertie.inference import predictor
 
-    tokens, start = [], predictor.start_sequences
+    tokens, start = [], predictor.start_batches
 
-    def counting(runner, sequences, *others):
-        tokens.extend(map(len, sequences))
-        return start(runner, sequences, *others)
+    def counting(runner, batch, *others):
+        tokens.append(len(batch.ids))
+        return start(runner, batch, *others)
 
-    monkeypatch.setattr(predictor, "start_sequences", counting)
+    monkeypatch.setattr(predictor, "start_batches", counting)
     words = "parcel courier van " * 4
     text = words + FILLER * 2000 if long_text == "cut" else FILLER * 2000 + words
     found = probe.predict(text, explain=True, long_text=long_text, max_length=32)

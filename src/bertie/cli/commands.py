@@ -322,7 +322,7 @@ def embed(
 ) -> None:
     """Turn texts into vectors: one JSON object a line, or a .parquet, .npy or .jsonl --out."""
     arguments = _given(pair=pair, input=input, out=out, **settings)
-    results = bertie.embed(model, texts or None, details=True, **arguments)
+    results = bertie.embed(model, texts or None, details=out is None, **arguments)
     if out is None:
         printing.print_json(results)
 

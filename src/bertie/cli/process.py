@@ -1,23 +1,20 @@
 """Settings of the whole process, which a command may change and a library must not."""
 
 import atexit
-import ctypes
 import gc
 import io
 import os
-import platform
 import shutil
 import sys
 import tempfile
 from contextlib import suppress
 
-from bertie.cpu import cpu_quota
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+from bertie.cpu import cpu_quota, keep_freed_memory
 
 
 def prepare_process(verb: str) -> None:
-    keep_freed_memory()
+    if verb != "serve":  # whose memory has to follow its load
+        keep_freed_memory()
     if verb in ("predict", "embed", "serve"):
         # Rows form no cycles, and looking for them every 700 objects takes a tenth of the time.
         gc.set_threshold(50_000)
@@ -37,11 +34,3 @@ def _keep_plots_out_of_home() -> None:
             scratch = tempfile.mkdtemp(prefix="bertie-")
             atexit.register(shutil.rmtree, scratch, ignore_errors=True)
             os.environ.update(MPLCONFIGDIR=scratch, MPL_IGNORE_SYSTEM_FONTS="1")
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc handing each large tensor back to the kernel, to be faulted in a step later."""
-    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

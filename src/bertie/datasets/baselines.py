@@ -8,8 +8,9 @@ import numpy as np
 
 from bertie.batch import spread
 from bertie.formats.tables.records import Record
-from bertie.tasks.base import LOGITS, Encoded, Prediction, TrainableTask
+from bertie.tasks.base import TrainableTask
 from bertie.tasks.classify import Classify
+from bertie.tasks.columns import Prediction
 from bertie.tasks.pooled import PooledTask
 from bertie.words import words
 
@@ -57,8 +58,7 @@ def _tfidf_answers(
             logits = np.where(flags, np.inf, -np.inf)
         else:
             logits = Ridge().fit(learnt, task.target_matrix(training)).predict(asked)
-    rows = zip(scored, logits.reshape(len(scored), 1, -1), strict=True)
-    return [task.answer(Encoded(record, []), [{LOGITS: row}]) for record, row in rows]
+    return list(task.answers_to(logits.reshape(len(scored), -1)))
 
 
 def _tfidf_features(

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bertie.datasets.pair_roles import holds_matches, pair_roles
 from bertie.datasets.plausibility import check_plausible, drop_total
@@ -187,6 +188,13 @@ def read_texts(
     return [record for record, _ in rows if record.text.strip()]
 
 
+class Part(NamedTuple):
+    """Some rows of a table to predict for."""
+
+    records: list[Record]
+    cells: list[list[Any]]
+
+
 class Unlabelled:
     """A table to predict for, of any size. It is read a part at a time, as often as needed."""
 
@@ -202,26 +210,29 @@ class Unlabelled:
         self.sample = kind.read(first, self._reading).unlabelled
         self.text_columns = self._reading.names("text", "text_pair")
 
-    def rows(self, problems: list[Problem] | None = None) -> Iterator[tuple[Record, list[Any]]]:
-        """Each good row's record and cells."""
+    def parts(self, problems: list[Problem] | None = None) -> Iterator[Part]:
+        """The good rows."""
         for part in self.table.parts(_PART_ROWS):
             dataset = self._kind.read(part, self._reading)
             if problems is not None:
                 problems += dataset.problems
             cells = dict(part.rows)
-            yield from ((record, cells[record.line]) for record in dataset.unlabelled)
+            yield Part(dataset.unlabelled, [cells[record.line] for record in dataset.unlabelled])
 
-    def checked_rows(self) -> Iterator[tuple[Record, list[Any]]]:
-        """As `rows`, and at their end all bad ones are reported together."""
+    def checked_parts(self) -> Iterator[Part]:
+        """As `parts`, and at their end all bad rows are reported together."""
         problems, count = list[Problem](), 0
-        for row in self.rows(problems):
-            count += 1
-            yield row
+        for part in self.parts(problems):
+            count += len(part.records)
+            yield part
         if not count:
             raise NoRowsError(self.table.source, self.table.format, problems)
         report_problems(self.table.source, problems, self._skips)
         if len(self.table.header) > 1 and (count > 1 or self.table.source != IN_MEMORY):
             _describe(self.table, self._reading, count)
+
+    def checked_rows(self) -> Iterator[tuple[Record, list[Any]]]:
+        return chain.from_iterable(zip(*part, strict=True) for part in self.checked_parts())
 
 
 def _is_tagged(task: str | None) -> bool | None:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import filterfalse, islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -39,7 +39,7 @@ _ENCODINGS = (
 _PLAIN = re.compile(rb"[\x01-\x1a\x1c-\x7f]*")
 _SAMPLE_LINES = 200
 _WESTERN, _LEAST_CONFIDENCE = "Windows-1252", 0.05
-_HEAD_CHARACTERS = 2**18
+_HEAD_CHARACTERS, _BLOCK_CHARACTERS = 2**18, 2**15
 UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -74,29 +74,49 @@ class InputFile:
 
     def stretches(self, longest: int) -> Iterator[str]:
         """Lines with their line feeds, a longer one in parts. Bad bytes match `UNDECODED`."""
+        with self._opened_as_text() as text:
+            while line := text.readline(longest):
+                yield line.replace("\r", "").lstrip("\ufeff")
+
+    @contextmanager
+    def _opened_as_text(self) -> Iterator[IO[str]]:
         if self.kind != "text":
             raise NotTextError(f"{self.name} is a {self.kind}. Save its text as UTF-8, or as CSV.")
         doubled = b"\r\r\n" in self._start  # a CRLF that was converted twice is one line end
         with self.open_bytes() as file:
             try:
                 newline = "\n" if doubled else None
-                text = io.TextIOWrapper(file, self.encoding, "surrogateescape", newline)
-                while line := text.readline(longest):
-                    # Files joined end to end have byte-order marks on later lines too.
-                    yield line.replace("\r", "").lstrip("\ufeff")
+                yield io.TextIOWrapper(file, self.encoding, "surrogateescape", newline)
             except (UnicodeError, LookupError) as error:
                 raise InputError(
                     f"{self.name} cannot be read as {self.encoding} ({error}). Name its --encoding."
                 ) from None
 
     def lines(self, longest: int = LONGEST_RECORD) -> Iterator[str]:
-        for number, line in enumerate(self.stretches(longest + 2), 1):
-            line = line.removesuffix("\n").removesuffix("\x1a")
-            if len(line) > longest:
-                raise too_long(self.name, number)
-            if not line.isascii() and UNDECODED.search(line):
-                raise self.undecodable(number, line)
-            yield line
+        return chain.from_iterable(self._blocks_of_lines(longest))
+
+    def _blocks_of_lines(self, longest: int) -> Iterator[list[str]]:
+        number = 1
+        with self._opened_as_text() as text:
+            while block := text.read(_BLOCK_CHARACTERS):
+                block += "" if block.endswith("\n") else text.readline(longest + 2)
+                lines = block.replace("\r", "").removesuffix("\n").split("\n")
+                is_odd = "\x1a" in block or "\ufeff" in block
+                is_odd |= not block.isascii() and bool(UNDECODED.search(block))
+                if is_odd or len(block) > longest:
+                    yield from ([self._checked(n, x, longest)] for n, x in enumerate(lines, number))
+                else:
+                    yield lines
+                number += len(lines)
+
+    def _checked(self, number: int, line: str, longest: int) -> str:
+        # Files joined end to end have byte-order marks on later lines too.
+        line = line.lstrip("\ufeff").removesuffix("\x1a")
+        if len(line) > longest:
+            raise too_long(self.name, number)
+        if UNDECODED.search(line):
+            raise self.undecodable(number, line)
+        return line
 
     def text(self) -> str:
         return "\n".join(self.lines(sys.maxsize - 2))

@@ -4,8 +4,10 @@ import csv
 import re
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from bertie.errors import Problem
@@ -25,6 +27,7 @@ from bertie.settings import ReadSettings
 
 # The comma is last because on a tie it is the likeliest to belong to the text.
 _DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas"}
+_LINES_AT_ONCE = 32
 _MOST_LOOSE_QUOTES = 200  # bounds the time that one broken line can take
 _IN_APOSTROPHES = re.compile("'.*'[,;\t|]'.*'")
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
@@ -32,8 +35,8 @@ _EXCELS_HINT = re.compile(r'"?sep=(.)"?')
 
 def open_delimited(file: InputFile, settings: ReadSettings, names: Collection[str]) -> Table:
     def lines() -> Iterator[str]:
-        for index, line in enumerate(file.lines()):
-            yield "" if not index and _EXCELS_HINT.fullmatch(line) else line
+        rest = file.lines()
+        return chain(["" if _EXCELS_HINT.fullmatch(x) else x for x in islice(rest, 1)], rest)
 
     sample = list(islice(lines(), SAMPLE_ROWS))
     declared = _EXCELS_HINT.fullmatch(file.head.partition("\n")[0])
@@ -112,18 +115,29 @@ class _Dialect:
                 yield line + "\n"
 
         marks: dict[str, Any] = {"delimiter": self.delimiter, "quotechar": self.quote}
+        reader = partial(csv.reader, strict=True, skipinitialspace=self.is_padded, **marks)
         while True:
+            if is_fresh := not put_back:
+                put_back.extend(islice(remaining, _LINES_AT_ONCE))
+            if not put_back:
+                return
+            with suppress(csv.Error):  # usually each line is a record, and nothing needs checking
+                if is_fresh and len(plain := list(reader(put_back))) == len(put_back):
+                    put_back.clear()
+                    yield from map(Row._make, enumerate(plain, number))
+                    number += len(plain)
+                    continue
             try:
-                for cells in csv.reader(
-                    feed(), strict=True, skipinitialspace=self.is_padded, **marks
-                ):
+                for cells in reader(feed()):
                     if len(taken) > 1 and self._are_rows(taken, cells, shapes):
                         break
                     yield Row(number, cells)
                     number += len(taken)
                     taken.clear()
-                else:
-                    return
+                    if not put_back:
+                        break
+                if not taken:
+                    continue
                 is_stray = self.delimiter != "\t"  # many writers of TSV quote nothing
             except csv.Error:
                 is_stray = False

@@ -58,11 +58,9 @@ class Answers(NamedTuple):
 
 
 def guess_of(prediction: Mapping[str, Any]) -> Any:
-    """The second copy of a prediction's answer."""
+    """The second copy of an answer that has several columns, or entities."""
     if "targets" in prediction:
         return {name: answer["label"] or "" for name, answer in prediction["targets"].items()}
-    if "entities" not in prediction:
-        return next(prediction[key] for key in _ANSWERS if key in prediction)
     keys = ("text", "label", "start", "end")
     entities = [{key: entity[key] for key in keys} for entity in prediction["entities"]]
     return {"entities": entities, "tags": prediction["tags"]} if "tags" in prediction else entities

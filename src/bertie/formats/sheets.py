@@ -1,12 +1,12 @@
 """Streaming rows to CSV, xlsx or Parquet, so that text stays text wherever it is opened."""
 
-import csv
 import datetime
 import math
 import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ from bertie.notes import note
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _SHEET_ROWS, _SHEET_CELL, _SHEET_DIGITS = 1_048_576, 32_767, 15
 _FORMULA = re.compile(r"'*\s*[=+\-@]")  # also after apostrophes, so that the guard can be undone
-_ROW_GROUP_CHARACTERS = 2**21
+_MAY_RUN = re.compile(rf"\0{_FORMULA.pattern}")  # among cells that are joined by that character
+_ROW_GROUP_BYTES = 2**23
 _TIME_FORMATS = {
     datetime.datetime: "yyyy-mm-dd hh:mm:ss",
     datetime.date: "yyyy-mm-dd",
@@ -34,6 +35,7 @@ _TIME_FORMATS = {
 }
 
 Cells = Iterable[Sequence[Any]]
+Block = Sequence[Any]  # the columns of some rows
 
 
 class Survey:
@@ -44,19 +46,15 @@ class Survey:
         self._longest_cell = 0
         self._types: list[set[type]] = [set() for _ in range(width)]
 
-    def add(self, cells: Sequence[Any]) -> None:
-        self.rows += 1
-        for types, cell in zip(self._types, cells, strict=True):
-            if isinstance(cell, str):
-                if len(cell) > self._longest_cell:
-                    self._longest_cell = len(cell)
-                types.add(type(cell))
-                continue
-            has_zone = getattr(cell, "tzinfo", None) is not None
-            if has_zone or (isinstance(cell, int) and abs(cell) >= 2**53):
+    def add(self, rows: Sequence[Sequence[Any]]) -> None:
+        self.rows += len(rows)
+        for types, cells in zip(self._types, zip(*rows, strict=True), strict=False):
+            if set(map(type, cells)) != {str}:
+                types.update(_kind(cell) for cell in cells if cell is not None)
+                cells = tuple(cell for cell in cells if isinstance(cell, str))
+            if cells:
                 types.add(str)
-            elif cell is not None:
-                types.add(type(cell))
+                self._longest_cell = max(self._longest_cell, *map(len, cells))
 
     def kinds(self) -> list[type]:
         """Each column's one type. A mixed column is text."""
@@ -72,18 +70,33 @@ class Survey:
             raise _too_big_for_a_sheet()
 
 
-def write_rows(
+def _kind(cell: Any) -> type:
+    has_zone = getattr(cell, "tzinfo", None) is not None
+    is_huge = isinstance(cell, int) and abs(cell) >= 2**53
+    return str if has_zone or is_huge or isinstance(cell, str) else type(cell)
+
+
+def write_rows(out: Path, names: list[str], rows: Sequence[Sequence[Any]]) -> None:
+    """Writes rows that are all in memory."""
+    survey = Survey(len(names))
+    survey.add(rows)
+    survey.check_fits(out)
+    write_blocks(out, names, [list(zip(*rows, strict=True))] if rows else [], survey.kinds(), None)
+
+
+def write_blocks(
     out: Path,
     names: list[str],
-    rows: Cells,
+    blocks: Iterable[Block],
     kinds: list[type],
     schema: Any,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Writes the format that the suffix names. `schema` is Arrow's, for columns from Parquet.
 
-    Only Parquet takes `metadata`, and columns of vectors.
+    Only Parquet takes `metadata`, and a matrix as a column.
     """
+    rows = chain.from_iterable(zip(*block, strict=True) for block in blocks)
     if out.suffix.lower() in JSON_SUFFIXES:
         write_objects(out, (dict(zip(names, map(finite, row), strict=True)) for row in rows))
         return
@@ -92,9 +105,9 @@ def write_rows(
             case ".xlsx":
                 _write_workbook(partial, names, rows)
             case ".parquet":
-                _write_parquet(partial, names, rows, kinds, schema, metadata)
+                _write_parquet(partial, names, blocks, kinds, schema, metadata)
             case suffix:
-                _write_delimited(partial, names, rows, "," if suffix == ".csv" else "\t")
+                _write_delimited(partial, names, blocks, "," if suffix == ".csv" else "\t")
 
 
 def _as_text(value: Any) -> str:
@@ -103,27 +116,42 @@ def _as_text(value: Any) -> str:
     return "" if value is None else encodable(str(value))
 
 
-def _write_delimited(path: Path, names: list[str], rows: Cells, delimiter: str) -> None:
+def _write_delimited(path: Path, names: list[str], blocks: Iterable[Block], delimiter: str) -> None:
     guarded = 0
 
-    def cell(value: Any) -> str:
+    def safe(text: str) -> str:
         nonlocal guarded
-        # These two are most of a prediction's cells, and never a formula.
-        if (kind := type(value)) is float:
-            return repr(value)
-        if kind is bool:
-            return "true" if value else "false"
-        text = encodable(value) if kind is str else _as_text(value)
         if _FORMULA.match(text) and not looks_numeric(text):
             guarded += 1
             return "'" + text
         return text
 
-    # Excel reads UTF-8 only after a byte-order mark.
+    def texts(cells: Sequence[Any]) -> Iterable[str]:
+        """A column's cells as they are written. Most columns can be checked as a whole."""
+        kinds = set(map(type, cells))
+        if kinds <= {float, int}:
+            return map(repr, cells)
+        if kinds == {bool}:
+            return map(("false", "true").__getitem__, cells)
+        if kinds != {str} or encodable(joined := "\0".join(cells)) != joined:
+            cells = list(map(_as_text, cells))
+            joined = "\0".join(cells)
+        if _MAY_RUN.search("\0" + joined):
+            cells = list(map(safe, cells))
+        if not any(mark in joined for mark in (delimiter, '"', "\r", "\n")):
+            return cells
+        return [
+            '"' + c.replace('"', '""') + '"'
+            if delimiter in c or '"' in c or "\n" in c or "\r" in c
+            else c
+            for c in cells
+        ]
+
+    # The csv module takes three times as long. Excel reads UTF-8 only after a byte-order mark.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file, delimiter=delimiter)
-        writer.writerow(map(cell, names))
-        writer.writerows(map(cell, row) for row in rows)
+        for block in chain([[[name] for name in names]], blocks):
+            lines = map(delimiter.join, zip(*map(texts, block), strict=True))
+            file.write("\r\n".join(lines) + "\r\n")
     if guarded:
         note(
             f"Put an apostrophe before {counted(guarded, 'cell')} that a spreadsheet would run as "
@@ -180,7 +208,7 @@ def _is_sheet_time(value: Any) -> bool:
 def _write_parquet(
     path: Path,
     names: list[str],
-    rows: Cells,
+    blocks: Iterable[Block],
     kinds: list[type],
     kept: Any,
     metadata: Mapping[str, str] | None,
@@ -202,22 +230,29 @@ def _write_parquet(
     stored_types = [pyarrow.string() if kind is None else kind for kind in types]
     schema = pyarrow.schema(zip(names, stored_types, strict=True), metadata)
 
-    def size(row: Sequence[Any]) -> int:
-        return sum(cell.size if isinstance(cell, np.ndarray) else len(str(cell)) for cell in row)
+    def batch(block: Block) -> Any:
+        columns = (
+            column if kind is not None else [None if v is None else _as_text(v) for v in column]
+            for column, kind in zip(block, types, strict=True)
+        )
+        return pyarrow.record_batch(list(map(_typed, columns, schema)), schema=schema)
 
-    with parquet.ParquetWriter(path, schema) as writer:
-        for group in within_budget(rows, size, _ROW_GROUP_CHARACTERS):
-            columns = [
-                [v if kind is not None or v is None else _as_text(v) for v in column]
-                for column, kind in zip(zip(*group, strict=True), types, strict=True)
-            ]
-            arrays = list(map(_typed, columns, schema))
-            writer.write_batch(pyarrow.record_batch(arrays, schema=schema))
+    # Vectors neither repeat nor compress, and trying takes longer than all the rest.
+    others = [name for name, kind in zip(names, kinds, strict=True) if kind is not np.ndarray]
+    packing = {"use_dictionary": others, "write_statistics": others}
+    with parquet.ParquetWriter(
+        path, schema, compression=dict.fromkeys(others, "snappy"), **packing
+    ) as writer:
+        for group in within_budget(map(batch, blocks), attrgetter("nbytes"), _ROW_GROUP_BYTES):
+            writer.write_table(pyarrow.Table.from_batches(group))
 
 
-def _typed(values: list[Any], field: Any) -> Any:
+def _typed(values: Any, field: Any) -> Any:
     import pyarrow
 
+    if isinstance(values, np.ndarray):
+        edges = np.arange(len(values) + 1, dtype=np.int32) * values.shape[1]
+        return pyarrow.ListArray.from_arrays(edges, values.ravel())
     if pyarrow.types.is_timestamp(field.type) and any(isinstance(v, str) for v in values):
         return pyarrow.array([v and str(v) for v in values]).cast(field.type)  # nanoseconds
     return pyarrow.array(values, field.type)

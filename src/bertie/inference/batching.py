@@ -2,17 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
-from bertie.batch import Array, Batch, TokenSequence, within_budget
+from bertie.batch import Array, Batch, TokenSequence, objects, offsets_of
 from bertie.errors import BatchTooLargeError, NotFiniteError
 from bertie.notes import note
-from bertie.runtimes.base import Runner
-from bertie.tasks.base import Arrays
+from bertie.runtimes.base import Runner, Work
+from bertie.tasks.columns import Arrays
 
 _PADDING_WORTH_A_BATCH = 300  # tokens
 _BATCHES_A_STREAM = 4
@@ -34,77 +34,94 @@ class Streams(ThreadPoolExecutor):
         self.shutdown(cancel_futures=True)
 
 
+Keep = Callable[[Array, Batch, Arrays], Arrays]  # a batch's members, itself, and its outputs
 Reduce = Callable[[int, Arrays], Arrays]
+
+
+def each_sequence(reduce: Reduce) -> Keep:
+    """Keeps what `reduce(index, outputs)` makes of each sequence."""
+
+    def keep(members: Array, batch: Batch, outputs: Arrays) -> Arrays:
+        edges = {name: batch.row_offsets[name].tolist() for name in outputs}
+        kept = [
+            reduce(index, {name: outputs[name][at[n] : at[n + 1]] for name, at in edges.items()})
+            for n, index in enumerate(members.tolist())
+        ]
+        return {name: objects(arrays[name] for arrays in kept) for name in kept[0]}
+
+    return keep
 
 
 def run_sequences(
     runner: Runner, sequences: Sequence[TokenSequence], reduce: Reduce
 ) -> list[Arrays]:
-    """Runs batches of similar length, and keeps what `reduce(index, outputs)` makes of each."""
-    return start_sequences(runner, sequences, reduce, None)()
+    """What `reduce(index, outputs)` makes of each sequence."""
+    if not sequences:
+        return []
+    kept = run_batches(runner, Batch.of_sequences(sequences), each_sequence(reduce))
+    return [dict(zip(kept, arrays, strict=True)) for arrays in zip(*kept.values(), strict=True)]
 
 
-def start_sequences(
-    runner: Runner, sequences: Sequence[TokenSequence], reduce: Reduce, streams: Streams | None
-) -> Callable[[], list[Arrays]]:
-    """As `run_sequences`, but gives a function that waits for the results."""
-    lengths = [len(sequence.ids) for sequence in sequences]
-    order = sorted(range(len(sequences)), key=lengths.__getitem__, reverse=True)
-    batches = list(_batches(order, lengths, runner))
-    results: dict[int, Arrays] = {}
+def run_batches(runner: Runner, whole: Batch, keep: Keep) -> Arrays:
+    """Runs sequences in batches of similar length. What is kept has an entry for each, in order."""
+    with Streams(runner) as streams:
+        return start_batches(runner, whole, keep, streams)()
 
-    def keep(members: list[int], batch: Batch, work: Callable[[], dict[str, Array]]) -> None:
+
+def start_batches(
+    runner: Runner, whole: Batch, keep: Keep, streams: Streams | None
+) -> Callable[[], Arrays]:
+    """As `run_batches`, but gives a function that waits for the results."""
+    lengths = whole.lengths
+    order = np.argsort(-lengths, kind="stable")
+    waiting, done = deque(_batches(order, lengths, runner)), list[Arrays]()
+
+    def kept(members: Array, batch: Batch, work: Work) -> Arrays:
         outputs = work()
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise NotFiniteError("The model's outputs are not finite. Fetch or train it again.")
-        edges = {name: batch.row_offsets[name].tolist() for name in outputs}
-        for place, index in enumerate(members):
-            arrays = {n: outputs[n][rows[place] : rows[place + 1]] for n, rows in edges.items()}
-            results[index] = reduce(index, arrays)
+        return keep(members, batch, outputs)
 
-    def submitted(pool: Streams) -> list[Future[None]]:
-        packed = ((part, Batch.of_sequences([sequences[n] for n in part])) for part in batches)
-        return [pool.submit(keep, part, batch, runner.on_one_core(batch)) for part, batch in packed]
+    def in_order(parts: Sequence[Arrays]) -> Arrays:
+        places, names = np.argsort(order), parts[0] if parts else ()
+        return {name: np.concatenate([part[name] for part in parts])[places] for name in names}
 
-    def finished(futures: Sequence[Future[None]] = ()) -> list[Arrays]:
-        for future in futures:
-            future.result()
-        return [results[index] for index in range(len(sequences))]
-
-    with Streams(runner) if streams is None else nullcontext(streams) as pool:
-        if pool.take(len(batches)):
-            finish = partial(finished, submitted(pool))
-            if streams is None:
-                finish()  # before the pool closes
-            return finish
-
-    waiting = deque(batches)
+    if streams is not None and streams.take(len(waiting)):
+        batches = ((members, whole.take(members)) for members in waiting)
+        futures = [
+            streams.submit(kept, m, batch, runner.on_one_core(batch)) for m, batch in batches
+        ]
+        return lambda: in_order([future.result() for future in futures])
+    if len(waiting) == 1 and (len(order) == 1 or not runner.pads):
+        with suppress(BatchTooLargeError):  # there is nothing to sort
+            return partial(dict, kept(np.arange(len(order)), whole, partial(runner, whole)))
     while waiting:
-        members = waiting.popleft()
-        batch = Batch.of_sequences([sequences[index] for index in members])
+        batch = whole.take(waiting[0])
         try:
-            keep(members, batch, partial(runner, batch))
+            done.append(kept(waiting[0], batch, partial(runner, batch)))
+            waiting.popleft()
         except BatchTooLargeError:
-            if len(members) == 1:
+            if len(waiting[0]) == 1:
                 raise
             runner.token_budget = len(batch.ids) // 2
             note(f"Out of memory: going on with at most {runner.token_budget:,} tokens at a time.")
-            waiting = deque(_batches(order[len(results) :], lengths, runner))
-    return finished
+            waiting = deque(_batches(np.concatenate(waiting), lengths, runner))
+    return partial(in_order, done)
 
 
-def _batches(order: list[int], every_length: list[int], runner: Runner) -> Iterator[list[int]]:
+def _batches(order: Array, every_length: Array, runner: Runner) -> Iterator[Array]:
     """Where attention pads to a batch's longest sequence, that counts against the budget."""
-    budget = runner.token_budget
-    if not runner.pads:
-        yield from within_budget(order, every_length.__getitem__, budget)
-        return
-    lengths, start = [every_length[index] for index in order], 0
+    lengths, start, budget = every_length[order], 0, runner.token_budget
+    offsets = offsets_of(lengths)
     while start < len(order):
-        end = min(start + max(budget // lengths[start], 1), len(order))
-        # A few long texts go apart from many short ones, once that saves enough padding.
-        savings = [(lengths[start] - lengths[cut]) * (end - cut) for cut in range(start, end)]
-        if max(savings) > _PADDING_WORTH_A_BATCH:
-            end = start + savings.index(max(savings))
+        if runner.pads:
+            some = lengths[start : start + max(budget // lengths[start], 1)]
+            # A few long texts go apart from many short ones, once that saves enough padding.
+            savings = (some[0] - some) * np.arange(len(some), 0, -1)
+            end = start + (
+                savings.argmax() if savings.max() > _PADDING_WORTH_A_BATCH else len(some)
+            )
+        else:
+            end = max(offsets.searchsorted(offsets[start] + budget, "right") - 1, start + 1)
         yield order[start:end]
-        start = end
+        start = int(end)

@@ -3,18 +3,23 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import chain, islice, starmap, tee
-from operator import attrgetter
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
-from bertie.batch import within_budget
-from bertie.datasets.reading import Unlabelled
+from bertie.datasets.reading import Part, Unlabelled
 from bertie.errors import counted
 from bertie.files import write_json
 from bertie.formats import annotations, conll
 from bertie.formats.own_output import CHECKED, GUESS, guess_of
-from bertie.formats.sheets import TABLE_SUFFIXES, Survey, distinct_names, finite, write_rows
+from bertie.formats.sheets import (
+    TABLE_SUFFIXES,
+    Block,
+    Survey,
+    distinct_names,
+    finite,
+    write_blocks,
+)
 from bertie.formats.sources import JSON_SUFFIXES
 from bertie.formats.squad import prediction_files
 from bertie.formats.tables.columns import SPAN_NAMES, TAG_NAMES, WORD_NAMES
@@ -25,15 +30,15 @@ from bertie.inference.inputs import Listed
 from bertie.inference.predictor import Predictor
 from bertie.notes import note
 from bertie.staging import locked, staged_folder
-from bertie.tasks.base import Prediction, Task, TrainableTask
+from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.classify import Classify
+from bertie.tasks.columns import Answers, Prediction
 from bertie.tasks.multitarget import Multitarget
 from bertie.tasks.qa import N_BEST, QuestionAnswering
 from bertie.tasks.tag import Tag
 
 FLAGS = ("review", "out_of_scope", "truncated", "empty")
 _READ_BACK = {column_key(name) for name in ("text", GUESS, *WORD_NAMES, *TAG_NAMES, *SPAN_NAMES)}
-_CHECKED_AT_ONCE = 20_000  # characters
 _WHOLE_NUMBERS = ("start", "end")  # None where a question has no answer
 
 
@@ -49,6 +54,24 @@ def _is_squad(task: Task) -> bool:
     return isinstance(task, QuestionAnswering)
 
 
+def answered(
+    source: Unlabelled | Listed, predictor: Predictor, total: int
+) -> Iterator[tuple[Part, Answers]]:
+    """The source's rows with their answers, a chunk at a time."""
+    waiting = Part([], [])  # never more than the predictor has in hand
+
+    def records() -> Iterator[list[Record]]:
+        for part in source.parts():
+            waiting.records.extend(part.records)
+            waiting.cells.extend(part.cells)
+            yield part.records
+
+    for answers in predictor.answers(chain.from_iterable(records()), total):
+        count = len(answers)
+        yield Part(waiting.records[:count], waiting.cells[:count]), answers
+        del waiting.records[:count], waiting.cells[:count]
+
+
 class PredictionJob:
     def __init__(
         self, task: Task, source: Unlabelled | Listed, predictor_for: Callable[[Task], Predictor]
@@ -57,17 +80,12 @@ class PredictionJob:
         self._task, self._source, self._predictor_for = task, source, predictor_for
         self._survey = Survey(len(source.table.header))
         self._flagged: Counter[str] = Counter()
-        for records in within_budget(self._surveyed(), attrgetter("characters"), _CHECKED_AT_ONCE):
-            task.check_records(records, source.table.source)
-
-    def _surveyed(self) -> Iterator[Record]:
-        """Each row's record alone, since its other cells may be far larger."""
-        for record, cells in self._source.checked_rows():
-            self._survey.add(cells)
-            yield record
+        for part in source.checked_parts():
+            self._survey.add(part.cells)
+            task.check_records(part.records, source.table.source)
 
     def predictions(self) -> Iterator[Prediction]:
-        return (prediction for _, _, prediction in self._rows())
+        return chain.from_iterable(answers for _, answers in self._parts())
 
     def write(self, out: Path, overwrite: bool, tool: str | None = None) -> None:
         suffix = out.suffix.lower()
@@ -93,15 +111,16 @@ class PredictionJob:
             + "."
         )
 
+    def _parts(self) -> Iterator[tuple[Part, Answers]]:
+        predictor = self._predictor_for(self._task)
+        for part, answers in answered(self._source, predictor, self._survey.rows):
+            for flag in answers.columns.keys() & FLAGS:
+                self._flagged[flag] += sum(answers.column(flag, False))
+            yield part, answers
+
     def _rows(self) -> Iterator[tuple[Record, list[Any], Prediction]]:
-        # The copy for the cells lags by no more than the predictor's chunk.
-        for_records, for_cells = tee(self._source.rows())
-        records = (record for record, _ in for_records)
-        predictions = self._predictor_for(self._task).predict(records, self._survey.rows)
-        for prediction, (record, cells) in zip(predictions, for_cells, strict=True):
-            for flag in filter(prediction.get, FLAGS):
-                self._flagged[flag] += 1
-            yield record, cells, prediction
+        for part, answers in self._parts():
+            yield from zip(part.records, part.cells, answers, strict=True)
 
     def _write_squad(self, out: Path) -> None:
         self._task = replace(self._task, top_k=self._task.top_k or N_BEST)
@@ -135,36 +154,48 @@ class PredictionJob:
     def _write_beside_input(self, out: Path) -> None:
         """Every input column under its own name, then the prediction's."""
         table, as_json = self._source.table, out.suffix.lower() in JSON_SUFFIXES
+        task, parts = self._task, self._parts()
         # All the scores are too wide for a sheet, unless --top-k asks for some.
-        drops_scores = isinstance(self._task, Classify) and not (as_json or self._task.top_k)
-        if drops_scores:
-            self._task = replace(self._task, top_k=1)
-        task, has_guess = self._task, isinstance(self._task, TrainableTask)
+        drops_scores = isinstance(task, Classify) and not (as_json or task.top_k)
+        has_guess, left_out = isinstance(task, TrainableTask), {"id", *FLAGS}
 
-        def as_columns(prediction: Prediction) -> Prediction:
-            columns = prediction
+        def columns_of(answers: Answers) -> dict[str, list[Any]]:
+            shown = answers
             if isinstance(task, Multitarget) and not as_json:
-                columns = task.as_cells(prediction)
-            return columns | {GUESS: guess_of(prediction)} if has_guess else columns
+                shown = Answers.of(list(map(task.as_cells, answers)))
+            keys = [
+                k
+                for k in shown.columns
+                if k not in left_out and not (drops_scores and k == "scores")
+            ]
+            columns = {key: shown.column(key) for key in keys}
+            return columns | {GUESS: _guesses(task, answers)} if has_guess else columns
 
-        rows = ((cells, as_columns(prediction)) for _, cells, prediction in self._rows())
-        head = list(islice(rows, 1))
-        first = head[0][1] if head else {}
-        keys = [key for key in first if key not in ("id", *FLAGS)]
-        if drops_scores and first:
-            keys.remove("scores")
+        head = list(islice(parts, 1))
+        first = columns_of(head[0][1]) if head else {}
+        keys, flags = list(first), task.flags
         if has_guess and table.find(CHECKED):  # whose marks are not about these answers
             keys.append(CHECKED)
             note(
                 f"The input has a column {CHECKED!r}, so confirm guesses in the new one beside it."
             )
-        flags = self._task.flags
+
+        def block(part: Part, answers: Answers) -> Block:
+            columns, gap = columns_of(answers), [None] * len(answers)
+            ours = [
+                *(columns.get(key, gap) for key in keys),
+                *(answers.column(f, False) for f in flags),
+            ]
+            return [*zip(*part.cells, strict=True), *ours]
+
         names = distinct_names(table.header, [*keys, *flags])
-
-        def values(cells: list[Any], prediction: Prediction) -> list[Any]:
-            return [*cells, *map(prediction.get, keys), *map(bool, map(prediction.get, flags))]
-
-        lines = (values(*row) for row in chain(head, rows))
-        kinds = [int if key in _WHOLE_NUMBERS else type(first.get(key, "")) for key in keys]
+        kinds = [int if key in _WHOLE_NUMBERS else type(first.get(key, [""])[0]) for key in keys]
         kinds = [*self._survey.kinds(), *kinds, *[bool] * len(flags)]
-        write_rows(out, names, lines, kinds, table.schema)
+        write_blocks(out, names, starmap(block, chain(head, parts)), kinds, table.schema)
+
+
+def _guesses(task: Task, answers: Answers) -> list[Any]:
+    """The second copy of each answer."""
+    if isinstance(task, Multitarget | Tag):
+        return list(map(guess_of, answers))
+    return answers.column(task.answer_key)

@@ -7,7 +7,7 @@ import numpy as np
 
 from bertie.batch import Array
 from bertie.errors import InputError, WorseModelError, counted
-from bertie.formats.sheets import TABLE_SUFFIXES, Survey, write_rows
+from bertie.formats.sheets import TABLE_SUFFIXES, write_rows
 from bertie.formats.sources import JSON_SUFFIXES, Source
 from bertie.formats.tables.labels import label_key
 from bertie.formats.writing import check_destination, require_no_corrections
@@ -99,13 +99,10 @@ def _write_changes(out: Path, new: Judged, old: Judged, gains: Array) -> None:
     """The rows whose answer has changed, with those that got worse first."""
     ours, theirs, rows = new.rows(), old.rows(), []
     names = [*ours[0][0], "before", "after", "change"]
-    survey = Survey(len(names))
     for row in np.argsort(gains, kind="stable"):
         (_, before), (given, after) = theirs[row], ours[row]
         if gains[row] or label_key(str(before)) != label_key(str(after)):
             change = "fixed" if gains[row] > 0 else "broken" if gains[row] < 0 else "changed"
             rows.append([*given.values(), before, after, change])
-            survey.add(rows[-1])
-    survey.check_fits(out)
-    write_rows(out, names, rows, survey.kinds(), None)
+    write_rows(out, names, rows)
     note(f"Wrote the {counted(len(rows), 'row')} that changed to {out}.")

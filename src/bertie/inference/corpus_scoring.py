@@ -23,7 +23,7 @@ from bertie.notes import note
 from bertie.outputs import Output
 from bertie.runtimes.base import Runner
 from bertie.settings import PAIRED_FORMATS, CorpusEvaluateSettings
-from bertie.tasks.base import Arrays
+from bertie.tasks.columns import Arrays
 from bertie.tasks.objective import Objective
 from bertie.tasks.scoring.metrics import Metrics
 

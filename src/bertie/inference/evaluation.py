@@ -37,6 +37,7 @@ from bertie.settings import (
     ReadSettings,
 )
 from bertie.tasks.base import TrainableTask
+from bertie.tasks.columns import Answers
 from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.scope import scope_scores
@@ -88,7 +89,7 @@ def judged_on_task(
         task = for_scoring(task, records)
         predictor = runners.predictor(task, options)
         # A row that is left out may still be the context of its neighbours.
-        scored = Scored(task, records, list(predictor.predict(records))).take(rows)
+        scored = Scored(task, records, Answers.joined(list(predictor.answers(records)))).take(rows)
         metrics = scored.with_intervals() | overlap
         if foreign:
             metrics |= scope_scores(scored.predictions, list(predictor.predict(foreign)))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bertie.datasets.reading import Unlabelled
+from bertie.datasets.reading import Part, Unlabelled
 from bertie.errors import InputError
 from bertie.formats.sources import Source
 from bertie.formats.tables.markup import without_markup
@@ -30,10 +30,13 @@ class Listed:
                 record.text = without_markup(record.text)
                 record.pair = record.pair and without_markup(record.pair)
 
-    def rows(self) -> Iterator[tuple[Record, list[Any]]]:
-        return zip(self.sample, self._cells, strict=True)
+    def parts(self) -> Iterator[Part]:
+        yield Part(self.sample, self._cells)
 
-    checked_rows = rows
+    checked_parts = parts
+
+    def checked_rows(self) -> Iterator[tuple[Record, list[Any]]]:
+        return zip(self.sample, self._cells, strict=True)
 
 
 @dataclass(frozen=True)

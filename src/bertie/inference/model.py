@@ -7,6 +7,8 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from bertie.datasets.pair_files import is_beir
 from bertie.datasets.reading import UNKNOWN
 from bertie.errors import InputError
@@ -45,8 +47,9 @@ from bertie.settings import (
     ReadSettings,
     SearchSettings,
 )
-from bertie.tasks.base import Prediction, Task, TrainableTask
+from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.classify import Classify
+from bertie.tasks.columns import Answers, Prediction
 from bertie.tasks.embed import Embed
 from bertie.tasks.features import Features, split_at_separator
 from bertie.tasks.pretrained import PRETRAINED_TASKS
@@ -262,23 +265,25 @@ class Model:
                 )
             return vectors.write_table(path, source, predictor, origin_of(self._folder, task))
         rows = list(source.checked_rows())
-        records = [record for record, _ in rows]
-        if original:
-            records = [split_at_separator(record) for record in records]
-        answers: Any = list(predictor().predict(records))
+        records = [split_at_separator(record) if original else record for record, _ in rows]
+        found = Answers.joined(list(predictor().answers(records)))
+        answers: Any = found
         if original and isinstance(task, Features):
-            answers = [task.as_original(index, answer) for index, answer in enumerate(answers)]
+            answers = [task.as_original(index, answer) for index, answer in enumerate(found)]
         if path and task.reads_whole_texts:
-            vectors.write_embeddings(path, vectors.beside(source, rows, answers), width)
-            empty = [number for number, answer in enumerate(answers) if "empty" in answer]
+            is_matrix = path.suffix.lower() == ".npy"
+            vectors.write_embeddings(
+                path, found if is_matrix else vectors.beside(source, rows, found), width
+            )
+            empty = np.flatnonzero(found.column("empty", False)).tolist()
             origin = origin_of(self._folder, task) | {"text": source.text_columns, "empty": empty}
-            write_origin(path, origin | {"truncated": sum("truncated" in a for a in answers)})
+            write_origin(path, origin | {"truncated": sum(found.column("truncated", False))})
         elif path:
             vectors.write_embeddings(path, answers, width)
         if task.reads_whole_texts and not details:
-            answers = vectors.stacked(answers, width)
-        elif not (details or original):
-            answers = [answer["embedding"] for answer in answers]
+            answers = vectors.stacked(found, width)
+        else:
+            answers = list(answers) if details or original else found.column("embedding")
         return answers[0] if given.is_single else answers
 
     def search(

@@ -2,19 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from bertie.batch import Array, within_budget
+from bertie.batch import Array, Batch, reduced, within_budget
 from bertie.group import ALONE, Group
-from bertie.inference.batching import run_sequences
-from bertie.inference.runners import Runners
+from bertie.inference.batching import run_batches, run_sequences
+from bertie.inference.runners import Runners, is_cpu
 from bertie.model.folder import ModelFolder
 from bertie.model.probe_pooler import pooled_mean
 from bertie.outputs import Output
 from bertie.progress import Bar
+from bertie.runtimes.native.runner import kernel_for
 from bertie.settings import RunSettings
-from bertie.tasks.base import LOGITS, Arrays, Encoded, tokens_in
+from bertie.tasks.base import LOGITS, tokens_in
+from bertie.tasks.columns import Arrays, Chunk, Encoded
 from bertie.tasks.embed import STATES
 
 _TOKENS_AT_ONCE = 20_000
@@ -29,9 +32,12 @@ class MeanVectors:
         options: RunSettings,
         group: Group = ALONE,
         layers: Sequence[int] = (-1,),
+        int8: bool = False,
     ) -> None:
-        """With several `layers`, their vectors stand side by side."""
+        """With several `layers`, their vectors stand side by side. `int8` holds where it can."""
         self._runners, self._settings = Runners(folder), group.inference_settings(options)
+        if int8 and is_cpu(self._settings.device) and kernel_for(folder.config):
+            self._settings = replace(self._settings, int8=True)
         self._output = Output(name=STATES, layers=tuple(layers))
         self._config, self._group = folder.config, group
 
@@ -39,28 +45,27 @@ class MeanVectors:
         """[items, H] for each layer. A text in several windows gets their mean."""
         vectors = self._group.map(self._vectors, items) if items else []
         width = self._config.hidden_size * len(self._output.layers)
-        return np.array(vectors, np.float32).reshape(-1, width)
+        return np.asarray(vectors, np.float32).reshape(-1, width)
 
-    def _vectors(self, items: Sequence[Encoded]) -> list[Array]:
-        sequences = [
-            replace(sequence, rows={STATES: np.arange(len(sequence))})
-            for item in items
-            for sequence in item.sequences
-        ]
-        total, done = sum(map(len, sequences)), 0
+    def _vectors(self, items: Sequence[Encoded]) -> Any:
+        chunk, layers = Chunk.of(items), len(self._output.layers)
+        total, done = len(chunk.batch.ids), 0
 
-        def reduce(index: int, arrays: Arrays) -> Arrays:
+        def pooled(members: Array, batch: Batch, outputs: Arrays) -> Arrays:
             nonlocal done
-            done += len(sequences[index])
+            done += len(batch.ids)
             bar.show(done / total, f"{done:,} of {total:,} tokens")
-            layers = np.hsplit(arrays[STATES], len(self._output.layers))
-            features = [pooled_mean(states, self._config) for states in layers]
-            return {STATES: np.concatenate(features)}
+            states, shape = outputs[STATES], (len(members), layers, -1)
+            firsts, means = states[batch.offsets[:-1]], reduced(states, batch.offsets)
+            vectors = pooled_mean(firsts.reshape(shape), means.reshape(shape), self._config)
+            return {STATES: vectors.reshape(len(members), -1)}
 
+        if not total:
+            return []
         runner = self._runners.get((self._output,), self._settings)
         with Bar("Embedding") as bar:
-            results = iter(run_sequences(runner, sequences, reduce))
-        return [np.mean([next(results)[STATES] for _ in item.sequences], 0) for item in items]
+            vectors = run_batches(runner, chunk.batch.reading([STATES]), pooled)[STATES]
+        return reduced(vectors, chunk.starts)
 
 
 class WordVectors:

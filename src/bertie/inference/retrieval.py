@@ -22,8 +22,9 @@ from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.runtimes.base import Runner
 from bertie.settings import EmbedSettings, InferenceSettings, PathLike, Settings
-from bertie.tasks.base import Prediction
+from bertie.tasks.base import LOGITS
 from bertie.tasks.classify import Classify
+from bertie.tasks.columns import Stacked
 from bertie.tasks.embed import Embed, unit_length
 from bertie.tasks.regress import Regress
 from bertie.tasks.scoring.metrics import Metrics
@@ -86,7 +87,7 @@ class Embedder:
         return found
 
     def _matrices(self, texts: Sequence[str], side: str | None) -> list[Array]:
-        return self.group.map(lambda few: list(chain.from_iterable(self.blocks(few, side))), texts)
+        return list(self.group.map(lambda few: list(chain(*self.blocks(few, side))), texts))
 
 
 def joined(matrices: Sequence[Array]) -> tuple[Array, Array]:
@@ -127,18 +128,19 @@ class Reranker:
         """For each query, the score of each of its documents: that of its best window."""
         task, scores = self._task, []
         for query, hits in zip(queries, documents, strict=True):
+            if not hits:
+                scores.append(np.zeros(0))
+                continue
             items = encode_all(
                 task, [Record(query, text) for text in hits], self._predictor.tokenizer
             )
-            best = [
-                max(self._score(task.answer(item, [window])) for window in results)
-                for item, results in zip(items, self._predictor.run(items), strict=True)
+            results = Stacked.of(self._predictor.run(items))
+            windows = task.answers_to(results.arrays[LOGITS][:, 0])
+            each = [
+                row["value"] if "value" in row else row["scores"][self._label] for row in windows
             ]
-            scores.append(np.array(best))
+            scores.append(np.maximum.reduceat(each, results.starts[:-1]))
         return scores
-
-    def _score(self, answer: Prediction) -> float:
-        return float(answer["value"] if "value" in answer else answer["scores"][self._label])
 
 
 def _matching_label(labels: Sequence[str], given: str | None, model: str) -> str:

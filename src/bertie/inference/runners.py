@@ -110,7 +110,7 @@ def build_runner(
     is_intact: Callable[[], bool] = lambda: True,
 ) -> Runner:
     """A runner in the runtime that the settings name, or else in the first that can do the job."""
-    if options.int8 or options.runtime not in ("auto", "torch") or _is_cpu(options.device):
+    if options.int8 or options.runtime not in ("auto", "torch") or is_cpu(options.device):
         options = replace(options, device="cpu")
     reasons = {}
     for name in RUNTIMES if options.runtime == "auto" else [options.runtime]:
@@ -122,7 +122,7 @@ def build_runner(
     raise InputError(reasons["onnx" if options.runtime == "auto" else options.runtime])
 
 
-def _is_cpu(device: str) -> bool:
+def is_cpu(device: str) -> bool:
     """Whether prediction runs on the CPU, as it does on a Mac unless the user asks for MPS.
 
     torch is asked only where there may be a CUDA card, since importing it takes seconds.

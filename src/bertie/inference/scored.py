@@ -10,7 +10,8 @@ from bertie.batch import Array
 from bertie.datasets.copies import copy_groups
 from bertie.formats.tables.records import Record
 from bertie.notes import note
-from bertie.tasks.base import Prediction, TrainableTask
+from bertie.tasks.base import TrainableTask
+from bertie.tasks.columns import Answers, Prediction
 from bertie.tasks.qa import QuestionAnswering
 from bertie.tasks.regress import Regress
 from bertie.tasks.scoring.metrics import Metrics
@@ -36,8 +37,8 @@ def for_scoring(task: TrainableTask, records: Sequence[Record]) -> TrainableTask
 def score_all(
     task: TrainableTask, records: Sequence[Record], predictions: Iterable[Prediction]
 ) -> Metrics:
-    predictions = list(predictions)
-    truncated = sum(bool(prediction.get("truncated")) for prediction in predictions)
+    predictions = predictions if isinstance(predictions, Sequence) else list(predictions)
+    truncated = sum(Answers.of(predictions).column("truncated", False))
     scores = {"examples": len(records)} | task.score(records, predictions)
     return scores | ({"truncated": truncated} if truncated else {})
 
@@ -78,9 +79,8 @@ class Scored:
 
     def take(self, rows: Iterable[int]) -> "Scored":
         rows = list(rows)
-        return Scored(
-            self.task, [self.records[n] for n in rows], [self.predictions[n] for n in rows]
-        )
+        records = [self.records[n] for n in rows]
+        return Scored(self.task, records, Answers.of(self.predictions).take(rows))
 
     def interval(self, of: Array, widening: float = 1.0) -> tuple[float, float]:
         """Of the metric that these tallies of its rows give."""
@@ -90,8 +90,8 @@ class Scored:
         """The metrics, with the 95% intervals of the task's own and of any accuracy."""
         metrics, measured = dict(self.metrics), {self.task.metric: self.tallies}
         if "majority_accuracy" in metrics and self.task.metric != "accuracy":
-            rows = zip(self.records, self.predictions, strict=True)
-            measured["accuracy"] = shares([r.label == p["label"] for r, p in rows])
+            rows = zip(self.records, Answers.of(self.predictions).column("label"), strict=True)
+            measured["accuracy"] = shares([record.label == label for record, label in rows])
         for name, of in measured.items():
             metrics[f"{name}_low"], metrics[f"{name}_high"] = self.interval(of)
         return metrics

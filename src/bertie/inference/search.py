@@ -16,7 +16,7 @@ from bertie.datasets.documents import Document, read_documents
 from bertie.datasets.pair_roles import id_column
 from bertie.datasets.reading import UNKNOWN, Unlabelled
 from bertie.errors import InputError, counted, listed
-from bertie.formats.sheets import Survey, distinct_names, finite, write_rows
+from bertie.formats.sheets import Survey, distinct_names, finite, write_blocks
 from bertie.formats.sources import JSON_SUFFIXES, Expected, Source, as_path, open_table
 from bertie.formats.tables.columns import KNOWN_NAMES
 from bertie.formats.tables.table import id_text, is_empty
@@ -279,24 +279,13 @@ def write_hits(out: Path, results: Sequence[dict[str, Any]]) -> None:
         kept = [
             name for name in next(iter(results), ()) if name not in ("id", "query", "hits", "empty")
         ]
-        survey = Survey(len(kept))
-        for result in results:
-            survey.add([result[name] for name in kept])
-        rows = (
-            [
-                result.get("id", str(n)),
-                result["query"],
-                rank,
-                hit["id"],
-                hit["text"],
-                hit["score"],
-                *map(result.get, kept),
-            ]
-            for n, result in enumerate(results)
-            for rank, hit in enumerate(result["hits"], 1)
-        )
-        write_rows(
-            out, [*_HIT_COLUMNS, *kept], rows, [*_HIT_COLUMNS.values(), *survey.kinds()], None
-        )
+        survey, rows = Survey(len(kept)), []
+        survey.add([[result[name] for name in kept] for result in results])
+        for n, result in enumerate(results):
+            query, own = (result.get("id", str(n)), result["query"]), [result.get(k) for k in kept]
+            for rank, hit in enumerate(result["hits"], 1):
+                rows.append([*query, rank, hit["id"], hit["text"], hit["score"], *own])
+        kinds, blocks = [*_HIT_COLUMNS.values(), *survey.kinds()], [list(zip(*rows, strict=True))]
+        write_blocks(out, [*_HIT_COLUMNS, *kept], blocks if rows else [], kinds, None)
     seal(out, "search")
     note(f"Wrote {counted(sum(len(result['hits']) for result in results), 'hit')} to {out}.")

@@ -17,7 +17,8 @@ from bertie.model.saving import write_folder
 from bertie.model.tokenizer import Tokenizer
 from bertie.runtimes.base import Runner
 from bertie.settings import InferenceSettings, RunSettings
-from bertie.tasks.base import Encoded, Results, Task
+from bertie.tasks.base import Task
+from bertie.tasks.columns import Encoded, Results
 from bertie.tasks.embed import Embed
 
 AnyTask = TypeVar("AnyTask", bound=Task)

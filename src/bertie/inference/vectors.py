@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from itertools import tee
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +11,22 @@ from bertie.batch import offsets_of
 from bertie.datasets.reading import Unlabelled
 from bertie.errors import counted
 from bertie.formats import writing
-from bertie.formats.sheets import Survey, distinct_names, finite, write_rows
+from bertie.formats.sheets import Survey, distinct_names, finite, write_blocks
 from bertie.formats.sources import JSON_SUFFIXES
 from bertie.formats.tables.records import Record
+from bertie.inference.bulk import answered
 from bertie.inference.inputs import Listed
 from bertie.inference.predictor import Predictor
 from bertie.inference.stored_vectors import COLUMN
 from bertie.notes import note
-from bertie.tasks.base import Prediction
+from bertie.tasks.columns import Answers, Prediction
 
 EMBEDDING_SUFFIXES = (*JSON_SUFFIXES, ".npy", ".parquet")
 
 
 def stacked(results: Sequence[Prediction], width: int) -> Any:
-    return np.vstack([np.zeros((0, width), np.float32), *(r["embedding"] for r in results)])
+    vectors = Answers.of(results).columns.get("embedding", np.zeros(0))
+    return vectors if vectors.ndim == 2 else np.vstack([np.zeros((0, width), np.float32), *vectors])
 
 
 def beside(
@@ -67,16 +68,18 @@ def write_table(
 ) -> None:
     """Every input column and each row's vector, streamed to Parquet. All rows are checked first."""
     table, survey = source.table, Survey(len(source.table.header))
-    for _, cells in source.checked_rows():
-        survey.add(cells)
+    for part in source.checked_parts():
+        survey.add(part.cells)
     names = distinct_names(table.header, [COLUMN, "truncated"])
-    for_records, for_cells = tee(source.rows())
-    answers = predictor_for().predict((record for record, _ in for_records), survey.rows)
-    rows = (
-        [*cells, answer["embedding"], "truncated" in answer]
-        for answer, (_, cells) in zip(answers, for_cells, strict=True)
+    blocks = (
+        [
+            *zip(*part.cells, strict=True),
+            found.columns["embedding"],
+            found.column("truncated", False),
+        ]
+        for part, found in answered(source, predictor_for(), survey.rows)
     )
     metadata = {"bertie": json.dumps(origin | {"column": names[-2], "text": source.text_columns})}
-    write_rows(out, names, rows, [*survey.kinds(), np.ndarray, bool], table.schema, metadata)
+    write_blocks(out, names, blocks, [*survey.kinds(), np.ndarray, bool], table.schema, metadata)
     writing.seal(out, "embed")
     note(f"Wrote the vectors of {counted(survey.rows, 'text')} to {out}.")

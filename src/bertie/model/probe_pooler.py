@@ -34,14 +34,13 @@ def without_probe_pooler(config: EncoderConfig) -> EncoderConfig:
     return replace(config, probe_pooler=False, **usual)
 
 
-def pooled_mean(states: Array, config: EncoderConfig) -> Array:
-    """What that pooler would make of one sequence's last hidden states [T, H]."""
-    if not _can_average_by_attention(config):
-        x = states.mean(0)
-        return POOLER_GAIN * (x - x.mean()) / np.sqrt(x.var() + config.layer_norm_eps)
-    x = states[0] + MEAN_GAIN * states.mean(0)
-    x = POOLER_GAIN * (x - x.mean()) / x.std()
-    return np.tanh(x) if config.pooler_act == "tanh" else x
+def pooled_mean(firsts: Array, means: Array, config: EncoderConfig) -> Array:
+    """What that pooler makes of sequences, from the first of their last states and the mean."""
+    by_attention = _can_average_by_attention(config)
+    x = firsts + MEAN_GAIN * means if by_attention else means
+    variance = x.var(-1, keepdims=True) + (0 if by_attention else config.layer_norm_eps)
+    x = POOLER_GAIN * (x - x.mean(-1, keepdims=True)) / np.sqrt(variance)
+    return np.tanh(x) if by_attention and config.pooler_act == "tanh" else x
 
 
 def with_zero_biases(config: EncoderConfig, weights: Tensors) -> Tensors:

@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Mapping, Sequence
+from array import array
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +17,7 @@ import tokenizers
 from tokenizers import AddedToken, Encoding, decoders, normalizers, pre_tokenizers
 from tokenizers.models import WordPiece
 
-from bertie.batch import Array, TokenSequence
+from bertie.batch import Array, Batch, TokenSequence, offsets_of, ranges, within_budget
 from bertie.errors import ModelError
 from bertie.files import write_json
 from bertie.model.config import EncoderConfig
@@ -22,7 +25,9 @@ from bertie.model.tokenizer_files import read_tokenizer
 
 _BYTE_SPACE, _WORD_MARK = "\u0120", "\u2581"  # byte-level BPE's space, and SentencePiece's
 _MOST_KNOWN_CHARACTERS = 2**19  # about 12 MB
-_FEW_CHARACTERS = 200
+_FEW_CHARACTERS, _CHARACTERS_AT_ONCE = 200, 2**17  # the library takes 400 bytes for each
+_CHARACTERS_A_PIECE, _LONGEST_SLICE = 8, 2**15
+_WORD_END, _NOT_A_LETTER = re.compile(r"(?<=\S) (?=\S)"), re.compile(r"\W")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -35,7 +40,7 @@ class Tokenizer:
         backend.encode_special_tokens = True
         self._backend = backend
         self._options = dict(options)
-        self._known: dict[str, list[int]] = {}  # words' pieces
+        self._known: dict[str, bytes] = {}  # words' pieces, as 32-bit numbers
         self._known_characters = 0
         self.is_wordpiece = isinstance(backend.model, WordPiece)
         # In byte-level BPE the space before a word is a part of its first piece.
@@ -136,18 +141,67 @@ class Tokenizer:
         backend.enable_truncation(max_length)
         return backend.to_str()
 
-    def ids(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text's pieces, without markers."""
-        if not self._splits_at_spaces:
+    def ids(
+        self, texts: Sequence[str], enough: int | None = None, both_ends: bool = False
+    ) -> list[list[int]]:
+        """Each text's pieces, without markers.
+
+        A long text is read in slices, and only until there are `enough` pieces from its start, or
+        from `both_ends`.
+        """
+        size = min(_CHARACTERS_A_PIECE * (enough or _LONGEST_SLICE), _LONGEST_SLICE)
+        long = {n: deque(_slices(text, size)) for n, text in enumerate(texts) if len(text) > size}
+        if not long:
+            return self._ids(texts)
+        found = self._ids([long[n].popleft() if n in long else t for n, t in enumerate(texts)])
+        for n, rest in long.items():
+            while rest and len(found[n]) < (enough or math.inf):
+                found[n] += self._ids([rest.popleft()])[0]
+            tail: list[int] = []
+            while rest and both_ends and len(tail) < (enough or math.inf):
+                tail[:0] = self._ids([rest.pop()])[0]
+            found[n] += tail
+        return found
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        if not (self._splits_at_spaces and texts):
             return self._encoded(texts)
-        # Most words come again, and to look one up is ten times as quick as to encode it.
+        ids, offsets = self._looked_up(texts)
+        flat = ids.tolist()
+        return [flat[start:end] for start, end in pairwise(offsets.tolist())]
+
+    def _looked_up(self, texts: Sequence[str]) -> tuple[Array, Array]:
+        """All the texts' pieces end to end, and where each text's begin.
+
+        Most words come again, and to look one up is ten times as quick as to encode it.
+        """
         if self._known_characters > _MOST_KNOWN_CHARACTERS:
             self._known, self._known_characters = {}, 0
-        known, split = self._known, [text.split(" ") for text in texts]
-        if new := [word for word in set(chain.from_iterable(split)) if word not in known]:
-            known.update(zip(new, self._encoded(new), strict=True))
+        known, words = self._known, " ".join(texts).split(" ")
+        if new := list(set(words).difference(known)):
+            pieces = (array("i", ids).tobytes() for ids in self._encoded(new))
+            known.update(zip(new, pieces, strict=True))
             self._known_characters += sum(map(len, new))
-        return [list(chain.from_iterable(map(known.__getitem__, words))) for words in split]
+        found = list(map(known.__getitem__, words))
+        ends = offsets_of(np.fromiter(map(len, found), np.int64, len(found)) // 4)
+        first_words = offsets_of([text.count(" ") + 1 for text in texts])
+        return np.frombuffer(b"".join(found), np.int32), ends[first_words]
+
+    def short_batch(self, texts: Sequence[str], room: int) -> Batch | None:
+        """As `batch`, with no list for any text. None unless they all fit into `room` pieces."""
+        if (
+            not (self._splits_at_spaces and texts)
+            or max(map(len, texts)) > _CHARACTERS_A_PIECE * room
+        ):
+            return None
+        pieces, offsets = self._looked_up(texts)
+        counts = offsets[1:] - offsets[:-1]
+        if counts.max() > room:
+            return None
+        places, starts = ranges(offsets[:-1] + 2 * np.arange(len(texts)) + 1, counts)
+        ids = np.full(len(pieces) + 2 * len(texts), self.sep_id)
+        ids[starts[:-1] + 2 * np.arange(len(texts))], ids[places] = self.cls_id, pieces
+        return Batch.of_ids(ids, counts + 2, counts + 2)
 
     @cached_property
     def _splits_at_spaces(self) -> bool:
@@ -166,8 +220,11 @@ class Tokenizer:
         texts = list(map(encodable, texts))
         if sum(map(len, texts)) < _FEW_CHARACTERS:  # less work than waking the library's threads
             return [self._backend.encode(text, add_special_tokens=False).ids for text in texts]
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        return [
+            encoding.ids
+            for part in within_budget(texts, len, _CHARACTERS_AT_ONCE)
+            for encoding in self._backend.encode_batch_fast(part, add_special_tokens=False)
+        ]
 
     def ids_after_space(self, texts: Sequence[str]) -> list[list[int]]:
         """As `ids`, for words or sentences that stand within a longer text."""
@@ -190,14 +247,38 @@ class Tokenizer:
     def sequence(
         self, first: Sequence[int], second: Sequence[int] | None, rows: Mapping[str, Array]
     ) -> TokenSequence:
-        """`[CLS] first [SEP]`, or `[CLS] first [SEP] second [SEP]`."""
-        if second is None:
-            ids = [self.cls_id, *first, self.sep_id]
-        else:
-            ids = [self.cls_id, *first, *self._between, *second, self.sep_id]
-        paired = second is not None and self.has_segments
-        second_start = len(first) + self.pair_special_tokens - 1 if paired else len(ids)
+        ids, second_start = self._marked(first, second)
         return TokenSequence(np.array(ids, dtype=np.int32), second_start, rows)
+
+    def batch(self, parts: Iterable[tuple[Sequence[int], Sequence[int] | None]]) -> Batch:
+        """As `sequence`, for many texts or pairs."""
+        ids, lengths, second_starts = array("q"), [], []
+        for first, second in parts:
+            marked, second_start = self._marked(first, second)
+            ids.fromlist(marked)
+            lengths.append(len(marked))
+            second_starts.append(second_start)
+        return Batch.of_ids(np.frombuffer(ids, np.int64), lengths, second_starts)
+
+    def _marked(self, first: Sequence[int], second: Sequence[int] | None) -> tuple[list[int], int]:
+        """`[CLS] first [SEP]` or `[CLS] first [SEP] second [SEP]`, and where segment 1 begins."""
+        if second is None:
+            return [self.cls_id, *first, self.sep_id], len(first) + 2
+        ids = [self.cls_id, *first, *self._between, *second, self.sep_id]
+        return ids, len(first) + self.pair_special_tokens - 1 if self.has_segments else len(ids)
+
+
+def _slices(text: str, size: int) -> Iterator[str]:
+    """Parts of at least `size` characters. Each ends with a word, if one ends in sight."""
+    start = 0
+    while start < len(text):
+        end, last = start + size, start + size + _LONGEST_SLICE
+        gap = _WORD_END.search(text, end, last)
+        if gap is None and last < len(text):
+            gap = _NOT_A_LETTER.search(text, end, last)
+        end = gap.start() if gap else last
+        yield text[start:end]
+        start = end
 
 
 def encodable(text: str) -> str:

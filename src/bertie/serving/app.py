@@ -1,12 +1,13 @@
 """The routes."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import lru_cache, partial
 from importlib import metadata, resources
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pydantic_core
@@ -32,10 +33,13 @@ from bertie.tasks.pretrained import ANY_MASK
 from bertie.tasks.scoring.calibration import sigmoid
 
 _QUICK_CHARACTERS = 5000  # more are encoded in a thread, so that other requests go on
+_TOKENISING = ThreadPoolExecutor(1, "bertie-tokeniser")  # one at a time bounds its memory
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; "
     "style-src 'unsafe-inline'; frame-ancestors 'none'"
 )
+
+Result = TypeVar("Result")
 
 
 class Routes:
@@ -55,9 +59,11 @@ class Routes:
         if body.raw_scores and (body.explain or not self._service.gives_label_list):
             raise RefusalError(422, f"raw_scores does not apply to {predictor.task.name}.")
         computed = await self._compute(predictor, records, body.truncate)
-        answers: list[Any] = computed.predictions
+        answers: list[Any]
         if self._service.gives_label_list and not body.explain:
             answers = shapes.label_lists(predictor.task, computed, body.raw_scores)
+        else:
+            answers = list(computed.predictions)
         return json_response(answers[0] if is_single else answers, headers=_headers(computed))
 
     async def embed(self, body: shapes.EmbedRequest) -> Response:
@@ -66,7 +72,12 @@ class Routes:
         return json_response(matrix.tolist(), headers=_headers(computed))
 
     async def openai_embeddings(self, body: shapes.OpenAiRequest) -> Response:
-        computed = await self._embedded(body.input, None)
+        try:
+            computed = await self._embedded(body.input, truncate=False)
+        except RefusalError as refusal:  # OpenAI's clients know too long an input by this status
+            raise RefusalError(
+                400 if refusal.status == 413 else refusal.status, str(refusal)
+            ) from None
         matrix = shapes.vectors(computed.predictions, True, body.dimensions)
         reply = shapes.openai_embeddings(matrix, body.encoding_format, self._name, computed.tokens)
         return json_response(reply, headers=_headers(computed))
@@ -90,12 +101,12 @@ class Routes:
         return json_response(ranks, headers=_headers(computed))
 
     async def tokenize(self, body: shapes.TokenizeRequest) -> Response:
-        return await asyncio.to_thread(self._tokenized, body)
+        return await _in_turn(partial(self._tokenized, body))
 
     def _tokenized(self, body: shapes.TokenizeRequest) -> Response:
         texts, tokenizer = shapes.as_texts(body.inputs), self._service.folder.tokenizer
         self._service.check_count(len(texts))
-        self._service.check_tokens(sum(map(len, tokenizer.ids(texts))))
+        self._service.counted(texts)
         return json_response(shapes.tokens(texts, tokenizer, body.add_special_tokens))
 
     async def hub(self, body: hub_client.Request) -> Response:
@@ -194,10 +205,14 @@ class Routes:
     ) -> Computed:
         encode = partial(self._service.encode, predictor, records, truncate is not False)
         is_large = sum(record.characters for record in records) > _QUICK_CHARACTERS
-        items = await asyncio.to_thread(encode) if is_large else encode()
+        items = await _in_turn(encode) if is_large else encode()
         computed = await self._batcher.submit(Job(predictor, items))
         self._metrics.count_predictions(computed.predictions)
         return computed
+
+
+async def _in_turn(work: Callable[[], Result]) -> Result:
+    return await asyncio.wrap_future(_TOKENISING.submit(work))
 
 
 # Each path's method of `Routes`, and the shape of its body.
@@ -276,9 +291,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def _headers(computed: Computed) -> dict[str, str]:
     """Headers that list the inputs with each flag, for which labels and vectors have no room."""
     headers, predictions = {"x-compute-tokens": str(computed.tokens)}, computed.predictions
-    if "in_scope" in predictions[0]:
-        headers["x-bertie-in-scope"] = ",".join(f"{row['in_scope']:.4f}" for row in predictions)
-    for flag in FLAGS:
-        if flagged := [str(index) for index, row in enumerate(predictions) if row.get(flag)]:
+    if "in_scope" in predictions.columns:
+        headers["x-bertie-in-scope"] = ",".join(f"{x:.4f}" for x in predictions.column("in_scope"))
+    for flag in filter(predictions.columns.__contains__, FLAGS):
+        if flagged := [str(index) for index, is_on in enumerate(predictions.column(flag)) if is_on]:
             headers[f"x-bertie-{flag.replace('_', '-')}"] = ",".join(flagged)
     return headers

@@ -4,73 +4,80 @@ import asyncio
 import threading
 import time
 import traceback
-from collections import deque
-from collections.abc import Callable, Sequence
+from bisect import insort
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from dataclasses import dataclass, field
+from itertools import accumulate, chain, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
-from bertie.batch import within_budget
+import numpy as np
+
+from bertie.batch import Batch
 from bertie.inference.predictor import Predictor, decode_all
 from bertie.notes import logger
 from bertie.serving.refusals import RefusalError
-from bertie.tasks.base import Arrays, Encoded, Prediction, Results
+from bertie.tasks.base import tokens_in
+from bertie.tasks.columns import Answers, Arrays, Chunk, Results, Stacked
 
 _ENOUGH_INPUTS = 64
+_MOST_WAITING_TOKENS = 2**21  # 50 MB, or 100 for embedding
 _PATIENCE_SHARE, _MOST_PATIENCE = 0.4, 0.05  # of the last round; seconds
 _PATIENCE_A_REQUEST = 0.0004  # seconds; about what HTTP takes to answer one and to read the next
 
 
 class Computed(NamedTuple):
-    items: Sequence[Encoded]
+    items: Chunk
     results: Results
-    predictions: list[Prediction]
+    predictions: Answers
 
     @property
     def tokens(self) -> int:
-        return count_tokens(self.items)
+        return tokens_in(self.items)
 
 
-@dataclass
+@dataclass(eq=False)
 class Job:
     """One request's sequences. A large one is run a part at a time."""
 
     predictor: Predictor
-    items: Sequence[Encoded]
+    items: Chunk
     future: asyncio.Future[Computed] = field(default_factory=asyncio.Future)
-    outputs: list[Arrays] = field(default_factory=list)  # of the sequences that have run
+    outputs: list[Arrays] = field(default_factory=list)  # of each part that has run
+    done: int = 0  # sequences
+    due: float = 0.0  # when it would end, if all jobs shared the model evenly
 
-    def __post_init__(self) -> None:
-        self.pieces = [  # an item for each sequence
-            item if len(item.sequences) == 1 else replace(item, sequences=[sequence])
-            for item in self.items
-            for sequence in item.sequences
-        ]
+    @property
+    def tokens_left(self) -> int:
+        return int(self.items.batch.offsets[-1] - self.items.batch.offsets[self.done])
 
-    def next_pieces(self, tokens: int) -> list[Encoded]:
-        left = islice(self.pieces, len(self.outputs), None)
-        return next(within_budget(left, lambda piece: len(piece.sequences[0]), tokens), [])
-
-    def results(self) -> Results:
-        outputs = iter(self.outputs)
-        return [[next(outputs) for _ in item.sequences] for item in self.items]
+    def next_part(self, tokens: int) -> Batch:
+        whole = self.items.batch
+        if not self.done and len(whole.ids) <= tokens:
+            return whole
+        end = whole.offsets.searchsorted(whole.offsets[self.done] + tokens, "right") - 1
+        return whole.take(np.arange(self.done, max(end, self.done + 1)))
 
 
 Outcome = tuple[Job, Computed | RefusalError]
-Turn = tuple[Job, list[Encoded]]
+Turn = tuple[Job, Batch]
 
 
 class Batcher:
-    """Runs about one model batch a round. A request with more goes to the back of the queue."""
+    """Runs about one model batch a round, for the requests that are due first.
+
+    So a short request passes long ones, and a long one is never passed for ever.
+    """
 
     def __init__(self, max_queue: int, on_round: Callable[[int, int, int], None]) -> None:
         """`on_round` is told the sequences and tokens of each round, and the inputs that wait."""
         self._max_queue, self._on_round = max_queue, on_round
-        self._queue: deque[Job] = deque()
+        self._queue: list[Job] = []
         self._changed = threading.Condition()
         self._closing = False
         self._expected = 1  # the requests that the next round waits for
+        self._clock = 0.0  # the tokens that each job would have had, if all shared evenly
         self.waiting = 0  # inputs
         self._worker = threading.Thread(target=self._work, name="bertie-batcher", daemon=True)
         self._worker.start()
@@ -88,8 +95,12 @@ class Batcher:
             if not self.is_healthy:
                 raise RefusalError(503, "The server is stopping.")
             # An empty queue takes any request, or a large one could never be served.
-            if self.waiting and self.waiting + len(job.items) > self._max_queue:
+            is_full = self.waiting + len(job.items) > self._max_queue
+            if (tokens := job.tokens_left) > job.predictor.runner.token_budget:
+                is_full |= sum(other.tokens_left for other in self._queue) > _MOST_WAITING_TOKENS
+            if self.waiting and is_full:
                 raise RefusalError(429, "The queue is full. Try again shortly.")
+            job.due = self._clock + tokens
             self._enqueue(job)
         return job.future
 
@@ -102,7 +113,7 @@ class Batcher:
 
     def _enqueue(self, job: Job) -> None:
         with self._changed:
-            self._queue.append(job)
+            insort(self._queue, job, key=attrgetter("due"))
             self.waiting += len(job.items)
             if self._is_ready():
                 self._changed.notify()
@@ -113,61 +124,72 @@ class Batcher:
 
     def _work(self) -> None:
         patience = 0.0
-        while turns := self._next_round(patience):
+        while (turns := self._next_round(patience)) is not None:
             started = time.monotonic()
-            outcomes = self._attempt(turns)
+            outcomes = self._attempt(turns) if turns else []
             # Clients that were just answered tend to ask again. Waiting a moment for them makes one
             # large batch of two small ones, and leaves the cores to HTTP meanwhile.
             self._expected = len(outcomes) + len(self._queue)
             patience = (time.monotonic() - started) * _PATIENCE_SHARE
             patience = min(patience + _PATIENCE_A_REQUEST * len(outcomes), _MOST_PATIENCE)
             _deliver(outcomes)
+            del turns, outcomes  # or they would stay until the next request
 
-    def _next_round(self, patience: float) -> list[Turn]:
+    def _next_round(self, patience: float) -> list[Turn] | None:
         with self._changed:
             self._changed.wait_for(self._is_ready, patience)
             self._expected = 1
             self._changed.wait_for(self._is_ready)
             if not self._queue:
-                return []
-            first, turns = self._queue[0].predictor, []
+                return None
+            first, turns, sharing = self._queue[0].predictor, list[Turn](), len(self._queue)
             room = first.runner.token_budget
-            while self._queue and room > 0 and self._queue[0].predictor is first:
-                job = self._queue.popleft()
+            while self._queue and self._queue[0].predictor is first:
+                if turns and self._queue[0].tokens_left > room:
+                    break
+                job = self._queue.pop(0)
                 self.waiting -= len(job.items)
-                turns.append((job, job.next_pieces(room)))
-                room -= count_tokens(turns[-1][1])
+                if not job.future.cancelled():  # as it is when its client has left
+                    turns.append((job, job.next_part(room)))
+                    room -= len(turns[-1][1].ids)
+            self._clock += (first.runner.token_budget - room) / sharing
             return turns
 
     def _attempt(self, turns: list[Turn]) -> list[Outcome]:
         """Runs a round. After a failure each request runs alone, so one cannot fail the others."""
-        predictor, pieces = turns[0][0].predictor, [piece for _, part in turns for piece in part]
-        before = [len(job.outputs) for job, _ in turns]
+        predictor, batch = turns[0][0].predictor, Batch.joined([part for _, part in turns])
+        counts = [len(part.offsets) - 1 for _, part in turns]
         try:
-            results = iter(predictor.run(pieces))
-            for job, part in turns:
-                job.outputs += [next(results)[0] for _ in part]
-            outcomes = _decoded(predictor, [j for j, _ in turns if len(j.outputs) == len(j.pieces)])
+            outputs, edges = predictor.outputs(batch), pairwise(accumulate(counts, initial=0))
+            parts = [{name: x[start:end] for name, x in outputs.items()} for start, end in edges]
+            ended = {
+                job: [*job.outputs, part]
+                for (job, _), part, count in zip(turns, parts, counts, strict=True)
+                if job.done + count == job.items.starts[-1]
+            }
+            outcomes = _decoded(predictor, ended) if ended else []
         except Exception as error:
             if len(turns) == 1:
                 return [(turns[0][0], failure(error))]
-            for (job, _), count in zip(turns, before, strict=True):
-                del job.outputs[count:]
             return [outcome for turn in turns for outcome in self._attempt([turn])]
-        self._on_round(len(pieces), count_tokens(pieces), self.waiting)
-        for job, _ in turns:
-            if len(job.outputs) < len(job.pieces):
+        self._on_round(sum(counts), len(batch.ids), self.waiting)
+        for (job, _), part, count in zip(turns, parts, counts, strict=True):
+            if job not in ended:
+                job.outputs.append(part)
+                job.done += count
                 self._enqueue(job)
         return outcomes
 
 
-def _decoded(predictor: Predictor, jobs: Sequence[Job]) -> list[Outcome]:
+def _decoded(predictor: Predictor, jobs: Mapping[Job, Sequence[Arrays]]) -> list[Outcome]:
     """All of the jobs' predictions are made at once, which costs little more than one's."""
-    items, results = [item for job in jobs for item in job.items], [job.results() for job in jobs]
-    predictions = decode_all(predictor.task, items, list(chain.from_iterable(results)))
+    items, parts = Chunk.joined([job.items for job in jobs]), list(chain(*jobs.values()))
+    results = Stacked({n: np.concatenate([p[n] for p in parts]) for n in parts[0]}, items.starts)
+    answers = decode_all(predictor.task, items, results)
+    edges = pairwise(accumulate((len(job.items) for job in jobs), initial=0))
     return [
-        (job, Computed(job.items, own, list(islice(predictions, len(own)))))
-        for job, own in zip(jobs, results, strict=True)
+        (job, Computed(job.items, results[start:end], answers[start:end]))
+        for job, (start, end) in zip(jobs, edges, strict=True)
     ]
 
 
@@ -193,7 +215,3 @@ def failure(error: Exception) -> RefusalError:
     places = "".join(traceback.format_tb(error.__traceback__))
     logger.error(f"A request failed with {type(error).__name__}:\n{places}")
     return RefusalError(424, f"The model failed on this request ({type(error).__name__}).")
-
-
-def count_tokens(items: Sequence[Encoded]) -> int:
-    return sum(len(sequence) for item in items for sequence in item.sequences)

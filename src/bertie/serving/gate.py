@@ -3,11 +3,12 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from bertie.cpu import release_freed_memory
 from bertie.serving.batcher import failure
 from bertie.serving.metrics import Metrics
 from bertie.serving.refusals import RefusalError
@@ -15,6 +16,9 @@ from bertie.serving.watcher import Watcher
 
 # The page holds nothing of the model, and checks of health seldom carry a key.
 _OPEN = ("/", "/health", "/live", "/ready")
+_SMALL_BODY, _LARGE_BODY = 4000, 200_000  # bytes
+_BODIES_HELD = 32  # of the largest
+_CLIENT_LEFT = 499  # as nginx counts it
 SERVICE = "bertie.service"  # in a request's scope: the model that answers all of it
 
 
@@ -33,6 +37,8 @@ class Gate:
     ) -> None:
         self._app, self._watcher, self._metrics, self._routes = app, watcher, metrics, routes
         self._options, self._shortcut = watcher.service.options, shortcut
+        self._held = 0  # the bytes of the requests in hand
+        self._has_grown = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -50,25 +56,33 @@ class Gate:
                     message["headers"] = [*message["headers"], sha]
             await send(message)
 
+        size = 0
         try:
             self._check_key(scope)
-            message = await self._within_limit(scope, receive)
-            pending = [message]
-
-            async def replay() -> Message:
-                return pending.pop() if pending else await receive()
-
-            answering = await self._shortcut(scope, message["body"]) or self._app
-            await answering(scope, replay, sending)
+            chunks = list[bytes]()
+            async for chunk in self._body(scope, receive):
+                chunks.append(chunk)
+                size, self._held = size + len(chunk), self._held + len(chunk)
+                if size > _SMALL_BODY and self._held > _BODIES_HELD * self._options.max_body_bytes:
+                    raise RefusalError(429, "The queue is full. Try again shortly.")
+            answering = self._answer(scope, b"".join(chunks), receive, sending)
+            chunks.clear()
+            await (answering if size <= _SMALL_BODY else _unless_client_leaves(answering, receive))
         except Exception as error:
             refusal = error if isinstance(error, RefusalError) else failure(error)
             # Its frames hold the request, in a cycle that the server seldom looks for.
             error.__traceback__ = error.__context__ = None
             if not status:
                 await refusal.response(scope["path"])(scope, receive, sending)
+        finally:
+            self._held -= size
+            self._has_grown |= size > _LARGE_BODY
+            if self._has_grown and self._held < _LARGE_BODY:
+                self._has_grown = False
+                asyncio.get_running_loop().call_later(1, release_freed_memory)
         # A path is a user's text too, and each new label would cost memory for ever.
         route = scope["path"] if scope["path"] in self._routes else "other"
-        self._metrics.requests.labels(route, status).inc()
+        self._metrics.requests.labels(route, status or _CLIENT_LEFT).inc()
         self._metrics.seconds.labels(route).observe(time.perf_counter() - started)
 
     def _check_key(self, scope: Scope) -> None:
@@ -79,19 +93,39 @@ class Gate:
         if scheme.lower() != b"bearer" or not secrets.compare_digest(given, key.encode()):
             raise RefusalError(401, "Send the API key in the header Authorization: Bearer KEY.")
 
-    async def _within_limit(self, scope: Scope, receive: Receive) -> Message:
-        """Reads the body, counting as it comes, since a chunked one declares no length."""
-        limit, body = self._options.max_body_bytes, bytearray()
+    async def _body(self, scope: Scope, receive: Receive) -> AsyncIterator[bytes]:
+        """The body's chunks. They are counted as they come, since it may declare no length."""
+        limit, size, has_more = self._options.max_body_bytes, 0, True
         declared = int(dict(scope["headers"]).get(b"content-length", 0))
-        try:
-            async with asyncio.timeout(self._options.request_timeout):
-                while max(declared, len(body)) <= limit:
+        deadline = asyncio.get_running_loop().time() + self._options.request_timeout
+        while has_more and max(declared, size) <= limit:
+            try:
+                async with asyncio.timeout_at(deadline):
                     message = await receive()
-                    body += message.get("body", b"")
-                    if not message.get("more_body"):
-                        break
-        except TimeoutError:
-            raise RefusalError(408, "The request's body did not arrive in time.") from None
-        if max(declared, len(body)) > limit:
+            except TimeoutError:
+                raise RefusalError(408, "The request's body did not arrive in time.") from None
+            size, has_more = size + len(message.get("body", b"")), message.get("more_body", False)
+            yield message.get("body", b"")
+        if max(declared, size) > limit:
             raise RefusalError(413, f"A request's body may hold {limit:,} bytes. Split it.")
-        return {**message, "body": bytes(body)}
+
+    async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        pending: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return pending.pop() if pending else await receive()
+
+        answering = await self._shortcut(scope, body) or self._app
+        await answering(scope, replay, send)
+
+
+async def _unless_client_leaves(answering: Awaitable[None], receive: Receive) -> None:
+    """Once the body has been read, the only message left is that the connection has closed."""
+    work, leaving = asyncio.ensure_future(answering), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait((work, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if work.done():
+            work.result()
+    finally:
+        work.cancel()
+        leaving.cancel()

@@ -13,7 +13,8 @@ from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.serving import shapes
 from bertie.serving.refusals import RefusalError, refusing_faults
-from bertie.tasks.base import Arrays, Encoded, Prediction, Task
+from bertie.tasks.base import Task
+from bertie.tasks.columns import Arrays, Encoded, Prediction
 from bertie.tasks.multitarget import Multitarget
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import ANY_MASK, FillMask

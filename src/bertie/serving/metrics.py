@@ -1,9 +1,8 @@
 """What the server counts, in Prometheus' form."""
 
 import os
-from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from itertools import chain
 
 from prometheus_client import (
     CollectorRegistry,
@@ -16,6 +15,7 @@ from prometheus_client import (
 
 from bertie.inference.bulk import FLAGS
 from bertie.serving.workers import SHARED_METRICS
+from bertie.tasks.columns import Answers
 
 
 class Metrics:
@@ -42,19 +42,17 @@ class Metrics:
         self._tokens.inc(tokens)
         self.waiting.set(waiting)
 
-    def count_predictions(self, predictions: Sequence[Mapping[str, Any]]) -> None:
+    def count_predictions(self, answers: Answers) -> None:
         """Counts the model's labels and flags, and never a user's text."""
-        self._predictions.inc(len(predictions))
-        for prediction in predictions:
-            for found in (prediction, *prediction.get("entities", ())):
-                if "label" in found:
-                    self._labels.labels(found["label"]).inc()
-            for label in prediction.get("labels", ()):
-                self._labels.labels(label).inc()
-            for column, answer in prediction.get("targets", {}).items():
-                self._labels.labels(f"{column}={answer['label'] or ''}").inc()
-            for flag in filter(prediction.get, FLAGS):
-                self._flags.labels(flag).inc()
+        self._predictions.inc(len(answers))
+        labels = [*filter(None, answers.column("label")), *chain(*answers.column("labels", ()))]
+        labels += [entity["label"] for entity in chain(*answers.column("entities", ()))]
+        for targets in answers.column("targets", {}):
+            labels += [f"{column}={answer['label'] or ''}" for column, answer in targets.items()]
+        for label in labels:
+            self._labels.labels(label).inc()
+        for flag in answers.columns.keys() & FLAGS:
+            self._flags.labels(flag).inc(sum(answers.column(flag, False)))
 
     def text(self) -> bytes:
         if SHARED_METRICS not in os.environ:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, cast
 
-from bertie.errors import InputError, listed
+from bertie.errors import InputError, PairingError, listed
 from bertie.formats.tables.records import Record
 from bertie.inference.inputs import Inputs
 from bertie.inference.model_tasks import (
@@ -17,12 +17,12 @@ from bertie.inference.model_tasks import (
 from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
-from bertie.serving.batcher import count_tokens
 from bertie.serving.hub_client import interface_of
 from bertie.serving.refusals import RefusalError, refusing_faults
 from bertie.settings import EmbedSettings, InferenceSettings, ReadSettings, ServeSettings
-from bertie.tasks.base import Encoded, Task
+from bertie.tasks.base import Task, tokens_in
 from bertie.tasks.classify import Classify
+from bertie.tasks.columns import Chunk
 from bertie.tasks.embed import Embed
 from bertie.tasks.objective import IS_NEXT, WORDS
 from bertie.tasks.pooled import PooledTask
@@ -102,23 +102,39 @@ class Service:
             predictor = replace(predictor, task=task)
         return predictor, [Record(text) for text in texts]
 
-    def encode(
-        self, predictor: Predictor, records: Sequence[Record], may_truncate: bool
-    ) -> list[Encoded]:
+    def encode(self, predictor: Predictor, records: Sequence[Record], may_truncate: bool) -> Chunk:
         task = predictor.task
-        if getattr(task, "explain", False):
-            # Each word costs a pass over its text, so this is counted before the copies are made.
-            texts = [f"{record.text} {record.pair or ''}" for record in records]
-            lengths = map(len, predictor.tokenizer.ids(texts))
-            most = task.max_length * (MOST_WINDOWS + 1) // 2  # beyond which no copy is made
-            self.check_tokens(sum(n * min(n, MOST_SPANS) if n <= most else n for n in lengths))
-        items = task.encode(records, predictor.tokenizer)
-        if not may_truncate and any(item.truncated for item in items):
+        self._check_size(predictor, records)
+        items = Chunk.of(task.encode(records, predictor.tokenizer))
+        if not may_truncate and any(items.truncated):
             raise RefusalError(
-                413, f"An input has more than {task.max_length} tokens, and truncate is false."
+                413, f"An input has more than the model's {task.max_length} tokens. Split it."
             )
-        self.check_tokens(count_tokens(items))
+        self.check_tokens(tokens_in(items))
         return items
+
+    def _check_size(self, predictor: Predictor, records: Sequence[Record]) -> None:
+        """Refuses too many tokens while they are still cheap, before any window or copy is made."""
+        task, most = predictor.task, self.options.max_request_tokens
+        explains = getattr(task, "explain", False)
+        is_cut = task.reads_whole_texts and task.long_text != "windows"
+        if not explains and (is_cut or sum(record.characters for record in records) < most / 2):
+            return
+        texts = [" ".join([r.text, r.pair or "", *r.choices]) for r in records]
+        lengths = self.counted(texts)
+        if explains:  # each word costs a pass over its text, up to the length that is copied
+            copied = task.max_length * (MOST_WINDOWS + 1) // 2
+            self.check_tokens(sum(n * min(n, MOST_SPANS) if n <= copied else n for n in lengths))
+
+    def counted(self, texts: Sequence[str]) -> list[int]:
+        """Each text's number of tokens. It stops at the first that takes the request too far."""
+        lengths: list[int] = []
+        for text in texts:
+            lengths.append(
+                len(self.folder.tokenizer.ids([text], self.options.max_request_tokens + 1)[0])
+            )
+            self.check_tokens(sum(lengths))
+        return lengths
 
     def check_tokens(self, count: int) -> None:
         if count > (most := self.options.max_request_tokens):
@@ -140,8 +156,11 @@ class Service:
                 name = "next-sentence" if judges else name
             self.predictors[name].task.check_records(records, "the request")
         except InputError as error:
+            cause = str(error)
+            if isinstance(error, PairingError):  # whose remedy is for files and for Python
+                cause = cause[: cause.index(". ") + 1]
             raise RefusalError(
-                422, f"{error} Over HTTP, a pair is [a, b], and a batch is [[a], [b]]."
+                422, f"{cause} Over HTTP, a pair is [a, b], and a batch is [[a], [b]]."
             ) from None
         return self.predictors[name], records
 

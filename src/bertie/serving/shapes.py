@@ -10,8 +10,8 @@ from bertie.batch import Array
 from bertie.model.tokenizer import Tokenizer
 from bertie.serving.batcher import Computed
 from bertie.serving.refusals import RefusalError
-from bertie.tasks.base import Prediction
 from bertie.tasks.classify import Classify
+from bertie.tasks.columns import Answers
 from bertie.tasks.embed import unit_length
 from bertie.tasks.scoring.calibration import sigmoid, softmax
 
@@ -66,9 +66,8 @@ def label_lists(task: Any, computed: Computed, raw: bool) -> list[list[dict[str,
     if raw or len(task.labels) == 1:
         function = "none" if raw else "sigmoid"
         return [label_list(task, task.logits(each), function) for each in computed.results]
-    return [
-        [{"label": k, "score": v} for k, v in row["scores"].items()] for row in computed.predictions
-    ]
+    rows = computed.predictions.column("scores")
+    return [[{"label": k, "score": v} for k, v in scores.items()] for scores in rows]
 
 
 def label_list(task: Any, logits: Array, function: str) -> list[dict[str, Any]]:
@@ -82,8 +81,8 @@ def label_list(task: Any, logits: Array, function: str) -> list[dict[str, Any]]:
     return [{"label": task.labels[n], "score": values[n]} for n in order]
 
 
-def vectors(predictions: list[Prediction], normalize: bool, dimensions: int | None) -> Array:
-    matrix = np.stack([prediction["embedding"] for prediction in predictions])
+def vectors(predictions: Answers, normalize: bool, dimensions: int | None) -> Array:
+    matrix = predictions.columns["embedding"]
     if dimensions and dimensions > matrix.shape[1]:
         raise RefusalError(422, f"dimensions may be at most {matrix.shape[1]}.")
     matrix = matrix[:, :dimensions]

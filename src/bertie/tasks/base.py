@@ -1,11 +1,11 @@
 """What a task is. Each one reads, encodes, tunes, decodes and scores, in NumPy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
-from bertie.batch import Array, Example, TokenSequence
+from bertie.batch import Array, Example
 from bertie.errors import InputError, ModelError
 from bertie.formats.tables.records import (
     Conventions,
@@ -13,8 +13,7 @@ from bertie.formats.tables.records import (
     Reading,
     Record,
     Span,
-    records_of,
-    text_record,
+    texts_of,
 )
 from bertie.formats.tables.table import Roles, Table
 from bertie.model.config import OWN_MODEL_TYPE, EncoderConfig
@@ -22,28 +21,14 @@ from bertie.model.folder import ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Combine, Output
 from bertie.settings import FinetuneSettings, LongText
+from bertie.tasks.columns import Arrays, Chunk, Encoded, Prediction, Results
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.tallies import shares
 from bertie.tasks.sequences.windows import LengthLimit
 
-Prediction = dict[str, Any]
-Arrays = Mapping[str, Array]  # one sequence's outputs, by name
-Results = Sequence[Sequence[Arrays]]  # for each record, those of each of its sequences
-
 # The name of a task's output where it has one, stored as transformers' `classifier`.
 LOGITS = "logits"
 SCOPE = "scope"  # the output that gives a text's cosine with each label's mean vector
-
-
-@dataclass(slots=True)
-class Encoded:
-    """A record as the encoder sees it: one sequence, or one for each window or choice."""
-
-    record: Record
-    sequences: list[TokenSequence]
-    truncated: bool = False
-    empty: bool = False
-    layout: Any = None  # whatever else the task needs to set targets and to decode
 
 
 class Mistake(NamedTuple):
@@ -76,9 +61,7 @@ class Task(LengthLimit, ABC):
     @classmethod
     def read(cls, table: Table, reading: Reading) -> Dataset:
         """The records that a reading makes of a table. Here, texts or pairs without labels."""
-        return records_of(
-            table, reading, lambda cells: text_record(cells, reading, cls.reads_whole_texts)
-        )
+        return texts_of(table, reading, cls.reads_whole_texts)
 
     def check(self, config: EncoderConfig, tokenizer: Tokenizer) -> None:
         """Refuses settings that cannot work with this model."""
@@ -119,7 +102,7 @@ class Task(LengthLimit, ABC):
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]: ...
 
     @abstractmethod
-    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]: ...
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> Sequence[Encoded]: ...
 
     def reduce(self, arrays: Arrays) -> Arrays:
         """What to keep of one sequence's outputs, where all of them would be too much."""
@@ -129,9 +112,9 @@ class Task(LengthLimit, ABC):
     def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         """`results` has one entry for each of the item's sequences."""
 
-    def decode_many(self, items: Sequence[Encoded], results: Results) -> Iterable[Prediction]:
+    def decode_many(self, items: Sequence[Encoded], results: Results) -> Sequence[Prediction]:
         """As `decode`, for a task that does it more quickly for many items at once."""
-        return map(self.decode, items, results)
+        return list(map(self.decode, items, results))
 
     def to_config(self) -> dict[str, Any]:
         """What config.json says of the task."""
@@ -271,7 +254,9 @@ def stored_fields(kind: type[TrainableTask], stored: Mapping[str, Any]) -> dict[
     return {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in names}
 
 
-def tokens_in(items: Iterable[Encoded]) -> int:
+def tokens_in(items: Sequence[Encoded]) -> int:
+    if isinstance(items, Chunk):
+        return len(items.batch.ids)
     return sum(len(sequence) for item in items for sequence in item.sequences)
 
 

@@ -32,16 +32,8 @@ from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import (
-    LOGITS,
-    Arrays,
-    Encoded,
-    Mistake,
-    Prediction,
-    TrainableTask,
-    require_segments,
-    through_head,
-)
+from bertie.tasks.base import LOGITS, Mistake, TrainableTask, require_segments, through_head
+from bertie.tasks.columns import Arrays, Encoded, Prediction
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs

@@ -1,10 +1,9 @@
 """One class for each text or pair."""
 
-import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -26,8 +25,9 @@ from bertie.formats.tables.table import BadRowError, Column, Roles, Table, is_em
 from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import LOGITS, SCOPE, Arrays, Encoded, Mistake, Prediction, Results
-from bertie.tasks.pooled import LabelReader, PooledTask, all_mean_logits, mean_logits
+from bertie.tasks.base import LOGITS, SCOPE, Mistake
+from bertie.tasks.columns import Answers, Arrays, Chunk, Encoded, Prediction, Results
+from bertie.tasks.pooled import LabelReader, PooledTask, all_mean_logits, ranked_scores
 from bertie.tasks.scoring.calibration import (
     FEWEST_TO_CALIBRATE,
     calibration_error,
@@ -37,7 +37,7 @@ from bertie.tasks.scoring.calibration import (
     softmax,
     thresholds_by_label,
 )
-from bertie.tasks.scoring.metrics import Metrics, class_scores
+from bertie.tasks.scoring.metrics import Metrics, class_scores, matthews
 from bertie.tasks.scoring.rare import FEWEST_RARE_ROWS, rare_among, rare_threshold
 from bertie.tasks.scoring.scope import scope_threshold
 from bertie.tasks.scoring.tallies import shares
@@ -128,7 +128,7 @@ class Classify(PooledTask):
         return [record.label for record in records]
 
     def target(self, label: str) -> Array:
-        return np.array([self.labels.index(label)], dtype=np.int64)
+        return np.array([self._numbers[label]], dtype=np.int64)
 
     def weight(self, label: str) -> float:
         return self.class_weights.get(label, 1.0) if self.class_weights else 1.0
@@ -171,7 +171,7 @@ class Classify(PooledTask):
         """The task with a threshold that tells texts of its own kind from those `outside`."""
         if len(inside) < FEWEST_TO_CALIBRATE and not outside:
             return self
-        known, unknown = (np.array([row["in_scope"] for row in rows]) for rows in (inside, outside))
+        known, unknown = (np.array(Answers.of(x).column("in_scope")) for x in (inside, outside))
         threshold = scope_threshold(known, unknown, self.in_scope_share)
         return replace(self, out_of_scope_below=threshold)
 
@@ -179,10 +179,7 @@ class Classify(PooledTask):
         return closeness(softmax(logits))
 
     def _logits_and_gold(self, items: Sequence[Encoded], results: Results) -> tuple[Array, Array]:
-        """A label that the model never saw is -1."""
-        numbers = {label: index for index, label in enumerate(self.labels)}
-        gold = np.array([numbers.get(item.record.label, -1) for item in items])
-        return np.stack([mean_logits(result) for result in results]), gold
+        return all_mean_logits(results), self.target_matrix(Chunk.of(items).records)
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         cosines = Output(name=SCOPE, size=len(self.labels), mixer="pooler")
@@ -193,42 +190,43 @@ class Classify(PooledTask):
         return (LOGITS, SCOPE) if self.centroids else (LOGITS,)
 
     def target_matrix(self, records: Sequence[Record]) -> Array:
-        """One-hot. A label that the model never saw has a row of zeros."""
-        gold = np.array([record.label for record in records], dtype=object)
-        return np.asarray(gold[:, None] == np.array(self.labels, dtype=object), np.float32)
+        """A label that the model never saw is -1."""
+        return np.array([self._numbers.get(record.label, -1) for record in records], np.int64)
 
-    def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
-        return next(self._answers([item], [results]))
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {label: number for number, label in enumerate(self.labels)}
 
-    def decode_many(self, items: Sequence[Encoded], results: Results) -> Iterable[Prediction]:
-        if self.explain or not items:
-            return super().decode_many(items, results)
-        return self._answers(items, results)
-
-    def _answers(self, items: Sequence[Encoded], results: Results) -> Iterator[Prediction]:
-        probabilities = softmax(all_mean_logits(results))
-        ranked = self.decided(probabilities)[:, None]
-        if self.top_k != 1:  # the answer comes first, even if a common label is likelier
-            is_answer = ranked == np.arange(len(self.labels))
-            ranked = np.argsort(-probabilities - is_answer, kind="stable")[:, : self.top_k]
-        values = np.take_along_axis(probabilities, ranked, 1)
-        in_scopes, own_thresholds = probabilities.max(1), self.review_labels_below or {}
-        if SCOPE in results[0][0]:
+    def answers(self, outputs: Arrays, empty: Sequence[bool]) -> Answers:
+        chances = softmax(outputs[LOGITS])
+        chosen, in_scope = self.decided(chances), chances.max(1)
+        names, scores = (
+            np.array(self.labels, object)[chosen],
+            chances[np.arange(len(chosen)), chosen],
+        )
+        if SCOPE in outputs:
             # The probability alone cannot say "neither": with two labels it is never under a half.
-            nearness = all_mean_logits(results, SCOPE).max(1).clip(0, 1)
-            in_scopes = (1 - _PROBABILITY_SHARE) * nearness + _PROBABILITY_SHARE * in_scopes
-        ranked_names = np.array(self.labels, dtype=object)[ranked].tolist()
-        for item, names, scores, in_scope in zip(
-            items, ranked_names, values.tolist(), in_scopes.tolist(), strict=True
-        ):
-            prediction = {"label": names[0], "score": scores[0], "in_scope": in_scope}
-            prediction["scores"] = dict(zip(names, scores, strict=True))
-            if self.review_below is not None:
-                below = own_thresholds.get(names[0], self.review_below)
-                prediction["review"] = item.empty or scores[0] <= below
-            if self.out_of_scope_below is not None:
-                prediction["out_of_scope"] = in_scope < self.out_of_scope_below
-            yield prediction
+            nearness = outputs[SCOPE].max(1).clip(0, 1)
+            in_scope = (1 - _PROBABILITY_SHARE) * nearness + _PROBABILITY_SHARE * in_scope
+        columns = {"label": names, "score": scores, "in_scope": in_scope, "scores": chances}
+        if self.review_below is not None:
+            own = self.review_labels_below or {}
+            below = np.array([own.get(name, self.review_below) for name in names])
+            columns["review"] = (scores <= below) | np.array(empty)
+        if self.out_of_scope_below is not None:
+            columns["out_of_scope"] = in_scope < self.out_of_scope_below
+        return Answers(columns, {"scores": self._scores})
+
+    def _scores(self, answers: Answers) -> list[dict[str, float]]:
+        """The answer comes first, even if a common label is likelier."""
+        chances = answers.columns["scores"]
+        first = None if self.rare_threshold is None else self.decided(chances)
+        return ranked_scores(self.labels, chances, self.top_k, first)
+
+    def _chances_of(self, label: str, answers: Answers) -> list[float | None]:
+        if "scores" in answers.shown and label in self._numbers:
+            return list(answers.columns["scores"][:, self._numbers[label]].tolist())
+        return [scores.get(label) for scores in answers.column("scores", {})]
 
     def support(self, logits: Array, whole: Array) -> float:
         return log_odds_of(logits, int(self.decided(softmax(whole)[None])[0]))
@@ -236,7 +234,7 @@ class Classify(PooledTask):
     def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
         gold, guessed = (
             np.array([r.label for r in records]),
-            np.array([p["label"] for p in predictions]),
+            np.array(Answers.of(predictions).column("label")),
         )
         if self.metric == "accuracy":
             return shares(gold == guessed)
@@ -250,19 +248,15 @@ class Classify(PooledTask):
         return spelt_as_in(self.labels, required_text(answer, "label"))
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
-        from sklearn import metrics
-
-        gold, guessed = [r.label for r in records], [p["label"] for p in predictions]
+        answers = Answers.of(predictions)
+        gold, guessed = [record.label for record in records], answers.column("label")
         counts = Counter(gold)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # about files with few rows or one class
-            matthews = float(metrics.matthews_corrcoef(gold, guessed))
         right = Counter(label for label, guess in zip(gold, guessed, strict=True) if label == guess)
         macro_f1, per_class = class_scores(right, Counter(guessed), counts)
         scores: Metrics = {
             "accuracy": right.total() / len(gold),
             "macro_f1": macro_f1,
-            "matthews": matthews,
+            "matthews": matthews(right.total(), Counter(guessed), counts),
             "majority_accuracy": max(counts.values()) / len(gold),
             "predicted_classes": len(set(guessed)),
         }
@@ -272,21 +266,21 @@ class Classify(PooledTask):
             shown = [name for name in shown if name in named]
         if positive := next(iter(self.rare_labels or shown), None):
             scores["rare_label"] = positive
-            chances = [prediction.get("scores", {}).get(positive) for prediction in predictions]
+            chances = self._chances_of(positive, answers)
             if counts[positive] and None not in chances:
-                is_rare = np.array(gold) == positive
-                precision = metrics.average_precision_score(is_rare, chances)
+                from sklearn.metrics import average_precision_score
+
+                precision = average_precision_score(np.array(gold) == positive, chances)
                 scores["average_precision"] = float(precision)
         elif len(self.labels) == 2:
             positive = named[0] if named else min(reversed(self.labels), key=counts.__getitem__)
         for key in ("f1", "precision", "recall") if positive else ():
             scores[key] = per_class.get(f"{key}/{positive}", 0.0)
         hits = np.array([label == guess for label, guess in zip(gold, guessed, strict=True)])
-        if "score" in predictions[0]:
-            claimed = np.array([prediction["score"] for prediction in predictions])
-            scores["calibration_error"] = calibration_error(claimed, hits)
+        if None not in (claimed := answers.column("score")):
+            scores["calibration_error"] = calibration_error(np.array(claimed), hits)
         if self.review_below is not None:
-            sure = np.array([not prediction.get("review") for prediction in predictions])
+            sure = np.logical_not(answers.column("review", False))
             scores["coverage"] = float(sure.mean())
             scores |= {"covered_precision": float(hits[sure].mean())} if sure.any() else {}
         return scores | per_class

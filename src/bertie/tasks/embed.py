@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from bertie.batch import UNIT_WEIGHT, Array, Example
+from bertie.batch import UNIT_WEIGHT, Array, Example, objects, reduced
 from bertie.errors import InputError, suggestion
 from bertie.formats.tables.labels import polarity
 from bertie.formats.tables.records import Dataset, Reading, Record, records_of
@@ -26,8 +26,9 @@ from bertie.model.sentence import DenseModule, read_modules, read_reading, sente
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Loss, Mixer, Output
 from bertie.settings import Pooling
-from bertie.tasks.base import Arrays, Encoded, Prediction, Task, check_layers
-from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
+from bertie.tasks.base import Task, check_layers
+from bertie.tasks.columns import Answers, Arrays, Chunk, Encoded, Prediction, Results, Stacked
+from bertie.tasks.sequences.windows import fitted_chunk
 from bertie.tasks.teaching import VECTOR, Teachable
 
 STATES = "states"
@@ -125,45 +126,45 @@ class Embed(Task, Teachable):
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         return (Output(name=STATES, layers=tuple(self.layers), combine=self.combine),)
 
-    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
-        seen = [self.as_seen(record) for record in records]
-        items, prompt = [], self.prompt_length(tokenizer)
-        skipped = 1 + prompt if self.prompt and not self.include_prompt else 0
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> Sequence[Encoded]:
+        seen = list(map(self.as_seen, records)) if self.prompt or self.lowercase else records
+        prompt = self.prompt_length(tokenizer)
         # Every window starts with the prompt.
         repeated = min(prompt, self.max_length // 2) if self.long_text == "windows" else 0
-        limit = replace(self, max_length=self.max_length - repeated)
-        for record, (first, second) in zip(records, tokenise_pairs(seen, tokenizer), strict=True):
-            parts, truncated = fit_to_length((first[repeated:], second), limit, tokenizer)
-            parts = [(first[:repeated] + a, b) for a, b in parts]
-            sequences = [tokenizer.sequence(*part, {}) for part in parts]
-            for sequence in sequences:
-                rows = np.arange(min(skipped, len(sequence) - 1), len(sequence))
-                sequence.rows = {STATES: rows[:1] if self.pooling == "cls" else rows}
-            is_empty = not (second or (first and record.text.strip()))
-            items.append(Encoded(record, sequences, truncated, is_empty))
-        return items
+        chunk = fitted_chunk(seen, self, tokenizer, repeated)
+        rows, chunk.records = zip(records, chunk.empty, strict=True), records
+        chunk.empty = [has_none or not (r.text.strip() or r.pair) for r, has_none in rows]
+        skipped = 1 + prompt if self.prompt and not self.include_prompt else 0
+        chunk.batch = chunk.batch.reading([STATES], skipped, 1 if self.pooling == "cls" else None)
+        return chunk
 
     def prompt_length(self, tokenizer: Tokenizer) -> int:
-        """In tokens."""
+        """The prompt's length in tokens."""
         return len(tokenizer.ids([self.as_seen(Record("")).text])[0]) if self.prompt else 0
 
     def as_seen(self, record: Record) -> Record:
         text = self.prompt + record.text
         return replace(record, text=text.lower() if self.lowercase else text)
 
-    def reduce(self, arrays: Arrays) -> Arrays:
-        states = arrays[STATES]
-        return {STATES: states.max(0) if self.pooling == "max" else states.mean(0)}
+    def pooled(self, states: Array, offsets: Array) -> Array:
+        """A vector for each sequence of a batch."""
+        return reduced(states, offsets, np.max if self.pooling == "max" else np.mean)
 
     def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
-        if len(results) == 1 and not self.each_window:
-            return {"embedding": self.finished(results[0][STATES])}
-        vectors = np.stack([result[STATES] for result in results])
+        return self.decode_many([item], [results])[0]
+
+    def decode_many(self, items: Sequence[Encoded], results: Results) -> Sequence[Prediction]:
+        if not items:
+            return []
+        stacked = Stacked.of(results)
+        vectors, starts = stacked.arrays[STATES][:, 0], stacked.starts
         if self.each_window:
-            return {"embedding": self.finished(vectors)}
-        lengths = [len(sequence) for sequence in item.sequences]
-        vector = vectors.max(0) if self.pooling == "max" else np.average(vectors, 0, lengths)
-        return {"embedding": self.finished(vector)}
+            return Answers({"embedding": objects(np.split(self.finished(vectors), starts[1:-1]))})
+        if self.pooling == "max" or len(vectors) == len(items):
+            return Answers({"embedding": self.finished(self.pooled(vectors, starts))})
+        lengths = Chunk.of(items).batch.lengths[:, None]
+        means = reduced(vectors * lengths, starts) / reduced(lengths, starts)
+        return Answers({"embedding": self.finished(means)})
 
     def finished(self, vectors: Array) -> Array:
         """Cut short after normalising, as sentence-transformers does."""

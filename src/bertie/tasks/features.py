@@ -10,7 +10,7 @@ from bertie.formats.tables.records import Dataset, Reading, Record
 from bertie.formats.tables.table import Table
 from bertie.formats.tables.tagged import read_tagged
 from bertie.model.tokenizer import Tokenizer
-from bertie.tasks.base import Arrays, Encoded, Prediction
+from bertie.tasks.columns import Arrays, Encoded, Prediction, Results
 from bertie.tasks.embed import STATES, Embed
 from bertie.tasks.sequences.windows import read_each_once
 from bertie.tasks.sequences.words import split_words
@@ -55,8 +55,8 @@ class Features(Embed):
             items.append(Encoded(record, sequences, truncated, not any(part), (names, places)))
         return items
 
-    def reduce(self, arrays: Arrays) -> Arrays:
-        return arrays
+    def decode_many(self, items: Sequence[Encoded], results: Results) -> Sequence[Prediction]:
+        return list(map(self.decode, items, results))
 
     def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
         names, places = item.layout

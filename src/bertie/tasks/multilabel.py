@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
 
-from bertie.batch import Array
+from bertie.batch import Array, objects
 from bertie.errors import InputError
 from bertie.formats.tables.labels import (
     flag_value,
@@ -27,8 +28,9 @@ from bertie.formats.tables.records import Conventions, Dataset, Record
 from bertie.formats.tables.table import BadRowError, Column, Roles, Table, is_empty
 from bertie.notes import note
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, Results
-from bertie.tasks.pooled import LabelReader, PooledTask, mean_logits
+from bertie.tasks.base import LOGITS, Mistake
+from bertie.tasks.columns import Answers, Arrays, Encoded, Prediction, Results
+from bertie.tasks.pooled import LabelReader, PooledTask, all_mean_logits, ranked_scores
 from bertie.tasks.scoring.calibration import sigmoid
 from bertie.tasks.scoring.metrics import Metrics, micro_scores
 from bertie.tasks.scoring.tallies import f1_tallies
@@ -108,7 +110,7 @@ class Multilabel(PooledTask):
     def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         """One threshold for the best micro F1, and its own for each label that is common enough."""
         gold = np.concatenate([self.target(item.record.label) for item in items])
-        scores = np.stack([_probabilities(result) for result in results])
+        scores = sigmoid(all_mean_logits(results))
         shared = _best_threshold(gold.ravel(), scores.ravel())
         thresholds = [
             _best_threshold(flags, column) if flags.sum() >= _FEWEST_FOR_OWN_THRESHOLD else shared
@@ -117,16 +119,21 @@ class Multilabel(PooledTask):
         return replace(self, thresholds=tuple(thresholds))
 
     def tallies(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Array:
-        return f1_tallies((set(r.label) for r in records), (set(p["labels"]) for p in predictions))
+        guessed = Answers.of(predictions).column("labels")
+        return f1_tallies((set(record.label) for record in records), map(set, guessed))
 
-    def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
-        scores = _probabilities(results)
-        chosen = scores >= (self.thresholds or 0.5)
-        ranked = np.argsort(-scores, kind="stable")
-        return {
-            "labels": [self.labels[index] for index in ranked if chosen[index]],
-            "scores": {self.labels[index]: float(scores[index]) for index in ranked[: self.top_k]},
-        }
+    def answers(self, outputs: Arrays, empty: Sequence[bool]) -> Answers:
+        scores = sigmoid(outputs[LOGITS])
+        rows, chosen = np.nonzero(scores >= (self.thresholds or 0.5))
+        names = iter(
+            np.array(self.labels, object)[chosen[np.lexsort((-scores[rows, chosen], rows))]]
+        )
+        counts = np.bincount(rows, minlength=len(scores)).tolist()
+        labels = objects(list(islice(names, count)) for count in counts)
+        return Answers({"labels": labels, "scores": scores}, {"scores": self._scores})
+
+    def _scores(self, answers: Answers) -> list[dict[str, float]]:
+        return ranked_scores(self.labels, answers.columns["scores"], self.top_k)
 
     @classmethod
     def label_named(cls, name: str) -> Any:
@@ -139,9 +146,8 @@ class Multilabel(PooledTask):
         return [spelt_as_in(self.labels, name) for name in label_set(answer)]
 
     def score(self, records: Sequence[Record], predictions: Sequence[Prediction]) -> Metrics:
-        pairs = [
-            (set(r.label), set(p["labels"])) for r, p in zip(records, predictions, strict=True)
-        ]
+        found = Answers.of(predictions).column("labels")
+        pairs = [(set(r.label), set(labels)) for r, labels in zip(records, found, strict=True)]
         gold = Counter(name for labels, _ in pairs for name in labels)
         guessed = Counter(name for _, labels in pairs for name in labels)
         right = Counter(name for labels, guess in pairs for name in labels & guess)
@@ -179,10 +185,6 @@ def _is_on(cell: Any, column: str) -> bool:
     if value is None:
         raise BadRowError(f"column {column!r} should be 0 or 1, not {cell!r}")
     return value
-
-
-def _probabilities(results: Sequence[Arrays]) -> Array:
-    return sigmoid(mean_logits(results))
 
 
 def _best_threshold(gold: Array, scores: Array) -> float:

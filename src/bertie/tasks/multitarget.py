@@ -1,7 +1,7 @@
 """One class in each of several columns, from one pass of the encoder and a head for each."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bertie.batch import Array, Example
+from bertie.batch import Array, Example, objects
 from bertie.errors import InputError, listed
 from bertie.formats.tables.labels import (
     class_reader,
@@ -25,15 +25,8 @@ from bertie.model.config import OWN_MODEL_TYPE, EncoderConfig
 from bertie.notes import note
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import (
-    LOGITS,
-    Arrays,
-    Encoded,
-    Mistake,
-    Prediction,
-    Results,
-    TrainableTask,
-)
+from bertie.tasks.base import LOGITS, Mistake, TrainableTask
+from bertie.tasks.columns import Answers, Arrays, Encoded, Prediction, Results
 from bertie.tasks.hierarchy import NONE, Tree, allowed_pairs, trees_of
 from bertie.tasks.pooled import (
     CHANCE_WORTH_A_LOOK,
@@ -206,7 +199,7 @@ class Multitarget(PooledTask):
     def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         if self.min_precision is None:
             return self
-        predictions = list(self._answers(items, results))
+        predictions = list(self.decode_many(items, results))
         right = [self.mistake(i.record, p) is None for i, p in zip(items, predictions, strict=True)]
         scores = np.array([prediction["score"] for prediction in predictions])
         return replace(
@@ -224,7 +217,7 @@ class Multitarget(PooledTask):
         ):
             rows = wanted.any(1)
             calibrated = own[rows] / fit_temperature(own[rows], wanted[rows].argmax(1))
-            slips = chances_of_slips(calibrated, wanted[rows], LEAST_WRONG)
+            slips = chances_of_slips(calibrated, wanted[rows].argmax(1), LEAST_WRONG)
             scores[rows] = np.maximum(scores[rows], slips)
             disputed[rows] |= (slips > CHANCE_WORTH_A_LOOK) & (own.argmax(1) != wanted.argmax(1))[
                 rows
@@ -238,30 +231,22 @@ class Multitarget(PooledTask):
         parts = zip(split_parts(logits, self._sizes), split_parts(whole, self._sizes), strict=True)
         return sum(log_odds_of(own, int(of_whole.argmax())) for own, of_whole in parts)
 
-    def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
-        return next(self._answers([item], [results]))
-
-    def decode_many(self, items: Sequence[Encoded], results: Results) -> Iterable[Prediction]:
-        if self.explain or not items:
-            return super().decode_many(items, results)
-        return self._answers(items, results)
-
-    def _answers(self, items: Sequence[Encoded], results: Results) -> Iterator[Prediction]:
+    def answers(self, outputs: Arrays, empty: Sequence[bool]) -> Answers:
         """`score` is the chance that every column is right."""
-        logs, rows = self._log_chances(all_mean_logits(results)), np.arange(len(items))
-        by_column, whole = {}, np.ones(len(items))
+        logs, rows = self._log_chances(outputs[LOGITS]), np.arange(len(empty))
+        by_column, whole = {}, np.ones(len(empty))
         for tree in self._trees:
             of_answers, of_labels = tree.chances(logs)
             best = tree.best(of_labels)
             whole *= of_answers[rows, best]
             for column, chosen in zip(tree.columns, tree.answers[best].T, strict=True):
                 by_column[column] = self._column_answers(column, chosen, of_labels)
-        for row, (item, score) in enumerate(zip(items, whole.tolist(), strict=True)):
-            targets = {name: by_column[column][row] for column, name in enumerate(self.targets)}
-            prediction = {"targets": targets, "score": score}
-            if self.review_below is not None:
-                prediction["review"] = item.empty or score <= self.review_below
-            yield prediction
+        by_row = zip(*(by_column[column] for column in range(len(self.targets))), strict=True)
+        targets = objects(dict(zip(self.targets, row, strict=True)) for row in by_row)
+        columns = {"targets": targets, "score": whole}
+        if self.review_below is not None:
+            columns["review"] = (whole <= self.review_below) | np.array(empty)
+        return Answers(columns)
 
     def _column_answers(self, column: int, chosen: Array, of_labels: Array) -> list[Prediction]:
         own = np.flatnonzero(self._owners == column)

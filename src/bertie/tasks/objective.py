@@ -9,7 +9,7 @@ import numpy as np
 from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Array, Example, TokenSequence
 from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
-from bertie.tasks.base import Arrays
+from bertie.tasks.columns import Arrays
 from bertie.tasks.scoring.metrics import Metrics
 
 WORDS, IS_NEXT = "words", "is_next"

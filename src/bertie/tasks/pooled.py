@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Array, Example, offsets_of
-from bertie.errors import InputError, counted
+from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Array, Example, objects
+from bertie.errors import PairingError, counted
 from bertie.formats.tables.labels import label_key
 from bertie.formats.tables.markup import is_markup
 from bertie.formats.tables.records import (
@@ -26,21 +26,13 @@ from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Loss, Output
 from bertie.settings import LongText
-from bertie.tasks.base import (
-    LOGITS,
-    Arrays,
-    Encoded,
-    Prediction,
-    Results,
-    TrainableTask,
-    require_segments,
-    through_head,
-)
+from bertie.tasks.base import LOGITS, TrainableTask, require_segments, through_head
+from bertie.tasks.columns import Answers, Arrays, Chunk, Encoded, Prediction, Results, Stacked
 from bertie.tasks.scoring.calibration import sigmoid, softmax
-from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes
+from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes, one_hot
 from bertie.tasks.scoring.noise import chances_of_slips
 from bertie.tasks.sequences.occlusion import occlusions
-from bertie.tasks.sequences.windows import fit_to_length, tokenise_pairs
+from bertie.tasks.sequences.windows import fitted_chunk
 from bertie.tasks.teaching import SOFT_TEMPERATURE, Teachable, mixed_target
 
 LabelReader = Callable[[list[Any]], Any]
@@ -72,8 +64,11 @@ class PooledTask(TrainableTask, Teachable):
         """One row of targets."""
 
     @abstractmethod
-    def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
-        """The prediction that one text's outputs come to."""
+    def answers(self, outputs: Arrays, empty: Sequence[bool]) -> Sequence[Prediction]:
+        """The predictions that some texts' outputs come to, given a row for each text."""
+
+    def answers_to(self, logits: Array) -> Sequence[Prediction]:
+        return self.answers({LOGITS: logits}, [False] * len(logits))
 
     def logits(self, results: Sequence[Arrays]) -> Array:
         """One text's outputs, as transformers would give them."""
@@ -151,12 +146,12 @@ class PooledTask(TrainableTask, Teachable):
 
     def check_records(self, records: Sequence[Record], source: str) -> None:
         if self.paired and any(record.pair is None for record in records):
-            raise InputError(
+            raise PairingError(
                 f"The model was trained on pairs, but {source} has single texts. Give the second "
                 "text with --pair or --text-pair, or as a tuple in Python."
             )
         if self.paired is False and any(record.pair is not None for record in records):
-            raise InputError(
+            raise PairingError(
                 f"The model was trained on single texts, but {source} has pairs. Give one text, "
                 "or name its column with --text. In Python, many texts go in a list, not a tuple."
             )
@@ -167,25 +162,38 @@ class PooledTask(TrainableTask, Teachable):
             self, Output(name=LOGITS, size=size, mixer="pooler", dropout=True, loss=self.loss)
         )
 
-    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> list[Encoded]:
+    def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> Sequence[Encoded]:
         """To explain, each item also holds the sequences of its text without each word."""
-        items, rows = [], dict.fromkeys(self.output_names, FIRST_ROW)
-        for record, whole in zip(records, tokenise_pairs(records, tokenizer), strict=True):
-            parts, truncated = fit_to_length(whole, self, tokenizer)
-            variants = occlusions(record, self, tokenizer) if self.explain else []
-            layout = (len(parts), variants) if self.explain else None
-            parts += [part for variant in variants for part in variant.rest]
-            sequences = [tokenizer.sequence(*part, rows) for part in parts]
-            items.append(Encoded(record, sequences, truncated, not any(whole), layout))
-        return items
+        chunk = fitted_chunk(records, self, tokenizer)
+        chunk.batch = chunk.batch.reading(self.output_names, most=1)
+        if not self.explain:
+            return chunk
+        for item in chunk:
+            variants, rows = occlusions(item.record, self, tokenizer), item.sequences[0].rows
+            item.layout = (len(item.sequences), variants)
+            item.sequences += [tokenizer.sequence(*p, rows) for v in variants for p in v.rest]
+        return list(chunk)
 
     @property
     def output_names(self) -> tuple[str, ...]:
         return (LOGITS,)
 
     def decode(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
+        return self.decode_many([item], [results])[0]
+
+    def decode_many(self, items: Sequence[Encoded], results: Results) -> Sequence[Prediction]:
+        if not items:
+            return []
+        rows = zip(items, results, strict=True)
+        read = Stacked.of([r[: item.layout[0]] for item, r in rows] if self.explain else results)
+        outputs = {name: read.means(name) for name in read.arrays}
+        answers = Answers.of(self.answers(outputs, Chunk.of(items).empty))
         if not self.explain:
-            return self.answer(item, results)
+            return answers
+        evidence = objects(map(self._evidence, items, results))
+        return replace(answers, columns={**answers.columns, "evidence": evidence})
+
+    def _evidence(self, item: Encoded, results: Sequence[Arrays]) -> list[dict[str, Any]]:
         windows, variants = item.layout
         whole, evidence = mean_logits(results[:windows]), []
         for number, (place, _, window) in enumerate(variants, 1):
@@ -199,10 +207,10 @@ class PooledTask(TrainableTask, Teachable):
         if self.loss != "squared":  # a number has no side to speak against
             evidence = [word for word in evidence if word["weight"] > 0]
         evidence.sort(key=lambda word: -abs(word["weight"]))
-        return self.answer(item, results[:windows]) | {"evidence": evidence[:_MOST_EVIDENCE]}
+        return evidence[:_MOST_EVIDENCE]
 
     def target_matrix(self, records: Sequence[Record]) -> Array:
-        """[rows, outputs], as a linear head learns them."""
+        """What a linear head learns: [rows, outputs], or for one class its number."""
         rows = [self.target(record.label) for record in records]
         return np.concatenate([np.zeros((0, len(self.labels)), np.float32), *rows])
 
@@ -228,12 +236,13 @@ class PooledTask(TrainableTask, Teachable):
         """
         if self.loss == "softmax":
             scores = chances_of_slips(logits, targets, LEAST_WRONG)
-            return scores, (scores > CHANCE_WORTH_A_LOOK) & (logits.argmax(1) != targets.argmax(1))
+            return scores, (scores > CHANCE_WORTH_A_LOOK) & (logits.argmax(1) != targets)
         if self.loss == "sigmoid" and np.isin(targets, (0, 1)).all():
             # Each label of each row is a choice between two classes: off and on.
             two_logits = np.column_stack([np.zeros(logits.size), logits.ravel()])
-            two_targets = np.column_stack([1 - targets.ravel(), targets.ravel()])
-            each = chances_of_slips(two_logits, two_targets, LEAST_WRONG / targets.shape[1])
+            each = chances_of_slips(
+                two_logits, targets.ravel().astype(int), LEAST_WRONG / targets.shape[1]
+            )
             scores = 1 - np.prod(1 - each.reshape(targets.shape), axis=1)
             return scores, (scores > CHANCE_WORTH_A_LOOK) & (logits.max(1) > 0)
         answers = sigmoid(logits) if self.loss == "sigmoid" else logits
@@ -251,8 +260,8 @@ class PooledTask(TrainableTask, Teachable):
     def soft_examples(self, item: Encoded, taught: Arrays) -> list[Example]:
         answer = self.soft_answer(taught[LOGITS])
         gold = None if item.record.label is None else self.target_matrix([item.record])
-        if self.loss == "softmax" and gold is not None and not gold.any():
-            gold = None  # a label that it lacks
+        if self.loss == "softmax" and gold is not None:  # which may be a label that it lacks
+            gold = one_hot(gold, len(self.labels)) if gold[0] >= 0 else None
         targets = {**taught, LOGITS: mixed_target(answer, gold)}
         weights = dict.fromkeys(targets, UNIT_WEIGHT / len(item.sequences))
         rows = dict.fromkeys(targets, FIRST_ROW)
@@ -266,8 +275,14 @@ def mean_logits(results: Sequence[Arrays], name: str = LOGITS) -> Array:
 
 def all_mean_logits(results: Results, name: str = LOGITS) -> Array:
     """[texts, outputs]."""
-    rows = np.concatenate([one[name] for windows in results for one in windows], dtype=np.float64)
-    if len(rows) == len(results):
-        return rows
-    counts = np.array([len(windows) for windows in results])
-    return np.add.reduceat(rows, offsets_of(counts)[:-1]) / counts[:, None]
+    return Stacked.of(results).means(name)
+
+
+def ranked_scores(
+    labels: Sequence[str], chances: Array, top_k: int | None, first: Array | None = None
+) -> list[dict[str, float]]:
+    """Each row's labels with their scores, the best first unless another is to come `first`."""
+    boost = 0 if first is None else first[:, None] == np.arange(len(labels))
+    ranked = np.argsort(-chances - boost, kind="stable")[:, :top_k]
+    names, values = np.array(labels, object)[ranked], np.take_along_axis(chances, ranked, 1)
+    return list(map(dict, map(zip, names.tolist(), values.tolist())))

@@ -13,7 +13,8 @@ from bertie.model.config import EncoderConfig
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Output
 from bertie.settings import LongText
-from bertie.tasks.base import Arrays, Encoded, Prediction, Task, require_segments
+from bertie.tasks.base import Task, require_segments
+from bertie.tasks.columns import Arrays, Encoded, Prediction
 from bertie.tasks.objective import IS_NEXT, NEXT_SENTENCE_OUTPUT, WORDS, words_output
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.sequences.windows import fit_to_length, read_each_once, tokenise_pairs

@@ -22,17 +22,8 @@ from bertie.model.config import EncoderConfig
 from bertie.model.tokenizer import Tokenizer
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings, LongText
-from bertie.tasks.base import (
-    LOGITS,
-    Arrays,
-    Encoded,
-    Mistake,
-    Prediction,
-    Results,
-    TrainableTask,
-    require_segments,
-    through_head,
-)
+from bertie.tasks.base import LOGITS, Mistake, TrainableTask, require_segments, through_head
+from bertie.tasks.columns import Arrays, Encoded, Prediction, Results
 from bertie.tasks.scoring.calibration import softmax
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.squad import answer_f1, answer_words, gold_answers, squad_scores

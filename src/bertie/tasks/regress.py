@@ -15,7 +15,8 @@ from bertie.formats.tables.table import BadRowError, Column, Roles, Table
 from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Arrays, Encoded, Mistake, Prediction, TrainableTask
+from bertie.tasks.base import LOGITS, Mistake, TrainableTask
+from bertie.tasks.columns import Answers, Arrays, Prediction
 from bertie.tasks.pooled import LabelReader, PooledTask, mean_logits
 from bertie.tasks.scoring.metrics import Metrics
 from bertie.tasks.scoring.retrieval import correlations
@@ -116,8 +117,8 @@ class Regress(PooledTask):
         spread = (gold - gold.mean()) ** 2
         return np.column_stack([spread - errors, spread])[:, None]
 
-    def answer(self, item: Encoded, results: Sequence[Arrays]) -> Prediction:
-        return {"value": float(self.logits(results)[0])}
+    def answers(self, outputs: Arrays, empty: Sequence[bool]) -> Answers:
+        return Answers({"value": outputs[LOGITS][:, 0].astype(np.float64) + self.target_offset})
 
     def parse(self, answer: Any, record: Record) -> Any:
         return parse_number(answer)

@@ -23,16 +23,8 @@ from bertie.model.tokenizer import Tokenizer
 from bertie.notes import warn
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings, LongText
-from bertie.tasks.base import (
-    LOGITS,
-    Arrays,
-    Encoded,
-    Mistake,
-    Prediction,
-    Results,
-    TrainableTask,
-    through_head,
-)
+from bertie.tasks.base import LOGITS, Mistake, TrainableTask, through_head
+from bertie.tasks.columns import Arrays, Encoded, Prediction, Results
 from bertie.tasks.scoring.calibration import (
     FEWEST_TO_CALIBRATE,
     fit_platt,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bertie.batch import Array, Example
-from bertie.tasks.base import Arrays, Encoded
+from bertie.tasks.columns import Arrays, Encoded
 
 # Beside its logits, a teacher gives a text's pooled vector, or the places of its words or pieces.
 VECTOR, OFFSETS = "vector", "offsets"

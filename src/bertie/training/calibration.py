@@ -14,9 +14,10 @@ from bertie.inference.scored import Scored
 from bertie.inference.trained import TrainedModel
 from bertie.outputs import Output
 from bertie.runtimes.base import Runner
-from bertie.tasks.base import LOGITS, SCOPE, Encoded, Results, TrainableTask
+from bertie.tasks.base import LOGITS, SCOPE, TrainableTask
 from bertie.tasks.classify import Classify
-from bertie.tasks.pooled import PooledTask, mean_logits
+from bertie.tasks.columns import Chunk, Encoded, Results, Stacked
+from bertie.tasks.pooled import PooledTask, all_mean_logits
 from bertie.tasks.scoring.scope import scope_scores
 from bertie.tasks.scoring.tallies import score_of, shortfalls
 from bertie.tasks.tag import Tag
@@ -39,13 +40,17 @@ class HeldOut(Scored):
     def of(
         cls, task: TrainableTask, items: Sequence[Encoded], results: Results, calibrates: bool
     ) -> Self:
+        items, results = Chunk.of(items), Stacked.of(results) if task.reads_whole_texts else results
         temperature = task.temperature(items, results) if calibrates else 1.0
-        if np.any(temperature != 1):
+        if np.any(temperature != 1) and isinstance(results, Stacked) and task.reads_whole_texts:
+            cooled = results.arrays[LOGITS] / temperature
+            results = replace(results, arrays={**results.arrays, LOGITS: cooled})
+        elif np.any(temperature != 1):
             results = [[{**r, LOGITS: r[LOGITS] / temperature} for r in row] for row in results]
         if calibrates and isinstance(task, Tag) and task.is_probe:
             task = task.with_calibration(items, results)
-        tuned, records = task.with_thresholds(items, results), [item.record for item in items]
-        predictions = list(decode_all(tuned, items, results))
+        tuned, records = task.with_thresholds(items, results), items.records
+        predictions = decode_all(tuned, items, results)
         if isinstance(task, PooledTask):
             losses = task.row_losses(records, results)
         else:
@@ -85,10 +90,10 @@ def calibrated(
     items = task.encode(foreign, model.tokenizer)
     results = model.run(items) if foreign else []
     if flags_scope or foreign:
-        task = task.with_scope(held.predictions, list(decode_all(task, items, results)))
+        task = task.with_scope(held.predictions, decode_all(task, items, results))
     if foreign:
-        inside = list(decode_all(task, held.items, held.results))
-        summary["valid"] |= scope_scores(inside, list(decode_all(task, items, results)))
+        inside = decode_all(task, held.items, held.results)
+        summary["valid"] |= scope_scores(inside, decode_all(task, items, results))
     return replace(model, task=task), summary
 
 
@@ -102,9 +107,7 @@ def with_centroids(
     if not (model.config.probe_pooler and isinstance(task, Classify)):
         return model
     results = model.run(items, runner_of(model, (Output(name=LOGITS, mixer="pooler"),)))
-    vectors = np.stack([mean_logits(result) for result in results])
-    targets = np.array([[item.record.label == name for name in task.labels] for item in items])
-    head = centroids(
-        Rows(vectors, targets.astype(np.float32), np.ones(len(items))), task.least_spread
-    )
+    targets = task.target_matrix([item.record for item in items])
+    rows = Rows(all_mean_logits(results), targets, np.ones(len(items)), len(task.labels))
+    head = centroids(rows, task.least_spread)
     return replace(model.with_heads({SCOPE: head}), task=replace(task, centroids=True))

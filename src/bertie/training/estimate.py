@@ -8,7 +8,7 @@ import numpy as np
 from bertie.batch import Array
 from bertie.inference.predictor import decode_all
 from bertie.inference.scored import Scored
-from bertie.tasks.base import Encoded, Results
+from bertie.tasks.columns import Encoded, Results, Stacked
 from bertie.tasks.scoring.tallies import by_group, score_of
 from bertie.training.calibration import HeldOut
 
@@ -52,10 +52,13 @@ def with_fair_thresholds(held: HeldOut) -> Scored:
         return held
 
     def rows(chosen: Array) -> tuple[list[Encoded], Results]:
-        return list(compress(held.items, chosen)), list(compress(held.results, chosen))
+        items = list(compress(held.items, chosen))
+        if isinstance(held.results, Stacked):
+            return items, held.results.take(np.flatnonzero(chosen))
+        return items, list(compress(held.results, chosen))
 
     parts = [
-        decode_all(task.with_thresholds(*rows(owners != part)), *rows(owners == part))
+        iter(decode_all(task.with_thresholds(*rows(owners != part)), *rows(owners == part)))
         for part in range(_PARTS)
     ]
     fair = Scored(task, held.records, [next(parts[owner]) for owner in owners])

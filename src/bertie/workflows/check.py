@@ -16,7 +16,7 @@ from bertie.formats.sources import Source, each_source
 from bertie.formats.tables.records import Dataset, Span, report_problems
 from bertie.model.tokenizer import Tokenizer
 from bertie.settings import CheckSettings, FinetuneSettings
-from bertie.tasks.base import Encoded
+from bertie.tasks.columns import Encoded
 from bertie.workflows.finetune.starts import starting_folders
 from bertie.workflows.finetune.task import build_task, read_for_training, with_short_windows
 

@@ -21,7 +21,8 @@ from bertie.inference.scored import Scored
 from bertie.notes import warn
 from bertie.settings import ReadSettings
 from bertie.tasks import TASKS
-from bertie.tasks.base import Prediction, TrainableTask
+from bertie.tasks.base import TrainableTask
+from bertie.tasks.columns import Prediction
 from bertie.tasks.scoring.metrics import Metrics
 
 _SPLITS = "test,valid"

@@ -111,7 +111,7 @@ class RawCorpus:
         rows = Unlabelled(Embed, source, settings, UNKNOWN)
         self._say(rows.table.source, f"a document is a row's {listed(rows.text_columns)}")
         from_wikiextractor = {"url", "title", "text"} <= set(rows.table.header)
-        for record, _ in rows.rows(problems):
+        for record in (record for part in rows.parts(problems) for record in part.records):
             yield Passage("", starts_document=True)
             text = f"{record.text}\n{record.pair or ''}"
             yield from _prose(html.unescape(text) if from_wikiextractor else text, settings)

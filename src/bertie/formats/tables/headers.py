@@ -73,15 +73,20 @@ def table_of_cells(
             elif may_stray and _is_stray_header(row, counts, names):
                 yield Problem(row.line, _STRAY_HEADER, " ".join(_texts(row)))
             else:
-                yield from gaps
-                gaps.clear()
-                yield _fitted(row, len(header), delimiter)
+                if gaps:
+                    yield from gaps
+                    gaps.clear()
+                yield row if len(row.cells) == len(header) else _fitted(row, len(header), delimiter)
 
     return Table(source, header, stream=rows, named=has_header, delimiter=delimiter)
 
 
 def is_filled(row: Row | Problem) -> TypeGuard[Row]:
-    return isinstance(row, Row) and not all(map(is_empty, row.cells))
+    if isinstance(row, Row):
+        for cell in row.cells:
+            if cell.strip() if type(cell) is str else not is_empty(cell):
+                return True
+    return False
 
 
 def usual_width(rows: list[Row]) -> int:
@@ -142,8 +147,6 @@ def _is_stray_header(row: Row, counts: Counter[str], names: Collection[str]) -> 
 
 
 def _fitted(row: Row, width: int, delimiter: str | None) -> Row | Problem:
-    if len(row.cells) == width:
-        return row
     if len(row.cells) > width >= _last_filled(row):
         return Row(row.line, row.cells[:width])
     hint = f"; quote any text that holds {delimiter!r}" if len(row.cells) > width else ""

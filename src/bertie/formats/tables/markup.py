@@ -24,7 +24,7 @@ def is_markup(text: str) -> bool:
 
 
 def without_markup(text: str) -> str:
-    return visible_text(text) if is_markup(text) else text
+    return visible_text(text) if "<" in text and is_markup(text) else text
 
 
 def visible_text(html: str) -> str:

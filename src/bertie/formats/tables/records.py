@@ -91,7 +91,8 @@ class Record:
     @property
     def characters(self) -> int:
         """Its rough size in characters. Even an empty record costs something."""
-        return 20 + len(self.text) + len(self.pair or "") + sum(map(len, self.choices))
+        size = 20 + len(self.text) + len(self.pair or "")
+        return size + sum(map(len, self.choices)) if self.choices else size
 
     @property
     def content(self) -> tuple[str, ...]:
@@ -177,6 +178,20 @@ def records_of(
         else:
             (dataset.unlabelled if record.label is None else dataset.records).append(record)
     return dataset
+
+
+def texts_of(table: Table, reading: Reading, is_whole: bool) -> Dataset:
+    """Records without labels. The usual table, with one column of texts, is read as a whole."""
+    texts = table.columns[reading.places["text"][0]].cells
+    is_usual = sum(map(len, reading.places.values())) == 1 and not table.unchecked
+    if not (is_usual and set(map(type, texts)) == {str}):
+        return records_of(table, reading, lambda cells: text_record(cells, reading, is_whole))
+    if is_whole and "<" in "".join(texts):
+        texts = list(map(without_markup, texts))
+    records = [
+        Record(text, None, None, row.line) for text, row in zip(texts, table.rows, strict=True)
+    ]
+    return Dataset(table, reading, problems=list(table.problems), unlabelled=records)
 
 
 def records_in_columns(table: Table, texts: Column, labels: Column) -> list[Record]:

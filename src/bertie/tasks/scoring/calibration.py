@@ -28,15 +28,12 @@ def calibration_error(scores: Array, right: Array) -> float:
 
 def fit_temperature(logits: Array, gold: Array) -> float:
     """The divisor of the logits with the least cross-entropy."""
-    from scipy.special import logsumexp
-
     if len(gold) < FEWEST_TO_CALIBRATE:
         return 1.0
     # As if one more row had been a guess. Without it, a perfect score would ask for certainty.
-    smoothing = 1 / (len(gold) + 1)
+    smoothing, logits = 1 / (len(gold) + 1), logits - logits.max(1, keepdims=True)
     wanted = (1 - smoothing) * logits[np.arange(len(gold)), gold].mean() + smoothing * logits.mean()
-
-    return best_temperature(lambda t: float(logsumexp(logits / t, axis=1).mean() - wanted / t))
+    return best_temperature(lambda t: float(np.log(np.exp(logits / t).sum(1)).mean() - wanted / t))
 
 
 def best_temperature(loss: Callable[[float], float]) -> float:

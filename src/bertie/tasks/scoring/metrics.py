@@ -1,5 +1,6 @@
 """Precision, recall and F1 from counts, for classes, label sets and entities alike."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -32,3 +33,11 @@ def micro_scores(right: Counter[str], guessed: Counter[str], gold: Counter[str])
     macro_f1, per_class = class_scores(right, guessed, gold)
     overall = precision_recall_f1(right.total(), guessed.total(), gold.total())
     return overall | {"macro_f1": macro_f1} | per_class
+
+
+def matthews(right: int, guessed: Counter[str], gold: Counter[str]) -> float:
+    """Matthews' correlation from counts. scikit-learn's takes memory for each pair of classes."""
+    rows = gold.total()
+    spreads = [rows**2 - sum(n**2 for n in side.values()) for side in (guessed, gold)]
+    agreement = right * rows - sum(count * guessed[name] for name, count in gold.items())
+    return agreement / math.sqrt(math.prod(spreads)) if all(spreads) else 0.0

@@ -5,10 +5,11 @@ mistakes. So each label is taken to be either the text's true class, or a slip t
 share of slips is fitted to the whole file, and Bayes' rule then weighs the two for each row.
 """
 
+from functools import cache
+
 import numpy as np
 
 from bertie.batch import Array
-from bertie.tasks.scoring.calibration import softmax
 
 _MOST_SLIPS = 0.3
 # Sharper logits and more slips explain a weak model equally well, so sharpening has a cost.
@@ -16,14 +17,21 @@ _SHARPENING_COST = 10
 
 
 def chances_of_slips(logits: Array, targets: Array, least_share: float) -> Array:
-    """That chance for each row of calibrated logits and one-hot targets [rows, classes]."""
+    """That chance for each row of calibrated logits, given the number of its label."""
     from scipy.optimize import minimize
+
+    below_best = logits - logits.max(1, keepdims=True)
+
+    @cache
+    def chances(log_sharpness: float) -> Array:
+        odds = np.exp(below_best * np.exp(log_sharpness))
+        return odds[np.arange(len(targets)), targets] / odds.sum(1)
 
     def likelihoods(log_sharpness: float, log_share: float) -> tuple[Array, Array]:
         """Of each label: as the true class, and as a slip."""
-        chance = (softmax(logits * np.exp(log_sharpness)) * targets).sum(1)
+        chance = chances(log_sharpness)
         share = np.exp(log_share)
-        return (1 - share) * chance, share * (1 - chance) / (targets.shape[1] - 1)
+        return (1 - share) * chance, share * (1 - chance) / (logits.shape[1] - 1)
 
     def loss(guess: Array) -> float:
         true, slip = likelihoods(*guess)

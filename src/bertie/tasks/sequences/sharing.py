@@ -3,13 +3,11 @@
 Such sequences hold the very same array of ids, and each names rows of its own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from bertie.batch import Array, Example, TokenSequence
-
-Arrays = Mapping[str, Array]
+from bertie.batch import Array, Example, TokenSequence, objects
 
 
 class SharedWindows:
@@ -30,14 +28,13 @@ class SharedWindows:
             joined.append(Example([window], {name: targets}, {name: weights}))
         return joined
 
-    def parted(self, results: Sequence[Arrays]) -> list[Arrays]:
-        """A result for each sequence, from one for each window."""
-        parts: dict[int, Arrays] = {}
-        for result, group in zip(results, self._groups, strict=True):
+    def parted(self, outputs: Array) -> Array:
+        """The output of each sequence, from that of each window."""
+        parts: dict[int, Array] = {}
+        for rows, group in zip(outputs, self._groups, strict=True):
             ends = np.cumsum([len(self._rows(index)) for index in group])
-            for index, rows in zip(group, np.split(result[self._output], ends[:-1]), strict=True):
-                parts[index] = {self._output: rows}
-        return [parts[index] for index in range(len(parts))]
+            parts.update(zip(group, np.split(rows, ends[:-1]), strict=True))
+        return objects(parts[index] for index in range(len(parts)))
 
     def _rows(self, index: int) -> Array:
         return self._sequences[index].rows[self._output]

@@ -1,7 +1,8 @@
 """Making token lists fit: cutting, keeping both ends, or sliding windows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from bertie.batch import Array, TokenSequence, pair_lengths
 from bertie.formats.tables.records import Record
 from bertie.model.tokenizer import Tokenizer
 from bertie.settings import LongText
+from bertie.tasks.columns import Chunk
 
 Ids = list[int]
 Part = tuple[Ids, Ids | None]  # a text's tokens, and those of any second text
@@ -40,13 +42,36 @@ def best_windows(length: int, starts: Sequence[int], room: int) -> Array:
     return owners
 
 
-def tokenise_pairs(records: Sequence[Record], tokenizer: Tokenizer) -> list[Part]:
-    firsts = tokenizer.ids([record.text for record in records])
-    seconds = iter(tokenizer.ids([record.pair for record in records if record.pair is not None]))
+def tokenise_pairs(
+    records: Sequence[Record], tokenizer: Tokenizer, limit: LengthLimit | None = None
+) -> list[Part]:
+    """Under a `limit` that cuts, a long text has only the tokens that decide what is kept."""
+    enough = limit.max_length if limit and limit.long_text != "windows" else None
+    ids = partial(tokenizer.ids, enough=enough, both_ends=bool(limit and limit.long_text != "cut"))
+    firsts = ids([record.text for record in records])
+    seconds = iter(ids([record.pair for record in records if record.pair is not None]))
     return [
         (first, None if record.pair is None else next(seconds))
         for record, first in zip(records, firsts, strict=True)
     ]
+
+
+def fitted_chunk(
+    records: Sequence[Record], limit: LengthLimit, tokenizer: Tokenizer, repeated: int = 0
+) -> Chunk:
+    """The records, as sequences that fit. Every window of one has its `repeated` first tokens."""
+    counts, truncated = [1] * len(records), [False] * len(records)
+    texts = [record.text for record in records if record.pair is None]
+    if len(texts) == len(records) and (batch := tokenizer.short_batch(texts, limit.max_length - 2)):
+        return Chunk(records, counts, truncated, (batch.lengths <= 2 + repeated).tolist(), batch)
+    shorter = replace(limit, max_length=limit.max_length - repeated)
+    wholes, parts = tokenise_pairs(records, tokenizer, limit), list[Part]()
+    for n, (first, second) in enumerate(wholes):
+        own, truncated[n] = fit_to_length((first[repeated:], second), shorter, tokenizer)
+        counts[n] = len(own)
+        parts += [(first[:repeated] + a, b) for a, b in own]
+    empty = [len(first) <= repeated and not second for first, second in wholes]
+    return Chunk(records, counts, truncated, empty, tokenizer.batch(parts))
 
 
 def fit_to_length(part: Part, limit: LengthLimit, tokenizer: Tokenizer) -> tuple[list[Part], bool]:

@@ -1,15 +1,24 @@
 """A way to fit a head, and the search for the best one by held-out rows."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.random import default_rng
 
 from bertie.batch import Array
-from bertie.tasks.scoring.losses import HeadLoss
-from bertie.training.probes.linear import LinearHead, Rows, fit_head
+from bertie.cpu import core_count
+from bertie.datasets.splitting import Fold
+from bertie.tasks.scoring.calibration import best_temperature, fit_temperature
+from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes
+from bertie.training.probes.linear import LinearHead, Rows, fit_head, one_blas_thread
 
 _FIRST_PENALTY, _PENALTY_STEP, _MOST_STEPS = 1 / 30, 3, 7
+_HELD_TO_SEARCH, _ROWS_TO_SEARCH, _ROWS_A_CLASS = 2000, 5000, 4
+_MOST_THREADS = 4  # each holds a copy of its fold
 _SELF_TRAINING_ROUNDS = 2
 _UNLABELLED_WEIGHT = 2  # of all unlabelled rows together, at most, against the labelled ones
 
@@ -21,32 +30,79 @@ class Probe:
     extra_rows: tuple[Rows, ...] = ()  # such as the labels' names, in every fit
     unlabelled: Array | None = None  # vectors to learn from by self-training
 
-    def fit(self, rows: Rows) -> LinearHead:
+    def fit(self, rows: Rows, start: LinearHead | None = None) -> LinearHead:
         rows = rows.join(*self.extra_rows)
-        head = fit_head(rows, self.loss, self.penalty)
+        head = fit_head(rows, self.loss, self.penalty, start)
         if self.unlabelled is not None:
             for _ in range(_SELF_TRAINING_ROUNDS):
                 guessed = _pseudo_labelled(head, self.unlabelled, rows)
-                head = fit_head(rows.join(guessed), self.loss, self.penalty)
+                head = fit_head(rows.join(guessed), self.loss, self.penalty, head)
         return head
 
+    def fit_folds(
+        self, rows: Rows, folds: Sequence[Fold], starts: Sequence[LinearHead] = ()
+    ) -> list[LinearHead]:
+        """A head for each fold, with a fold on each core."""
+        parts = zip_longest(folds, starts)
+        with one_blas_thread(), ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as pool:
+            return list(pool.map(lambda part: self.fit(rows.take(part[0].train), part[1]), parts))
 
-def best_penalty(loss_at: Callable[[float], float]) -> float:
-    """Walks up or down from the usual penalty for as long as the held-out loss falls."""
-    best, lowest = _FIRST_PENALTY, loss_at(_FIRST_PENALTY)
-    for factor in (_PENALTY_STEP, 1 / _PENALTY_STEP):
-        for _ in range(_MOST_STEPS):
-            if (loss := loss_at(best * factor)) >= 0.995 * lowest:
+    def with_best_penalty(self, rows: Rows, folds: Sequence[Fold]) -> Self:
+        """Walks up or down from the usual penalty for as long as the held-out loss falls.
+
+        The best penalty hardly depends on the number of rows, so a sample of many will do.
+        """
+        enough = np.searchsorted(np.cumsum([len(fold.held) for fold in folds]), _HELD_TO_SEARCH)
+        most, shuffled = (
+            max(_ROWS_TO_SEARCH, _ROWS_A_CLASS * rows.outputs),
+            default_rng(0).permutation,
+        )
+        folds = [
+            Fold(np.sort(shuffled(train)[:most]), held) for train, held in folds[: int(enough) + 1]
+        ]
+        held = rows.take(np.concatenate([fold.held for fold in folds]))
+
+        def tried(penalty: float, starts: Sequence[LinearHead]) -> _Trial:
+            heads = replace(self, penalty=penalty).fit_folds(rows, folds, starts)
+            logits = held_out_logits(heads, rows, folds).astype(np.float64)
+            logits /= temperature_for(logits, held.targets, self.loss)
+            losses = losses_and_slopes(logits, held.targets, self.loss)[0]
+            return _Trial(penalty, float(losses @ held.weights), heads)
+
+        best = tried(_FIRST_PENALTY, ())
+        for factor in (_PENALTY_STEP, 1 / _PENALTY_STEP):
+            for _ in range(_MOST_STEPS):
+                if (trial := tried(best.penalty * factor, best.heads)).loss >= 0.995 * best.loss:
+                    break
+                best = trial
+            if best.penalty != _FIRST_PENALTY:
                 break
-            best, lowest = best * factor, loss
-        if best != _FIRST_PENALTY:
-            break
-    return best
+        return replace(self, penalty=best.penalty)
+
+
+class _Trial(NamedTuple):
+    penalty: float
+    loss: float
+    heads: Sequence[LinearHead]
+
+
+def held_out_logits(heads: Sequence[LinearHead], rows: Rows, folds: Sequence[Fold]) -> Array:
+    """What each fold's head gives its held-out rows, one fold after another."""
+    pairs = zip(heads, folds, strict=True)
+    return np.concatenate([head(rows.vectors[fold.held]) for head, fold in pairs])
+
+
+def temperature_for(logits: Array, targets: Array, loss: HeadLoss) -> float:
+    if isinstance(loss, tuple):
+        return best_temperature(lambda t: losses_and_slopes(logits / t, targets, loss)[0].sum())
+    return (
+        fit_temperature(logits[targets >= 0], targets[targets >= 0]) if loss == "softmax" else 1.0
+    )
 
 
 def _pseudo_labelled(head: LinearHead, vectors: Array, labelled: Rows) -> Rows:
     """The head's own guesses. Each class keeps its share, or easy ones would swallow the rest."""
-    guesses, classes = head(vectors).argmax(1), labelled.targets.shape[1]
-    class_weights = _UNLABELLED_WEIGHT * (labelled.weights @ labelled.targets)
+    guesses, classes = head(vectors).argmax(1), labelled.classes
+    class_weights = _UNLABELLED_WEIGHT * np.bincount(labelled.targets, labelled.weights, classes)
     weights = class_weights[guesses] / np.bincount(guesses, minlength=classes)[guesses]
-    return Rows(vectors, np.eye(classes, dtype=np.float32)[guesses], weights.clip(max=0.5))
+    return Rows(vectors, guesses, weights.clip(max=0.5), classes)

@@ -94,7 +94,9 @@ def _role_head(x: Array, is_first: Array, spans: Array, penalty: float) -> tuple
         gradient = np.append(_BIAS_SIZE * slopes.sum(0), of_weight)
         return loss + penalty * flat @ flat / 2, gradient + penalty * flat
 
-    return unpacked(minimised(objective, ROLES * (1 + PARTS * x.shape[1]), tolerance=1e-4))
+    return unpacked(
+        minimised(objective, np.zeros(ROLES * (1 + PARTS * x.shape[1])), tolerance=1e-4)
+    )
 
 
 def _span_rows(x: Array, is_first: Array, spans: Array, types: int) -> Rows:
@@ -105,12 +107,13 @@ def _span_rows(x: Array, is_first: Array, spans: Array, types: int) -> Rows:
     parts[:, 1] = x[firsts - 1] * ~is_first[firsts, None]
     parts[:, 2] = x[ends % len(x)] * ~is_first[ends, None]
     parts *= _TYPE_SIZES[:, None]
-    targets = np.eye(types, dtype=np.float32)[kinds]
-    return Rows(parts.reshape(len(spans), -1), targets, np.ones(len(spans)))
+    return Rows(parts.reshape(len(spans), -1), kinds, np.ones(len(spans)), types)
 
 
 def _type_head(rows: Rows, penalty: float) -> tuple[Array, Array]:
     """Logistic regression. Its weights are [parts, types, H]."""
     weight, bias = fit_head(rows, "softmax", penalty)
     weight = weight.reshape(len(bias), PARTS, -1).swapaxes(0, 1) * _TYPE_SIZES[:, None, None]
-    return weight, bias - _RARITY_BONUS * np.log(rows.targets.sum(0) + 0.5)
+    return weight, bias - _RARITY_BONUS * np.log(
+        np.bincount(rows.targets, minlength=rows.classes) + 0.5
+    )

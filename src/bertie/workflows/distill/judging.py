@@ -15,7 +15,8 @@ from bertie.inference.trained import TrainedModel
 from bertie.model.folder import ModelFolder
 from bertie.notes import quiet
 from bertie.settings import InferenceSettings
-from bertie.tasks.base import SCOPE, Arrays, Prediction, TrainableTask
+from bertie.tasks.base import SCOPE, TrainableTask
+from bertie.tasks.columns import Arrays, Prediction
 from bertie.tasks.embed import Embed
 from bertie.tasks.scoring.agreement import agreement
 from bertie.tasks.scoring.metrics import Metrics

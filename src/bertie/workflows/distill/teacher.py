@@ -20,7 +20,8 @@ from bertie.notes import note
 from bertie.outputs import Output
 from bertie.progress import Bar
 from bertie.settings import DistillSettings, EmbedSettings, InferenceSettings
-from bertie.tasks.base import Arrays, has_plain_head
+from bertie.tasks.base import has_plain_head
+from bertie.tasks.columns import Arrays
 from bertie.tasks.embed import Embed
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.teaching import VECTOR, Teachable
@@ -63,7 +64,7 @@ class Teacher:
         if not self._group.on_main(cache.exists):
             targets = self._group.map(self._soft_targets, records)
             self._group.on_main(lambda: _write(targets, cache))
-            return targets
+            return list(targets)
         note("The teacher's answers are taken from the run that was stopped.")
         stored = safetensors.numpy.load_file(cache)
         names = [name for name in stored if f"{name}_edges" in stored]
@@ -77,7 +78,7 @@ class Teacher:
         targets: list[Arrays] = []
         with Bar("Asking the teacher") as bar:
             for start in range(0, len(records), _RECORDS_AT_ONCE):
-                items = task.encode(records[start : start + _RECORDS_AT_ONCE], tokenizer)
+                items = list(task.encode(records[start : start + _RECORDS_AT_ONCE], tokenizer))
                 for sequence in (sequence for item in items for sequence in item.sequences):
                     sequence.rows = {**sequence.rows, **more_rows}
                 targets += map(task.soft_targets, items, predictor.run(items))

@@ -17,8 +17,9 @@ from bertie.model.folder import ModelFolder
 from bertie.model.probe_pooler import POOLER_GAIN
 from bertie.model.sentence import DenseModule
 from bertie.outputs import Output
-from bertie.tasks.base import LOGITS, Arrays, Encoded, TrainableTask
+from bertie.tasks.base import LOGITS, TrainableTask
 from bertie.tasks.classify import Classify
+from bertie.tasks.columns import Arrays, Encoded
 from bertie.tasks.embed import Embed, unit_length
 from bertie.tasks.teaching import SOFT_TEMPERATURE, VECTOR, Teachable
 from bertie.training.calibration import Supervised, with_centroids

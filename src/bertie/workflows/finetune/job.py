@@ -17,8 +17,9 @@ from bertie.inference.trained import TrainedModel
 from bertie.model.folder import ModelFolder
 from bertie.model.mean_layer import with_mean_layer
 from bertie.settings import FinetuneSettings
-from bertie.tasks.base import Encoded, Results, TrainableTask, tokens_in
+from bertie.tasks.base import TrainableTask, tokens_in
 from bertie.tasks.classify import Classify
+from bertie.tasks.columns import Encoded, Results
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.tag import Tag
 from bertie.training.calibration import HeldOut, Supervised
@@ -80,7 +81,7 @@ class Job:
         return f"{public_name(self.folder)} {digest_of_text([self.folder.name])[:8]}"
 
     @cached_property
-    def items(self) -> list[Encoded]:
+    def items(self) -> Sequence[Encoded]:
         return encode_all(self.task, self.labelled, self.folder.tokenizer)
 
     @cached_property

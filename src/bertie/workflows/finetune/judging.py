@@ -106,4 +106,4 @@ def _tested(
 
 def _answered(model: Supervised, records: Sequence[Record]) -> Scored:
     items = encode_all(model.task, records, model.tokenizer)
-    return Scored(model.task, records, list(decode_all(model.task, items, model.run(items))))
+    return Scored(model.task, records, decode_all(model.task, items, model.run(items)))

@@ -24,12 +24,15 @@ from bertie.workflows.finetune.recipes import (
 )
 
 _SMALL_FILE_ROWS, _FOLDS = 2000, 5
+# Where each fold is fine-tuned too, three judge every row at half the cost of five.
+_TUNED_FOLDS, FEW_A_LABEL = 3, 15
 _MOST_UNLABELLED = 20_000
 # Of the sample that a time limit leaves.
 _FEWEST_ROWS_A_LABEL, _FEWEST_ROWS = 5, 100
 # Of the sample on which the start is chosen. Long texts stop sooner, but not under the usual rows.
 _MOST_TO_CHOOSE, _USUAL_TO_CHOOSE, _ROWS_A_LABEL_TO_CHOOSE = 1000, 100, 10
 _TEXT_TOKENS_TO_CHOOSE, _WORD_TOKENS_TO_CHOOSE, _SHARE_TO_CHOOSE = 50_000, 10_000, 0.3
+_MOST_SCORES_TO_CHOOSE = 2**22  # each layer keeps one for each row and label
 # With fewer rows, fine-tuning gains less over a probe than they could show. See docs/results.md.
 _FEWEST_ROWS_TO_TAG, _CHEAP_OPERATIONS = 500, 5e12
 _FEWEST_STEPS = 10
@@ -137,7 +140,10 @@ def _with_split(work: Workload, asked: Method, options: FinetuneSettings) -> Wor
     if work.valid_rows:
         return replace(work, folds=1, held_share=0.0)
     if options.folds or (share and is_small):
-        folds = options.folds or _FOLDS
+        may_gain = work.reads_whole_texts and work.rows >= max(
+            FEW_A_LABEL * work.outputs, _FEWEST_ROWS
+        )
+        folds = options.folds or (_TUNED_FOLDS if asked == "auto" and may_gain else _FOLDS)
         return replace(work, folds=folds if work.rows >= FEWEST_HELD_OUT else 0, held_share=0.0)
     return replace(work, folds=int(share > 0), held_share=share)
 
@@ -161,7 +167,8 @@ def _choosing_rows(work: Workload, favourite: Contender, budget: float) -> int:
     affordable = (
         _SHARE_TO_CHOOSE * budget / reading_cost(favourite.configs[-1], favourite.row_tokens)
     )
-    return int(min(max(usual, _ROWS_A_LABEL_TO_CHOOSE * work.labels), affordable))
+    wanted = max(usual, _ROWS_A_LABEL_TO_CHOOSE * work.labels)
+    return int(min(wanted, affordable, _MOST_SCORES_TO_CHOOSE / work.outputs))
 
 
 def _least_cost(

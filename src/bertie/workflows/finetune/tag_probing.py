@@ -12,7 +12,8 @@ from bertie.datasets.splitting import Fold, k_folds
 from bertie.inference.pooling import WordVectors
 from bertie.inference.trained import TrainedModel
 from bertie.notes import note
-from bertie.tasks.base import LOGITS, Encoded, Results, TrainableTask
+from bertie.tasks.base import LOGITS, TrainableTask
+from bertie.tasks.columns import Encoded, Results
 from bertie.tasks.tag import Tag
 from bertie.training.calibration import HeldOut, Supervised
 from bertie.training.choice import cross_validate

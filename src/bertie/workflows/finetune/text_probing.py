@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,13 @@ from bertie.formats.tables.records import Record
 from bertie.inference.pooling import MeanVectors
 from bertie.inference.trained import TrainedModel
 from bertie.notes import note
-from bertie.tasks.base import LOGITS, SCOPE, Encoded, Results, TrainableTask
+from bertie.tasks.base import LOGITS, SCOPE, TrainableTask
 from bertie.tasks.classify import Classify
+from bertie.tasks.columns import Stacked
 from bertie.tasks.pooled import PooledTask
 from bertie.training.calibration import HeldOut, Supervised
-from bertie.training.choice import cross_validate
 from bertie.training.probes.linear import LinearHead, Rows, centroids
-from bertie.training.probes.probe import Probe, best_penalty
+from bertie.training.probes.probe import Probe, held_out_logits
 from bertie.training.probes.ridge import leave_one_out
 from bertie.workflows.finetune.job import Job
 from bertie.workflows.finetune.probing import JudgedLayer, Probing
@@ -36,21 +35,23 @@ class TextProbing(Probing):
         assert isinstance(job.task, PooledTask)
         self._task, self.probe = job.task, Probe(job.task.head_loss)
         folder = job.folder.without_probe()
-        self._embed = MeanVectors(folder, job.options, job.run.group)
+        self._embed = MeanVectors(folder, job.options, job.run.group, int8=bool(job.listed))
         super().__init__(job, known)
         vectors = np.array(self._vectors, np.float32).reshape(-1, folder.config.hidden_size)
-        self.rows = labelled_rows(self._task, job.items, vectors)
+        self.rows = labelled_rows(self._task, job.labelled, vectors)
 
     @classmethod
     def judged_layers(cls, job: Job, rows: Array, depths: Sequence[int]) -> list[JudgedLayer]:
         """The losses are the squared errors of ridge regression, which tell on few rows."""
         folder, task, group = job.folder.without_probe(), job.task, job.run.group
-        items = task.encode(job.records(rows), folder.tokenizer)
-        each = np.hsplit(MeanVectors(folder, job.options, group, depths)(items), len(depths))
+        records = job.records(rows)
+        items = task.encode(records, folder.tokenizer)
+        read = MeanVectors(folder, job.options, group, depths, int8=bool(job.listed))
+        each = np.hsplit(read(items), len(depths))
 
         def judged(vectors: Array) -> HeldOut:
-            answers, errors = leave_one_out(labelled_rows(task, items, vectors))
-            results = [[{LOGITS: answer[None]}] for answer in answers]
+            answers, errors = leave_one_out(labelled_rows(task, records, vectors))
+            results = Stacked.of_rows({LOGITS: answers})
             return replace(HeldOut.of(task, items, results, calibrates=False), row_losses=errors)
 
         held = group.on_main(lambda: list(map(judged, each)))
@@ -63,7 +64,11 @@ class TextProbing(Probing):
         """Chooses the penalty and the extras on held-out rows, then fits a head on all rows."""
         job, extras = self.job, self._extras()
         self.probe, held, used = self._group.on_main(lambda: self._choose(extras))
-        heads = self._group.on_main(lambda: self._heads(self.probe, job.training))
+        heads = self._group.on_main(
+            lambda: self._heads(
+                self.probe, job.training, self.probe.fit(self.rows.take(job.training))
+            )
+        )
         task = replace(job.task, centroids=True) if isinstance(job.task, Classify) else job.task
         encoder = TrainedModel.of(self._folder, task, job.options, self._group)
         return encoder.with_mean_pooling().with_heads(heads), held, {"extras": used}
@@ -95,7 +100,7 @@ class TextProbing(Probing):
         extras: dict[str, Rows | Array] = {}
         for name, records in texts.items():
             if items := task.encode(records, tokenizer):
-                extras[name] = labelled_rows(task, items, self._embed(items))
+                extras[name] = labelled_rows(task, records, self._embed(items))
         if job.unlabelled and not job.folds:
             note("The unlabelled rows are left out, since no validation could show that they help.")
         elif job.unlabelled:
@@ -115,12 +120,13 @@ class TextProbing(Probing):
 
         # A label without rows has only its description, whatever validation says of the others.
         if isinstance(described := extras.get("label descriptions"), Rows):
-            is_unseen = ~self.rows.targets[job.training].any(0)
-            probe = replace(probe, extra_rows=(described.take(described.targets @ is_unseen > 0),))
-        at_penalty = cache(lambda penalty: self._validate(replace(probe, penalty=penalty)))
-        penalty = best_penalty(lambda penalty: at_penalty(penalty).loss)
-        penalty *= _FOR_A_RARE_CLASS if job.has_rare_class else 1
-        probe, held = replace(probe, penalty=penalty), at_penalty(penalty)
+            seen = {name for record in job.records(job.training) for name in record.label_names}
+            is_new = np.array([seen.isdisjoint(r.label_names) for r in job.descriptions])
+            probe = replace(probe, extra_rows=(described.take(is_new),))
+        probe = probe.with_best_penalty(self.rows, job.folds)
+        if job.has_rare_class:
+            probe = replace(probe, penalty=_FOR_A_RARE_CLASS * probe.penalty)
+        held = self._validate(probe)
         for name, extra in extras.items():
             if isinstance(extra, Rows):
                 trial = replace(probe, extra_rows=(*probe.extra_rows, extra))
@@ -132,24 +138,22 @@ class TextProbing(Probing):
                 probe, held = trial, with_extra
         return probe, held, used
 
-    def _heads(self, probe: Probe, indices: Array) -> dict[str, LinearHead]:
-        rows = self.rows.take(indices)
-        heads = {LOGITS: probe.fit(rows)}
-        if isinstance(self._task, Classify):
-            heads[SCOPE] = centroids(rows.join(*probe.extra_rows), self._task.least_spread)
-        return heads
+    def _heads(self, probe: Probe, indices: Array, fitted: LinearHead) -> dict[str, LinearHead]:
+        if not isinstance(self._task, Classify):
+            return {LOGITS: fitted}
+        rows = self.rows.take(indices).join(*probe.extra_rows)
+        return {LOGITS: fitted, SCOPE: centroids(rows, self._task.least_spread)}
 
     def _validate(self, probe: Probe, folds: Sequence[Fold] = ()) -> HeldOut:
-        def answer(fold: Fold) -> Results:
-            heads, vectors = self._heads(probe, fold.train), self.rows.vectors[fold.held]
-            outputs = {name: head(vectors) for name, head in heads.items()}
-            return [[{name: x[[n]] for name, x in outputs.items()}] for n in range(len(vectors))]
+        folds = folds or self.job.folds
+        fitted = zip(folds, probe.fit_folds(self.rows, folds), strict=True)
+        heads = [self._heads(probe, fold.train, head) for fold, head in fitted]
+        outputs = {n: held_out_logits([h[n] for h in heads], self.rows, folds) for n in heads[0]}
+        order = np.concatenate([fold.held for fold in folds])
+        return self.job.held_out(self._task, order, Stacked.of_rows(outputs))
 
-        return self.job.held_out(self._task, *cross_validate(folds or self.job.folds, answer))
 
-
-def labelled_rows(task: TrainableTask, items: Sequence[Encoded], vectors: Array) -> Rows:
+def labelled_rows(task: TrainableTask, records: Sequence[Record], vectors: Array) -> Rows:
     assert isinstance(task, PooledTask)
-    records = [item.record for item in items]
     weights = np.array([task.weight(record.label) for record in records])
-    return Rows(vectors, task.target_matrix(records), weights)
+    return Rows(vectors, task.target_matrix(records), weights, len(task.labels))

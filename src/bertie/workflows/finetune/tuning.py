@@ -15,7 +15,8 @@ from bertie.nn.frozen import FrozenStates
 from bertie.nn.runner import TorchRunner
 from bertie.notes import note
 from bertie.runtimes.base import Runner
-from bertie.tasks.base import LOGITS, SCOPE, Arrays, Encoded, Results, TrainableTask, tokens_in
+from bertie.tasks.base import LOGITS, SCOPE, TrainableTask, tokens_in
+from bertie.tasks.columns import Arrays, Encoded, Results
 from bertie.tasks.scoring.wording import title
 from bertie.tasks.tag import Tag
 from bertie.training.calibration import HeldOut, Supervised, with_centroids
@@ -30,11 +31,12 @@ from bertie.training.stream import ShuffledEpochs, TwoStages
 from bertie.workflows.finetune.job import Candidate, Job
 from bertie.workflows.finetune.probing import Probing
 from bertie.workflows.finetune.recipes import quicker_choices
+from bertie.workflows.finetune.strategy import FEW_A_LABEL
 from bertie.workflows.finetune.text_probing import TextProbing
 
 # Without a time limit, further folds are tried only while all stay within this much arithmetic.
 _TRIAL_OPERATIONS = 8e12
-_FEW_A_LABEL, _FOLDS_TO_GET_AHEAD = 15, 2
+_FOLDS_TO_GET_AHEAD = 2
 _FIRST_STAGE = 1 / 3  # of the budget
 _FOLD_SHARE = 0.4  # of the time that is left, so that the final model can have as much
 
@@ -48,7 +50,7 @@ class Tuning:
         self._frozen = job.effort.frozen if job.effort else job.options.freeze or 0
         self._states: FrozenStates | None = None
         # With a few rows a label it seldom gains, so it has to show that at once.
-        self._has_few_rows = len(job.training) < _FEW_A_LABEL * len(job.task.labels)
+        self._has_few_rows = len(job.training) < FEW_A_LABEL * len(job.task.labels)
         # A checkpoint is written only after the folds have been won.
         self._has_won = len(job.folds) > 1 and job.run.has_checkpoint
 
@@ -83,7 +85,7 @@ class Tuning:
         return stored_states(network, self._frozen, sequences, plan.token_budget, job.run)
 
     def _is_chosen(self, held: HeldOut | None) -> bool:
-        """Whether it beats the probe. Where one head reads a poor mean vector, a tie is a win."""
+        """Whether it beats the probe. It wins ties when it did not start from the probe."""
         if held is None or self._rival is None or self._has_won:
             return True
         ahead = lead(held, self._rival)
@@ -93,6 +95,8 @@ class Tuning:
             return not lead(self._rival, held).exceeds(NOISE)
         if self._has_few_rows:
             return ahead.in_score > CLEAR
+        if self._job.has_rare_class:  # whose few rows make its score too noisy to go by
+            return ahead.in_loss > (NOISE if len(self._job.steering_rows) else 0)
         # From a probe it seldom does harm, so any lead counts, unless those rows steered it.
         return ahead.exceeds(NOISE if len(self._job.steering_rows) else 0)
 
@@ -102,7 +106,8 @@ class Tuning:
             return ahead.in_score < CLEAR
         if self._job.effort and folds_done >= _FOLDS_TO_GET_AHEAD:
             return ahead.in_score <= 0 and (ahead.in_loss <= 0 or folds_done > _FOLDS_TO_GET_AHEAD)
-        return ahead.in_score < -CLEAR
+        has_no_lead = ahead.in_loss <= 0 and ahead.in_score <= NOISE
+        return ahead.in_score < -CLEAR or bool(self._job.effort and has_no_lead)
 
     def _cross_validated(self) -> HeldOut:
         """Its answers on one fold after another, until it is losing or has had its share."""
@@ -206,7 +211,7 @@ class Tuning:
         return Validation(metrics[task.metric], metrics, has_learnt, is_behind)
 
     def _results(self, model: Supervised, rows: Array) -> Results:
-        items = self._job.rows(rows)
+        items: Sequence[Encoded] = self._job.rows(rows)
         if model.has_head(SCOPE):  # which the job's own sequences do not read
             items = model.task.encode(self._job.records(rows), model.tokenizer)
         return model.run(items, self._runner(model))

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from bertie.tasks.base import Mistake, Prediction
+from bertie.tasks.base import Mistake
+from bertie.tasks.columns import Prediction
 from bertie.tasks.scoring.metrics import Metrics
 
 

@@ -15,7 +15,7 @@ from bertie.inference.model_tasks import apply_settings
 from bertie.inference.pooling import WordVectors
 from bertie.model.folder import ModelFolder
 from bertie.settings import FinetuneSettings, ReviewSettings
-from bertie.tasks.base import Encoded
+from bertie.tasks.columns import Encoded
 from bertie.tasks.pooled import LEAST_WRONG
 from bertie.tasks.scoring.calibration import fit_temperature, log_odds, softmax
 from bertie.tasks.scoring.noise import chances_of_slips
@@ -147,7 +147,7 @@ def _wrong_places(
 
 def _slips(logits: Array, targets: Array) -> Array:
     calibrated = logits / fit_temperature(logits, targets)
-    return chances_of_slips(calibrated, np.eye(logits.shape[1])[targets], LEAST_WRONG)
+    return chances_of_slips(calibrated, targets, LEAST_WRONG)
 
 
 def _overlap(first: Chunk | Run | Span, second: Chunk | Run | Span) -> bool:

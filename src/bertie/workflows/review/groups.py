@@ -75,7 +75,7 @@ def _vectors(records: Sequence[Record], options: ReviewSettings) -> Array:
     task = Classify().at_usual_length(folder.config)
     task = replace(task, max_length=min(task.max_length, folder.longest_text))
     task = apply_settings(task, replace(options, top_k=None), folder)
-    embed, starts = MeanVectors(folder, options), range(0, len(records), _TEXTS_AT_ONCE)
+    embed, starts = MeanVectors(folder, options, int8=True), range(0, len(records), _TEXTS_AT_ONCE)
     parts = (
         task.encode(records[start : start + _TEXTS_AT_ONCE], folder.tokenizer) for start in starts
     )

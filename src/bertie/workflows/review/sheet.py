@@ -8,7 +8,7 @@ from typing import Any
 from bertie.errors import InputError
 from bertie.formats.annotations import write_conll
 from bertie.formats.own_output import BAD_ROW, LIKELY_WRONG, REVIEW_COLUMNS
-from bertie.formats.sheets import Survey, distinct_names, write_rows
+from bertie.formats.sheets import distinct_names, write_rows
 from bertie.formats.tables.records import Dataset, Record, Span
 from bertie.formats.tables.table import Row, is_empty
 from bertie.formats.tables.tagged import words_record
@@ -20,7 +20,7 @@ from bertie.workflows.review.findings import Finding
 def write_sheet(out: Path, dataset: Dataset, found: Sequence[Finding]) -> None:
     """Every row under its own columns, with those that deserve a look first."""
     table = dataset.table
-    cells, survey = dict(table.rows), Survey(len(table.header))
+    cells = dict(table.rows)
     listed_rows: dict[int, Finding] = {}
     for problem in sorted(dataset.problems):
         line = problem.line
@@ -32,12 +32,10 @@ def write_sheet(out: Path, dataset: Dataset, found: Sequence[Finding]) -> None:
     listed_rows |= {entry["line"]: entry for entry in found}
     rows = []
     for line in (*listed_rows, *(line for line in cells if line not in listed_rows)):
-        survey.add(cells[line])
         entry = listed_rows.get(line, {"line": line})
         rows.append([*cells[line], *map(entry.get, REVIEW_COLUMNS)])
-    survey.check_fits(out)
     names = distinct_names(table.header, list(REVIEW_COLUMNS))
-    write_rows(out, names, rows, [*survey.kinds(), int, str, float, str], None)
+    write_rows(out, names, rows)
     note(f"Wrote all {len(rows):,} rows to {out}, these first. Correct it for finetune.")
 
 
