@@ -1,3 +1,4 @@
+from bertie.model.tokenizer import Tokenizer
 import gc
 import json
 import shutil
@@ -129,9 +130,11 @@ def test_embeddings_through_every_client(copy_of_pretrained, serve):
     )
     embeddings = openai.OpenAI(base_url=address + "/v1", api_key="key").embeddings
     for options in ({}, {"encoding_format": "float"}):
-        reply = embeddings.create(input=texts, model="any", **options)
-        assert close([row.embedding for row in reply.data], expected)
-        assert reply.usage.total_tokens == 4 + 16
+        reply = embeddings.create(input=texts[:1], model="any", **options)
+        assert close([row.embedding for row in reply.data], expected[:1])
+        assert reply.usage.total_tokens == 4
+    with pytest.raises(openai.BadRequestError, match="more than the model's 16 tokens"):
+        embeddings.create(input=texts, model="any")
     with pytest.raises(openai.UnprocessableEntityError, match="at most 32"):
         embeddings.create(input="van", model="any", dimensions=99)
     hub = InferenceClient(address, token="key")
@@ -209,9 +212,9 @@ def held(monkeypatch):
     def running_when_released(self, batch):
         running_when_released.rounds.append(len(batch.lengths))
         assert running_when_released.release.wait(20)
-        secret = self.tokenizer.ids(["secret"])[0]
-        if any(sequence.ids[1:-1].tolist() == secret for sequence in batch.sequences()):
-            raise RuntimeError("secret")
+        text = "secret"
+        if self.tokenizer.ids([text])[0] in (s.ids[1:-1].tolist() for s in batch.sequences()):
+            raise RuntimeError(text)
         return run(self, batch)
 
     running_when_released.rounds, running_when_released.release = [], threading.Event()
@@ -316,7 +319,7 @@ def test_a_short_request_takes_its_turn_within_a_large_one(classifier, serve, he
         short = pool.submit(post, client, "/predict", inputs="my van")
         wait_until(lambda: "bertie_queue_inputs 1.0" in client.get("/metrics").text)
         held.release.set()
-    assert held.rounds[:2] == [2, 2]  # the second holds the short text and one long one
+    assert held.rounds[:2] == [2, 1]  # the second holds the short text alone
     assert sum(held.rounds) == 41
     assert close(short.result(), as_list(classifier.predict("my van")))
     assert close(large.result(), [as_list(classifier.predict(LONG, long_text="cut"))] * 40)
@@ -425,3 +428,43 @@ def test_the_hub_client_reads_a_model_with_one_output(pretrained, serve, tmp_pat
     model = bertie.finetune(rows, tmp_path, model=pretrained, max_steps=1)
     (found,) = InferenceClient(str(serve(tmp_path).base_url)).text_classification("my van")
     assert found.score == pytest.approx(model.predict("my van")["value"], abs=1e-4)
+
+
+def test_a_short_request_passes_many_long_ones(classifier, serve, held):
+    client = serve(classifier.path, token_budget=1024, long_text="cut")
+    with ThreadPoolExecutor(7) as pool:
+        for _ in range(6):
+            pool.submit(post, client, "/predict", inputs=[[LONG]] * 6)
+        wait_until(lambda: "bertie_queue_inputs 30.0" in client.get("/metrics").text)
+        pool.submit(post, client, "/predict", inputs="my van")
+        wait_until(lambda: "bertie_queue_inputs 31.0" in client.get("/metrics").text)
+        held.release.set()
+    assert held.rounds == [2, 1, *[2] * 17]
+
+
+def test_the_work_of_a_client_that_has_left_is_dropped(classifier, serve, held):
+    client = serve(classifier.path, token_budget=1024, long_text="cut")
+    with pytest.raises(httpx.ReadTimeout):
+        client.post("/predict", json={"inputs": [[LONG]] * 40}, timeout=httpx.Timeout(5, read=0.5))
+    wait_until(lambda: 'status="499"' in client.get("/metrics").text)
+    held.release.set()
+    wait_until(lambda: "bertie_tokens_total 1024" in client.get("/metrics").text or not held.rounds)
+    assert post(client, "/predict", inputs="my van")
+    assert sum(held.rounds) <= 3
+
+
+@pytest.mark.parametrize("task", ["classify", "tag"])
+def test_too_many_tokens_are_refused_before_they_are_made(task, trained, serve, monkeypatch):
+    client, read, encoded = serve(trained(task).path), [], Tokenizer._encoded
+    monkeypatch.setattr(Tokenizer, "pieces", None)
+    monkeypatch.setattr(
+        Tokenizer, "_encoded", lambda self, texts: read.extend(texts) or encoded(self, texts)
+    )
+    for route in ("/predict", "/tokenize"):
+        assert client.post(route, json={"inputs": "." * 1_900_000}).status_code == 413
+    assert sum(map(len, read)) < 400_000
+
+
+def test_a_pair_for_a_model_of_single_texts_gets_advice_for_http(classifier, serve):
+    error = serve(classifier.path).post("/predict", json={"inputs": ["a", "b"]}).json()["error"]
+    assert error.endswith("has pairs. Over HTTP, a pair is [a, b], and a batch is [[a], [b]].")

@@ -63,7 +63,7 @@ def test_thresholds_that_were_set_on_the_same_rows_are_allowed_for():
 
     held, (labels, logits) = held_out(task, *drawn(250)), drawn(3000)
     tuned = held.task
-    answers = [tuned.answer(None, [{LOGITS: row[None]}]) for row in logits]
+    answers = tuned.answers_to(logits)
     on_new_rows = tuned.score([Record("", label=label) for label in labels], answers)["f1"]
     estimate = with_fair_thresholds(held).score
     assert abs(estimate - on_new_rows) < abs(held.score - on_new_rows)

@@ -1,3 +1,4 @@
+import tracemalloc
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +9,7 @@ from bertie.datasets.splitting import Separation, k_folds
 from bertie.formats.tables.records import Record
 from bertie.tasks.scoring.calibration import sigmoid, softmax
 from bertie.training.probes.linear import Rows, fit_head
-from bertie.training.probes.probe import best_penalty
+from bertie.training.probes.probe import Probe
 from bertie.training.probes.selection import uncertain_and_varied
 
 
@@ -46,9 +47,33 @@ def test_the_squared_head_is_ridge_regression_at_any_scale(data):
     )
 
 
-@pytest.mark.parametrize("best", [1 / 270, 1 / 30, 0.9])
-def test_the_search_finds_the_lowest_loss_on_either_side(best):
-    assert best_penalty(lambda penalty: 1 + abs(np.log(penalty / best))) == pytest.approx(best)
+@pytest.mark.parametrize(("noise", "is_higher"), [(6, True), (0, False)])
+def test_the_search_moves_the_penalty_the_way_that_the_noise_asks(noise, is_higher):
+    generator = np.random.default_rng(0)
+    x = generator.normal(size=(120, 30)).astype(np.float32)
+    rows = Rows(x, x[:, :3].sum(1, keepdims=True) + generator.normal(0, noise, (120, 1)), np.ones(120))
+    folds, usual = k_folds(np.arange(120), [""] * 120, 5, 0), Probe("squared")
+    ratio = usual.with_best_penalty(rows, folds).penalty / usual.penalty
+    assert ratio > 8 if is_higher else ratio < 1 / 8
+
+
+@pytest.mark.parametrize("rows", [20, 200])
+def test_a_warm_start_ends_where_a_cold_one_does(rows):
+    x = np.random.default_rng(0).normal(size=(rows, 30)).astype(np.float32)
+    data = Rows(x, x[:, :4].argmax(1), np.ones(rows), 4)
+    warm = fit_head(data, "softmax", 0.1, start=fit_head(data, "softmax", 0.03))
+    np.testing.assert_allclose(softmax(warm(x)), softmax(fit_head(data, "softmax", 0.1)(x)), atol=0.01)
+
+
+def test_a_fit_holds_no_matrix_of_all_rows_by_all_classes():
+    rows, classes = 12_000, 1000
+    x = np.zeros((rows, 2), np.float32)
+    fit_head(Rows(x[:4], np.arange(4), np.ones(4), 4), "softmax", 1)  # for the imports
+    tracemalloc.start()
+    fit_head(Rows(x, np.arange(rows) % classes, np.ones(rows), classes), "softmax", 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < rows * classes
 
 
 def test_rows_to_label_are_uncertain_and_from_different_clusters():

@@ -257,7 +257,7 @@ def test_on_a_slow_machine_the_limit_leaves_a_probe_on_a_sample(finetune, monkey
 def test_a_sample_is_still_validated(rows, finetune, monkeypatch):
     at_speed(monkeypatch, 1e3)
     model = finetune(topic_rows(rows), model="good", max_minutes=1, min_precision=0.5)
-    assert (model.summary["folds"], "review" in model.predict("my van")) == (5, True)
+    assert (model.summary["folds"], "review" in model.predict("my van")) == (3, True)
 
 
 def test_a_short_limit_also_bounds_the_unlabelled_rows(finetune, monkeypatch):

@@ -36,7 +36,6 @@ from bertie.workflows.finetune.text_probing import TextProbing
 
 # Without a time limit, further folds are tried only while all stay within this much arithmetic.
 _TRIAL_OPERATIONS = 8e12
-_FOLDS_TO_GET_AHEAD = 2
 _FIRST_STAGE = 1 / 3  # of the budget
 _FOLD_SHARE = 0.4  # of the time that is left, so that the final model can have as much
 
@@ -96,18 +95,18 @@ class Tuning:
         if self._has_few_rows:
             return ahead.in_score > CLEAR
         if self._job.has_rare_class:  # whose few rows make its score too noisy to go by
-            return ahead.in_loss > (NOISE if len(self._job.steering_rows) else 0)
-        # From a probe it seldom does harm, so any lead counts, unless those rows steered it.
-        return ahead.exceeds(NOISE if len(self._job.steering_rows) else 0)
+            return ahead.in_loss > NOISE
+        if len(self._job.steering_rows):  # which have steered it
+            return ahead.exceeds(NOISE)
+        return ahead.exceeds(0) and not self._is_losing(ahead, NOISE)
 
-    def _is_losing(self, ahead: Lead, folds_done: int = _FOLDS_TO_GET_AHEAD) -> bool:
-        """A lead in the loss, which shows sooner than one in the score, buys one more fold."""
-        if self._job.effort and self._has_few_rows:
+    def _is_losing(self, ahead: Lead, margin: float = 0.0) -> bool:
+        """From a probe, it has to lead by `margin` in the score or the loss, which shows sooner."""
+        if not self._job.effort:
+            return ahead.in_score < -CLEAR
+        if self._has_few_rows:
             return ahead.in_score < CLEAR
-        if self._job.effort and folds_done >= _FOLDS_TO_GET_AHEAD:
-            return ahead.in_score <= 0 and (ahead.in_loss <= 0 or folds_done > _FOLDS_TO_GET_AHEAD)
-        has_no_lead = ahead.in_loss <= 0 and ahead.in_score <= NOISE
-        return ahead.in_score < -CLEAR or bool(self._job.effort and has_no_lead)
+        return max(ahead) <= margin or ahead.in_score < -CLEAR
 
     def _cross_validated(self) -> HeldOut:
         """Its answers on one fold after another, until it is losing or has had its share."""
@@ -134,7 +133,7 @@ class Tuning:
                 is_spent = is_costly and rival is not None and not job.options.folds
             if is_spent or rival is None:
                 return is_spent
-            return self._is_losing(lead(held, rival), done)
+            return self._is_losing(lead(held, rival), NOISE)
 
         return job.held_out(job.task, *cross_validate(job.folds, answer, is_enough))
 
