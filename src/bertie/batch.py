@@ -49,6 +49,7 @@ class Example:
     targets: Mapping[str, Array]
     weights: Mapping[str, Array]  # one a target
     rivals: Mapping[str, Rivals] | None = None  # the same for all examples of a step
+    added: Array | None = None  # to its logits, by a part of the model that is not being trained
 
     @property
     def tokens(self) -> int:
@@ -69,6 +70,7 @@ class Batch:
     weights: dict[str, Array] = field(default_factory=dict)
     groups: dict[str, Array] = field(default_factory=dict)  # where each example's rows start
     rivals: Mapping[str, Rivals] = field(default_factory=dict)
+    added: Array | None = None
 
     @classmethod
     def of_sequences(cls, sequences: Sequence[TokenSequence]) -> Self:
@@ -152,6 +154,8 @@ class Batch:
             batch.weights[name] = np.concatenate([example.weights[name] for example in examples])
             batch.groups[name] = batch.row_offsets[name][first_sequences]
         batch.rivals = examples[0].rivals or {}
+        if added := [example.added for example in examples if example.added is not None]:
+            batch.added = np.concatenate(added)
         return batch
 
 

@@ -10,10 +10,10 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, column_or_1d
 
 from bertie.batch import Array
-from bertie.errors import InputError
+from bertie.errors import InputError, counted, listed
 from bertie.formats.tables.labels import label_key, spelt_as_in
 from bertie.formats.tables.table import cell_text
-from bertie.notes import quiet
+from bertie.notes import note, quiet
 from bertie.settings import PathLike
 from bertie.workflows.finetune.workflow import finetune
 from bertie.workflows.predict import embed, load
@@ -24,6 +24,7 @@ __all__ = ["Classifier", "Embedder"]
 class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """Learns one label for each text, or for each pair of texts, with `bertie.finetune`.
 
+    With `feature`, X is a data frame: those are its side columns, and the others its texts.
     `settings` holds any of its other settings. After `fit`, `model_` is the `bertie.Model`.
     """
 
@@ -38,14 +39,15 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         epochs: float | None = None,
         lr: float | None = None,
         device: str = "auto",
+        feature: list[str] | None = None,
         settings: dict[str, Any] | None = None,
     ) -> None:
         self.model, self.method, self.seed, self.max_length = model, method, seed, max_length
         self.class_weights, self.epochs, self.lr = class_weights, epochs, lr
-        self.device, self.settings = device, settings
+        self.device, self.feature, self.settings = device, feature, settings
 
     def fit(self, X: Any, y: Any) -> Self:
-        inputs, y = _inputs(X), column_or_1d(y, warn=True)
+        inputs, y = self._rows(X), column_or_1d(y, warn=True)
         check_consistent_length(inputs, y)
         check_classification_targets(y)
         classes, numbers = np.unique(y, return_inverse=True)
@@ -53,12 +55,12 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         # bertie would merge labels that differ only in case, which scikit-learn keeps apart.
         if len(set(map(label_key, names)) - {""}) < len(names):
             names = [str(number) for number in range(len(names))]
-        rows = [
-            {"text": text, "label": names[number]}
-            if isinstance(text, str)
-            else {"text": text[0], "text_pair": text[1], "label": names[number]}
-            for text, number in zip(inputs, numbers, strict=True)
-        ]
+        rows = [row | {"label": names[n]} for row, n in zip(inputs, numbers, strict=True)]
+        if empty := [
+            n for n, row in enumerate(inputs) if not any(map(str.strip, map(str, row.values())))
+        ]:
+            note(f"Left out {counted(len(empty), 'row')} without a text, from row {empty[0]}.")
+            rows = [rows[n] for n in np.setdiff1d(np.arange(len(rows)), empty)]
         settings: dict[str, Any] = {"report": False, "baseline": False, "missing_label": "none"}
         settings |= self.get_params() | (self.settings or {})
         del settings["settings"]
@@ -72,14 +74,33 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> Array:
         check_is_fitted(self)
-        predictions = self.model_.predict(_inputs(X))
+        predictions = self._predictions(X)
         scores = [[row["scores"][name] for name in self._names] for row in predictions]
         return np.array(scores).reshape(-1, len(self._names))
 
     def predict(self, X: Any) -> Array:
         check_is_fitted(self)
         numbers = {name: number for number, name in enumerate(self._names)}
-        return self.classes_[[numbers[row["label"]] for row in self.model_.predict(_inputs(X))]]
+        return self.classes_[[numbers[row["label"]] for row in self._predictions(X)]]
+
+    def _predictions(self, X: Any) -> Any:
+        return self.model_.predict(self._rows(X) if self.feature else _inputs(X))
+
+    def _rows(self, X: Any) -> list[dict[str, Any]]:
+        if missing := [
+            name for name in self.feature or () if name not in getattr(X, "columns", ())
+        ]:
+            raise InputError(f"X should be a data frame with the column {listed(missing)}.")
+        texts = _inputs(X.drop(columns=self.feature) if self.feature else X)
+        rows = [
+            {"text": x} if isinstance(x, str) else {"text": x[0], "text_pair": x[1]} for x in texts
+        ]
+        for name in self.feature or ():
+            for row, cell in zip(
+                rows, X[name].astype(object).where(X[name].notna(), None), strict=True
+            ):
+                row[name] = cell
+        return rows
 
     def __getstate__(self) -> dict[str, Any]:
         """The model's files go along, so that a pickle works on another machine."""

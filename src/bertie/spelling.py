@@ -82,8 +82,8 @@ def _as_argument(found: re.Match[str]) -> str:
     flag, value = found["name"], found["joined"] or found["value"]
     if flag is None:
         return found[0]
-    if flag in ("no-header", "uncased"):
-        return f"{flag.removeprefix('no-').removeprefix('un')}=False"
+    if flag in ("no-header", "no-text-features", "uncased"):
+        return f"{_as_name(flag.removeprefix('no-').removeprefix('un'))}=False"
     if flag in SWITCHES:
         return f"{_as_name(flag)}=True" + (f" {value}" if value else "")
     if value is None:

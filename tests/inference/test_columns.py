@@ -37,7 +37,10 @@ def test_taking_and_joining_batches_equals_packing_their_sequences(lengths, gene
         TokenSequence(np.arange(n) + n, generator.randint(1, n), {"x": np.arange(n % 3, n, 2)})
         for n in lengths
     ]
-    whole, order = Batch.of_sequences(sequences), generator.sample(range(len(lengths)), len(lengths))
+    whole, order = (
+        Batch.of_sequences(sequences),
+        generator.sample(range(len(lengths)), len(lengths)),
+    )
     taken = Batch.joined([whole.take(part) for part in np.array_split(np.array(order), 2)])
     assert as_lists(taken) == as_lists(Batch.of_sequences([sequences[n] for n in order]))
     assert as_lists(Batch.of_sequences(list(whole.sequences()))) == as_lists(whole)

@@ -1,4 +1,3 @@
-from bertie.model.tokenizer import Tokenizer
 import gc
 import json
 import shutil
@@ -14,13 +13,14 @@ import openai
 import pytest
 import uvicorn
 from huggingface_hub import InferenceClient
-from support import as_sentence_model, close, edit_json, topic_rows
+from support import TOPICS, as_sentence_model, close, edit_json, topic_rows
 from task_data import ROWS
 
 import bertie
 from bertie.formats.tables.records import Record
 from bertie.inference.predictor import Predictor
 from bertie.model.folder import ModelFolder
+from bertie.model.tokenizer import Tokenizer
 from bertie.serving.app import create_app
 from bertie.serving.server import impatient_protocol
 from bertie.serving.service import Service
@@ -468,3 +468,13 @@ def test_too_many_tokens_are_refused_before_they_are_made(task, trained, serve, 
 def test_a_pair_for_a_model_of_single_texts_gets_advice_for_http(classifier, serve):
     error = serve(classifier.path).post("/predict", json={"inputs": ["a", "b"]}).json()["error"]
     assert error.endswith("has pairs. Over HTTP, a pair is [a, b], and a batch is [[a], [b]].")
+
+
+def test_the_hubs_client_gives_classes_to_an_embedding_model(embedder, classifier, serve):
+    client, classes = serve(embedder), [words[0] for words in TOPICS.values()]
+    found = InferenceClient(str(client.base_url)).zero_shot_classification("my van", classes)
+    expected = bertie.predict(embedder, "my van", classes=classes)["scores"]
+    assert close([[row.label, row.score] for row in found], list(map(list, expected.items())))
+    assert classes[0] not in client.get("/metrics").text
+    request = {"inputs": "my van", "parameters": {"candidate_labels": classes}}
+    assert serve(classifier.path).post("/", json=request).status_code == 422

@@ -1,4 +1,5 @@
 import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -51,7 +52,9 @@ def test_the_squared_head_is_ridge_regression_at_any_scale(data):
 def test_the_search_moves_the_penalty_the_way_that_the_noise_asks(noise, is_higher):
     generator = np.random.default_rng(0)
     x = generator.normal(size=(120, 30)).astype(np.float32)
-    rows = Rows(x, x[:, :3].sum(1, keepdims=True) + generator.normal(0, noise, (120, 1)), np.ones(120))
+    rows = Rows(
+        x, x[:, :3].sum(1, keepdims=True) + generator.normal(0, noise, (120, 1)), np.ones(120)
+    )
     folds, usual = k_folds(np.arange(120), [""] * 120, 5, 0), Probe("squared")
     ratio = usual.with_best_penalty(rows, folds).penalty / usual.penalty
     assert ratio > 8 if is_higher else ratio < 1 / 8
@@ -62,7 +65,9 @@ def test_a_warm_start_ends_where_a_cold_one_does(rows):
     x = np.random.default_rng(0).normal(size=(rows, 30)).astype(np.float32)
     data = Rows(x, x[:, :4].argmax(1), np.ones(rows), 4)
     warm = fit_head(data, "softmax", 0.1, start=fit_head(data, "softmax", 0.03))
-    np.testing.assert_allclose(softmax(warm(x)), softmax(fit_head(data, "softmax", 0.1)(x)), atol=0.01)
+    np.testing.assert_allclose(
+        softmax(warm(x)), softmax(fit_head(data, "softmax", 0.1)(x)), atol=0.01
+    )
 
 
 def test_a_fit_holds_no_matrix_of_all_rows_by_all_classes():

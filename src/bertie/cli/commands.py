@@ -49,10 +49,19 @@ from bertie.settings import (
 
 _LABELLED, _RAW, _USING = "From a labelled file", "From raw text", "Using a model"
 _MOVING, _WHY = "Moving a model", "Asking why"
-_LABEL_FLAGS = ("label", "missing_label", "empty_labels", "decimal_mark", "offsets", "answers")
+_LABEL_FLAGS = (
+    "label",
+    "feature",
+    "missing_label",
+    "empty_labels",
+    "decimal_mark",
+    "offsets",
+    "answers",
+)
 _UNLABELLED = ("task", *_LABEL_FLAGS)
 _NO_COLUMNS = (*_UNLABELLED, "text_pair", "long_text", "stride")
 _NOT_FOR_GLUE = {f.name for f in (*fields(ReadSettings), *fields(PairSettings))} - {"skip_bad_rows"}
+_NOT_FOR_GLUE.add("classes")
 
 
 def _option(text: str, value: str) -> Any:

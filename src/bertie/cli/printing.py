@@ -34,6 +34,8 @@ def print_run(summary: Mapping[str, Any]) -> None:
     steps, speed = summary["steps"], summary["tokens_per_second"]
     if "verdict" in summary:
         print(textwrap.fill(summary["verdict"], _WIDTH, break_on_hyphens=False), end="\n\n")
+    if "typical_texts" in summary:
+        _print_classes(summary["label_shares"], summary["typical_texts"])
     if len(summary.get("models", ())) > 1:
         header, rows = start_table(summary)
         print_table([header, *rows])
@@ -70,6 +72,22 @@ def print_run(summary: Mapping[str, Any]) -> None:
     elif test := summary.get("test"):
         print("\nTest (optimistic)" if test.get("optimistic") else "\nTest")
         print_metrics(test)
+
+
+def _print_classes(shares: Mapping[str, float], typical: Mapping[str, Sequence[str]]) -> None:
+    """The largest classes, each with its share of the texts and those that are most typical."""
+    for label in sorted(shares, key=shares.__getitem__, reverse=True)[:_MOST_CLASSES]:
+        print(f"  {label} ({shares[label]:.0%})")
+        for text in typical[label][:2]:
+            print(f"      {_shortened(text)}")
+    if len(shares) > _MOST_CLASSES:
+        print(f"  --json has all {len(shares):,} classes.")
+    print()
+
+
+def _shortened(text: str) -> str:
+    line = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * _WIDTH]).split())
+    return line if len(line) <= _WIDTH else line[: _WIDTH - 3] + "..."
 
 
 def _print_change(
@@ -113,7 +131,7 @@ def print_groups(found: Sequence[Mapping[str, Any]]) -> None:
     for number in sorted(firsts)[:_MOST_CLASSES]:
         row = firsts[number]
         print(f"  {number:>2}. {row['suggested']} ({row['group_size']:,} texts)")
-        print(f"      {textwrap.shorten(row['text'], _WIDTH)}")
+        print(f"      {_shortened(row['text'])}")
     if len(firsts) > _MOST_CLASSES:
         print(f"  The sheet has all {len(firsts):,} groups.")
 

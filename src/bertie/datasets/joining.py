@@ -26,10 +26,15 @@ _WIDER_TASKS = ("multitarget", "multilabel", "regress")
 _BY_CHANCE, _FEWEST_TO_LACK_A_TYPE = 0.001, 20
 
 
-def read_each(sources: Sequence[Source], settings: ReadSettings) -> list[Dataset]:
-    """Each file's own rows, read for one task. No part of that depends on their order."""
+def read_each(
+    sources: Sequence[Source], settings: ReadSettings, classes: Sequence[str] = ()
+) -> list[Dataset]:
+    """Each file's own rows, read for one task. No part of that depends on their order.
+
+    Any `classes` that the user has named tell which column has the labels, if one has.
+    """
     if len(sources) == 1:
-        return [read(sources[0], settings)]
+        return [read(sources[0], settings, Reading(labels=classes))]
     tables, without_sheet = list[Table](), replace(settings, sheet=None)
     for number, source in enumerate(sources, 1):
         is_workbook = (as_path(source) or Path()).suffix.lower() in _WORKBOOKS

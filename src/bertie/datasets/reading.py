@@ -1,6 +1,6 @@
 """The one way from a user's source to records: parse, infer what the table means, apply that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -14,10 +14,11 @@ from bertie.errors import InputError, NoRowsError, Problem, counted, listed, sug
 from bertie.formats.conll import CONLL
 from bertie.formats.own_output import CHECKED, without_guesses, without_review_columns
 from bertie.formats.sources import IN_MEMORY, Expected, Source, open_table
-from bertie.formats.tables.columns import as_list
+from bertie.formats.tables.columns import LABEL_NAMES, as_list
+from bertie.formats.tables.features import spelling_of
 from bertie.formats.tables.labels import holds_classes, kind_of_labels, shares_a_label
-from bertie.formats.tables.records import Dataset, Reading, Record, report_problems
-from bertie.formats.tables.table import Table
+from bertie.formats.tables.records import Conventions, Dataset, Reading, Record, report_problems
+from bertie.formats.tables.table import Column, Table
 from bertie.formats.writing import is_sealed
 from bertie.notes import note
 from bertie.settings import ReadSettings
@@ -25,6 +26,7 @@ from bertie.tasks import TASKS
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 
+FEATURED = ("classify", "multilabel", "multitarget", "regress")  # the tasks that read side columns
 _PART_ROWS = 2000
 _CONVENTIONS = ("missing_label", "empty_labels", "answers", "decimal_mark", "offsets")
 UNKNOWN = Reading()
@@ -44,6 +46,8 @@ def read(
     """
     table = parse(source, settings, like, split)
     table = shaped(table, settings, like)
+    if like.labels and not (like.task or settings.label or _may_hold(table, like.labels)):
+        labelled = False  # whatever its other columns are, they are not these classes
     reading = infer(table, settings, like, labelled)
     dataset = _readers(reading).read(table, reading)
     dataset.unlabelled = [record for record in dataset.unlabelled if any(record.content)]
@@ -51,6 +55,13 @@ def read(
     drop_total(dataset)
     check_plausible(dataset, settings.task, is_vouched_for=bool(like.task or like.columns))
     return dataset
+
+
+def _may_hold(table: Table, labels: Sequence[str]) -> bool:
+    has_some = (
+        shares_a_label(column.distinct, labels) for column in table.columns if not column.is_prose
+    )
+    return bool(table.annotations or table.find(*LABEL_NAMES[0])) or any(has_some)
 
 
 def parse(source: Source, settings: ReadSettings, like: Reading, split: str) -> Table:
@@ -100,6 +111,7 @@ def infer(table: Table, settings: ReadSettings, like: Reading, labelled: bool = 
         task=task,
         columns={role: each[0] if role == "text_pair" else each for role, each in names.items()},
         places={role: [column.index for column in each] for role, each in roles.items() if each},
+        conventions=_feature_conventions(table, roles.get("feature", []), settings, like),
         for_embedding=for_embedding,
     )
     if not (task and (labels or (for_embedding and task == Embed.name))):
@@ -107,7 +119,19 @@ def infer(table: Table, settings: ReadSettings, like: Reading, labelled: bool = 
         return replace(reading, why_unlabelled=table.lacks(what, "--label"))
     given = {name: how for name in _CONVENTIONS if (how := getattr(settings, name)) is not None}
     found = _readers(reading).conventions(table, roles, like.remembered["conventions"] | given)
-    return replace(reading, conventions={k: v for k, v in found.items() if v is not None})
+    found = {name: how for name, how in found.items() if how is not None}
+    return replace(reading, conventions={**found, **reading.conventions})
+
+
+def _feature_conventions(
+    table: Table, columns: Sequence[Column], settings: ReadSettings, like: Reading
+) -> Conventions:
+    """How each side column is spelt, under the name that the model knows it by."""
+    known = like.conventions.get("features") or dict.fromkeys(column.name for column in columns)
+    mark = {"point": ".", "comma": ",", None: None}[settings.decimal_mark]
+    named = zip(known, columns, strict=True)
+    spellings = {name: spelling_of(table, column, known[name], mark) for name, column in named}
+    return {"features": spellings} if spellings else {}
 
 
 def _readers(reading: Reading) -> type[Task]:
@@ -184,7 +208,7 @@ def read_texts(
     if source is None:
         return []
     plain = ReadSettings(encoding=settings.encoding, skip_bad_rows=settings.skip_bad_rows)
-    rows = Unlabelled(kind, source, plain, like).checked_rows()
+    rows = Unlabelled(kind, source, plain, like.without_features()).checked_rows()
     return [record for record, _ in rows if record.text.strip()]
 
 
@@ -205,6 +229,8 @@ class Unlabelled:
         tagged = None if kind.name in ("tag", "features") else False
         self.table = open_table(source, settings, Expected(names=like.names(), tagged=tagged))
         first = next(self.table.parts(_PART_ROWS))
+        if kind.name not in FEATURED:  # as where a classifier's encoder only embeds
+            like, settings = like.without_features(), replace(settings, feature=None)
         # What the first part shows holds for all, or a later one might choose another column.
         self._reading = infer(first, settings, replace(like, task=kind.name), labelled=False)
         self.sample = kind.read(first, self._reading).unlabelled
@@ -253,6 +279,8 @@ def _describe(table: Table, reading: Reading, rows: int, is_raw: bool = False) -
     roles = [
         f"{role.replace('_', ' ')} {listed(reading.names(role), 4)}" for role in reading.columns
     ]
+    if features := reading.conventions.get("features"):
+        roles.append(f"features {listed(features, 6)}")
     note(f"{table.source}: {', '.join([counted(rows, 'row'), task, *roles])}.")
     if table.written_by == "predict":
         note(

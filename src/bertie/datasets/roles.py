@@ -39,9 +39,11 @@ def stated_roles(table: Table, settings: ReadSettings, like: Reading, labelled: 
     for role in MAIN_ROLES if labelled else MAIN_ROLES[:2]:
         if names := usual.as_list(getattr(settings, role)):
             roles[role] = [table.column(name, flag(role)) for name in names]
+    if features := _feature_columns(table, settings, like):
+        roles["feature"] = features
     taken = [column for columns in roles.values() for column in columns]
     if len(set(taken)) < len(taken):
-        raise InputError("--text, --text-pair and --label must name different columns.")
+        raise InputError("--text, --text-pair, --label and --feature must name different columns.")
     recalled = _recalled(table, like, "text" in roles)
     recalled = {role: own for role, own in recalled.items() if set(own).isdisjoint(taken)}
     offered = list(filter(None, map(table.find, table.annotations or ())))
@@ -51,6 +53,18 @@ def stated_roles(table: Table, settings: ReadSettings, like: Reading, labelled: 
     if labelled and offered and not is_settled:
         recalled["label"] = offered if table.written_by else [_only(table, offered, "label")]
     return recalled | roles
+
+
+def _feature_columns(table: Table, settings: ReadSettings, like: Reading) -> list[Column]:
+    """Those of an earlier reading, in its order, or else those that the flags name."""
+    if not (names := list(like.conventions.get("features", ()))):
+        return [table.column(name, "--feature") for name in usual.as_list(settings.feature)]
+    if missing := [name for name in names if not table.find(name)]:
+        raise InputError(
+            f"{table.source} lacks the column {listed(missing)}, which the model reads beside the "
+            "text. Add it, with an empty cell where the value is not known."
+        )
+    return list(filter(None, map(table.find, names)))
 
 
 def _recalled(table: Table, like: Reading, has_text: bool) -> Roles:

@@ -28,8 +28,8 @@ from bertie.formats.tables.table import (
 
 GUESS, CHECKED = "guess", "checked"
 REVIEW_COLUMNS = ("line", "suggested", "score", "reason")  # which `review` adds to a sheet
-REVIEW_REASONS = ("likely-wrong", "label-next", "bad-row", "in-group", "no-group")
-LIKELY_WRONG, LABEL_NEXT, BAD_ROW, IN_GROUP, NO_GROUP = REVIEW_REASONS
+REVIEW_REASONS = ("likely-wrong", "label-next", "label-later", "bad-row", "in-group", "no-group")
+LIKELY_WRONG, LABEL_NEXT, LABEL_LATER, BAD_ROW, IN_GROUP, NO_GROUP = REVIEW_REASONS
 # Each answer's task, and the usual names of the input's own column for such labels.
 _ANSWERS = {
     "label": (None, (*LABEL_NAMES[0], *LABEL_NAMES[1])),

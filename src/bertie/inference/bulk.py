@@ -36,6 +36,7 @@ from bertie.tasks.columns import Answers, Prediction
 from bertie.tasks.multitarget import Multitarget
 from bertie.tasks.qa import N_BEST, QuestionAnswering
 from bertie.tasks.tag import Tag
+from bertie.tasks.zero_shot import ZeroShot
 
 FLAGS = ("review", "out_of_scope", "truncated", "empty")
 _READ_BACK = {column_key(name) for name in ("text", GUESS, *WORD_NAMES, *TAG_NAMES, *SPAN_NAMES)}
@@ -156,8 +157,8 @@ class PredictionJob:
         table, as_json = self._source.table, out.suffix.lower() in JSON_SUFFIXES
         task, parts = self._task, self._parts()
         # All the scores are too wide for a sheet, unless --top-k asks for some.
-        drops_scores = isinstance(task, Classify) and not (as_json or task.top_k)
-        has_guess, left_out = isinstance(task, TrainableTask), {"id", *FLAGS}
+        drops_scores = isinstance(task, Classify | ZeroShot) and not (as_json or task.top_k)
+        has_guess, left_out = isinstance(task, TrainableTask | ZeroShot), {"id", *FLAGS}
 
         def columns_of(answers: Answers) -> dict[str, list[Any]]:
             shown = answers

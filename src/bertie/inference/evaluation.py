@@ -139,9 +139,11 @@ def _records_for(
     """A model's own copy of the rows. It may spell labels otherwise, and read other columns."""
     own = {r: names for r, names in folder.own.get("columns", like.columns).items() if r != "label"}
     own |= {role: names for role, names in like.columns.items() if role == "label"}
-    if own == like.columns:
+    features = folder.own.get("conventions", {}).get("features")
+    if own == like.columns and features in (None, like.conventions.get("features")):
         return [replace(record) for record in dataset.records]
-    records = accept(read(dataset.table, options, replace(like, columns=own)), options).records
+    like = replace(like, columns=own, conventions={**like.conventions, "features": features or {}})
+    records = accept(read(dataset.table, options, like), options).records
     if [record.line for record in records] != [record.line for record in dataset.records]:
         raise InputError(
             f"The two models read different rows of {dataset.source}. Name their column with "

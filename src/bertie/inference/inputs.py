@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bertie.datasets.reading import Part, Unlabelled
-from bertie.errors import InputError
+from bertie.datasets.reading import FEATURED, Part, Unlabelled
+from bertie.errors import InputError, listed
 from bertie.formats.sources import Source
 from bertie.formats.tables.markup import without_markup
 from bertie.formats.tables.records import Reading, Record
@@ -88,6 +88,12 @@ class Inputs:
                 records += [record for record, _ in from_table([value]).checked_rows()]
             else:
                 records.append(self._record("" if is_column and _is_missing(value) else value))
+        features = like.conventions.get("features") if kind.name in FEATURED else None
+        if features and any(record.features is None for record in records):
+            raise InputError(
+                f"The model reads the column {listed(features)} beside the text. Give a file with "
+                "those, or each row as named fields."
+            )
         return Listed(records, like.conventions.get("markup", False) and kind.reads_whole_texts)
 
     def _record(self, value: Any) -> Record:

@@ -32,6 +32,7 @@ from bertie.inference.model_tasks import (
 from bertie.inference.runners import Runners
 from bertie.inference.search import search, write_hits
 from bertie.inference.stored_vectors import origin_of, write_origin
+from bertie.inference.zero_shot import class_names, vectors_of
 from bertie.model.folder import ModelFolder, read_run
 from bertie.model.names import POOLER
 from bertie.notes import note
@@ -54,6 +55,7 @@ from bertie.tasks.embed import Embed
 from bertie.tasks.features import Features, split_at_separator
 from bertie.tasks.pretrained import PRETRAINED_TASKS
 from bertie.tasks.scoring.metrics import Metrics
+from bertie.tasks.zero_shot import ZeroShot, background_texts
 
 if TYPE_CHECKING:
     from bertie.nn import Encoder
@@ -324,7 +326,10 @@ class Model:
         task: Task
         if self._trained is None and (asks or given.choices):
             raise no_head(self._folder)
-        if self._trained is None:
+        if options.classes:
+            rows = given.open(Embed, options, UNKNOWN)
+            task = self._by_names(options.classes, options)
+        elif self._trained is None:
             rows = given.open(PRETRAINED_TASKS["fill-mask"], options, UNKNOWN)
             task = pretrained_task(self._folder, options.task, rows.sample)
         else:
@@ -341,6 +346,16 @@ class Model:
             suffixes = prediction_suffixes(task, options.format)
             check_destination(Path(out).expanduser(), suffixes, given.source)
         return PredictionJob(task, rows, partial(self._runners.predictor, options=options))
+
+    def _by_names(self, classes: Sequence[str], options: PredictSettings) -> ZeroShot:
+        names = class_names(self._folder, self._trained is not None, classes)
+        settings = EmbedSettings.shared_with(
+            options, "format", long_text=options.long_text or "windows"
+        )
+        task = embedding_task(self._folder, settings)
+        read = partial(vectors_of, self._runners.predictor(task, options))
+        labels = [record.label for record in names]
+        return ZeroShot.of(task, labels, read(names), read(background_texts()), options.top_k)
 
     def _merged(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         for name in ("subfolder", "revision"):

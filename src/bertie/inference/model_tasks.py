@@ -84,7 +84,9 @@ def pretrained_task(folder: ModelFolder, name: str | None, records: Sequence[Rec
     elif name is None and all(record.pair is not None for record in records):
         name = "next-sentence"
     if name not in PRETRAINED_TASKS:
-        raise no_head(folder, "\nA pre-trained model can also fill a [MASK], or judge a --pair.")
+        hint = "\nA pre-trained model can also fill a [MASK], or judge a --pair."
+        hint += " An embedding model takes --classes." if folder.is_embedder else ""
+        raise no_head(folder, hint)
     if name == "next-sentence" and folder.sentence_head == "sop":
         warn(f"{folder.name} learnt sentence order: is_next says only that a pair is not swapped.")
     return PRETRAINED_TASKS[name](max_length=folder.trained_length)

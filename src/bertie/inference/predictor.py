@@ -25,6 +25,7 @@ from bertie.tasks.columns import (
     Stacked,
 )
 from bertie.tasks.embed import Embed
+from bertie.tasks.pooled import PooledTask
 from bertie.tasks.sequences.sharing import SharedWindows
 from bertie.tasks.tag import Tag
 
@@ -70,6 +71,11 @@ class Predictor:
         """Each output, with an entry for each of a few sequences."""
         return start_batches(self.runner, batch, self._kept, None)()
 
+    def results(self, chunk: Chunk, outputs: Arrays) -> Stacked:
+        """A chunk's results, from the outputs of its sequences."""
+        results, task = Stacked(outputs, chunk.starts), self.task
+        return task.with_side(results, chunk.records) if isinstance(task, PooledTask) else results
+
     def _kept(self, members: Array, batch: Batch, outputs: Arrays) -> Arrays:
         task = self.task
         if not task.reads_whole_texts:
@@ -81,7 +87,7 @@ class Predictor:
     def _started(self, chunk: Chunk, streams: Streams) -> Callable[[], Results]:
         if not (self._reads_documents and chunk.starts[-1]):
             finish = start_batches(self.runner, chunk.batch, self._kept, streams)
-            return lambda: Stacked(finish(), chunk.starts)
+            return lambda: self.results(chunk, finish())
         shared = SharedWindows([s for item in chunk for s in item.sequences], LOGITS)
         finish = start_batches(self.runner, Batch.of_sequences(shared.windows), self._kept, streams)
         return lambda: Stacked({LOGITS: shared.parted(finish()[LOGITS])}, chunk.starts)

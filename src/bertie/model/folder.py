@@ -35,7 +35,7 @@ from bertie.notes import note
 from bertie.outputs import Output
 from bertie.staging import mend
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, FORMAT_WITH_SIDE = 1, 2
 FILE_SHAS, EXACT_BIAS = "files", "bias_above_offset"  # under our key in config.json
 LOGITS_BIAS = "heads.logits.projection.bias"
 RUN_NAME, RUN_FORMAT_VERSION = "run.json", 1
@@ -63,10 +63,10 @@ class ModelFolder:
         self._stamp = _stamp(self.path)
         self.stored = migrated_config(read_json_object(self.path / "config.json"))
         self.own: dict[str, Any] = self.stored.get("bertie", {})
-        if self.own.get("format", FORMAT_VERSION) > FORMAT_VERSION:
+        if self.own.get("format", FORMAT_VERSION) > FORMAT_WITH_SIDE:
             raise ModelError(
                 f"{self.name} has format {self.own['format']}, and this bertie reads up to "
-                f"{FORMAT_VERSION}. Upgrade bertie."
+                f"{FORMAT_WITH_SIDE}. Upgrade bertie."
             )
         self.config = checked_config(self.stored, self.name)
         self._names = Names(self.config, self.architecture)

@@ -106,6 +106,11 @@ class Tokenizer:
         continues[list(self._backend.get_added_tokens_decoder())] = False
         return continues
 
+    @cached_property
+    def sentence_ends(self) -> frozenset[int]:
+        marks = map(self._backend.token_to_id, ".!?\u3002\uff01\uff1f\u0964\u061f")
+        return frozenset(mark for mark in marks if mark is not None)
+
     def _marked_as_continuing(self) -> Array:
         pieces = [self.token(index) for index in range(self.size)]
         if self.is_wordpiece:

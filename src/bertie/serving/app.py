@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from importlib import metadata, resources
 from pathlib import Path
@@ -18,19 +19,24 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+from bertie.batch import Array
 from bertie.formats.tables.records import Record
 from bertie.inference.bulk import FLAGS
 from bertie.inference.predictor import Predictor
+from bertie.inference.zero_shot import class_names
 from bertie.serving import hub_client, shapes
 from bertie.serving.batcher import Batcher, Computed, Job
 from bertie.serving.gate import SERVICE, Gate
 from bertie.serving.metrics import Metrics
-from bertie.serving.refusals import RefusalError, json_response
+from bertie.serving.refusals import RefusalError, json_response, refusing_faults
 from bertie.serving.service import EMBED, Service, as_batch
 from bertie.serving.watcher import Watcher
+from bertie.tasks.columns import Chunk
+from bertie.tasks.embed import Embed
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import ANY_MASK
 from bertie.tasks.scoring.calibration import sigmoid
+from bertie.tasks.zero_shot import ZeroShot, background_texts
 
 _QUICK_CHARACTERS = 5000  # more are encoded in a thread, so that other requests go on
 _TOKENISING = ThreadPoolExecutor(1, "bertie-tokeniser")  # one at a time bounds its memory
@@ -48,6 +54,7 @@ class Routes:
     def __init__(self, service: Service, batcher: Batcher, metrics: Metrics) -> None:
         self._service, self._batcher, self._metrics = service, batcher, metrics
         folder = service.folder
+        self._background: Array | None = None  # the vectors that zero-shot scores are measured from
         # Clients have no need of the server's paths.
         self._name = folder.path.resolve().name if Path(folder.name).is_dir() else folder.name
 
@@ -120,6 +127,9 @@ class Routes:
             return json_response(cosines, headers=_headers(computed))
         inputs = body.inputs if is_batch else [body.inputs]
         are_texts = all(isinstance(value, str) for value in inputs)
+        if asked.candidate_labels and are_texts:
+            answers, computed = await self._by_names(inputs, asked)
+            return json_response(answers if is_batch else answers[0], headers=_headers(computed))
         has_mask = are_texts and any(map(ANY_MASK.search, inputs))
         fills = has_mask and "fill-mask" in service.predictors
         if EMBED in service.predictors and are_texts and not fills:
@@ -139,6 +149,28 @@ class Routes:
         answers = [interface.answer(predictor.task, outcome, asked) for outcome in outcomes]
         reply = answers if is_batch or interface.is_pooled else answers[0]
         return json_response(reply, headers=_headers(computed))
+
+    async def _by_names(
+        self, texts: list[str], asked: hub_client.Parameters
+    ) -> tuple[list[Any], Computed]:
+        """Zero-shot classification. The names are embedded for each request, as any text is."""
+        service, template = self._service, asked.hypothesis_template or "{}"
+        with refusing_faults():
+            labels = asked.candidate_labels or []
+            names = class_names(service.folder, EMBED not in service.predictors, labels)
+        worded = [template.replace("{}", name.text) for name in names]
+        vectors = (await self._embedded(worded, None)).predictions.columns["embedding"]
+        if self._background is None:
+            reader = service.predictors[EMBED]
+            items = Chunk.of(reader.task.encode(background_texts(), reader.tokenizer))
+            computed = await self._batcher.submit(Job(reader, items))
+            self._background = computed.predictions.columns["embedding"]
+        predictor, records = service.embedding(texts, None)
+        task = ZeroShot.of(
+            cast(Embed, predictor.task), labels, vectors, self._background, asked.top_k
+        )
+        computed = await self._compute(replace(predictor, task=task), records, None)
+        return shapes.label_lists(task, computed, raw=False), computed
 
     async def info(self) -> Response:
         service, task = self._service, self._service.task
@@ -207,7 +239,10 @@ class Routes:
         is_large = sum(record.characters for record in records) > _QUICK_CHARACTERS
         items = await _in_turn(encode) if is_large else encode()
         computed = await self._batcher.submit(Job(predictor, items))
-        self._metrics.count_predictions(computed.predictions)
+        # The labels of a zero-shot request are a user's text, and each would cost memory for ever.
+        self._metrics.count_predictions(
+            computed.predictions, not isinstance(predictor.task, ZeroShot)
+        )
         return computed
 
 

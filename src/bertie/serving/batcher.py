@@ -19,7 +19,7 @@ from bertie.inference.predictor import Predictor, decode_all
 from bertie.notes import logger
 from bertie.serving.refusals import RefusalError
 from bertie.tasks.base import tokens_in
-from bertie.tasks.columns import Answers, Arrays, Chunk, Results, Stacked
+from bertie.tasks.columns import Answers, Arrays, Chunk, Results
 
 _ENOUGH_INPUTS = 64
 _MOST_WAITING_TOKENS = 2**21  # 50 MB, or 100 for embedding
@@ -184,7 +184,7 @@ class Batcher:
 def _decoded(predictor: Predictor, jobs: Mapping[Job, Sequence[Arrays]]) -> list[Outcome]:
     """All of the jobs' predictions are made at once, which costs little more than one's."""
     items, parts = Chunk.joined([job.items for job in jobs]), list(chain(*jobs.values()))
-    results = Stacked({n: np.concatenate([p[n] for p in parts]) for n in parts[0]}, items.starts)
+    results = predictor.results(items, {n: np.concatenate([p[n] for p in parts]) for n in parts[0]})
     answers = decode_all(predictor.task, items, results)
     edges = pairwise(accumulate((len(job.items) for job in jobs), initial=0))
     return [

@@ -37,6 +37,9 @@ class Parameters(BaseModel):
     handle_impossible_answer: bool | None = None
     align_to_words: bool | None = None
     targets: list[str] | None = Field(default=None, min_length=1, max_length=1000)
+    candidate_labels: list[str] | None = Field(default=None, min_length=2, max_length=1000)
+    hypothesis_template: str | None = Field(default=None, pattern=r"\{\}", max_length=1000)
+    multi_label: Literal[False] | None = None
     normalize: bool | None = None
     prompt_name: str | None = None
     truncate: bool | None = None

@@ -42,14 +42,14 @@ class Metrics:
         self._tokens.inc(tokens)
         self.waiting.set(waiting)
 
-    def count_predictions(self, answers: Answers) -> None:
+    def count_predictions(self, answers: Answers, by_label: bool) -> None:
         """Counts the model's labels and flags, and never a user's text."""
         self._predictions.inc(len(answers))
         labels = [*filter(None, answers.column("label")), *chain(*answers.column("labels", ()))]
         labels += [entity["label"] for entity in chain(*answers.column("entities", ()))]
         for targets in answers.column("targets", {}):
             labels += [f"{column}={answer['label'] or ''}" for column, answer in targets.items()]
-        for label in labels:
+        for label in labels if by_label else ():
             self._labels.labels(label).inc()
         for flag in answers.columns.keys() & FLAGS:
             self._flags.labels(flag).inc(sum(answers.column(flag, False)))

@@ -74,6 +74,8 @@ class Service:
             return f"vectors of {cast(Embed, self.task).width(self.folder.config)} dimensions"
         columns = getattr(self.task, "targets", ()) if self.task.name == "multitarget" else ()
         name = f"{self.task.name} for {listed(sorted(columns))}" if columns else self.task.name
+        if features := remembered_reading(self.folder).conventions.get("features"):
+            name += f" with {listed(sorted(features))}"
         return name + (" on pairs" if getattr(self.task, "paired", None) else "")
 
     @property

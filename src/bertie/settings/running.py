@@ -40,6 +40,9 @@ class ReadSettings(Settings):
     label: ColumnNames | None = option(
         "The label's column. Repeat it for several class columns, or 0/1 columns."
     )
+    feature: ColumnNames | None = option(
+        "A side column to learn from too: numbers, categories or dates. Repeat it."
+    )
     encoding: str | None = option("Such as utf-8 or cp1252.")
     delimiter: str | None = option("One character, or tab.", shown="CHAR")
     quote: str | None = option("The mark around a cell that holds the delimiter.", shown="CHAR")
@@ -71,6 +74,13 @@ class ReadSettings(Settings):
             raise InputError(
                 f"There is no encoding {self.encoding!r}. Try utf-8, cp1252 or utf-16."
             ) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassSettings(Settings):
+    classes: list[str] | None = option(
+        "The classes' names, as in billing,delivery,bug. No labelled row is needed."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,7 +160,7 @@ class ComparisonSettings(OutputSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictSettings(OutputSettings, AnswerSettings):
+class PredictSettings(ClassSettings, OutputSettings, AnswerSettings):
     heading = "Options"
     top_k: int | None = option("How many of the best to list.", ge=1)
     explain: bool | None = option("List the words that moved each prediction.")

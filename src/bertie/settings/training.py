@@ -9,6 +9,7 @@ from bertie.settings.base import option, setting
 from bertie.settings.running import (
     LAYERS_HELP,
     MODEL_HELP,
+    ClassSettings,
     DecodingSettings,
     OutputSettings,
     PromptSettings,
@@ -56,7 +57,7 @@ class PairSettings(PromptSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(PairSettings, DecodingSettings, TrainSettings, ReadSettings):
+class FinetuneSettings(ClassSettings, PairSettings, DecodingSettings, TrainSettings, ReadSettings):
     heading = "Fine-tuning"
     model: str | Path | list[str | Path] | None = option(  # type: ignore[assignment]
         "By default auto, with which your rows choose among a few small encoders. Otherwise: "
@@ -72,6 +73,9 @@ class FinetuneSettings(PairSettings, DecodingSettings, TrainSettings, ReadSettin
     )
     folds: int | None = option("Judge by cross-validation, with so many folds.", ge=2, le=100)
     label_names: bool = setting("Whether a probe may learn from the labels' own names.", True)
+    text_features: bool | None = option(
+        "Let a model read a pair's overlap or a long text's words, which transformers cannot."
+    )
     in_scope_share: float | None = setting("The share of known texts not to flag.", gt=0, le=1)
     valid_share: float | None = setting("The share of rows to hold out.", ge=0, le=0.5)
     patience: int | None = setting("Validations without a gain before stopping.", ge=0)
@@ -123,7 +127,7 @@ class DistillSettings(TrainSettings, ReadSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReviewSettings(RunSettings, ReadSettings):
+class ReviewSettings(ClassSettings, RunSettings, ReadSettings):
     heading = "Options"
     model: str | Path | None = option(
         f"By default minilm, or roberta for tags. {MODEL_HELP}", shown="MODEL"

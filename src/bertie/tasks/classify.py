@@ -20,14 +20,14 @@ from bertie.formats.tables.labels import (
     sorted_names,
     spelt_as_in,
 )
-from bertie.formats.tables.records import Conventions, Dataset, Record
+from bertie.formats.tables.records import NO_ROW, Conventions, Dataset, Record
 from bertie.formats.tables.table import BadRowError, Column, Roles, Table, is_empty, required_text
 from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
 from bertie.settings import FinetuneSettings
 from bertie.tasks.base import LOGITS, SCOPE, Mistake
 from bertie.tasks.columns import Answers, Arrays, Chunk, Encoded, Prediction, Results
-from bertie.tasks.pooled import LabelReader, PooledTask, all_mean_logits, ranked_scores
+from bertie.tasks.pooled import LabelReader, PooledTask, ranked_scores
 from bertie.tasks.scoring.calibration import (
     FEWEST_TO_CALIBRATE,
     calibration_error,
@@ -44,6 +44,7 @@ from bertie.tasks.scoring.tallies import shares
 from bertie.tasks.scoring.wording import title
 
 _PROBABILITY_SHARE = 0.25  # of `in_scope`
+_DECIDING_SENTENCES, _DECIDING_SHARPNESS = 5, 50
 _USUAL_SPREAD = 0.45  # MiniLM's, on the texts of one job
 
 
@@ -100,7 +101,8 @@ class Classify(PooledTask):
                 f"Every row of {dataset.source} has the label {names[0]!r}. A classifier needs "
                 "two or more: add rows, or check --label."
             )
-        report_rare(names, dataset.source)
+        of_rows = Counter(r.label for r in dataset.records if r.line != NO_ROW)
+        report_rare(of_rows.elements(), dataset.source)
         counts = Counter(names)
         balanced = {name: len(names) / (len(counts) * count) for name, count in counts.items()}
         return cls(
@@ -108,7 +110,7 @@ class Classify(PooledTask):
             paired=dataset.records[0].pair is not None,
             class_weights=balanced if settings.class_weights else None,
             min_precision=settings.min_precision,
-            rare_labels=() if settings.recipe == "paper" else rare_among(counts),
+            rare_labels=() if settings.recipe == "paper" else rare_among(of_rows),
             least_spread=_USUAL_SPREAD,
             in_scope_share=settings.in_scope_share or cls.in_scope_share,
         )
@@ -179,7 +181,7 @@ class Classify(PooledTask):
         return closeness(softmax(logits))
 
     def _logits_and_gold(self, items: Sequence[Encoded], results: Results) -> tuple[Array, Array]:
-        return all_mean_logits(results), self.target_matrix(Chunk.of(items).records)
+        return self.pooled(results)[LOGITS], self.target_matrix(Chunk.of(items).records)
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         cosines = Output(name=SCOPE, size=len(self.labels), mixer="pooler")
@@ -199,15 +201,11 @@ class Classify(PooledTask):
 
     def answers(self, outputs: Arrays, empty: Sequence[bool]) -> Answers:
         chances = softmax(outputs[LOGITS])
-        chosen, in_scope = self.decided(chances), chances.max(1)
+        chosen, in_scope = self.decided(chances), _in_scope(chances, outputs)
         names, scores = (
             np.array(self.labels, object)[chosen],
             chances[np.arange(len(chosen)), chosen],
         )
-        if SCOPE in outputs:
-            # The probability alone cannot say "neither": with two labels it is never under a half.
-            nearness = outputs[SCOPE].max(1).clip(0, 1)
-            in_scope = (1 - _PROBABILITY_SHARE) * nearness + _PROBABILITY_SHARE * in_scope
         columns = {"label": names, "score": scores, "in_scope": in_scope, "scores": chances}
         if self.review_below is not None:
             own = self.review_labels_below or {}
@@ -216,6 +214,13 @@ class Classify(PooledTask):
         if self.out_of_scope_below is not None:
             columns["out_of_scope"] = in_scope < self.out_of_scope_below
         return Answers(columns, {"scores": self._scores})
+
+    def deciding(self, sentences: Arrays) -> Arrays:
+        """Those that are most like the training rows decide, however many others there are."""
+        in_scope = _in_scope(softmax(sentences[LOGITS]), sentences)
+        best = np.argsort(-in_scope, kind="stable")[:_DECIDING_SENTENCES]
+        weights = softmax(_DECIDING_SHARPNESS * in_scope[best])
+        return {name: weights @ x[best] for name, x in sentences.items()}
 
     def _scores(self, answers: Answers) -> list[dict[str, float]]:
         """The answer comes first, even if a common label is likelier."""
@@ -308,6 +313,14 @@ class Classify(PooledTask):
             name = title(self.metric)
             return f"its {name} is no better than the {trivial:.3f} of always naming {named}"
         return None
+
+
+def _in_scope(chances: Array, outputs: Arrays) -> Array:
+    """The probability alone cannot say "neither": with two labels it is never under a half."""
+    if SCOPE not in outputs:
+        return np.asarray(chances.max(1))
+    nearness = outputs[SCOPE].max(1).clip(0, 1)
+    return (1 - _PROBABILITY_SHARE) * nearness + _PROBABILITY_SHARE * chances.max(1)
 
 
 def _flagged_class(columns: list[Column], cells: list[Any]) -> str:

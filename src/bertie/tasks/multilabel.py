@@ -30,13 +30,14 @@ from bertie.notes import note
 from bertie.settings import FinetuneSettings
 from bertie.tasks.base import LOGITS, Mistake
 from bertie.tasks.columns import Answers, Arrays, Encoded, Prediction, Results
-from bertie.tasks.pooled import LabelReader, PooledTask, all_mean_logits, ranked_scores
+from bertie.tasks.pooled import LabelReader, PooledTask, ranked_scores
 from bertie.tasks.scoring.calibration import sigmoid
 from bertie.tasks.scoring.metrics import Metrics, micro_scores
 from bertie.tasks.scoring.tallies import f1_tallies
 
 # With fewer validation rows than this, a label's own threshold would fit their noise.
 _FEWEST_FOR_OWN_THRESHOLD = 20
+_CLEAR = 0.7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +111,7 @@ class Multilabel(PooledTask):
     def with_thresholds(self, items: Sequence[Encoded], results: Results) -> Self:
         """One threshold for the best micro F1, and its own for each label that is common enough."""
         gold = np.concatenate([self.target(item.record.label) for item in items])
-        scores = sigmoid(all_mean_logits(results))
+        scores = sigmoid(self.pooled(results)[LOGITS])
         shared = _best_threshold(gold.ravel(), scores.ravel())
         thresholds = [
             _best_threshold(flags, column) if flags.sum() >= _FEWEST_FOR_OWN_THRESHOLD else shared
@@ -131,6 +132,12 @@ class Multilabel(PooledTask):
         counts = np.bincount(rows, minlength=len(scores)).tolist()
         labels = objects(list(islice(names, count)) for count in counts)
         return Answers({"labels": labels, "scores": scores}, {"scores": self._scores})
+
+    def deciding(self, sentences: Arrays) -> Arrays:
+        """A label that one sentence clearly has is kept. Among many, one will lean to any."""
+        logits = sentences[LOGITS]
+        is_clear = sigmoid(logits.max(0)) > np.maximum(self.thresholds or 0, _CLEAR)
+        return {LOGITS: np.where(is_clear, logits.max(0), logits.mean(0))}
 
     def _scores(self, answers: Answers) -> list[dict[str, float]]:
         return ranked_scores(self.labels, answers.columns["scores"], self.top_k)

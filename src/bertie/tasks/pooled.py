@@ -20,8 +20,8 @@ from bertie.formats.tables.records import (
     text_record,
 )
 from bertie.formats.tables.table import BadRowError, Column, Roles, Table
-from bertie.model.config import EncoderConfig
-from bertie.model.folder import ModelFolder
+from bertie.model.config import OWN_MODEL_TYPE, EncoderConfig
+from bertie.model.folder import FORMAT_WITH_SIDE, ModelFolder
 from bertie.model.tokenizer import Tokenizer
 from bertie.notes import note
 from bertie.outputs import Loss, Output
@@ -33,6 +33,7 @@ from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes, one_hot
 from bertie.tasks.scoring.noise import chances_of_slips
 from bertie.tasks.sequences.occlusion import occlusions
 from bertie.tasks.sequences.windows import fitted_chunk
+from bertie.tasks.side import Side, side_logits
 from bertie.tasks.teaching import SOFT_TEMPERATURE, Teachable, mixed_target
 
 LabelReader = Callable[[list[Any]], Any]
@@ -51,6 +52,9 @@ class PooledTask(TrainableTask, Teachable):
     long_text: LongText = "windows"
     paired: bool | None = None  # unknown for others' models
     explain: bool = False
+    # A model that has learnt from short texts reads one of more tokens a sentence at a time.
+    sentences_beyond: int | None = None
+    side: Side | None = None  # whose logits are added to the network's
 
     @classmethod
     @abstractmethod
@@ -72,7 +76,21 @@ class PooledTask(TrainableTask, Teachable):
 
     def logits(self, results: Sequence[Arrays]) -> Array:
         """One text's outputs, as transformers would give them."""
-        return mean_logits(results)
+        return self.pooled([results])[LOGITS][0]
+
+    def pooled(self, results: Results) -> dict[str, Array]:
+        """Each output, with a row for each text: the mean of its windows, or what decides it."""
+        stacked = Stacked.of(results)
+        pooled = {name: stacked.means(name) for name in stacked.arrays}
+        for row in np.flatnonzero(np.diff(stacked.starts) > 1) if self.sentences_beyond else ():
+            own = slice(*stacked.starts[row : row + 2])
+            for name, x in self.deciding({n: x[own, 0] for n, x in stacked.arrays.items()}).items():
+                pooled[name][row] = x
+        return pooled
+
+    def deciding(self, sentences: Arrays) -> Arrays:
+        """The outputs that differ from the mean, from those of each sentence of one text."""
+        return {}
 
     def support(self, logits: Array, whole: Array) -> float:
         """How strongly some logits speak for the answer that those of the `whole` text give."""
@@ -117,7 +135,7 @@ class PooledTask(TrainableTask, Teachable):
         missing = label_key(reading.conventions.get("missing_label", ""))
 
         def read_label(cells: list[Any], record: Record) -> Any:
-            if not (record.text + (record.pair or "")).strip():
+            if not ((record.text + (record.pair or "")).strip() or record.features):
                 raise BadRowError("the text is empty")
             is_marked = missing and all(label_key(str(cells[c.index])) == missing for c in columns)
             return None if is_marked else label_of(cells)
@@ -158,18 +176,40 @@ class PooledTask(TrainableTask, Teachable):
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
         size = len(self.labels)
+        output = Output(name=LOGITS, size=size, mixer="pooler", dropout=True, loss=self.loss)
         return through_head(
-            self, Output(name=LOGITS, size=size, mixer="pooler", dropout=True, loss=self.loss)
+            self, replace(output, exported_name="text_logits") if self.side else output
         )
+
+    def to_config(self) -> dict[str, Any]:
+        # transformers, and a bertie that knows only the first format, would leave the side out.
+        stored = super().to_config()
+        if self.side:
+            stored["model_type"], stored["bertie"]["format"] = OWN_MODEL_TYPE, FORMAT_WITH_SIDE
+        return stored
+
+    def continuing(self, earlier: TrainableTask | None, config: EncoderConfig) -> Self | None:
+        is_partial = isinstance(earlier, PooledTask) and earlier.side
+        return None if is_partial else super().continuing(earlier, config)
+
+    def with_side(self, results: Stacked, records: Sequence[Record]) -> Stacked:
+        """The network's results, with what the side block adds to every window of each record."""
+        if not (self.side and records):
+            return results
+        added = side_logits(self.side, records).repeat(np.diff(results.starts), 0)[:, None]
+        return replace(results, arrays={**results.arrays, LOGITS: results.arrays[LOGITS] + added})
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> Sequence[Encoded]:
         """To explain, each item also holds the sequences of its text without each word."""
-        chunk = fitted_chunk(records, self, tokenizer)
+        chunk = fitted_chunk(records, self, tokenizer, 0, self.sentences_beyond)
         chunk.batch = chunk.batch.reading(self.output_names, most=1)
         if not self.explain:
             return chunk
         for item in chunk:
-            variants, rows = occlusions(item.record, self, tokenizer), item.sequences[0].rows
+            variants, rows = (
+                occlusions(item.record, self, tokenizer, self.sentences_beyond),
+                item.sequences[0].rows,
+            )
             item.layout = (len(item.sequences), variants)
             item.sequences += [tokenizer.sequence(*p, rows) for v in variants for p in v.rest]
         return list(chunk)
@@ -185,9 +225,8 @@ class PooledTask(TrainableTask, Teachable):
         if not items:
             return []
         rows = zip(items, results, strict=True)
-        read = Stacked.of([r[: item.layout[0]] for item, r in rows] if self.explain else results)
-        outputs = {name: read.means(name) for name in read.arrays}
-        answers = Answers.of(self.answers(outputs, Chunk.of(items).empty))
+        read = [own[: item.layout[0]] for item, own in rows] if self.explain else results
+        answers = Answers.of(self.answers(self.pooled(read), Chunk.of(items).empty))
         if not self.explain:
             return answers
         evidence = objects(map(self._evidence, items, results))
@@ -195,12 +234,15 @@ class PooledTask(TrainableTask, Teachable):
 
     def _evidence(self, item: Encoded, results: Sequence[Arrays]) -> list[dict[str, Any]]:
         windows, variants = item.layout
-        whole, evidence = mean_logits(results[:windows]), []
+        own, evidence = Stacked.of([results[:windows]]).arrays, []
+        whole = self.pooled([results[:windows]])[LOGITS][0]
         for number, (place, _, window) in enumerate(variants, 1):
             if window is None:
-                rest = mean_logits(results[number * windows : (number + 1) * windows])
+                copy = results[number * windows : (number + 1) * windows]
+                rest = self.pooled([copy])[LOGITS][0]
             else:
-                rest = (windows * whole - results[window][LOGITS][0]) / (windows - 1)
+                others = {name: np.delete(x, window, 0) for name, x in own.items()}
+                rest = self.pooled(Stacked(others, np.array([0, windows - 1])))[LOGITS][0]
             evidence.append(
                 place | {"weight": self.support(whole, whole) - self.support(rest, whole)}
             )
@@ -222,10 +264,11 @@ class PooledTask(TrainableTask, Teachable):
         targets = {LOGITS: self.target(item.record.label)}
         weight = self.weight(item.record.label) / len(item.sequences)
         weights = {LOGITS: np.array([weight], dtype=np.float32)}
-        return [Example([sequence], targets, weights) for sequence in item.sequences]
+        added = side_logits(self.side, [item.record]).astype(np.float32) if self.side else None
+        return [Example([sequence], targets, weights, added=added) for sequence in item.sequences]
 
     def row_losses(self, records: Sequence[Record], results: Results) -> Array:
-        logits = all_mean_logits(results)
+        logits = self.pooled(results)[LOGITS]
         weights = [self.weight(record.label) for record in records]
         return losses_and_slopes(logits, self.target_matrix(records), self.head_loss)[0] * weights
 

@@ -20,6 +20,7 @@ from bertie.tasks.columns import Chunk, Encoded, Results, Stacked
 from bertie.tasks.pooled import PooledTask, all_mean_logits
 from bertie.tasks.scoring.scope import scope_scores
 from bertie.tasks.scoring.tallies import score_of, shortfalls
+from bertie.tasks.side import scaled_side
 from bertie.tasks.tag import Tag
 from bertie.training.probes.linear import Rows, centroids
 
@@ -83,6 +84,8 @@ def calibrated(
             tensors[name] = np.ascontiguousarray(
                 (tensors[name].T / temperature.astype(np.float32)).T
             )
+    if isinstance(task, PooledTask) and (side := getattr(model.task, "side", None)):
+        task = replace(task, side=scaled_side(side, 1 / temperature))
     if not isinstance(task, Classify):
         return replace(model, task=task, tensors=tensors), summary
     task = replace(task, centroids=model.has_head(SCOPE))
@@ -106,7 +109,8 @@ def with_centroids(
     task = model.task
     if not (model.config.probe_pooler and isinstance(task, Classify)):
         return model
-    results = model.run(items, runner_of(model, (Output(name=LOGITS, mixer="pooler"),)))
+    encoder = replace(model, task=replace(task, side=None))
+    results = encoder.run(items, runner_of(model, (Output(name=LOGITS, mixer="pooler"),)))
     targets = task.target_matrix([item.record for item in items])
     rows = Rows(all_mean_logits(results), targets, np.ones(len(items)), len(task.labels))
     head = centroids(rows, task.least_spread)

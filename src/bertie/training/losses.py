@@ -17,6 +17,8 @@ def summed_loss(output: Output, values: Tensor, batch: Batch) -> Tensor:
     targets = to_device(rivals.columns(wanted) if rivals else wanted, values.device)
     weights = to_device(batch.weights[output.name], values.device)
     values = values.float() if output.temperature == 1 else values.float() / output.temperature
+    if batch.added is not None:
+        values = values + to_device(batch.added, values.device)
     match output.loss:
         case "softmax" if output.mixer == "transform" and values.is_cpu:
             losses = VocabularyLoss.apply(values, targets)

@@ -88,7 +88,7 @@ def export(
         )
         _copy_small_files(folder.path, staging)
         _limit_tokenizer(staging, folder, task)
-        stored |= {"format": FORMAT_VERSION, "export": facts}
+        stored = {"format": FORMAT_VERSION, **stored, "export": facts}
         write_config(staging, folder.stored | {"bertie": stored})
         report: dict[str, Any] = {
             "task": task.name,

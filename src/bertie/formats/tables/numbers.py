@@ -40,8 +40,8 @@ def parse_number(cell: Any, decimal_mark: str = ".") -> float:
 def decimal_mark(table: Table, column: Column) -> str:
     """The mark that the cells show. `1,234` and `1.234` alone show nothing."""
     cells = [c.strip() for c in column.values if isinstance(c, str) and looks_numeric(c)]
-    if shown := _shown_marks(cell for cell in cells if not _EITHER_MARK.fullmatch(cell)):
-        return max(".,", key=shown.count)
+    if shown := shown_mark(cells):
+        return shown
     doubtful = [cell for mark in ",." for cell in cells if mark in cell]
     if not doubtful:
         return "."
@@ -61,6 +61,13 @@ def decimal_mark(table: Table, column: Column) -> str:
         f"{table.source}: in column {column.name!r}, {doubtful[0]!r} could have a decimal "
         "mark or a thousands separator. Add --decimal-mark point or --decimal-mark comma."
     )
+
+
+def shown_mark(cells: Iterable[Any]) -> str | None:
+    """The decimal mark, where these cells alone leave no doubt."""
+    numbers = (cell.strip() for cell in cells if isinstance(cell, str) and looks_numeric(cell))
+    shown = _shown_marks(cell for cell in numbers if not _EITHER_MARK.fullmatch(cell))
+    return max(".,", key=shown.count) if shown else None
 
 
 def _shown_marks(cells: Iterable[str]) -> list[str]:

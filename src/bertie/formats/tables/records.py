@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from bertie.errors import SKIP_REMEDY, BadRowsError, Problem, counted
 from bertie.formats.tables.columns import as_list
+from bertie.formats.tables.features import feature_value
 from bertie.formats.tables.markup import without_markup
 from bertie.formats.tables.table import (
     BadRowError,
@@ -19,8 +20,9 @@ from bertie.notes import warn
 from bertie.words import normalised
 
 # The conventions of a training file that hold for a model's later files too.
-_LASTING = ("missing_label", "empty_labels", "answers", "markup")
+_LASTING = ("missing_label", "empty_labels", "answers", "markup", "features")
 
+NO_ROW = -1  # the line of a record that only stands for a class's name
 
 Conventions = Mapping[str, Any]  # how labels are written, such as their decimal mark
 
@@ -42,6 +44,11 @@ class Reading:
         """What a model's config.json keeps of it."""
         conventions = {k: v for k, v in self.conventions.items() if k in _LASTING}
         return {"columns": dict(self.columns), "conventions": conventions}
+
+    def without_features(self) -> "Reading":
+        return replace(
+            self, conventions={k: v for k, v in self.conventions.items() if k != "features"}
+        )
 
     def names(self, *roles: str) -> list[str]:
         """The names of the columns in these roles, or in all."""
@@ -82,6 +89,7 @@ class Record:
     words: list[tuple[int, int]] | None = None  # offsets, where the file gave the words
     document: str | None = None  # records that belong together share this
     file: str = ""  # where the rows come from several
+    features: Mapping[str, float | str | None] | None = None  # its side columns, by name
 
     @property
     def place(self) -> str:
@@ -97,7 +105,8 @@ class Record:
     @property
     def content(self) -> tuple[str, ...]:
         """Equal for records that are duplicates, apart from case, spacing and typography."""
-        return tuple(map(normalised, (self.text, self.pair or "", *self.choices)))
+        text = self.text if self.text.strip() or not self.features else str(list(self.features.values()))
+        return tuple(map(normalised, (text, self.pair or "", *self.choices)))
 
     @property
     def label_names(self) -> list[str]:
@@ -137,6 +146,11 @@ class Dataset:
         return [name for record in self.records for name in record.label_names]
 
     @property
+    def texts(self) -> list[Record]:
+        """Those that show its language and lengths: its labelled rows, or else the others."""
+        return [r for r in self.records if r.line != NO_ROW] or self.unlabelled or self.records
+
+    @property
     def unused_columns(self) -> list[str]:
         used = {place for places in self.reading.places.values() for place in places}
         return [c.name for c in self.table.columns if c.index not in used and c.values]
@@ -149,6 +163,11 @@ def text_record(cells: list[Any], reading: Reading, is_whole: bool = False) -> R
     record = Record(texts[0] if len(texts) == 1 else "\n".join(filter(str.strip, texts)))
     if "text_pair" in reading.places:
         record.pair = read(cell_text(reading.cell(cells, "text_pair")))
+    if "feature" in reading.places:
+        columns = zip(
+            reading.places["feature"], reading.conventions["features"].items(), strict=True
+        )
+        record.features = {name: feature_value(cells[n], name, how) for n, (name, how) in columns}
     return record
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from bertie.formats.tables.records import Record
 from bertie.model.tokenizer import Tokenizer
-from bertie.tasks.sequences.windows import LengthLimit, Part, fit_to_length
+from bertie.tasks.sequences.windows import LengthLimit, Part, fit_to_length, sentence_parts
 from bertie.tasks.sequences.words import split_words
 
 # These bound the cost. A longer text loses several words at a time, and then a window at a time.
@@ -27,7 +27,9 @@ class _Word(NamedTuple):
     pieces: range  # numbered through both sides
 
 
-def occlusions(record: Record, limit: LengthLimit, tokenizer: Tokenizer) -> list[Occlusion]:
+def occlusions(
+    record: Record, limit: LengthLimit, tokenizer: Tokenizer, sentences_beyond: int | None
+) -> list[Occlusion]:
     """A text's copies. Only what the model reads is left out, and nothing cut takes its place."""
     ids: list[int] = []
     words: list[_Word] = []
@@ -41,7 +43,8 @@ def occlusions(record: Record, limit: LengthLimit, tokenizer: Tokenizer) -> list
         numbered.append(list(range(len(ids), len(ids) + len(split.ids))))
         ids += split.ids
     whole = (numbered[0], numbered[1] if numbered[1:] else None)
-    windows, _ = fit_to_length(whole, limit, tokenizer)
+    windows = sentence_parts(whole, ids, sentences_beyond, limit, tokenizer)
+    windows = windows or fit_to_length(whole, limit, tokenizer)[0]
     if len(windows) > MOST_WINDOWS:
         return _by_window(record, words, windows)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from bertie.formats.tables.records import Record
 from bertie.model.tokenizer import Tokenizer
 from bertie.settings import LongText
 from bertie.tasks.columns import Chunk
+
+_SHORTEST_SENTENCE = 5  # tokens
 
 Ids = list[int]
 Part = tuple[Ids, Ids | None]  # a text's tokens, and those of any second text
@@ -57,17 +60,23 @@ def tokenise_pairs(
 
 
 def fitted_chunk(
-    records: Sequence[Record], limit: LengthLimit, tokenizer: Tokenizer, repeated: int = 0
+    records: Sequence[Record],
+    limit: LengthLimit,
+    tokenizer: Tokenizer,
+    repeated: int = 0,
+    sentences_beyond: int | None = None,
 ) -> Chunk:
     """The records, as sequences that fit. Every window of one has its `repeated` first tokens."""
     counts, truncated = [1] * len(records), [False] * len(records)
     texts = [record.text for record in records if record.pair is None]
-    if len(texts) == len(records) and (batch := tokenizer.short_batch(texts, limit.max_length - 2)):
+    room = min(limit.max_length - 2, sentences_beyond or limit.max_length)
+    if len(texts) == len(records) and (batch := tokenizer.short_batch(texts, room)):
         return Chunk(records, counts, truncated, (batch.lengths <= 2 + repeated).tolist(), batch)
     shorter = replace(limit, max_length=limit.max_length - repeated)
     wholes, parts = tokenise_pairs(records, tokenizer, limit), list[Part]()
     for n, (first, second) in enumerate(wholes):
         own, truncated[n] = fit_to_length((first[repeated:], second), shorter, tokenizer)
+        own = sentence_parts((first, second), first, sentences_beyond, limit, tokenizer) or own
         counts[n] = len(own)
         parts += [(first[:repeated] + a, b) for a, b in own]
     empty = [len(first) <= repeated and not second for first, second in wholes]
@@ -96,6 +105,20 @@ def fit_to_length(part: Part, limit: LengthLimit, tokenizer: Tokenizer) -> tuple
         for window in windows
     ]
     return parts, kept[1 - slides] < lengths[1 - slides]
+
+
+def sentence_parts(
+    part: Part, ids: Ids, beyond: int | None, limit: LengthLimit, tokenizer: Tokenizer
+) -> list[Part]:
+    """A window for each sentence of a text of these `ids`, if it has more than `beyond` of them."""
+    if beyond is None or part[1] is not None or len(ids) <= beyond or limit.long_text != "windows":
+        return []
+    stops, edges = tokenizer.sentence_ends, [0]
+    for end in (place for place, piece in enumerate(ids, 1) if piece in stops):
+        if min(end - edges[-1], len(ids) - end) >= _SHORTEST_SENTENCE:
+            edges.append(end)
+    sentences = (part[0][start:end] for start, end in pairwise([*edges, len(ids)]))
+    return [one for each in sentences for one in fit_to_length((each, None), limit, tokenizer)[0]]
 
 
 def _start(ids: Ids, length: int) -> Ids:

@@ -1,6 +1,6 @@
 """Fitting a regularised linear head: logistic, one sigmoid a label, or ridge."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import NamedTuple
@@ -8,7 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from bertie.batch import Array
+from bertie.batch import Array, objects
+from bertie.formats.tables.records import Record
+from bertie.tasks.base import TrainableTask
+from bertie.tasks.pooled import PooledTask
 from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes
 
 _MOST_ITERATIONS = 300
@@ -24,15 +27,16 @@ class Rows(NamedTuple):
     targets: Array  # [rows] numbers of classes, or [rows, outputs] of 0/1 flags or a number
     weights: Array  # [rows]
     classes: int = 0  # how many there are, where the targets are their numbers
+    records: Array | None = None  # for a side block to read
 
     @property
     def outputs(self) -> int:
         return int(self.targets.shape[1]) if self.targets.ndim > 1 else self.classes
 
     def take(self, indices: Array | slice) -> "Rows":
-        return Rows(
-            self.vectors[indices], self.targets[indices], self.weights[indices], self.classes
-        )
+        records = None if self.records is None else self.records[indices]
+        parts = (self.vectors[indices], self.targets[indices], self.weights[indices])
+        return Rows(*parts, self.classes, records)
 
     def join(self, *others: "Rows") -> "Rows":
         parts = zip(*(rows[:3] for rows in (self, *others)), strict=True)
@@ -46,6 +50,12 @@ class LinearHead(NamedTuple):
 
     def __call__(self, vectors: Array) -> Array:
         return vectors @ self.weight.T + self.bias
+
+    def plus(self, other: "LinearHead | None") -> "LinearHead":
+        return LinearHead(self.weight + other.weight, self.bias + other.bias) if other else self
+
+    def times(self, factor: float) -> "LinearHead":
+        return LinearHead(np.float32(factor) * self.weight, np.float32(factor) * self.bias)
 
 
 def fit_head(
@@ -147,3 +157,9 @@ def centroids(rows: Rows, least_spread: float = 0.0) -> LinearHead:
     directions = means / np.linalg.norm(means, axis=1, keepdims=True).clip(min=1e-12)
     weight = stretch * directions / length
     return LinearHead(weight.astype(np.float32), np.full(len(weight), 1 - stretch, np.float32))
+
+
+def labelled_rows(task: TrainableTask, records: Sequence[Record], vectors: Array) -> Rows:
+    assert isinstance(task, PooledTask)
+    weights = np.array([task.weight(record.label) for record in records])
+    return Rows(vectors, task.target_matrix(records), weights, len(task.labels), objects(records))

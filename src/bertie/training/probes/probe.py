@@ -12,8 +12,10 @@ from numpy.random import default_rng
 from bertie.batch import Array
 from bertie.cpu import core_count
 from bertie.datasets.splitting import Fold
+from bertie.formats.tables.records import Record
 from bertie.tasks.scoring.calibration import best_temperature, fit_temperature
 from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes
+from bertie.tasks.side import Input, Side, fitted_input, side_logits, side_matrix
 from bertie.training.probes.linear import LinearHead, Rows, fit_head, one_blas_thread
 
 _FIRST_PENALTY, _PENALTY_STEP, _MOST_STEPS = 1 / 30, 3, 7
@@ -23,29 +25,65 @@ _SELF_TRAINING_ROUNDS = 2
 _UNLABELLED_WEIGHT = 2  # of all unlabelled rows together, at most, against the labelled ones
 
 
+class Fitted(NamedTuple):
+    """A head on the vectors, and any that was fitted with it on a side block."""
+
+    head: LinearHead
+    side: Side | None = None
+
+    def __call__(self, rows: Rows) -> Array:
+        logits = self.head(rows.vectors)
+        return logits + side_logits(self.side, _records(rows)) if self.side else logits
+
+
 @dataclass(frozen=True)
 class Probe:
     loss: HeadLoss
     penalty: float = _FIRST_PENALTY
     extra_rows: tuple[Rows, ...] = ()  # such as the labels' names, in every fit
+    prior: LinearHead | None = None  # what the names of the classes say, which is added
     unlabelled: Array | None = None  # vectors to learn from by self-training
+    side_inputs: tuple[Input, ...] = ()
+    side_size: float = 1.0  # the length of their block, beside the vector's
+
+    def fitted(self, rows: Rows, start: LinearHead | None = None) -> Fitted:
+        """As `fit`, with the side block too. Its preprocessing sees these rows alone."""
+        if not self.side_inputs:
+            return Fitted(self.fit(rows, start))
+        inputs = [fitted_input(given, _records(rows)) for given in self.side_inputs]
+        block, width = side_matrix(inputs, _records(rows)), rows.vectors.shape[1]
+        spreads = [float(x.var(0).sum()) ** 0.5 or 1.0 for x in (rows.vectors, block)]
+        scale, varies = self.side_size * spreads[0] / spreads[1], np.ptp(block, axis=0) > 0
+        both = rows._replace(
+            vectors=np.hstack([rows.vectors, scale * (block - block.mean(0))[:, varies]])
+        )
+        # The vector's own weights then have the penalty that they would have alone.
+        weight, bias = fit_head(both, self.loss, self.penalty / (1 + self.side_size**2))
+        own = np.zeros((len(weight), len(varies)))
+        own[:, varies] = scale * weight[:, width:]
+        side = {"inputs": inputs, "weight": own.tolist(), "bias": (-own @ block.mean(0)).tolist()}
+        return Fitted(LinearHead(np.ascontiguousarray(weight[:, :width]), bias), side)
 
     def fit(self, rows: Rows, start: LinearHead | None = None) -> LinearHead:
+        if self.prior is not None and not len(rows.vectors):
+            return self.prior
         rows = rows.join(*self.extra_rows)
         head = fit_head(rows, self.loss, self.penalty, start)
         if self.unlabelled is not None:
             for _ in range(_SELF_TRAINING_ROUNDS):
-                guessed = _pseudo_labelled(head, self.unlabelled, rows)
+                guessed = _pseudo_labelled(head.plus(self.prior), self.unlabelled, rows)
                 head = fit_head(rows.join(guessed), self.loss, self.penalty, head)
-        return head
+        return head.plus(self.prior)
 
     def fit_folds(
-        self, rows: Rows, folds: Sequence[Fold], starts: Sequence[LinearHead] = ()
-    ) -> list[LinearHead]:
+        self, rows: Rows, folds: Sequence[Fold], starts: Sequence[Fitted] = ()
+    ) -> list[Fitted]:
         """A head for each fold, with a fold on each core."""
-        parts = zip_longest(folds, starts)
+        parts = zip_longest(folds, (start.head for start in starts))
         with one_blas_thread(), ThreadPoolExecutor(min(core_count(), _MOST_THREADS)) as pool:
-            return list(pool.map(lambda part: self.fit(rows.take(part[0].train), part[1]), parts))
+            return list(
+                pool.map(lambda part: self.fitted(rows.take(part[0].train), part[1]), parts)
+            )
 
     def with_best_penalty(self, rows: Rows, folds: Sequence[Fold]) -> Self:
         """Walks up or down from the usual penalty for as long as the held-out loss falls.
@@ -62,7 +100,7 @@ class Probe:
         ]
         held = rows.take(np.concatenate([fold.held for fold in folds]))
 
-        def tried(penalty: float, starts: Sequence[LinearHead]) -> _Trial:
+        def tried(penalty: float, starts: Sequence[Fitted]) -> _Trial:
             heads = replace(self, penalty=penalty).fit_folds(rows, folds, starts)
             logits = held_out_logits(heads, rows, folds).astype(np.float64)
             logits /= temperature_for(logits, held.targets, self.loss)
@@ -83,13 +121,18 @@ class Probe:
 class _Trial(NamedTuple):
     penalty: float
     loss: float
-    heads: Sequence[LinearHead]
+    heads: Sequence[Fitted]
 
 
-def held_out_logits(heads: Sequence[LinearHead], rows: Rows, folds: Sequence[Fold]) -> Array:
+def held_out_logits(heads: Sequence[Fitted], rows: Rows, folds: Sequence[Fold]) -> Array:
     """What each fold's head gives its held-out rows, one fold after another."""
     pairs = zip(heads, folds, strict=True)
-    return np.concatenate([head(rows.vectors[fold.held]) for head, fold in pairs])
+    return np.concatenate([head(rows.take(fold.held)) for head, fold in pairs])
+
+
+def _records(rows: Rows) -> list[Record]:
+    assert rows.records is not None
+    return list(rows.records)
 
 
 def temperature_for(logits: Array, targets: Array, loss: HeadLoss) -> float:

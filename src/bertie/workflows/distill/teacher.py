@@ -47,6 +47,11 @@ class Teacher:
             raise InputError(
                 "A model for multiple choice cannot be distilled. Fine-tune a smaller one."
             )
+        if trained is not None and "features" in folder.own.get("conventions", {}):
+            raise InputError(
+                f"{folder.name} reads side columns, which a student cannot learn. Fine-tune a "
+                "smaller model with the same --feature."
+            )
         self.task: Any = (
             embedding_task(folder, EmbedSettings.shared_with(options, "layers"))
             if trained is None

@@ -20,6 +20,8 @@ from bertie.tasks.scoring.wording import title
 from bertie.tasks.tag import Tag
 from bertie.workflows.finetune.job import Candidate
 
+_MOST_ALIKE = 5
+
 
 def announcement(probe: Candidate, folder: Path, out: Path) -> str:
     """What to say of a probe as soon as it is saved to `folder`."""
@@ -37,8 +39,8 @@ def assess(
     classifier = task if isinstance(task, Classify) else None
     if summary.get("zero_shot"):
         warnings.append(
-            "This is a zero-shot model: it has seen only the labels' descriptions, and no example. "
-            "Its scores are rough. A few labelled rows for each label would improve it a lot."
+            "This is a zero-shot model: it has seen no labelled row, so its scores rank the "
+            "classes, and are not probabilities."
         )
     elif reason := task.why_not_learnt(metrics):
         remedy = "a lower --lr, more --epochs"
@@ -47,6 +49,11 @@ def assess(
         warnings.append(f"The model has not learnt the task: {reason}. Try {remedy} or more rows.")
     elif classifier:
         warnings += _classifier_warnings(classifier, metrics)
+    for first, second in summary.get("alike_labels", ())[:_MOST_ALIKE]:
+        warnings.append(
+            f"The model can hardly tell {first!r} from {second!r}. Merge them, rename one, or say "
+            "how they differ with --label-descriptions."
+        )
     if (
         valid
         and valid["examples"] < FEWEST_TO_CALIBRATE
@@ -62,6 +69,9 @@ def assess(
             "The fine-tuned model was kept, and it does not use the known names. For the model "
             "that does, add --method probe."
         )
+    if getattr(task, "side", None):
+        other = "" if "features" in summary else " For one that it loads, add --no-text-features."
+        note(f"transformers refuses this model, since it has no place for its features.{other}")
     if "cut_short" in summary:
         warnings.append(f"--max-minutes left no time for {summary['cut_short']}. Raise it.")
     if summary.get("test", {}).get("optimistic"):

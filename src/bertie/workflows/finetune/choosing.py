@@ -67,7 +67,7 @@ def choose_start(jobs: Sequence[Job], strategy: Strategy) -> Choice:
         return Choice(favourite.following(deepest))
     rows, flatters = _sample(favourite, strategy.choosing_rows)
     if len(rows) < max(_FEWEST_ROWS, _FEWEST_A_LABEL * len(favourite.task.label_names)):
-        note(f"Too few rows to compare models on: going on with {favourite.folder.name}.")
+        note(f"Too few labelled rows to compare models on: going on with {favourite.folder.name}.")
         return Choice(favourite.following(deepest))
 
     best, models, every = None, [], []

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from bertie.datasets.reading import FEATURED
 from bertie.errors import InputError
 from bertie.settings import FinetuneSettings, Method, flag
 from bertie.tasks import TASKS
@@ -19,8 +20,9 @@ class Use(NamedTuple):
 
 
 USES = {
-    "label_descriptions": Use(("classify", "multilabel"), "probe"),
+    **dict.fromkeys(("label_descriptions", "classes"), Use(("classify", "multilabel"), "probe")),
     "names": Use(("tag",), "probe"),
+    "feature": Use(FEATURED),
     "out_of_scope": Use(("classify",)),
     "unlabelled": Use(_LABELLED),  # which all but a classifier's probe leave out, with a warning
     "corpus": Use(("embed",)),

@@ -52,6 +52,8 @@ class Job:
     out_of_scope: Sequence[Record] = ()
     names: Mapping[str, Sequence[str]] | None = None  # that the user knows, by type
     files: Mapping[str, Any] = field(default_factory=dict)  # for the summary, if there are several
+    # The columns that it leaves out: the kind of each, and its value on some lines.
+    spare: Mapping[str, tuple[str, Mapping[int, Any]]] = field(default_factory=dict)
     listed: Start | None = None  # the model's line in the table, unless the user named it
     strategy: Strategy | None = None  # once this job has won
 
@@ -84,9 +86,14 @@ class Job:
     def items(self) -> Sequence[Encoded]:
         return encode_all(self.task, self.labelled, self.folder.tokenizer)
 
+    @property
+    def texts(self) -> Sequence[Record]:
+        """Its labelled rows, or whatever it has in their place."""
+        return self.labelled or self.unlabelled or self.descriptions
+
     @cached_property
     def tokens_a_row(self) -> float:
-        records = spread(self.labelled or self.descriptions, _MEASURED_ROWS)
+        records = spread(self.texts, _MEASURED_ROWS)
         return tokens_in(self.task.encode(records, self.folder.tokenizer)) / len(records)
 
     @property
@@ -134,6 +141,10 @@ class Job:
     @property
     def steering_rows(self) -> Array:
         return self.folds[0].held if len(self.folds) == 1 else np.arange(0)
+
+    @property
+    def has_features(self) -> bool:
+        return "features" in self.remembered["conventions"]
 
     @property
     def has_rare_class(self) -> bool:
@@ -187,6 +198,7 @@ class Job:
             validation=digest_of_records(item.record for item in held),
             test=digest_of_records(self.tested),
             extras=digest_of_records([*self.unlabelled, *self.descriptions, *self.out_of_scope]),
+            features=self.has_features and digest_of_text(r.features for r in self.labelled),
             names=self.names and digest_of_text(self.names.items()),
             model=self.digest,
             task=self.task.to_config(),

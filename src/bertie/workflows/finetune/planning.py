@@ -45,7 +45,7 @@ def planned(jobs: Sequence[Job], asked: Method) -> Strategy:
 def measured_speed(job: Job) -> float:
     """Operations a second, from reading a few rows."""
     config, group = job.folder.config, job.run.group
-    items = job.task.encode(spread(job.labelled or job.descriptions, 1000), job.folder.tokenizer)
+    items = job.task.encode(spread(job.texts, 1000), job.folder.tokenizer)
     most_tokens = int(group.size * _TIMED_OPERATIONS / reading_cost(config, 1))
     items = next(within_budget(items, lambda item: tokens_in([item]), most_tokens))
     read = MeanVectors(job.folder, job.options, group)
@@ -70,7 +70,12 @@ def with_split(jobs: Sequence[Job], work: Workload) -> list[Job]:
     elif work.folds:
         folds = [hold_out(groups, strata, work.held_share, seed)]
     held = sum(len(fold.held) for fold in folds)
-    if not valid and held < FEWEST_HELD_OUT and (work.folds or len(rows) < FEWEST_HELD_OUT):
+    if (
+        training
+        and not valid
+        and held < FEWEST_HELD_OUT
+        and (work.folds or len(rows) < FEWEST_HELD_OUT)
+    ):
         note("Too few rows to hold any out: training on all of them, without validation.")
         folds = []
     elif len(folds) > 1:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from bertie.batch import spread
 from bertie.datasets.checks import POOR_UNKNOWN_RATE, vocabulary_fit
+from bertie.datasets.descriptions import name_as_words
 from bertie.errors import InputError, ModelError, listed
-from bertie.formats.tables.records import Record
+from bertie.formats.tables.records import NO_ROW, Dataset, Record
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, flag
@@ -21,6 +22,7 @@ AUTO = "auto"
 _SURELY_ENGLISH, _LIKELY_ENGLISH = 1.3, 1.5
 _SMALL_WORDS = frozenset(("the", "of", "and", "to", "that", "with", "what", "which", "this"))
 _NO_WORD = re.compile(r"(?<!\S)[!-~]*[\d/@_][!-~]*")
+_ROWS_BEYOND_NAMES = 100
 _NLI = "SNLI and MultiNLI"
 _UNREADABLE = 0.1  # the share of unknown tokens at which a model is not worth saving
 # Each of these means something only for a model that the user knows.
@@ -36,13 +38,14 @@ class Start(NamedTuple):
     layers: tuple[int, ...] = ()  # after which a probe may cut it; none if a probe is a poor start
     is_multilingual: bool = False
     is_large: bool = False  # and so is tried only when --max-minutes leaves the time
-    has_learnt: str = ""  # public data with labels, on which any score of it flatters
+    has_learnt: str = ""  # public data with labels, on which any score of it is optimistic
+    reads_names: bool = False  # of classes, better than the favourite does
 
 
 # For each kind of input the favourite comes first. Without layers, the rest are only fallbacks.
 STARTS = (
     Start("minilm", "texts", 91, (2, 4, 5, 6)),
-    Start("e5-small", "texts", 133, (6, 8, 9, 10, 11, 12)),
+    Start("e5-small", "texts", 133, (6, 8, 9, 10, 11, 12), reads_names=True),
     Start("multilingual-minilm", "texts", 471, (6, 8, 10, 11, 12), is_multilingual=True),
     Start("e5-base", "texts", 438, (8, 9, 10, 11, 12), is_large=True),
     Start("cross-encoder/ms-marco-MiniLM-L6-v2", "pairs", 91, (4, 5, 6), has_learnt="MS MARCO"),
@@ -67,15 +70,20 @@ def starting_folders(
     records: Sequence[Record],
     options: FinetuneSettings,
     winner: Mapping[str, Any] | None = None,
+    by_names: bool = False,
 ) -> list[Opened]:
     """The models that the user names, or else those of the table that suit the records.
 
-    `winner` is the course of any stopped run, whose start stays as it was.
+    `winner` is the course of any stopped run, whose start stays as it was. A job that goes
+    `by_names` of its classes has another favourite, and only the last layer knows what names mean.
     """
     inputs, usual = kind.name, "base-cased" if kind.name == "tag" else "base"
     if kind.reads_whole_texts:
         inputs = "pairs" if records[0].pair is not None else "texts"
     starts = [start for start in STARTS if start.inputs == inputs]
+    if by_names and any(start.reads_names for start in starts):
+        starts = [start._replace(layers=start.layers[-1:]) for start in starts]
+        starts.sort(key=lambda start: not start.reads_names)
     if winner:
         starts = [start for start in starts if start.model == winner["model"]]
     if not _is_auto(options) or (winner and not starts):
@@ -94,6 +102,17 @@ def starting_folders(
     opened = opened or [(None, ModelFolder(usual))]
     _require_readable(records, opened[0][1], failure)
     return opened
+
+
+def leans_on_names(data: Dataset, descriptions: Sequence[Record], uses_names: bool = True) -> bool:
+    """Whether it has so few labelled rows that the names of its classes count for more."""
+    rows = sum(record.line != NO_ROW for record in data.records)
+    are_words = uses_names and all(map(name_as_words, data.label_names[:_ROWS_BEYOND_NAMES]))
+    return (
+        rows < _ROWS_BEYOND_NAMES
+        and data.reading.task == "classify"
+        and (bool(descriptions) or are_words)
+    )
 
 
 def first_here(opened: Sequence[Opened], records: Sequence[Record]) -> int:
@@ -123,9 +142,11 @@ def say_what_it_has_learnt(folder: ModelFolder) -> dict[str, str]:
     return {"start_has_learnt": learnt} if learnt else {}
 
 
-def favourite_start(kind: type[TrainableTask], records: Sequence[Record]) -> ModelFolder:
+def favourite_start(
+    kind: type[TrainableTask], records: Sequence[Record], by_names: bool = False
+) -> ModelFolder:
     """The start that usually wins on such records, cut where it usually does best."""
-    opened = starting_folders(kind, records, FinetuneSettings())
+    opened = starting_folders(kind, records, FinetuneSettings(), by_names=by_names)
     start, folder = opened[first_here(opened, records)]
     depth = folder.config.num_hidden_layers
     return folder.first_layers(min(start.layers[-1], depth) if start and start.layers else depth)

@@ -1,5 +1,6 @@
 """The task that a labelled file, the settings and the starting model come to."""
 
+import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,15 +20,20 @@ from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.settings import FinetuneSettings, ReadSettings, flag
-from bertie.tasks.base import TrainableTask
+from bertie.tasks.base import Task, TrainableTask
+from bertie.tasks.classify import Classify
+from bertie.tasks.multilabel import Multilabel
 from bertie.workflows.finetune.compatibility import method_asked
 from bertie.workflows.finetune.recipes import paper_settings
 
 _SHORT_WINDOW, _LONG_SHARE, _MEASURED_ROWS = 128, 0.1, 200
-_PROMISES = ("min_precision", "in_scope_share")  # which carry over when a model is updated
+_SHORT_TEXT = 32  # tokens
+_INHERITED = ("min_precision", "in_scope_share")  # settings of a model that is being updated
 
 
-def read_for_training(data: Source, settings: ReadSettings) -> list[Dataset] | None:
+def read_for_training(
+    data: Source, settings: ReadSettings, classes: Sequence[str] = ()
+) -> list[Dataset] | None:
     """Each file's rows. None for an embedding model's folder, which is read with its model."""
     first, *others = each_source(data)
     if settings.task == "embed" or (settings.task is None and is_beir(first)):
@@ -37,7 +43,7 @@ def read_for_training(data: Source, settings: ReadSettings) -> list[Dataset] | N
             )
         if not is_table(first):
             return None
-    return [] if first is None else read_each([first, *others], settings)
+    return [] if first is None else read_each([first, *others], settings, classes)
 
 
 def build_task(
@@ -50,7 +56,22 @@ def build_task(
         if "cut" in task.long_text_options:
             task = replace(task, long_text="cut")
     task = apply_settings(task, options, folder)
+    is_own_choice = options.max_length or options.long_text or options.stride
+    if isinstance(task, Classify | Multilabel) and not (task.paired or is_own_choice):
+        task = replace(task, sentences_beyond=_longest_if_short(data.texts, task, folder))
     return task.continuing(trained_task(folder), folder.config) or task
+
+
+def _longest_if_short(records: Sequence[Record], task: Task, folder: ModelFolder) -> int | None:
+    """Where the texts are a sentence or two, the tokens beyond which one is unlike them all."""
+    longest = heapq.nlargest(_MEASURED_ROWS, (record.text for record in records), len)
+    usual, most = (
+        list(map(len, folder.tokenizer.ids(texts, task.max_length)))
+        for texts in ([record.text for record in spread(records, _MEASURED_ROWS)], longest)
+    )
+    if task.long_text != "windows" or np.median(usual) > _SHORT_TEXT:
+        return None
+    return min(max(*most, 2 * _SHORT_TEXT), task.max_length - 2)
 
 
 def as_update(
@@ -61,7 +82,7 @@ def as_update(
     resumed: Mapping[str, Any],
     out: Path,
 ) -> FinetuneSettings:
-    """The settings, with the promises of a starting model that has some of the file's labels.
+    """The settings, with those inherited from a starting model that has some of the file's labels.
 
     Such a model is being updated, as is one that the run replaces. It must not lose its other
     labels unasked. `resumed` has the fields of a stopped run's task.
@@ -88,13 +109,13 @@ def as_update(
             f"{cause} of {listed(lost)}, so the model would forget {len(lost)} of the {len(old)} "
             f"labels of {folder.name}. {remedy} To start afresh, add --forget-labels."
         )
-    promised = resumed or vars(earlier)
+    inherited = resumed or vars(earlier)
     carried = {
-        name: promised[name]
-        for name in _PROMISES
+        name: inherited[name]
+        for name in _INHERITED
         if hasattr(kind, name)
         and getattr(options, name) is None
-        and promised.get(name) not in (None, getattr(kind, name))
+        and inherited.get(name) not in (None, getattr(kind, name))
     }
     for name, value in carried.items():
         note(f"{folder.name} was trained with {flag(name)} {value:g}, which carries over.")

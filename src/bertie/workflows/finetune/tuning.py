@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from bertie.batch import Array
@@ -17,6 +18,7 @@ from bertie.notes import note
 from bertie.runtimes.base import Runner
 from bertie.tasks.base import LOGITS, SCOPE, TrainableTask, tokens_in
 from bertie.tasks.columns import Arrays, Encoded, Results
+from bertie.tasks.pooled import PooledTask
 from bertie.tasks.scoring.wording import title
 from bertie.tasks.tag import Tag
 from bertie.training.calibration import HeldOut, Supervised, with_centroids
@@ -143,9 +145,13 @@ class Tuning:
         # A model that is judged once would take longer to become an ONNX graph than to run.
         start = replace(job.start, settings=replace(job.start.settings, runtime="torch"))
         dropout = job.options.dropout
-        if isinstance(self._probing, TextProbing) and job.effort:
-            start = start.with_mean_pooling().with_heads({LOGITS: self._probing.head_for(rows)})
-            dropout = job.effort.dropout if dropout is None else dropout
+        if isinstance(self._probing, TextProbing) and isinstance(task, PooledTask):
+            # Any side block stays as the probe fitted it, and the network learns what that leaves.
+            head, side = self._probing.start_for(rows)
+            start = replace(start, task=(task := replace(task, side=side)))
+            if job.effort:
+                start = start.with_mean_pooling().with_heads({LOGITS: head})
+                dropout = job.effort.dropout if dropout is None else dropout
         items, plan = job.rows(rows), job.plan(rows)
         held = job.rows(job.steering_rows) if is_final else []
         if is_final:
@@ -173,7 +179,7 @@ class Tuning:
             freeze=self._frozen,
             frozen_states=self._states,
             sequences=[sequence for item in (*items, *held) for sequence in item.sequences],
-            validate=self._validation if held else None,
+            validate=partial(self._validation, start) if held else None,
             resumable=is_final,
         )
         if plan.max_seconds and facts["seconds"] >= plan.max_seconds:
@@ -198,9 +204,9 @@ class Tuning:
         runner.network.frozen_states = self._states
         return runner
 
-    def _validation(self, runner: Runner) -> Validation:
+    def _validation(self, model: Supervised, runner: Runner) -> Validation:
         job, task, items = self._job, self._job.task, self._job.rows(self._job.steering_rows)
-        results = job.start.run(items, runner)
+        results = model.run(items, runner)
         metrics = HeldOut.of(task, items, results, calibrates=False).metrics
         is_behind = False
         if self._rival is not None and job.effort:

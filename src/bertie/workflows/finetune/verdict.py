@@ -8,6 +8,7 @@ from bertie.inference.scored import Scored
 from bertie.tasks.classify import Classify
 from bertie.tasks.scoring.wording import title
 from bertie.workflows.finetune.job import Job
+from bertie.workflows.finetune.side_block import offer_in_words
 
 _FEWEST_TO_JUDGE = 10
 
@@ -18,6 +19,12 @@ def verdict(scored: Scored, counting: Scored | None, summary: Mapping[str, Any],
     `counting` has the answers of a word-counting model to the same rows.
     """
     is_tested = bool(summary.get("test", {}).get("examples"))
+    if summary.get("zero_shot") and not (is_tested or "estimate" in summary):
+        return (
+            "No row has a label, so nothing says how good the model is. To find out, label a few "
+            "dozen rows at random, and give them as --test. Rows that you label in the file itself "
+            "teach the model too."
+        )
     if not (is_tested or "estimate" in summary):
         return "No row was held out, so nothing says how good the model is. To know, add --test."
     # A label's only row is judged by a model that has never seen that label.
@@ -29,7 +36,8 @@ def verdict(scored: Scored, counting: Scored | None, summary: Mapping[str, Any],
         _on_test(scored, summary["test"]) if is_tested else _on_new_rows(scored, summary),
         _without_names(summary),
         _against_counting(scored, counting),
-        _advice(scored, summary, job),
+        _without_features(summary),
+        offer_in_words(summary) or _advice(scored, summary, job),
     ]
     return " ".join(filter(None, sentences))
 
@@ -81,6 +89,11 @@ def _without_names(summary: Mapping[str, Any]) -> str:
     if (score := summary.get("score_without_names")) is None:
         return ""
     return f"That counts on your list: for names that are not in it, expect about {score:.2f}."
+
+
+def _without_features(summary: Mapping[str, Any]) -> str:
+    score = summary.get("estimate_without_features")
+    return "" if score is None else f"Without the side columns, a probe gives about {score:.2f}."
 
 
 def _against_counting(scored: Scored, counting: Scored | None) -> str:

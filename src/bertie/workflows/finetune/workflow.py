@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from bertie.datasets.copies import sketched
+from bertie.datasets.descriptions import named_classes, read_descriptions
 from bertie.datasets.fingerprints import read_fingerprints
 from bertie.errors import NoRowsError
 from bertie.formats.sources import Source, each_source
@@ -23,6 +24,7 @@ from bertie.workflows.finetune.planning import planned, with_split
 from bertie.workflows.finetune.preparing import Sources, prepare_jobs
 from bertie.workflows.finetune.starts import say_what_it_has_learnt
 from bertie.workflows.finetune.task import read_for_training
+from bertie.workflows.finetune.text_probing import TextProbing
 
 
 def finetune(
@@ -42,9 +44,10 @@ def finetune(
     """Trains a model on `data`, which may be a list of files, writes it to `out`, and returns it.
 
     `valid` picks the best model. `test` is scored once, at the end, and steers nothing. A probe
-    also learns from `unlabelled` texts and `label_descriptions`, and `out_of_scope` holds texts
-    that fit no label. For an embedding model, `corpus` holds the documents that pairs may name. For
-    a tagger, `names` holds known names with their types.
+    also learns from `unlabelled` texts, and from the `classes` or `label_descriptions`, with which
+    no row needs a label. `out_of_scope` holds texts that fit no label. For an embedding model,
+    `corpus` holds the documents that pairs may name. For a tagger, `names` holds known names with
+    their types.
 
     `settings` are the fields of `FinetuneSettings`, and beat those in the TOML file `config`. The
     returned model's `summary` holds the scores.
@@ -52,10 +55,14 @@ def finetune(
     options = FinetuneSettings.of(settings, config)
     with started_run(out, options) as run:
         implied = "embed" if corpus is not None and options.task is None else options.task
+        described = named_classes(options.classes) if options.classes else []
+        if label_descriptions is not None:
+            described += read_descriptions(label_descriptions, options.encoding)
         try:
-            files = read_for_training(data, replace(options, task=implied))
-        except NoRowsError as error:  # descriptions of the labels need no row beside them
-            if label_descriptions is None or error.problems or len(each_source(data)) > 1:
+            classes = [record.label for record in described]
+            files = read_for_training(data, replace(options, task=implied), classes)
+        except NoRowsError as error:  # the names of the classes need no row beside them
+            if not described or error.problems or len(each_source(data)) > 1:
                 raise
             files = []
         extras = (valid, test, unlabelled, label_descriptions, out_of_scope, corpus, names)
@@ -65,7 +72,7 @@ def finetune(
                 Sources(files[0] if files else each_source(data)[0], *extras),
             )
         else:
-            train, sources = _train, Sources(files, *extras)
+            train, sources = _train, Sources(files, *extras, described)
         summary = train(sources, options, run)
     return saved_model(run.out, options.device, summary)
 
@@ -82,8 +89,9 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     learnt = read_fingerprints(job.folder.path)  # now, since the run may write over that folder
 
     # Probe. If fine-tuning follows, save that at once, so that a model exists whatever happens.
-    probing = probing_for(job)(job, choice.vectors) if method != "full" or job.effort else None
-    candidates = [probing.candidate] if probing and method != "full" else []
+    needs_probe = method != "full" or job.has_features
+    probing = probing_for(job)(job, choice.vectors) if needs_probe or job.effort else None
+    candidates = [probing.candidate] if probing and needs_probe else []
     if method == "auto":
         _, summary = _saved(job, candidates[0])
         note(announcement(candidates[0], run.keep_interim(summary), run.out))
@@ -100,6 +108,8 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     summary["candidates"] = [_listed(candidate, candidates[0]) for candidate in candidates]
     summary |= start_of(job.folder, summary, choice.models) | dict(job.files)
     summary |= say_what_it_has_learnt(job.folder)
+    if isinstance(probing, TextProbing):
+        summary |= probing.side_facts | probing.offers()
     if strategy.is_sample:
         read, given = (len(each.labelled) + len(each.unlabelled) for each in (job, jobs[0]))
         summary["cut_short"] = f"more than a probe on {read:,} of the {given:,} rows"
@@ -109,6 +119,8 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     scored, summary = judged(job, model, candidates, probing, learnt, summary)
     describe(run, job.folder, summary, f"{len(kept.rows):,} rows", scored)
     run.end(summary, () if options.keep_overlap else learnt)
+    if isinstance(probing, TextProbing):  # only now, since a folder holds none of the user's texts
+        summary |= probing.typical_texts
     if len(options.models) > 1:  # the record has no paths, but the caller may need them
         summary |= {"model": job.folder.name, "models": choice.models or summary["models"]}
     return summary

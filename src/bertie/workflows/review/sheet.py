@@ -39,13 +39,14 @@ def write_sheet(out: Path, dataset: Dataset, found: Sequence[Finding]) -> None:
     note(f"Wrote all {len(rows):,} rows to {out}, these first. Correct it for finetune.")
 
 
-def write_grouped_sheet(out: Path, dataset: Dataset, found: Sequence[Finding]) -> None:
-    """With each row's group, and with a column for the labels if the file has none."""
+def write_unlabelled_sheet(out: Path, dataset: Dataset, found: Sequence[Finding]) -> None:
+    """With any group of each row, and with a column for the labels if the file has none."""
     table, (text, *_) = dataset.table, dataset.reading.places["text"]
     if table.written_by == "review":  # whose groups give way
         table = table.without(c for c in table.columns if c.name in ("group", "group_size"))
     has_labels = "label" in dataset.reading.columns or table.annotations or table.find("label")
-    added = ["group", "group_size", *([] if has_labels else ["label"])]
+    added = ["group", "group_size"] if any("group" in entry for entry in found) else []
+    added += [] if has_labels else ["label"]
     entries = {entry["line"]: entry for entry in found}
     rows = [
         Row(line, [*cells, *map(entries.get(line, {}).get, added)]) for line, cells in table.rows

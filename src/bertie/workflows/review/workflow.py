@@ -10,6 +10,7 @@ from typing import Any
 from bertie.datasets.reading import UNKNOWN, accept, parse, read, read_texts, task_named
 from bertie.errors import InputError, counted
 from bertie.formats import conll
+from bertie.formats.own_output import LABEL_NEXT
 from bertie.formats.sheets import TABLE_SUFFIXES
 from bertie.formats.sources import IN_MEMORY, JSON_SUFFIXES, Source
 from bertie.formats.splits import EVERY_ROW
@@ -33,7 +34,8 @@ def review(
 ) -> list[dict[str, Any]]:
     """Lists the rows of `data` that deserve a look, the most urgent first.
 
-    If no row has a label, it lists them all, each with the group of texts that it belongs to.
+    If no row has a label, it lists them all, each with the group of texts that it belongs to, or
+    with the likeliest of any `classes`.
     `unlabelled` holds more texts that could be labelled next. With `out`, it also writes every row
     to that file, ready to be corrected and given to `finetune`. `settings` are the fields of
     `ReviewSettings`.
@@ -41,7 +43,7 @@ def review(
     options = ReviewSettings.of(settings)
     path = None if out is None else Path(out).expanduser()
     dataset = _read(data, options)
-    kind = task_named(dataset.reading.task or "classify")
+    kind = task_named(dataset.reading.task)
     if not issubclass(kind, PooledTask | Tag):
         raise InputError(
             f"review is for classes, sets of labels, numbers and tags, not for {kind.name}."
@@ -51,8 +53,14 @@ def review(
     if any((record.pair is not None) != is_paired for record in texts):
         raise InputError("One file has pairs, and the other single texts. Check --unlabelled.")
     sheet.add_unlabelled(dataset, texts)
-    is_grouping = not dataset.records and kind is not Tag
-    write = sheet.write_grouped_sheet if is_grouping else sheet.write_sheet
+    if options.classes and (
+        kind.name != "classify" or is_paired or options.groups or options.feature
+    ):
+        raise InputError("--classes is for texts alone with one class each, and not for --groups.")
+    if options.feature and (kind is Tag or not dataset.records):
+        raise InputError("--feature needs rows with classes or numbers. Leave it out.")
+    is_grouping = not (dataset.records or options.classes) and kind is not Tag
+    write = sheet.write_sheet if dataset.records else sheet.write_unlabelled_sheet
     if path is not None:
         suffixes = (*TABLE_SUFFIXES, *JSON_SUFFIXES, *(conll.SUFFIXES_WRITTEN * (kind is Tag)))
         for source in (data, unlabelled):
@@ -83,7 +91,8 @@ def _read(data: Source, options: ReviewSettings) -> Dataset:
     table = parse(data, options, UNKNOWN, EVERY_ROW)
     # An empty cell of a sheet may mean no entity. In JSON that is `[]`, and null asks for tags.
     has_nulls = table.format.startswith("JSON") or table.source == IN_MEMORY
-    like = Reading(conventions={"empty_labels": "unlabelled"} if has_nulls else {})
+    conventions = {"empty_labels": "unlabelled"} if has_nulls else {}
+    like = Reading(conventions=conventions, labels=options.classes or ())
     dataset = None if options.groups else read(table, options, like)
     if dataset is None or dataset.reading.for_embedding:
         dataset = read(table, replace(options, task=None), labelled=False)
@@ -94,7 +103,8 @@ def _read(data: Source, options: ReviewSettings) -> Dataset:
     if dataset.records and is_guessed and dataset.reading.task != Tag.name:
         note("If that column is not your labels, and the texts have none yet, add --groups N.")
     unlabelled = sorted([*dataset.unlabelled, *dataset.unchecked], key=lambda record: record.line)
-    return replace(dataset, unlabelled=unlabelled)
+    reading = replace(dataset.reading, task=dataset.reading.task or "classify")
+    return replace(dataset, reading=reading, unlabelled=unlabelled)
 
 
 def _doubtful_and_next(
@@ -106,5 +116,6 @@ def _doubtful_and_next(
         wrong, label_next = reviewed_entities(dataset, options)
     wrong = wrong[: options.top_k]
     checked = counted(len(wrong), "row" if kind is Tag else "label")
-    note(f"{checked} to check, and {counted(len(label_next), 'row')} to label next.")
+    first = sum(entry["reason"] == LABEL_NEXT for entry in label_next)
+    note(f"{checked} to check, and {counted(first, 'row')} to label next.")
     return [*wrong, *label_next]
