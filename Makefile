@@ -30,8 +30,9 @@ test-lowest:
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/lowest.txt --editable ".[dev]"
 	.venv-lowest/bin/pytest -n 2 --dist loadfile -m "not large"
 
-gpu: .venv/.installed-dev
-	$(BIN)/python benchmarks/gpu.py
+# It installs nothing, so that a GPU machine's own torch is the one that is tried.
+gpu:
+	PYTHONPATH=src $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ import random
 import resource
 import sys
 import time
+import types
 from dataclasses import dataclass, replace
 
 BERTIE = [sys.executable, "-m", "bertie"]
@@ -186,6 +187,35 @@ def labelled_inputs(examples):
 
     labels = torch.tensor([example.targets["logits"][0] for example in examples])
     return padded_inputs(examples) | {"labels": labels}
+
+
+def masked_inputs(examples):
+    """Pre-training examples as transformers takes them."""
+    import torch
+
+    inputs = padded_inputs(examples)
+    labels = torch.full_like(inputs["input_ids"], -100)
+    for row, example in zip(labels, examples, strict=True):
+        row[example.sequences[0].rows["words"]] = torch.tensor(example.targets["words"])
+    is_random = torch.tensor([example.targets["is_next"][0] for example in examples])
+    return inputs | {"labels": labels, "next_sentence_label": is_random}
+
+
+def masked_only_model(config):
+    """The fair peer in pre-training, which scores only the masked tokens."""
+    import torch
+    import transformers
+
+    class MaskedOnly(transformers.BertForPreTraining):
+        def forward(self, labels, next_sentence_label, **inputs):
+            found, masked = self.bert(**inputs), labels >= 0
+            scores = self.cls(found.last_hidden_state[masked], found.pooler_output)
+            targets = labels[masked], next_sentence_label
+            return types.SimpleNamespace(
+                loss=sum(map(torch.nn.functional.cross_entropy, scores, targets))
+            )
+
+    return MaskedOnly(config)
 
 
 def padded_inputs(examples):

@@ -9,16 +9,15 @@ The sampled words are those of a small model's default recipe, and no peer has t
 
 import argparse
 import time
-import types
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from contest import (
     bertie_updates,
     compete,
     encoder_operations,
-    padded_inputs,
+    masked_inputs,
+    masked_only_model,
     report,
     transformers_updates,
 )
@@ -27,7 +26,8 @@ from bertie.cpu import keep_freed_memory
 from bertie.datasets.corpus.shards import Corpus
 from bertie.model.config import EncoderConfig
 from bertie.settings import PretrainSettings
-from bertie.tasks.objective import IS_NEXT, WORDS, Objective
+from bertie.tasks.objective import WORDS, Objective
+from bertie.training.loop import Step
 from bertie.workflows.pretrain.plan import plan_pretraining
 from bertie.workflows.pretrain.workflow import resolve_recipe
 
@@ -51,33 +51,13 @@ def bertie_steps(folder, config, settings):
 
 
 def transformers_steps(config, batches, rate, is_fair):
-    import torch
     import transformers
-
-    def padded(batch):
-        inputs = padded_inputs(batch)
-        labels = torch.full_like(inputs["input_ids"], -100)
-        for row, example in zip(labels, batch, strict=True):
-            row[example.sequences[0].rows[WORDS]] = torch.tensor(example.targets[WORDS])
-        is_random = torch.tensor(np.concatenate([example.targets[IS_NEXT] for example in batch]))
-        return inputs | {"labels": labels, "next_sentence_label": is_random}
-
-    class MaskedOnly(transformers.BertForPreTraining):
-        def forward(self, labels, next_sentence_label, **inputs):
-            found, masked = self.bert(**inputs), labels >= 0
-            words, is_next = self.cls(found.last_hidden_state[masked], found.pooler_output)
-            losses = map(
-                torch.nn.functional.cross_entropy,
-                (words, is_next),
-                (labels[masked], next_sentence_label),
-            )
-            return types.SimpleNamespace(loss=sum(losses))
 
     if is_fair:
         keep_freed_memory()
     shape = transformers.BertConfig(**config.to_json(), attn_implementation="sdpa")
-    model = (MaskedOnly if is_fair else transformers.BertForPreTraining)(shape)
-    yield from transformers_updates(model, list(map(padded, batches)), rate)
+    model = (masked_only_model if is_fair else transformers.BertForPreTraining)(shape)
+    yield from transformers_updates(model, list(map(masked_inputs, batches)), rate)
 
 
 def main():
@@ -97,10 +77,13 @@ def main():
 
     # Long enough to include the planning of new blocks of pairs.
     stream, plan = planned(folder, config, settings)
-    started, timed_steps = time.perf_counter(), 1000
+    started, timed_steps = time.process_time(), 500
     for step in range(timed_steps):
-        stream.examples(step, 0)
-    drawing = (time.perf_counter() - started) / timed_steps
+        Step(stream.examples(step, 0), 65536)
+    drawing = (time.process_time() - started) / timed_steps
+    print(f"One core draws and packs {stream.tokens(1) / drawing:,.0f} tokens a second.")
+    if not steps:
+        return
 
     batches = [stream.examples(step, 0) for step in range(steps + 1)]
     rivals = {

@@ -17,8 +17,7 @@ from bertie.errors import (
     TrainingError,
     WorseModelError,
 )
-
-__version__ = "0.4.0"
+from bertie.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from bertie.inference.model import Model

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self, TypeVar
 
@@ -134,6 +135,12 @@ class Batch:
             counts = edges[members + 1] - edges[members]
             rows, part.row_offsets[name] = ranges(edges[members], counts)
             part.rows[name] = self.rows[name][rows] + (offsets[:-1] - starts).repeat(counts)
+            if name in self.targets:  # which then has one for each row
+                part.targets[name], part.weights[name] = (
+                    self.targets[name][rows],
+                    self.weights[name][rows],
+                )
+        part.rivals = self.rivals
         return part
 
     def sequences(self) -> Iterator[TokenSequence]:
@@ -157,6 +164,43 @@ class Batch:
         if added := [example.added for example in examples if example.added is not None]:
             batch.added = np.concatenate(added)
         return batch
+
+
+@dataclass(frozen=True, eq=False)
+class Examples(Sequence[Example]):
+    """Examples of one sequence each, already packed. Each row that an output reads has a target."""
+
+    batch: Batch
+
+    def __len__(self) -> int:
+        return len(self.batch.offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._each[index]
+
+    @cached_property
+    def _each(self) -> list[Example]:
+        batch, examples = self.batch, []
+        for n, sequence in enumerate(batch.sequences()):
+            own = {name: slice(*batch.row_offsets[name][n : n + 2]) for name in batch.targets}
+            targets, weights = (
+                {k: x[k][own[k]] for k in own} for x in (batch.targets, batch.weights)
+            )
+            examples.append(Example([sequence], targets, weights, batch.rivals or None))
+        return examples
+
+
+def sizes_of(examples: Sequence[Example]) -> list[int]:
+    """The tokens of each."""
+    if isinstance(examples, Examples):
+        return list(examples.batch.lengths.tolist())
+    return [example.tokens for example in examples]
+
+
+def packed(examples: Sequence[Example], members: Sequence[int]) -> Batch:
+    if isinstance(examples, Examples):
+        return examples.batch.take(np.array(members))
+    return Batch.of_examples([examples[member] for member in members])
 
 
 def offsets_of(lengths: Sequence[int] | Array) -> Array:

@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from bertie.settings import InferenceSettings, RunSettings
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -27,11 +25,6 @@ class Group:
 
     def device_name(self, wanted: str) -> str:
         return wanted
-
-    def inference_settings(self, options: RunSettings) -> InferenceSettings:
-        """The settings under which this process predicts during a run."""
-        device = self.device_name(options.device)
-        return InferenceSettings(device=device, token_budget=options.token_budget)
 
     def wrap(self, network: Any) -> Any:
         """The network in a form whose backward pass averages gradients over the group."""

@@ -36,6 +36,7 @@ class Output:
     temperature: float = 1.0  # what its logits are divided by, in the loss alone
     widths: tuple[int, ...] = ()  # shorter vectors that must work too, cut from its own
     parts: tuple[int, ...] = ()  # for `softmaxes`: the size of each, side by side
+    is_averaged: bool = False  # over each sequence by its reader, so a runner may do that itself
     exported_name: str = "logits"  # another, where a program must not take it for the usual ones
 
     @property

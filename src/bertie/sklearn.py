@@ -116,7 +116,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update({"feature": None} | state)  # which a pickle of release 0.3.0 lacks
         if files := self.__dict__.pop("_files", None):
             self._folder = tempfile.TemporaryDirectory(prefix="bertie-", ignore_cleanup_errors=True)
             for name, content in files.items():

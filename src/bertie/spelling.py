@@ -16,7 +16,7 @@ SWITCHES = (
 )
 _WORDS = (
     "classify|multilabel|regress|tag|qa|choice|embed|probe|full|paper|windows|cpu|mps|cuda|torch|"
-    "fp16|fp32|bilstm|mean|original|none-apply|none|unlabelled|point|comma|characters|utf-16|"
+    "bf16|fp16|fp32|bilstm|mean|original|none-apply|none|unlabelled|point|comma|characters|utf-16|"
     "from-0|from-1|query|document|nsp|sop|segment-pairs|tiny|mini|minilm|multilingual-minilm|"
     "multilingual|xlm-roberta|skips"
 )

@@ -1,12 +1,8 @@
 """Each shortcut against its plain form, and all of the GPU path that a CPU can show."""
 
 import json
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -284,14 +280,6 @@ def test_the_flash_call_fits_torchs_signature():
     query, key = (torch.empty(rows, 16, device="meta", dtype=torch.bfloat16) for rows in (2, 8))
     queries = grid.queries(grid.keys.offsets[:-1])
     assert flash_attention(query, key, key, grid, queries, 0.1).shape == (2, 16)
-
-
-def test_without_a_gpu_the_gpu_command_says_so():
-    script = Path(__file__).parents[2] / "benchmarks/gpu.py"
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([sys.executable, script], env=hidden, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (1, "")
-    assert "No CUDA GPU" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_micro_batches_of_1_and_9_targets_give_the_gradient_of_10():
         return Example([sequence], {"logits": np.arange(targets) % 3}, weights)
 
     examples, results = [example(1), example(9)], []
-    assert len(micro_batches(examples, 12)) == 2
+    assert len(Step(examples, 12).batches) == 2
     for budget in (12, 100):
         network = small_network([Output(name="logits", size=3, loss="softmax")], **NO_DROPOUT)
         loss = accumulate(network, Step(examples, budget))
@@ -115,7 +115,9 @@ def test_micro_batches_of_1_and_9_targets_give_the_gradient_of_10():
 
 def test_one_long_row_does_not_raise_the_size_of_micro_batches():
     examples = [*random_examples(999), *random_examples(1, seed=4, longest=512)]
-    parts = micro_batches(examples, 600)
+    parts = [
+        [examples[n] for n in part] for part in micro_batches([e.tokens for e in examples], 600)
+    ]
     assert max(sum(example.tokens for example in part) for part in parts) <= 600
     assert sorted(id(e) for part in parts for e in part) == sorted(map(id, examples))
 

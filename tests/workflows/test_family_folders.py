@@ -162,8 +162,8 @@ def test_words_end_at_punctuation_and_are_masked_whole(family, start):
     pieces = tokenizer.ids_after_space(["zanzibar", "the", "quietly", "kept", "jumping"])
     owners = np.array([-1, *(n for n, word in enumerate(pieces) for _ in word), -1])
     for seed in range(20):
-        ids = tokenizer.sequence([piece for word in pieces for piece in word], None, {}).ids
-        rows, _ = Masker(tokenizer, 0.4, whole_words=True).apply(ids, np.random.default_rng(seed))
+        batch = tokenizer.batch([([piece for word in pieces for piece in word], None)])
+        rows, _ = Masker(tokenizer, 0.4, whole_words=True).apply(batch, np.array([[seed]]))
         assert rows.tolist() == np.flatnonzero(np.isin(owners, owners[rows])).tolist()
 
 

@@ -204,7 +204,7 @@ def test_one_sentence_decides_among_any_amount_of_filler(repeats, probe, finetun
     for label, words in TOPICS.items():
         parts = (
             filler(generator, 10) * repeats,
-            f"my {words[0]} was {words[1]} today.",
+            f"the {words[0]} was my {words[1]} to the {words[2]}.",
             filler(generator, 3),
         )
         found = probe.predict(text := " ".join(parts), explain=True)

@@ -43,7 +43,7 @@ def copy_groups(records: Sequence[Record]) -> Array:
 def sketched(records: Sequence[Record], boilerplate: Array | None = None) -> Sketches:
     """Sketches can be compared only if they leave out the same `boilerplate`."""
     seconds = [" ".join([record.pair or "", *record.choices]) for record in records]
-    texts = [record.text for record in records] + (seconds if any(seconds) else [])
+    texts = [record.own_text for record in records] + (seconds if any(seconds) else [])
     distinct: dict[str, int] = {}
     keys = {text: _key(text) for text in dict.fromkeys(texts)}
     places = [distinct.setdefault(keys[text], len(distinct)) for text in texts]

@@ -19,10 +19,10 @@ _BATCHES_A_STREAM = 4
 
 
 class Streams(ThreadPoolExecutor):
-    """A thread for each core, where the runner can run batches side by side."""
+    """A thread for each core if the runner can use them side by side, or one for its device."""
 
     def __init__(self, runner: Runner) -> None:
-        self._count, self.are_in_use = runner.streams, False
+        self._count, self.are_in_use = runner.streams, runner.is_apart
         super().__init__(self._count, "bertie-stream")
 
     def take(self, batches: int) -> bool:
@@ -72,6 +72,8 @@ def start_batches(
     runner: Runner, whole: Batch, keep: Keep, streams: Streams | None
 ) -> Callable[[], Arrays]:
     """As `run_batches`, but gives a function that waits for the results."""
+    if streams is not None and runner.is_apart:
+        return streams.submit(lambda: start_batches(runner, whole, keep, None)()).result
     lengths = whole.lengths
     order = np.argsort(-lengths, kind="stable")
     waiting, done = deque(_batches(order, lengths, runner)), list[Arrays]()

@@ -9,7 +9,7 @@ import numpy as np
 
 from bertie.batch import Array, Example
 from bertie.datasets.corpus.excerpts import InputShape
-from bertie.datasets.corpus.masking import Masker, NextTokens
+from bertie.datasets.corpus.masking import NextTokens, ScoringMasker
 from bertie.datasets.corpus.reading import RawCorpus, as_sources
 from bertie.datasets.corpus.shards import Corpus, is_prepared
 from bertie.datasets.corpus.stream import ExampleSource
@@ -70,7 +70,7 @@ class FixedExamples:
     ) -> None:
         self._corpus, self.objective, tokenizer = corpus, objective, corpus.tokenizer
         shape = InputShape.of(tokenizer, length, input_format, objective.sentence_loss)
-        selector = NextTokens(tokenizer) if objective.causal else Masker(tokenizer)
+        selector = NextTokens(tokenizer) if objective.causal else ScoringMasker(tokenizer)
         source = ExampleSource(corpus, documents, shape, selector, seed=0)
         self.examples = source.first_pass(most or SCORING_EXAMPLES)
 

@@ -9,7 +9,7 @@ import numpy as np
 from bertie.batch import Array, Batch, reduced, within_budget
 from bertie.group import ALONE, Group
 from bertie.inference.batching import run_batches, run_sequences
-from bertie.inference.runners import Runners, is_cpu
+from bertie.inference.runners import Runners, is_cpu, settings_in_run
 from bertie.model.folder import ModelFolder
 from bertie.model.probe_pooler import pooled_mean
 from bertie.outputs import Output
@@ -35,7 +35,7 @@ class MeanVectors:
         int8: bool = False,
     ) -> None:
         """With several `layers`, their vectors stand side by side. `int8` holds where it can."""
-        self._runners, self._settings = Runners(folder), group.inference_settings(options)
+        self._runners, self._settings = Runners(folder), settings_in_run(group, options)
         if int8 and is_cpu(self._settings.device) and kernel_for(folder.config):
             self._settings = replace(self._settings, int8=True)
         self._output = Output(name=STATES, layers=tuple(layers))
@@ -79,7 +79,7 @@ class WordVectors:
         group: Group = ALONE,
     ) -> None:
         """With several `sums` of layers, their vectors stand side by side."""
-        self._runners, self._settings = Runners(folder), group.inference_settings(options)
+        self._runners, self._settings = Runners(folder), settings_in_run(group, options)
         layers = sorted({layer for summed in sums for layer in summed})
         self._output = Output(name=LOGITS, layers=tuple(layers))
         self._sums = [[layers.index(layer) for layer in summed] for summed in sums]

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import cast
 
 from bertie.errors import InputError, ModelError
+from bertie.group import Group
 from bertie.inference.model_tasks import no_head
 from bertie.inference.predictor import Predictor
 from bertie.model.folder import ModelFolder
 from bertie.model.names import Tensors
 from bertie.outputs import Output
 from bertie.runtimes.base import Described, Runner, Runtime
-from bertie.settings import InferenceSettings
+from bertie.settings import InferenceSettings, RunSettings
 from bertie.tasks.base import Task
 
 Outputs = tuple[Output, ...]
@@ -58,7 +59,7 @@ class Runners:
 
     def get(self, outputs: Outputs, options: InferenceSettings) -> Runner:
         engine = (options.runtime, options.device, options.int8, options.threads, options.prepack)
-        key = (outputs, engine)
+        key = (outputs, engine, options.precision)
         with self._lock:
             if key not in self._built:
                 self._built[key] = self._build(outputs, options)
@@ -93,7 +94,8 @@ class Runners:
             stored["layers"],
         ):
             raise ModelError(f"{folder.name} was exported for {stored['task']} alone. {remedy}")
-        if options.runtime in ("torch", "native") or options.device not in ("auto", "cpu"):
+        needs_other = options.runtime in ("torch", "native") or options.is_half
+        if needs_other or options.device not in ("auto", "cpu"):
             raise ModelError(
                 f"{folder.name} is an export, which runs on ONNX Runtime and the CPU. {remedy}"
             )
@@ -112,7 +114,7 @@ def build_runner(
     """A runner in the runtime that the settings name, or else in the first that can do the job."""
     if options.int8 or options.runtime not in ("auto", "torch") or is_cpu(options.device):
         options = replace(options, device="cpu")
-    reasons = {}
+    reasons, options = {}, replace(options, runtime="torch") if options.is_half else options
     for name in RUNTIMES if options.runtime == "auto" else [options.runtime]:
         runtime = cast(Runtime, import_module(RUNTIMES[name]))
         reasons[name] = runtime.refusal(model.config, outputs, options)
@@ -120,6 +122,15 @@ def build_runner(
             return runtime.build(model, tensors, outputs, options, is_intact)
     # Only int8 can be refused by all, and ONNX Runtime is the last that could have run it.
     raise InputError(reasons["onnx" if options.runtime == "auto" else options.runtime])
+
+
+def settings_in_run(group: Group, options: RunSettings) -> InferenceSettings:
+    """How a process predicts during a run. On a CPU, fp32 has the quicker runtimes."""
+    settings = InferenceSettings(
+        device=group.device_name(options.device), token_budget=options.token_budget
+    )
+    asked = replace(settings, precision=getattr(options, "precision", "auto"))
+    return asked if asked.is_half and not is_cpu(settings.device) else settings
 
 
 def is_cpu(device: str) -> bool:

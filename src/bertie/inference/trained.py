@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 from bertie.batch import Array
 from bertie.group import ALONE, Group
 from bertie.inference.predictor import Predictor
-from bertie.inference.runners import Outputs, build_runner
+from bertie.inference.runners import Outputs, build_runner, settings_in_run
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
 from bertie.model.names import Tensors
@@ -58,7 +58,7 @@ class TrainedModel(Generic[AnyTask]):
             tensors={n: x for n, x in folder.tensors(mapped=True).items() if n.startswith(kept)},
             is_embedder=folder.is_embedder,
             sentence_files=folder.sentence_files,
-            settings=group.inference_settings(options),
+            settings=settings_in_run(group, options),
             group=group,
         )
 

@@ -201,12 +201,29 @@ class Tokenizer:
             return None
         pieces, offsets = self._looked_up(texts)
         counts = offsets[1:] - offsets[:-1]
-        if counts.max() > room:
-            return None
-        places, starts = ranges(offsets[:-1] + 2 * np.arange(len(texts)) + 1, counts)
-        ids = np.full(len(pieces) + 2 * len(texts), self.sep_id)
-        ids[starts[:-1] + 2 * np.arange(len(texts))], ids[places] = self.cls_id, pieces
-        return Batch.of_ids(ids, counts + 2, counts + 2)
+        return (
+            self.batch_of_runs(pieces, counts, np.ones_like(counts))
+            if counts.max() <= room
+            else None
+        )
+
+    def batch_of_runs(
+        self, pieces: Array, sizes: Array, runs: Array, paired: bool = False
+    ) -> Batch:
+        """Sequences of so many `runs` each. Those have these `sizes`, end to end in `pieces`.
+
+        A run is followed by a separator. In a pair, the two runs are the two segments.
+        """
+        firsts, gaps = offsets_of(runs)[:-1], np.ones_like(sizes)
+        gaps[firsts] = len(self._between) if paired else 1
+        lengths = np.add.reduceat(sizes + gaps, firsts) + 1
+        starts = offsets_of(sizes + gaps)[:-1] + np.arange(1, len(runs) + 1).repeat(runs)
+        ids = np.full(lengths.sum(), self.sep_id)
+        ids[starts[firsts] - 1], ids[ranges(starts, sizes)[0]] = self.cls_id, pieces
+        if paired:
+            ids[(starts + sizes)[firsts, None] + np.arange(len(self._between))] = self._between
+        second_starts = 1 + (sizes + gaps)[firsts] if paired and self.has_segments else lengths
+        return Batch.of_ids(ids, lengths, second_starts)
 
     @cached_property
     def _splits_at_spaces(self) -> bool:

@@ -1,5 +1,6 @@
 """Choosing where to run, how many tokens to run at once, and with what randomness."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -51,6 +52,21 @@ def _works(kind: str) -> bool:
 def needs_trial(device: torch.device) -> bool:
     """Whether a job must prove itself on the device, which may lack one of its operations."""
     return device.type != "cpu"
+
+
+def needs_alignment(device: torch.device) -> bool:
+    """Whether its quick products need round sizes, as tensor cores do."""
+    return device.type == "cuda"
+
+
+def product_speed(device: torch.device, dtype: torch.dtype, size: int = 4096) -> float:
+    """The operations a second of one large matrix product, at the best of a few tries."""
+    square, seconds = torch.full((size, size), 1 / size, device=device, dtype=dtype), []
+    for _ in range(8):
+        started = time.perf_counter()
+        float((square @ square)[0, 0])
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

@@ -10,6 +10,7 @@ from torch.nn.utils import rnn
 
 from bertie.batch import Array, Batch, Rivals
 from bertie.model.config import MEAN_GAIN, EncoderConfig
+from bertie.nn.device import needs_alignment
 from bertie.nn.encoder import Encoder, take_rows
 from bertie.nn.kernels.dropout import dropout
 from bertie.nn.kernels.linear import Dense, linear
@@ -17,6 +18,7 @@ from bertie.nn.packed import to_device
 from bertie.nn.parts import activation, initialise, layer_norm
 from bertie.outputs import Output
 
+_ALIGNMENT = 64  # columns
 _LSTM_OUTPUT = 0.25  # about its root mean square, where the encoder's is 1
 
 
@@ -135,7 +137,10 @@ class TiedProjection(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size))
 
     def forward(self, x: Tensor, table: Tensor) -> Tensor:
-        return linear(x, table, self.bias)
+        if not (spare := -len(table) % _ALIGNMENT if needs_alignment(x.device) else 0):
+            return linear(x, table, self.bias)
+        padded = functional.pad(table, (0, 0, 0, spare)), functional.pad(self.bias, (0, spare))
+        return linear(x, *padded)[:, : len(table)]
 
     def among(self, x: Tensor, table: Tensor, targets: Array, rivals: Rivals) -> Tensor:
         """The rivals' scores, with each row's own target in its place among `rivals.columns`."""

@@ -16,6 +16,7 @@ from bertie.notes import warn
 from bertie.settings import Precision
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, **_HALVES}
 _SAMPLE = EncoderConfig.of_size("tiny", vocab_size=64, initializer_range=0.05)
 
 

@@ -36,6 +36,7 @@ class Runner(Protocol):
 
     token_budget: int
     streams: int = 1  # how many batches it can run side by side
+    is_apart: bool = False  # whether it works on a device, and so leaves the host free
     pads: bool = True  # whether a batch's short sequences cost as much as its longest
 
     def __call__(self, batch: Batch) -> dict[str, Array]: ...

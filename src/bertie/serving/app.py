@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
-from importlib import metadata, resources
+from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -37,9 +37,11 @@ from bertie.tasks.pooled import PooledTask
 from bertie.tasks.pretrained import ANY_MASK
 from bertie.tasks.scoring.calibration import sigmoid
 from bertie.tasks.zero_shot import ZeroShot, background_texts
+from bertie.version import __version__
 
 _QUICK_CHARACTERS = 5000  # more are encoded in a thread, so that other requests go on
 _TOKENISING = ThreadPoolExecutor(1, "bertie-tokeniser")  # one at a time bounds its memory
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; "
     "style-src 'unsafe-inline'; frame-ancestors 'none'"
@@ -184,7 +186,9 @@ class Routes:
             "model_id": self._name,
             "model_sha": service.digest,
             "served_model_name": self._name,
-            "model_dtype": "int8" if options.int8 or exported.get("int8") else "float32",
+            "model_dtype": "int8"
+            if options.int8 or exported.get("int8")
+            else _DTYPES.get(options.precision, "float32"),
             "model_type": {kind: names} if labels else {"embedding": embedding},
             "max_concurrent_requests": options.max_queue,
             "max_input_length": task.max_length,
@@ -193,7 +197,7 @@ class Routes:
             "max_client_batch_size": options.max_inputs,
             "auto_truncate": True,
             "tokenization_workers": 1,
-            "version": metadata.version("bertie"),
+            "version": __version__,
             "sha": None,
             "docker_label": None,
             "tasks": list(service.predictors),

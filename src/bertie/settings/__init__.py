@@ -26,6 +26,7 @@ from bertie.settings.running import (
     InspectSettings,
     LongText,
     Pooling,
+    Precision,
     PredictSettings,
     ReadSettings,
     RunSettings,
@@ -37,7 +38,6 @@ from bertie.settings.training import (
     FinetuneSettings,
     Method,
     PairSettings,
-    Precision,
     ReviewSettings,
     TrainSettings,
 )

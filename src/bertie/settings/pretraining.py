@@ -70,6 +70,7 @@ class PretrainSettings(TrainSettings, PrepareSettings):
 
     max_tokens: int | None = option("Stop after so many tokens.", ge=1)
     max_minutes: float | None = option("Fit the schedule into this time.", gt=0)
+    operations_a_second: float | None = setting("The speed that minutes are planned by.", gt=0)
     batch_tokens: int | None = setting("The batch in tokens.", ge=1)
     batch_ramp: float | None = setting("The share of the run in which the batch grows.", ge=0, le=1)
     lengths: list[int] | None = setting("The sequence length of each phase.")

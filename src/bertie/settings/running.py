@@ -16,6 +16,7 @@ InputFormat = Literal[
     "segment-pairs", "sentence-pairs", "full-sentences", "document-sentences", "packed"
 ]
 PAIRED_FORMATS = ("segment-pairs", "sentence-pairs")
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Pooling = Literal["cls", "mean", "max", "none", "words"]
 MODEL_HELP = (
     "A folder, a Hub name, or a short name: minilm, e5-small, e5-base, mpnet, "
@@ -116,11 +117,20 @@ class RunSettings(HubSettings):
 class InferenceSettings(RunSettings):
     runtime: Literal["auto", "torch", "onnx", "native"] = option("The engine.", "auto")
     int8: bool = option("Quicker on a CPU, and slightly less exact.", False)
+    precision: Precision = option("bf16 or fp16 is far quicker on a GPU. auto is fp32.", "auto")
     threads: int | None = option("On a CPU. By default, the CPU quota.", ge=1)
     prepack: bool = setting("Whether to copy the weights into a quicker layout.", True)
 
+    @property
+    def is_half(self) -> bool:
+        return self.precision in ("bf16", "fp16")
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.is_half and (self.int8 or self.runtime in ("onnx", "native")):
+            raise InputError(
+                f"--precision {self.precision} runs on torch. Leave out --int8 and --runtime."
+            )
         if self.int8 and self.runtime == "torch":
             raise InputError("--int8 does not run on torch. Leave out --runtime torch.")
         if (self.int8 or self.runtime in ("onnx", "native")) and self.device not in ("auto", "cpu"):

@@ -12,13 +12,13 @@ from bertie.settings.running import (
     ClassSettings,
     DecodingSettings,
     OutputSettings,
+    Precision,
     PromptSettings,
     ReadSettings,
     RunSettings,
 )
 
 Method = Literal["auto", "probe", "full"]
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 @dataclass(frozen=True, kw_only=True)

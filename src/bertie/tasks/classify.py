@@ -218,7 +218,7 @@ class Classify(PooledTask):
     def deciding(self, sentences: Arrays) -> Arrays:
         """Those that are most like the training rows decide, however many others there are."""
         in_scope = _in_scope(softmax(sentences[LOGITS]), sentences)
-        best = np.argsort(-in_scope, kind="stable")[:_DECIDING_SENTENCES]
+        best = np.unique(-in_scope.round(4), return_index=True)[1][:_DECIDING_SENTENCES]
         weights = softmax(_DECIDING_SHARPNESS * in_scope[best])
         return {name: weights @ x[best] for name, x in sentences.items()}
 

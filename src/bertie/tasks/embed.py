@@ -124,7 +124,14 @@ class Embed(Task, Teachable):
         return min(whole, self.dimensions or whole)
 
     def outputs(self, config: EncoderConfig) -> tuple[Output, ...]:
-        return (Output(name=STATES, layers=tuple(self.layers), combine=self.combine),)
+        return (
+            Output(
+                name=STATES,
+                layers=tuple(self.layers),
+                combine=self.combine,
+                is_averaged=self.pooling == "mean",
+            ),
+        )
 
     def encode(self, records: Sequence[Record], tokenizer: Tokenizer) -> Sequence[Encoded]:
         seen = list(map(self.as_seen, records)) if self.prompt or self.lowercase else records

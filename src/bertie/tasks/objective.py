@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bertie.batch import FIRST_ROW, UNIT_WEIGHT, Array, Example, TokenSequence
+from bertie.batch import Array, Batch, Example, Examples
 from bertie.model.config import EncoderConfig
 from bertie.outputs import Output
 from bertie.tasks.columns import Arrays
@@ -20,17 +20,20 @@ def words_output(config: EncoderConfig) -> Output:
     return Output(name=WORDS, size=config.vocab_size, mixer="transform", loss="softmax")
 
 
-def pretraining_example(
-    sequence: TokenSequence, rows: Array, words: Array, is_false: bool | None
-) -> Example:
-    """`is_false` is None without a sentence loss. Class 0 is the true next segment."""
-    read, targets = {WORDS: rows}, {WORDS: words}
-    weights = {WORDS: np.ones(len(rows), dtype=np.float32)}
-    if is_false is not None:
-        read[IS_NEXT], weights[IS_NEXT] = FIRST_ROW, UNIT_WEIGHT
-        targets[IS_NEXT] = np.array([is_false], dtype=np.int64)
-    sequence.rows = read
-    return Example([sequence], targets, weights)
+def pretraining_examples(
+    batch: Batch, rows: Array, words: Array, are_false: Array | None
+) -> Examples:
+    """`are_false` is None without a sentence loss. Class 0 is the true next segment."""
+    batch.rows[WORDS], batch.row_offsets[WORDS] = rows, rows.searchsorted(batch.offsets)
+    batch.targets[WORDS] = words
+    if are_false is not None:
+        batch.rows[IS_NEXT], batch.row_offsets[IS_NEXT] = (
+            batch.offsets[:-1],
+            np.arange(len(batch.offsets)),
+        )
+        batch.targets[IS_NEXT] = are_false.astype(np.int64)
+    batch.weights = {name: np.ones(len(x), np.float32) for name, x in batch.targets.items()}
+    return Examples(batch)
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,8 @@ def fit(
             if before < share <= after:
                 current().save(snapshot_folder(run.progress_folder, share))
 
-    scoring = validate and partial(validate, TorchRunner(network, run.options.token_budget))
+    runner = TorchRunner(network, run.options.token_budget, start.settings.precision)
+    scoring = validate and partial(validate, runner)
     checkpoints = Checkpoints(run) if resumable else None
     with narrowed_word_table(network.encoder, sequences) if sequences else nullcontext():
         outcome = train(network, stream, plan, monitor, scoring, checkpoints, run.group, after_step)

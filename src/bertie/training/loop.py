@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bertie.batch import Batch, Example, within_budget
+from bertie.batch import Example, packed, sizes_of, within_budget
 from bertie.errors import DivergedError, TrainingError
 from bertie.group import ALONE, Group
 from bertie.nn.compiled import compiled_layers
@@ -56,9 +56,13 @@ class Step:
     """One process's examples for an optimiser step, packed before their turn comes."""
 
     def __init__(self, examples: Sequence[Example], budget: int) -> None:
-        parts = micro_batches(examples, budget)
-        self.examples = [example for part in parts for example in part]
-        self.batches = [Batch.of_examples(part) for part in parts]
+        self.examples, self._parts = examples, micro_batches(sizes_of(examples), budget)
+        self.batches = [packed(examples, part) for part in self._parts]
+
+    @property
+    def in_order(self) -> list[Example]:
+        """The examples as the batches hold them."""
+        return [self.examples[member] for part in self._parts for member in part]
 
     @property
     def can_shrink(self) -> bool:
@@ -103,7 +107,7 @@ def train(
             return None
         share = stream.examples(count.step, progress, group.share)
         examples = share or [weightless(stream.examples(count.step, progress, slice(1))[0])]
-        return stepper.pack(examples), sum(example.tokens for example in share)
+        return stepper.pack(examples), sum(sizes_of(share))
 
     with (
         compiled_layers(network.encoder, plan.precision) if plan.compile else nullcontext(),
@@ -282,7 +286,7 @@ def accumulate(
     outputs, device = network.outputs, network.device
     if outputs[0].compares_examples:
         arguments = (on_tokens, group, precision, loss_scale)
-        return accumulate_compared(model, batches, step.examples, *arguments)
+        return accumulate_compared(model, batches, step.in_order, *arguments)
     totals = group.sum([sum(float(b.weights[o.name].sum()) for b in batches) for o in outputs])
     step_loss = torch.zeros((), device=device)
     for batch in batches:
@@ -302,12 +306,11 @@ def accumulate(
     return step_loss
 
 
-def micro_batches(examples: Sequence[Example], budget: int) -> list[list[Example]]:
-    """As few as fit the budget, of about equal size, with similar lengths together."""
-    ordered = sorted(examples, key=lambda example: -example.tokens)
-    total = sum(example.tokens for example in ordered)
-    even = total // math.ceil(total / budget) + ordered[0].tokens
-    return list(within_budget(ordered, lambda example: example.tokens, min(even, budget)))
+def micro_batches(sizes: Sequence[int], budget: int) -> list[list[int]]:
+    """Which examples share each: as few as fit, of about equal size, with like lengths together."""
+    ordered, total = sorted(range(len(sizes)), key=lambda n: -sizes[n]), sum(sizes)
+    even = total // math.ceil(total / budget) + max(sizes)
+    return list(within_budget(ordered, sizes.__getitem__, min(even, budget)))
 
 
 def weightless(example: Example) -> Example:

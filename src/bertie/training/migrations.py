@@ -45,7 +45,9 @@ def _strategy(identity: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "winner": winner | {"method": method, "effort": effort},
         "optimism": start.get("optimism", 0.0),
-        "task_fields": {"sentences_beyond": None} | _EARLIER_FIELDS.get(fields["task"], {}) | fields,
+        "task_fields": {"sentences_beyond": None}
+        | _EARLIER_FIELDS.get(fields["task"], {})
+        | fields,
     }
 
 

@@ -8,7 +8,7 @@ from bertie.inference.model import Model
 from bertie.settings import PathLike
 from bertie.tasks.scoring.metrics import Metrics
 
-_FEW_TEXTS = 8
+_FEW_TEXTS, _FEW_CHARACTERS = 8, 10_000
 
 
 def load(model: PathLike, **settings: Any) -> Model:
@@ -40,7 +40,10 @@ def loaded_for(model: Model | PathLike, settings: Mapping[str, Any], inputs: Any
     """A model for one call. For a few texts, its weights are read from the file where they lie."""
     if isinstance(model, Model):
         return model
-    is_short_list = isinstance(inputs, list) and len(inputs) <= _FEW_TEXTS
-    is_little = is_short_list or isinstance(inputs, str | tuple)
+    few = inputs if isinstance(inputs, list | tuple) else [inputs]
+    is_little = len(few) <= _FEW_TEXTS and all(isinstance(x, str | tuple | Mapping) for x in few)
     place = {name: settings.get(name) for name in ("subfolder", "revision")}
+    # Starting CUDA would take longer than the answer.
+    if is_little and len(str(few)) < _FEW_CHARACTERS and settings.get("precision") is None:
+        place["device"] = "cpu"
     return Model(model, prepack=not is_little, **place)

@@ -72,10 +72,16 @@ class Corpus:
         return np.log(counts / counts.sum())
 
     def tokens(self, start: int, end: int) -> Array:
-        size = self.manifest["shard_tokens"]
-        shards = range(start // size, max(end - 1, start) // size + 1)
-        parts = [self._shards[n][max(start - n * size, 0) : end - n * size] for n in shards]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return self.tokens_at(np.arange(start, end))
+
+    def tokens_at(self, places: Array) -> Array:
+        if len(self._shards) == 1:
+            return self._shards[0][places]
+        shards, within = np.divmod(places, self.manifest["shard_tokens"])
+        tokens = np.empty(len(places), self.manifest["dtype"])
+        for shard in np.flatnonzero(np.bincount(shards)):
+            tokens[shards == shard] = self._shards[shard][within[shards == shard]]
+        return tokens
 
     def token_range(self, document: int) -> tuple[int, int]:
         start, end = self.sentence_starts[self.document_starts[document : document + 2]]

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cached_property
 from random import Random
@@ -10,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from bertie.batch import Array, Example, TokenSequence
+from bertie.batch import Array, Example, Examples, ranges
 from bertie.datasets.corpus.excerpts import Excerpt, ExcerptMaker, InputShape
 from bertie.datasets.corpus.masking import Masker, NextTokens
 from bertie.datasets.corpus.sampling import RivalSampler
 from bertie.datasets.corpus.shards import Corpus
-from bertie.tasks.objective import WORDS, pretraining_example
+from bertie.tasks.objective import WORDS, pretraining_examples
 
 # Excerpts are planned and shuffled a block at a time. A block has about this many.
 _BLOCK_EXCERPTS = 30_000
@@ -47,35 +48,38 @@ class ExampleSource:
         self.landmarks = [0]
         self._latest_blocks: dict[int, list[tuple[int, Excerpt]]] = {}
 
-    def example(self, number: int) -> Example:
-        while number >= self.landmarks[-1]:
-            self.landmarks.append(self.landmarks[-1] + len(self._block(len(self.landmarks) - 1)))
-        block = bisect_right(self.landmarks, number) - 1
-        index, excerpt = self._block(block)[number - self.landmarks[block]]
-        sequence = self._sequence(excerpt)
-        generator = np.random.default_rng([*self._keys(block), index])
-        rows, words = self._selector.apply(sequence.ids, generator)
-        is_false = None if self._shape.sentence_loss == "none" else excerpt.is_false
-        return pretraining_example(sequence, rows, words, is_false)
-
-    def _sequence(self, excerpt: Excerpt) -> TokenSequence:
-        tokenizer = self._selector.tokenizer
-        first, *others = (self._corpus.tokens(*span).tolist() for span in excerpt.ranges)
-        if self._shape.paired:
-            return tokenizer.sequence(first, others[0], {})
-        for other in others:
-            first += [tokenizer.sep_id, *other]
-        return tokenizer.sequence(first, None, {})
+    def examples(self, numbers: range) -> Sequence[Example]:
+        """The examples of these numbers, drawn, masked and packed as whole arrays."""
+        excerpts, seeds = list[Excerpt](), []
+        for number in numbers:
+            while number >= self.landmarks[-1]:
+                self.landmarks.append(
+                    self.landmarks[-1] + len(self._block(len(self.landmarks) - 1))
+                )
+            block = bisect_right(self.landmarks, number) - 1
+            index, excerpt = self._block(block)[number - self.landmarks[block]]
+            excerpts.append(excerpt)
+            seeds.append((*self._keys(block), index))
+        if not excerpts:
+            return []
+        starts, ends = np.array([span for excerpt in excerpts for span in excerpt.ranges]).T
+        pieces = self._corpus.tokens_at(ranges(starts, ends - starts)[0])
+        runs = np.array([len(excerpt.ranges) for excerpt in excerpts])
+        batch = self._selector.tokenizer.batch_of_runs(
+            pieces, ends - starts, runs, self._shape.paired
+        )
+        rows, words = self._selector.apply(batch, np.array(seeds, np.uint64))
+        are_false = np.array([excerpt.is_false for excerpt in excerpts])
+        has_loss = self._shape.sentence_loss != "none"
+        return pretraining_examples(batch, rows, words, are_false if has_loss else None)
 
     def first_pass(self, most: int) -> list[Example]:
         """The examples of one pass, or the first `most` of them."""
-        examples: list[Example] = []
+        count = 0
         for block in range(self._blocks_a_pass):
-            count = min(len(self._block(block)), most - len(examples))
-            examples += map(self.example, range(len(examples), len(examples) + count))
-            if len(examples) == most:
+            if (count := count + len(self._block(block))) >= most:
                 break
-        return examples
+        return list(self.examples(range(min(count, most))))
 
     @cached_property
     def mean_tokens(self) -> float:
@@ -132,8 +136,11 @@ class PhasedStream:
         self._begins = np.cumsum([0, *(phase.share for phase in phases[:-1])]) - 1e-9
         self._first_steps: dict[int, int] = {}  # under a time budget, known only once reached
         self._last = (-1, 0, 0)  # on a ramp: the last step drawn, and its first and end numbers
+        # One thread does all the drawing, and guesses what the next step will ask for.
+        self._drawer = ThreadPoolExecutor(1, "bertie-drawer")
+        self._ahead: dict[tuple[int, range], Future[Sequence[Example]]] = {}
 
-    def examples(self, step: int, progress: float, share: slice = slice(None)) -> list[Example]:
+    def examples(self, step: int, progress: float, share: slice = slice(None)) -> Sequence[Example]:
         index = bisect_right(self._begins, progress) - 1
         phase, done = self.phases[index], step - self._first_steps.setdefault(index, step)
         first, size = done * phase.batch_size, phase.batch_size
@@ -143,11 +150,16 @@ class PhasedStream:
             first = 0 if not done else last_first if step == last_step else last_end
             size = math.ceil(size * grown)
             self._last = (step, first, first + size)
-        examples = [phase.source.example(number) for number in range(first, first + size)[share]]
-        if self._sampler:
-            rivals = {WORDS: self._sampler.draw(step)}
-            for example in examples:
-                example.rivals = rivals
+        numbers, following = (range(start, start + size)[share] for start in (first, first + size))
+        drawn = self._ahead.pop((index, numbers), None)
+        drawn = drawn or self._drawer.submit(phase.source.examples, numbers)
+        if size == phase.batch_size:
+            self._ahead = {
+                (index, following): self._drawer.submit(phase.source.examples, following)
+            }
+        examples = drawn.result()
+        if self._sampler and isinstance(examples, Examples):
+            examples.batch.rivals = {WORDS: self._sampler.draw(step)}
         return examples
 
     def sample(self, count: int) -> list[Example]:
@@ -155,9 +167,9 @@ class PhasedStream:
         drawn = np.array([phase.share * phase.batch_size for phase in self.phases])
         counts = np.ceil(count * drawn / drawn.sum()).astype(int)
         return [
-            phase.source.example(number)
+            example
             for phase, phase_count in zip(self.phases, counts, strict=True)
-            for number in range(phase_count)
+            for example in self._drawer.submit(phase.source.examples, range(phase_count)).result()
         ]
 
     def tokens(self, steps: int) -> float:
@@ -169,11 +181,14 @@ class PhasedStream:
     def position(self) -> Any:
         return {
             "first_steps": list(self._first_steps.items()),
-            "landmarks": [phase.source.landmarks for phase in self.phases],
+            "landmarks": self._drawer.submit(
+                lambda: [list(p.source.landmarks) for p in self.phases]
+            ).result(),
             "last": self._last,
         }
 
     def seek(self, position: Any) -> None:
+        wait(self._ahead.values())
         self._first_steps = dict(position["first_steps"])
         self._last = position.get("last", self._last)
         for phase, landmarks in zip(self.phases, position["landmarks"], strict=True):

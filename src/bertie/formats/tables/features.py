@@ -16,6 +16,10 @@ Spelling = Mapping[str, Any]  # a column's kind, with its decimal mark or the or
 
 FEW_VALUES = 12
 _UNKNOWN = ("n/a", "#n/a", "na", "nan", "nat", "null", "none", "unknown", "-", "--", "?")
+_YES_OR_NO = {
+    **dict.fromkeys(("yes", "y", "ja", "oui", "s\u00ed", "si", "wahr", "vrai"), True),
+    **dict.fromkeys(("no", "n", "nein", "non", "falsch", "faux"), False),
+}
 _CURRENCY = re.compile(r"[$\u00a3\u00a5\u20a0-\u20bf%]|\b(?:USD|EUR|GBP|CHF)\b")
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(?:\d{4}|\d\d)\b")
 _DATE = re.compile(
@@ -47,13 +51,17 @@ def feature_value(cell: Any, name: str, spelling: Spelling) -> float | str | Non
         return label_key(id_text(text))
     if kind == "date" and (days := _days(text, spelling["day_first"])) is not None:
         return days
-    if kind == "number" and (flag := flag_value(cell)) is not None:
+    if kind == "number" and (flag := _flag(text)) is not None:
         return float(flag)
     if kind == "number":
         with suppress(BadRowError):
             number = parse_number(_bare(text) if isinstance(cell, str) else cell, spelling["mark"])
             return number / 100 if "%" in text else number
     raise BadRowError(f"{text!r:.40} in column {name!r} is not a {kind}")
+
+
+def _flag(text: str) -> bool | None:
+    return _YES_OR_NO.get(text.casefold(), flag_value(text))
 
 
 def _bare(text: str) -> str:
@@ -65,7 +73,7 @@ def _kind_of(table: Table, column: Column, cells: list[Any]) -> str:
     texts = {str(cell).strip() for cell in cells}
     enough = len(texts) * (1 if len(texts) <= FEW_VALUES else 0.6)
     numbers = {text for text in texts if looks_numeric(_bare(text)) and not _DATE.match(text)}
-    if texts and sum(text in numbers or flag_value(text) is not None for text in texts) >= enough:
+    if texts and sum(text in numbers or _flag(text) is not None for text in texts) >= enough:
         return "number"
     if texts and sum(_days(text, False) is not None for text in texts) >= enough:
         return "date"

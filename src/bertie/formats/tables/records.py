@@ -105,8 +105,13 @@ class Record:
     @property
     def content(self) -> tuple[str, ...]:
         """Equal for records that are duplicates, apart from case, spacing and typography."""
-        text = self.text if self.text.strip() or not self.features else str(list(self.features.values()))
-        return tuple(map(normalised, (text, self.pair or "", *self.choices)))
+        return tuple(map(normalised, (self.own_text, self.pair or "", *self.choices)))
+
+    @property
+    def own_text(self) -> str:
+        """What tells it from other rows: its text, or without one its side columns."""
+        is_bare = self.features and not self.text.strip()
+        return str(list((self.features or {}).values())) if is_bare else self.text
 
     @property
     def label_names(self) -> list[str]:

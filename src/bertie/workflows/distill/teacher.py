@@ -14,7 +14,7 @@ from bertie.formats.tables.records import Record
 from bertie.group import Group
 from bertie.inference.model_tasks import apply_settings, embedding_task, trained_task
 from bertie.inference.predictor import Predictor
-from bertie.inference.runners import Runners
+from bertie.inference.runners import Runners, settings_in_run
 from bertie.model.folder import ModelFolder
 from bertie.notes import note
 from bertie.outputs import Output
@@ -34,7 +34,7 @@ class Teacher:
 
     def __init__(self, folder: ModelFolder, options: DistillSettings, group: Group) -> None:
         self.folder, self._group, self._runners = folder, group, Runners(folder)
-        self.settings = group.inference_settings(options)
+        self.settings = settings_in_run(group, options)
         trained = None if options.task == Embed.name else trained_task(folder)
         if trained is None and not (folder.is_embedder or options.task == Embed.name):
             raise ModelError(

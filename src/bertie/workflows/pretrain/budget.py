@@ -6,16 +6,30 @@ from dataclasses import replace
 from bertie.model.config import SIZES, EncoderConfig
 from bertie.notes import note
 from bertie.settings import SHAPE, PretrainSettings
+from bertie.training.run import Run
 from bertie.workflows.pretrain.recipes import with_recipe
 
-# Fixed figures rather than timings, so that a resumed run plans the same.
-_OPERATIONS_A_SECOND = {"cpu": 1e11, "mps": 1e12, "cuda": 2e13}
+# Unless a card has been measured, as it is for a run on it.
+OPERATIONS_A_SECOND = {"cpu": 1e11, "mps": 1e12, "cuda": 2e13}
+_SHARE_OF_PEAK = 0.3  # that training is assumed to reach
 # With fewer, a smaller model that reads more does better (Hoffmann et al. 2022).
 _TOKENS_A_WEIGHT = 20
 # Further passes over a corpus teach little, and are mostly learnt by heart.
 USEFUL_PASSES = 10
 PAPERS_PHASES = {128: 0.9, 512: 0.1}
 _LONG_RUN_TOKENS = 10**8  # short sequences help only at the start, which is little of such a run
+
+
+def with_card_speed(given: PretrainSettings, run: Run) -> PretrainSettings:
+    """The settings with what a CUDA card can do. The run stores that, to plan alike on resuming."""
+    is_settled = given.operations_a_second or run.earlier_identity
+    if is_settled or not given.max_minutes or run.device.type != "cuda":
+        return given
+    from bertie.nn.device import product_speed
+    from bertie.nn.precision import DTYPES
+
+    peak = run.group.on_main(lambda: product_speed(run.device, DTYPES[run.precision]))
+    return replace(given, operations_a_second=float(f"{_SHARE_OF_PEAK * peak:.2g}"))
 
 
 def selected_share(settings: PretrainSettings) -> float:
@@ -31,7 +45,8 @@ def operations_a_token(settings: PretrainSettings, config: EncoderConfig) -> flo
 def expected_tokens(
     settings: PretrainSettings, config: EncoderConfig, device: str, by_steps: float | None = None
 ) -> float:
-    speed = _OPERATIONS_A_SECOND[device] / operations_a_token(settings, config)
+    operations = settings.operations_a_second or OPERATIONS_A_SECOND[device]
+    speed = operations / operations_a_token(settings, config)
     by_time = settings.max_minutes and 60 * settings.max_minutes * speed
     return min(filter(None, (by_steps, settings.max_tokens, by_time)), default=math.inf)
 

@@ -32,6 +32,9 @@ def first_recipe(given: PretrainSettings) -> dict[str, Any]:
 
 def migrated_settings(given: PretrainSettings, stored: Mapping[str, Any]) -> PretrainSettings:
     """The settings with the defaults of the run being resumed, whose identity is `stored`."""
+    if stored and given.operations_a_second is None:
+        # Up to release 0.3.0 none was stored, and every card was taken to have the usual speed.
+        given = replace(given, operations_a_second=stored.get("operations_a_second"))
     if given.dropout is None and given.model is None and given.recipe == "default":
         # Up to release 0.2.0, a new model had none however often it read its corpus.
         given = replace(given, dropout=stored.get("hidden_dropout_prob"))

@@ -9,6 +9,7 @@ import torch
 from bertie.datasets.corpus.shards import Corpus
 from bertie.errors import counted
 from bertie.inference.corpus_scoring import FixedExamples
+from bertie.inference.runners import settings_in_run
 from bertie.inference.trained import TrainedModel
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
@@ -132,6 +133,7 @@ class Pretraining:
             **{name: getattr(options, name) for name in (*_STREAM_SETTINGS, *MASKING)},
             **asdict(config),
             **{name: getattr(options, name) for name in ("init", "sampled_words", "snapshots")},
+            "operations_a_second": options.operations_a_second,
             "data": self._corpus.manifest["digest"],
             "model": digest_of_tensors(self._tensors),
             "phases": [[length, phase.share, phase.batch_size] for length, phase in phases],
@@ -152,7 +154,7 @@ class Pretraining:
             tensors=tensors,
             remembered={"pretraining": self._remembered()},
             sentence_files=folder.sentence_files if folder else {},
-            settings=replace(run.group.inference_settings(options), runtime="torch"),
+            settings=replace(settings_in_run(run.group, run.options), runtime="torch"),
             group=run.group,
         )
         if folder is None:

@@ -19,7 +19,7 @@ from bertie.settings import PAIRED_FORMATS, PathLike, PretrainSettings
 from bertie.tasks.base import require_segments
 from bertie.training.run import Run, started_run
 from bertie.workflows.prepare import DEFAULT_VOCABULARY
-from bertie.workflows.pretrain.budget import leaves_size_open, sized_to_budget
+from bertie.workflows.pretrain.budget import leaves_size_open, sized_to_budget, with_card_speed
 from bertie.workflows.pretrain.migrations import groups_copies, migrated_settings, stored_size
 from bertie.workflows.pretrain.plan import phase_shares
 from bertie.workflows.pretrain.recipes import architecture_of, with_recipe
@@ -39,7 +39,7 @@ def pretrain(
         folder = None
         if given.model is not None:
             folder = ModelFolder(given.model, given.subfolder, given.revision).without_probe()
-        given = migrated_settings(given, run.earlier_identity)
+        given = with_card_speed(migrated_settings(given, run.earlier_identity), run)
         options, shape = resolve_recipe(given, folder.config if folder else None)
         prepared = _corpus(corpus, folder, options, run, scratch)
         if leaves_size_open(given):

@@ -2,7 +2,6 @@
 
 import re
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from bertie.tasks.scoring.wording import (
     student_table,
     title,
 )
+from bertie.version import __version__
 from bertie.workflows.reports import tables
 from bertie.workflows.reports.facts import RunFacts
 
@@ -124,7 +124,7 @@ def _render(template: str, path: Path, facts: RunFacts, **values: Any) -> None:
 
 
 def write_page(template: str, path: Path, **values: Any) -> None:
-    text = _templates().get_template(template + ".j2").render(version=version("bertie"), **values)
+    text = _templates().get_template(template + ".j2").render(version=__version__, **values)
     with whole_file(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="replace", newline="\n")
 

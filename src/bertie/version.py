@@ -1,0 +1,3 @@
+"""The version, for a checkout that is not installed too."""
+
+__version__ = "0.4.0"
