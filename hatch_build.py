@@ -2,11 +2,11 @@
 
 import runpy
 import shutil
-import sysconfig
 import tempfile
 from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging.tags import platform_tags
 
 NATIVE = "bertie/runtimes/native"
 
@@ -20,7 +20,8 @@ class Kernels(BuildHookInterface):
         elif built := compile_all(Path(self.scratch)):
             build_data["force_include"] |= {str(path): f"{NATIVE}/{path.name}" for path in built}
             # They are loaded by ctypes, so one wheel serves every version of Python.
-            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            # Only auditwheel may promise that a wheel suits other Linuxes.
+            platform = next(tag for tag in platform_tags() if not tag.startswith(("many", "musl")))
             build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}
 
     def finalize(self, version, build_data, artifact_path):

@@ -1,4 +1,4 @@
-"""BERT without padding: from a labelled file to a trained model to predictions.
+"""Train a BERT model on your texts, learn how good it is, and use it.
 
 The public API is what `__all__` names here, in `bertie.nn` and in `bertie.sklearn`.
 """

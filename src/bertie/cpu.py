@@ -1,4 +1,4 @@
-"""How many threads this process should use."""
+"""This process's share of the machine: its threads and its memory."""
 
 import ctypes
 import gc
@@ -6,9 +6,17 @@ import math
 import os
 import platform
 import sys
+import threading
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+# Held while a model loads. A fork waits for it, as its child would inherit a load that never ends.
+LOADING = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LOADING.acquire, after_in_parent=LOADING.release, after_in_child=LOADING.release
+    )
 
 
 def cpu_quota(root: Path = Path("/")) -> int | None:

@@ -1,5 +1,6 @@
 """Reading JSON with clear errors, and writing a file so that it appears only when whole."""
 
+import errno
 import hashlib
 import json
 import os
@@ -7,11 +8,13 @@ import secrets
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from bertie.errors import InputError, ModelError
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def read_json(path: Path) -> Any:
@@ -65,15 +68,26 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 
 def keep_permissions(old: Path, new: Path) -> None:
-    if old.is_file():
+    """Some network drives have no permissions to set, and refuse any attempt."""
+    with suppress(OSError):
         shutil.copymode(old, new)
 
 
 def flush_to_disk(path: Path) -> None:
     with path.open("rb+") as file:
-        os.fsync(file.fileno())
+        try:
+            os.fsync(file.fileno())
+        except OSError as error:
+            if error.errno not in (
+                errno.EINVAL,
+                errno.ENOTSUP,
+                errno.ENOSYS,
+            ):  # it has no such call
+                raise
 
 
 def unwritable(path: Path, error: Exception) -> InputError:
     cause = getattr(error, "strerror", None) or error
-    return InputError(f"Cannot write {path}: {cause}. Free some space or choose another --out.")
+    is_full = getattr(error, "errno", None) in _FULL or "space" in str(cause)
+    remedy = "Free some space or choose" if is_full else "Choose"
+    return InputError(f"Cannot write {path}: {cause}. {remedy} another --out.")

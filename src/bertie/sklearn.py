@@ -64,11 +64,10 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         settings: dict[str, Any] = {"report": False, "baseline": False, "missing_label": "none"}
         settings |= self.get_params() | (self.settings or {})
         del settings["settings"]
-        folder = tempfile.TemporaryDirectory(prefix="bertie-", ignore_cleanup_errors=True)
-        with quiet():  # in a folder of its own, so that what lies beside the model goes with it
-            model = finetune(rows, Path(folder.name, "model"), task="classify", **settings)
+        with quiet():
+            model = finetune(rows, task="classify", **settings)
         # Only now, so that a fit which is refused leaves the last one as it was.
-        self.model_, self.classes_, self._folder = model, classes, folder
+        self.model_, self.classes_ = model, classes
         self._names = [spelt_as_in(self.model_.labels, name) for name in names]
         return self
 
@@ -106,7 +105,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """The model's files go along, so that a pickle works on another machine."""
         state = dict(vars(self))
         if state.pop("model_", None) is not None:
-            del state["_folder"]
+            state.pop("_folder", None)
             folder = self.model_.path
             state["_files"] = {
                 path.relative_to(folder).as_posix(): path.read_bytes()

@@ -1,30 +1,25 @@
 """Spelling the flags in a message for its reader: as one command has them, or as Python does.
 
-Messages are written with flags, such as `--max-length`, by code that many commands share.
+Messages are written with flags, such as `--max-length`, by code that many commands share. A
+word that is a flag's value is joined to it, as in `--task=tag`, so that none need be guessed.
 """
 
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-# The flags without a value, and the words that a message may give as a value.
+# The flags without a value.
 SWITCHES = (
     *("overwrite", "resume", "skip-bad-rows", "header", "class-weights", "forget-labels"),
     "keep-overlap",
     *("no-api-key", "int8", "reload", "duplicates", "document-context", "tensorboard"),
     *("checkpoint-activations", "whole-word-masking", "cased", "dry-run"),
 )
-_WORDS = (
-    "classify|multilabel|regress|tag|qa|choice|embed|probe|full|paper|windows|cpu|mps|cuda|torch|"
-    "bf16|fp16|fp32|bilstm|mean|original|none-apply|none|unlabelled|point|comma|characters|utf-16|"
-    "from-0|from-1|query|document|nsp|sop|segment-pairs|tiny|mini|minilm|multilingual-minilm|"
-    "multilingual|xlm-roberta|skips"
-)
-_VALUE = rf"(?:-?\d+(?:\.\d+)?(?:e-?\d+)?|[A-Z]{{3,}}|'[^'\n]*'|\"'\"|{_WORDS})(?![\w-])"
+_VALUE = r"""(?:-?\d+(?:\.\d+)?(?:e-?\d+)?|[A-Z]{3,}|'[^'\n]*'|"'")(?![\w-])"""
 # A user's quoted text, and a whole command to type, stay as they are.
 _PARTS = re.compile(
     r"""(?<!\w)'[^'\n]*'(?!\w)|"[^"\n]*"|\bbertie [a-z]+(?: [A-Z_]+)? --[^\n]*?(?=\. |\.?$|\n)"""
-    rf"|(?<![\w/-])--(?P<name>[a-z][a-z\d-]*)(?:=(?P<joined>[^\s.]+)| (?P<value>{_VALUE}))?"
+    rf"|(?<![\w/-])--(?P<name>[a-z][a-z\d-]*)(?:=(?P<joined>[\w-]+(?:,[\w-]+)*)| (?P<value>{_VALUE}))?"
 )
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])|(?<=\n)")
 
@@ -54,9 +49,10 @@ def spelt(message: str) -> str:
         return all(f in flags or _as_name(f) in settings for f in flags_in(words))
 
     def as_flag(found: re.Match[str]) -> str:
-        if found["name"] is None or f"--{found['name']}" in flags:
+        if found["name"] is None:
             return found[0]
-        return _as_name(found["name"]) + found[0][found.end("name") - found.start() :]
+        name, rest = f"--{found['name']}", found[0][found.end("name") - found.start() :]
+        return (name if name in flags else _as_name(name)) + re.sub("^=(?!-)", " ", rest)
 
     first, *rest = _SENTENCE_END.split(message)
     kept = first

@@ -14,8 +14,9 @@ them all at once, for every program. The links then give way to the new files th
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -29,16 +30,32 @@ _LOCK_NAME, _SWAP_NAME = ".bertie.lock", ".bertie-swap"
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
     """Keeps other runs out of a folder. The system frees the lock of a process that dies."""
-    from filelock import FileLock, Timeout
-
-    made = [folder for folder in (out, *out.absolute().parents) if not folder.exists()]
-    lock = FileLock(out / _LOCK_NAME, blocking=False)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Give --out the name of a folder.")
+    with _holding(out / _LOCK_NAME, out):
+        try:
+            _finish_swap(out)
+        except OSError as error:
+            raise unwritable(out, error) from error
+        yield
+
+
+def locked_file(out: Path | None) -> AbstractContextManager[None]:
+    """Keeps other commands from writing a file, and shows at once that it can be written."""
+    if out is None or not out.suffix:
+        return nullcontext()
+    return _holding(out.with_name(f".{zlib.crc32(os.fsencode(out.name)):08x}.lock"), out)
+
+
+@contextmanager
+def _holding(path: Path, out: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(path, blocking=False)
     try:
-        out.mkdir(parents=True, exist_ok=True)
+        made = [folder for folder in path.absolute().parents if not folder.exists()]
+        path.parent.mkdir(parents=True, exist_ok=True)
         lock.acquire()
-        _finish_swap(out)
     except Timeout:
         raise InputError(
             f"Another run is writing to {out}. Wait, or choose another --out."
@@ -49,7 +66,7 @@ def locked(out: Path) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):  # Windows keeps an open file, and its lock removes it
-            (out / _LOCK_NAME).unlink()
+            path.unlink()
         lock.release()
         with suppress(OSError):
             for folder in made:
@@ -72,7 +89,11 @@ def staged_folder(out: Path, marker: str, old_files: Iterable[str] = ()) -> Iter
             yield swap / "new"
             _write_plan(out, marker, old_files)
         finally:
-            _finish_swap(out)
+            try:
+                _finish_swap(out)
+            except KeyboardInterrupt:
+                _finish_swap(out)
+                raise
     except (OSError, SafetensorError) as error:
         raise unwritable(out, error) from error
 
@@ -80,15 +101,30 @@ def staged_folder(out: Path, marker: str, old_files: Iterable[str] = ()) -> Iter
 def publish(draft: Path, out: Path, marker: str, old_files: Iterable[str]) -> None:
     """Puts the files of the folder `draft` in place of the `old_files` of `out`, and removes it."""
     with staged_folder(out, marker, old_files) as staging:
-        shutil.copytree(draft, staging, copy_function=_link_or_copy, dirs_exist_ok=True)
+        copy_files(draft, files_in(draft), staging, _link_or_copy)
     shutil.rmtree(draft)
 
 
-def mend(folder: Path) -> None:
-    """For a reader that finds no marker: finishes a swap whose writer was killed."""
-    if (folder / _SWAP_NAME).is_dir():
+def mend(folder: Path, marker: str = "") -> None:
+    """For a reader: finishes a swap whose writer was killed.
+
+    While the `marker` is there, a swap that has no plan yet has changed nothing, and is left alone.
+    """
+    is_open = marker and (folder / marker).exists()
+    if (folder / _SWAP_NAME / ("plan.json" if is_open else "")).exists():
         with suppress(InputError), locked(folder):  # which finishes it, unless the writer lives
             pass
+
+
+def copy_files(
+    source: Path,
+    names: Iterable[str],
+    target: Path,
+    copy: Callable[[Path, Path], object] = shutil.copyfile,
+) -> None:
+    for name in names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        copy(source / name, target / name)
 
 
 def files_in(folder: Path) -> list[str]:
@@ -96,11 +132,11 @@ def files_in(folder: Path) -> list[str]:
     return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def _link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copy(source, target)
+        shutil.copyfile(source, target)
 
 
 def _write_plan(out: Path, marker: str, old_files: Iterable[str]) -> None:
@@ -113,7 +149,7 @@ def _write_plan(out: Path, marker: str, old_files: Iterable[str]) -> None:
         flush_to_disk(swap / "new" / name)
         keep_permissions(out / name, swap / "new" / name)
     leaving = [name for name in sorted({*old_files} - {*arriving}) if (out / name).is_file()]
-    shutil.copymode(out, swap)
+    keep_permissions(out, swap)
     write_json(swap / "plan.json", {"marker": marker, "arriving": arriving, "leaving": leaving})
 
 

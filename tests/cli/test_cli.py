@@ -1,8 +1,11 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
+import typer.main
 from support import json_lines, topic_rows, write_csv
 
 from bertie.cli.commands import app
@@ -100,3 +103,25 @@ def test_help_and_bad_rows_need_no_heavy_import(write, tmp_path):
 def test_help_shows_no_type_for_a_switch(command, cli):
     code, printed, _ = cli(*command, "--help")
     assert (code, "<bool>" in printed, "--help" in printed) == (0, False, True)
+
+
+def test_help_leads_with_the_everyday_and_every_example_parses(cli):
+    out, commands = cli("--help")[1], typer.main.get_command(app).commands
+    assert out.index(" finetune  ") < out.index(" predict  ") < out.index(" pretrain  ")
+    for name, command in commands.items():
+        examples = re.findall(rf"Example: bertie {name} (.*)", command.help)
+        assert examples
+        for example in examples:
+            assert command.make_context(name, shlex.split(example)).params
+    own = cli("finetune", "--help")[1]
+    assert own.index("--max-minutes") < own.index("--valid") < own.index("--encoding")
+
+
+def test_a_run_ends_on_its_verdict_and_the_next_command(cli, embedder, write, tmp_path):
+    rows = write("rows.jsonl", "\n".join(map(json.dumps, topic_rows(60))))
+    out = cli("finetune", rows, "--model", embedder, "--method", "probe", "--out", tmp_path / "m")[
+        1
+    ]
+    table, verdict, following = out.split("\n\n")
+    assert (len(table.splitlines()), verdict.startswith("The model's accuracy")) == (4, True)
+    assert following.startswith(f"Next: bertie predict {tmp_path / 'm'} --input")

@@ -93,10 +93,11 @@ def test_the_switches_are_the_flags_without_a_value():
     ("message", "python", "on_command"),
     [
         (
-            "No. Add --task tag, or add --overwrite.",
+            "No. Add --task=tag, or add --overwrite.",
             "No. Add task='tag', or add overwrite=True.",
             "No. Add --task tag.",
         ),
+        ("Add --task=multitarget.", "Add task='multitarget'.", "Add --task multitarget."),
         ("Too long. Use --max-length 64.", "Too long. Use max_length=64.", "Too long."),
         ("Use --in-scope-share.", "Use in_scope_share=.", "Use in_scope_share."),
         ("The label '--task' is odd.", "The label '--task' is odd.", "The label '--task' is odd."),

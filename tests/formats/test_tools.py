@@ -220,3 +220,10 @@ def test_check_shows_the_format_and_the_first_examples(cli, pretrained, tmp_path
 )
 def test_an_export_that_went_through_another_program_reads_the_same(name, content, tmp_path):
     assert read(write_as(tmp_path, name, content)) == ("tag", [("Mira left", [(0, 4, "PER")])])
+
+
+def test_a_file_for_doccano_has_no_gap_and_no_column_of_its_own(trained, tmp_path):
+    rows = [{"text": "ada saw oslo", "filename": "a.txt", "stars": stars} for stars in (None, 2.5)]
+    trained("tag").predict(rows, out=tmp_path / "out.jsonl", format="doccano")
+    first = json.loads((tmp_path / "out.jsonl").read_text().splitlines()[0])
+    assert (first["input_filename"], first["stars"], "filename" in first) == ("a.txt", "", False)

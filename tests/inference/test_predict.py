@@ -159,3 +159,10 @@ def test_weights_that_are_not_copied_give_the_same_answers(int8, classifier, mon
         bertie.predict(classifier.path, "my van", int8=int8),
         classifier.predict("my van", int8=int8),
     )
+
+
+def test_flags_in_a_data_frame_are_true_or_false(probe):
+    texts = pd.Series(["my parcel is today again", "oslo leeds acme", ""])
+    frame = pd.DataFrame(probe.predict(texts))
+    assert frame[["out_of_scope", "empty"]].dtypes.tolist() == [bool, bool]
+    assert pd.DataFrame(probe.predict(list(texts)))["out_of_scope"].dtype == bool

@@ -1,8 +1,10 @@
 """Hub models, against a stand-in for the Hub that fills a real cache folder."""
 
 import fnmatch
+import hashlib
 import json
 import shutil
+import socket
 
 import httpx
 import huggingface_hub
@@ -10,11 +12,13 @@ import numpy as np
 import pytest
 import transformers
 from huggingface_hub.errors import GatedRepoError
-from support import as_sentence_model, close, edit_json
+from support import as_sentence_model, close, edit_json, topic_rows
 
 import bertie
+from bertie.model.hub import PINNED, SHORT_NAMES, Published
+from bertie.workflows.finetune.base_models import BASE_MODELS
 
-NAME, COMMIT = "owner/model", "a" * 40
+NAME = "owner/model"
 
 
 class StandInHub:
@@ -25,14 +29,23 @@ class StandInHub:
             True,
         )
 
-    def list_repo_files(self, name, revision=None):
+    def model_info(self, name, timeout):
         if not self.online:
             raise OSError("no route")
+
+    def commit_of(self, revision):
+        """Each folder that a branch has pointed to is a commit."""
+        folder = self.revisions[revision or "main"]
+        self.revisions[commit := hashlib.sha1(bytes(folder)).hexdigest()] = folder
+        return commit
+
+    def list_repo_files(self, name, revision=None):
+        self.model_info(name, None)
         folder = self.revisions[revision or "main"]
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
     def snapshot_download(self, name, allow_patterns, revision=None):
-        snapshot = self.root / "snapshots" / (revision or "main").ljust(40, "0")
+        snapshot = self.root / "snapshots" / self.commit_of(revision)
         for file in self.list_repo_files(name, revision):
             if any(fnmatch.fnmatch(file, pattern) for pattern in allow_patterns):
                 (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +60,8 @@ class StandInHub:
 def hub(copy_of_pretrained, tmp_path, monkeypatch):
     hub = StandInHub(tmp_path / "cache", copy_of_pretrained)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    for name in ("list_repo_files", "snapshot_download"):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    for name in ("model_info", "list_repo_files", "snapshot_download"):
         monkeypatch.setattr(huggingface_hub, name, getattr(hub, name))
     return hub
 
@@ -102,3 +116,47 @@ def test_a_gated_model_says_how_to_log_in(hub, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", gated)
     with pytest.raises(bertie.ModelError, match=r"is gated.*hf auth login"):
         bertie.load(NAME)
+
+
+def test_a_named_branch_is_refreshed_and_all_files_are_of_one_commit(hub, classifier, probe):
+    hub.revisions["main"] = classifier.path
+    opened = bertie.load(f"{NAME}@main")
+    hub.revisions["main"] = probe.path
+    assert opened.predict("my van") == classifier.predict("my van")
+    assert bertie.predict(f"{NAME}@main", ["my van"] * 9) == probe.predict(["my van"] * 9)
+    assert not list(hub.root.glob(".no_exist"))
+
+
+def test_a_base_model_is_pinned_and_its_commit_and_licence_recorded(
+    hub, embedder, classifier, monkeypatch
+):
+    hub.revisions["main"] = embedder
+    monkeypatch.setitem(PINNED, NAME, Published(commit := hub.commit_of("main"), "cc-by-4.0"))
+    hub.revisions["main"] = classifier.path
+    model = bertie.finetune(topic_rows(30), model=NAME, method="probe", report=False)
+    assert model.summary["commit"] == commit
+    assert all(fact in (model.path / "README.md").read_text() for fact in (commit, "cc-by-4.0"))
+
+
+def test_every_base_model_is_pinned_and_in_the_manual(request):
+    manual = (request.config.rootpath / "docs/auto.md").read_text()
+    for name in (base.model for base in BASE_MODELS):
+        licence = PINNED[SHORT_NAMES.get(name, name)].licence
+        assert any(f"`{name}`" in line and licence in line.lower() for line in manual.splitlines())
+
+
+def test_a_silent_hub_is_asked_once_and_then_the_cache_is_used(hub, monkeypatch, capsys):
+    expected = bertie.embed(f"{NAME}@main", "my van")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        client = huggingface_hub.HfApi(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr(huggingface_hub, "model_info", client.model_info)
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+        monkeypatch.setattr("bertie.model.hub._PATIENCE_SECONDS", 0.2)
+        assert close(bertie.embed(f"{NAME}@main", "my van"), expected)
+    assert "the cached copy is used" in capsys.readouterr().err
+
+
+def test_e5_gets_the_prompt_that_its_card_asks_for(embedder, tmp_path):
+    e5 = shutil.copytree(embedder, tmp_path / "e5-small-v2")
+    assert close(bertie.embed(e5, "my van"), bertie.embed(embedder, "query: my van"))
+    assert close(bertie.embed(e5, "my van", query_prompt=""), bertie.embed(embedder, "my van"))

@@ -10,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
-from support import TOPICS, topic_rows
+from support import TOPICS, close, topic_rows
 
 import bertie
 from bertie.sklearn import Classifier, Embedder
@@ -59,3 +59,21 @@ def test_the_embedder_gives_embeds_vectors_in_a_pipeline_that_pickles(embedder):
     )
     pipeline = make_pipeline(columns, LogisticRegression(C=30)).fit(frame, NUMBERS)
     assert pickle.loads(pickle.dumps(pipeline)).score(frame, NUMBERS) > 0.9
+
+
+def test_the_estimator_takes_every_label_as_a_class(embedder):
+    texts = [row["text"] for row in topic_rows(24)]
+    for labels in ([-1, 0, 1, 2] * 6, ["-", "a", "b"] * 8):
+        estimator = Classifier(embedder, method="probe").fit(texts, labels)
+        assert estimator.predict_proba(texts).shape == (24, len(set(labels)))
+
+
+def test_an_embedder_follows_its_parameters(embedder, pretrained):
+    estimator = Embedder(embedder).fit(["my van"]).set_params(model=pretrained)
+    assert close(estimator.transform(["my van"]), clone(estimator).transform(["my van"]))
+
+
+def test_a_missing_text_is_left_out_of_a_fit_and_gets_an_answer(embedder):
+    texts, labels = map(list, zip(*(row.values() for row in topic_rows(30)), strict=True))
+    texts[3], texts[4] = None, float("nan")
+    assert len(Classifier(embedder, method="probe").fit(texts, labels).predict(texts)) == 30

@@ -12,7 +12,7 @@ from bertie.formats.tables.records import Record
 from bertie.tasks.classify import Classify
 from bertie.tasks.span_heads import KnownNames
 from bertie.words import normalised, words
-from bertie.workflows.finetune.starts import Start, _is_english
+from bertie.workflows.finetune.base_models import BaseModel, _is_english
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_keywords_are_whole_words(texts, allowed, embedder):
 
 
 def test_links_and_codes_do_not_make_a_text_foreign(pretrained):
-    english = [Start(str(pretrained), "texts", 0)]
+    english = [BaseModel(str(pretrained), "texts", 0)]
     linked = [
         Record(f"my parcel was today https://example.org/t/7eb9d{n} XK-{n}B") for n in range(9)
     ]

@@ -6,11 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import transformers
+from families import write_small_model
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from seqeval import metrics as seqeval
-from support import VOCABULARY, RuleRunner, entities_in, is_word, json_lines, read_labelled
+from support import (
+    VOCABULARY,
+    RuleRunner,
+    entities_in,
+    is_word,
+    json_lines,
+    read_labelled,
+)
 from task_data import tag_rows
 
 import bertie
@@ -370,3 +378,16 @@ def test_a_published_tagger_gives_whole_entities():
         ("Ada Lovelace", "PER"),
         ("İzmir", "LOC"),
     ]
+
+
+def test_a_span_that_ends_inside_a_piece_is_still_learnt(tmp_path, capsys):
+    write_small_model("roberta", "ForMaskedLM", start := tmp_path / "start")
+    stored = json.loads((start / "tokenizer.json").read_text())
+    vocabulary = stored["model"]["vocab"]
+    vocabulary[".,"] = vocabulary.pop("~")
+    stored["model"]["merges"].insert(0, [".", ","])
+    (start / "tokenizer.json").write_text(json.dumps(stored))
+    rows = [{"text": "from acme ltd., today", "entities": [[5, 14, "ORG"]]}] * 8
+    model = bertie.finetune(rows, tmp_path / "out", model=start, max_steps=30, lr=5e-3)
+    assert "'acme ltd.' starts or ends inside" in capsys.readouterr().err
+    assert model.predict(rows[0]["text"])["entities"][0]["text"] == "acme ltd."

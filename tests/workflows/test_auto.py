@@ -17,8 +17,8 @@ import bertie
 import bertie.sklearn
 from bertie.model.folder import ModelFolder
 from bertie.training import loop
-from bertie.workflows.finetune import choosing, planning, starts, tuning
-from bertie.workflows.finetune.starts import Start
+from bertie.workflows.finetune import base_models, choosing, planning, tuning
+from bertie.workflows.finetune.base_models import BaseModel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TEXTS = ["my invoice was today", "we saw the van again"]
@@ -58,14 +58,14 @@ def shelf(pretrained, embedder, tmp_path_factory):
 def finetune(shelf, tmp_path, monkeypatch):
     monkeypatch.chdir(shelf)
     table = (
-        Start("poor", "texts", 1, (1, 2)),
-        Start("good", "texts", 1, (4, 5)),
-        Start("worldly", "texts", 1, (2,), is_multilingual=True),
-        Start("large", "texts", 1, (2,), is_large=True),
-        Start("poor", "pairs", 1, (2,)),
-        Start("large", "qa", 1),
+        BaseModel("poor", "texts", 1, (1, 2)),
+        BaseModel("good", "texts", 1, (4, 5)),
+        BaseModel("worldly", "texts", 1, (2,), is_multilingual=True),
+        BaseModel("large", "texts", 1, (2,), is_large=True),
+        BaseModel("poor", "pairs", 1, (2,)),
+        BaseModel("large", "qa", 1),
     )
-    monkeypatch.setattr(starts, "STARTS", table)
+    monkeypatch.setattr(base_models, "BASE_MODELS", table)
     return lambda rows, out="out", **settings: bertie.finetune(rows, tmp_path / out, **settings)
 
 
@@ -138,11 +138,11 @@ def test_without_a_network_the_cached_models_are_used(finetune, monkeypatch, cap
         raise ConnectionError("no network")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
-    absent = Start("owner/absent", "texts", 1, (2,))
-    monkeypatch.setattr(starts, "STARTS", (absent, *starts.STARTS))
+    absent = BaseModel("owner/absent", "texts", 1, (2,))
+    monkeypatch.setattr(base_models, "BASE_MODELS", (absent, *base_models.BASE_MODELS))
     assert tried(finetune(faint_rows(60), method="probe")) == ["poor", "good"]
     assert "Going on without owner/absent" in capsys.readouterr().err
-    monkeypatch.setattr(starts, "STARTS", (absent,))
+    monkeypatch.setattr(base_models, "BASE_MODELS", (absent,))
     assert tried(finetune(faint_rows(60), "other", method="probe")) == ["base"]
 
 
@@ -199,7 +199,9 @@ def test_a_stopped_run_resumes_from_the_start_that_it_chose(finetune, monkeypatc
         patch.setattr(loop.Stepper, "finish", killed)
         with pytest.raises(KeyboardInterrupt):
             finetune(faint_rows(60), **settings)
-    monkeypatch.setattr(starts, "STARTS", (Start("base", "texts", 1, (2,)), *starts.STARTS))
+    monkeypatch.setattr(
+        base_models, "BASE_MODELS", (BaseModel("base", "texts", 1, (2,)), *base_models.BASE_MODELS)
+    )
     resumed = finetune(faint_rows(60), resume=True, **settings)
     assert resumed.summary["estimate"] == pytest.approx(whole.summary["estimate"])
     assert close(resumed.predict(TEXTS), whole.predict(TEXTS))
@@ -276,7 +278,11 @@ def test_a_run_among_named_models_resumes_with_the_one_that_it_chose(finetune, s
 
 
 def test_english_jargon_keeps_the_english_start_for_questions(finetune, monkeypatch):
-    monkeypatch.setattr(starts, "STARTS", (*starts.STARTS, Start("worldly", "qa", 1, (), True)))
+    monkeypatch.setattr(
+        base_models,
+        "BASE_MODELS",
+        (*base_models.BASE_MODELS, BaseModel("worldly", "qa", 1, (), True)),
+    )
     for words, name in (
         (" of the angiogenesis" * 3, "large"),
         (" der Gefässbildung" * 9, "worldly"),

@@ -165,3 +165,9 @@ def test_learnt_queries_leave_an_embedders_score(embedder, tmp_path):
     model = bertie.finetune(rows[:20], tmp_path / "out", test=rows[14:], **settings)
     for scores in (model.summary["test"], model.evaluate(rows[14:])):
         assert (scores["examples"], scores["overlap"]) == (10, 6)
+
+
+def test_the_papers_recipe_keeps_a_published_split(finetune, capsys):
+    rows = topic_rows(32)
+    assert finetune(rows, recipe="paper", test=rows[:8]).summary["test"]["optimistic"]
+    assert "Left out" not in capsys.readouterr().err

@@ -18,6 +18,7 @@ from task_data import WORDS
 import bertie
 from bertie.inference import nearest
 from bertie.tasks.scoring.retrieval import query_scores
+from bertie.workflows.finetune import embedding
 
 QUICKLY = {"lr": 5e-3, "max_steps": 60, "dropout": 0}
 TEXTS = [row["text"] for row in topic_rows(30)]
@@ -252,3 +253,35 @@ def test_the_metrics_are_trec_evals(ranking, grades):
 def test_what_does_not_fit_is_refused(rows, settings, message, embedder, tmp_path):
     with pytest.raises(bertie.InputError, match=message):
         bertie.finetune(rows, tmp_path, model=embedder, **settings)
+
+
+@pytest.fixture
+def finetune(embedder, tmp_path):
+    def run(rows, **settings):
+        return bertie.finetune(
+            rows, tmp_path / "out", **{"model": embedder, "overwrite": True} | settings
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("is_made_up", "gains", "is_kept"),
+    [
+        (False, [0.3, -0.4, -0.2, 0.1, 0, -0.1], True),
+        (False, [-0.6, -0.7, -0.5, -0.4, -0.6, -0.5], False),
+        (True, [0.3, -0.1, 0.2, 0.1, 0, -0.1], False),
+        (True, [0.6, 0.7, 0.5, 0.4, 0.6, 0.5], True),
+    ],
+)
+def test_only_a_difference_beyond_noise_decides_on_an_embedder(
+    is_made_up, gains, is_kept, finetune, monkeypatch
+):
+    scores = iter([np.array(gains), np.zeros(6)])
+    monkeypatch.setattr(embedding, "judged_pairs", lambda *_: ({}, next(scores)))
+    rows = [{"text": f"{row['text']} {row['text']} {n}"} for n, row in enumerate(topic_rows(40))]
+    if not is_made_up:
+        rows = [{"query": row["text"], "positive": f"help {n}"} for n, row in enumerate(rows)]
+    assert finetune(rows, task="embed", max_steps=1).summary["method"] == (
+        "full" if is_kept else "none"
+    )

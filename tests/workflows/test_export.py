@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import tokenizers
 import torch
 import transformers
 from onnx.reference import ReferenceEvaluator
@@ -104,3 +105,18 @@ def test_what_an_export_cannot_do_is_refused(classifier, tmp_path):
     (tmp_path / "o/model.onnx").write_bytes(b"damaged")
     with pytest.raises(bertie.ModelError, match="Export the model again"):
         exported.predict("van")
+
+
+def test_an_exports_tokeniser_cuts_for_other_programs(classifier, tmp_path):
+    bertie.export(classifier, tmp_path)
+    encoding = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(FILLER * 99)
+    feeds = {
+        "input_ids": encoding.ids,
+        "attention_mask": encoding.attention_mask,
+        "token_type_ids": encoding.type_ids,
+    }
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (logits,) = session.run(None, {name: np.array([values]) for name, values in feeds.items()})
+    ours = classifier.predict(FILLER * 99, long_text="cut")["score"]
+    assert float(torch.tensor(logits).softmax(1).max()) == pytest.approx(ours, abs=1e-4)
+    assert close(bertie.predict(tmp_path, FILLER * 99), classifier.predict(FILLER * 99))

@@ -5,6 +5,7 @@ import csv
 import numpy as np
 import openpyxl
 import pytest
+import sklearn
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_mutual_info_score, homogeneity_score
 from support import TOPICS, json_lines, topic_rows, write_csv
@@ -114,3 +115,12 @@ def test_too_few_texts_are_refused(embedder):
         bertie.review(
             [{"text": row["text"]} for row in topic_rows(3)] * 9, model=embedder, groups=5
         )
+
+
+def test_keywords_do_not_depend_on_the_kind_of_sparse_matrix(embedder):
+    rows = [{"text": row["text"]} for row in topic_rows(30)]
+    with sklearn.config_context(
+        **{"sparse_interface": "sparray"} if "sparse_interface" in sklearn.get_config() else {}
+    ):
+        found = bertie.review(rows, model=embedder, groups=3)
+    assert found == bertie.review(rows, model=embedder, groups=3)

@@ -293,3 +293,26 @@ def test_a_probe_that_transformers_has_trained_further_is_read_as_it_is(probe, t
     ours = [{k: p[k] for k in ("label", "score")} for p in bertie.predict(folder, TEXTS)]
     assert close(ours, expected)
     assert not close(ours, [{k: p[k] for k in ("label", "score")} for p in probe.predict(TEXTS)])
+
+
+@pytest.mark.parametrize("settings", [{"method": "probe"}, {"max_steps": 60, "lr": 2e-3}])
+def test_an_offset_in_the_targets_changes_nothing(settings, finetune, tmp_path):
+    def valued(offset, seed=0):
+        values = dict(zip(TOPICS, (3.5, 20.25, 41.5), strict=True))
+        return [row | {"label": offset + values[row["label"]]} for row in topic_rows(60, seed)]
+
+    plain = finetune(valued(0), **settings).evaluate(valued(0, 1))["r2"]
+    model, rows = finetune(valued(1.7e9), **settings), valued(1.7e9, 1)
+    assert plain > 0.5
+    assert model.evaluate(rows)["r2"] == pytest.approx(plain, abs=1e-3)
+    assert bertie.export(model, tmp_path / "export", check=rows)["r2"] == pytest.approx(
+        plain, abs=1e-3
+    )
+    assert close(bertie.predict(tmp_path / "export", rows), model.predict(rows), 1e-2)
+    theirs = transformers.pipeline("text-classification", str(model.path), function_to_apply="none")
+    assert theirs("my van")[0]["score"] == pytest.approx(model.predict("my van")["value"], rel=2e-7)
+
+
+def test_no_text_is_flagged_by_its_top_probability_alone(finetune, probe):
+    assert "out_of_scope" not in finetune(topic_rows(250), max_steps=2).predict("oslo")
+    assert "out_of_scope" in probe.predict("oslo")

@@ -1,10 +1,12 @@
 import csv
 
+import numpy as np
 import pytest
-from support import json_lines, topic_rows, write_csv
-from task_data import ROWS
+from support import TOPICS, json_lines, topic_rows, write_csv
+from task_data import ROWS, multilabel_rows
 
 import bertie
+from bertie.tasks.scoring.noise import chances_of_wrong_labels
 
 FLIPPED = {3: "bug", 40: "delivery", 77: "billing"}
 
@@ -78,3 +80,27 @@ def test_a_sheet_that_may_hold_corrections_is_not_replaced(embedder, tmp_path):
     assert sheet.read_text() == "my corrections"
     bertie.review(topic_rows(30), model=embedder, out=sheet, overwrite=True)
     assert "suggested" in sheet.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_the_chance_of_a_wrong_label_is_a_probability(share):
+    """The model is right about itself, and sure of itself only in some rows."""
+    generator = np.random.default_rng(0)
+    logits = 3 * generator.normal(size=(5000, 6))
+    classes = (logits + generator.gumbel(size=logits.shape)).argmax(1)
+    is_wrong = generator.random(5000) < share
+    labels = (classes + is_wrong * generator.integers(1, 6, 5000)) % 6
+    chances = chances_of_wrong_labels(logits, np.eye(6)[labels], 0.001)
+    assert chances.mean() == pytest.approx(share, abs=0.015)
+    if share:
+        assert is_wrong[chances > 0.5].mean() == pytest.approx(
+            chances[chances > 0.5].mean(), abs=0.07
+        )
+    else:
+        assert (chances > 0.5).sum() < 5 < (logits.argmax(1) != labels).sum() / 100
+
+
+def test_review_finds_a_wrong_set_of_labels(embedder):
+    rows = multilabel_rows(120)
+    rows[7]["labels"] = [name for name in TOPICS if name not in rows[7]["labels"]]
+    assert [entry["line"] for entry in bertie.review(rows, model=embedder)] == [8]

@@ -20,8 +20,8 @@ from bertie.model.folder import ModelFolder
 from bertie.serving.app import create_app
 from bertie.serving.service import Service
 from bertie.settings import ServeSettings
-from bertie.workflows.finetune import starts, strategy
-from bertie.workflows.finetune.starts import Start
+from bertie.workflows.finetune import base_models, strategy
+from bertie.workflows.finetune.base_models import BaseModel
 
 TEXTS = ["we saw  Acme Ltd, from Oslo.", "", " ", "😀 ada\twas today", "my help " * 150 + "leeds"]
 
@@ -128,8 +128,8 @@ def test_the_rows_choose_the_start_and_few_are_not_fine_tuned(pretrained, tmp_pa
     blind = transformers.BertModel.from_pretrained(shutil.copytree(pretrained, "blind"))
     blind.embeddings.word_embeddings.weight.data[:] = 0
     blind.save_pretrained("blind")
-    table = (Start("blind", "tag", 1, (2,)), Start("good", "tag", 1, (1, 2)))
-    monkeypatch.setattr(starts, "STARTS", table)
+    table = (BaseModel("blind", "tag", 1, (2,)), BaseModel("good", "tag", 1, (1, 2)))
+    monkeypatch.setattr(base_models, "BASE_MODELS", table)
     monkeypatch.setattr(strategy, "_CHEAP_OPERATIONS", 0)
     summary = bertie.finetune(tag_rows(60), "few").summary
     assert (summary["model"], len(summary["models"]), len(summary["candidates"])) == ("good", 2, 1)

@@ -10,8 +10,8 @@ from task_data import ROWS
 import bertie
 from bertie.model.folder import ModelFolder
 from bertie.tasks.scoring.tallies import interval
-from bertie.workflows.finetune import starts
-from bertie.workflows.finetune.starts import Start
+from bertie.workflows.finetune import base_models
+from bertie.workflows.finetune.base_models import BaseModel
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def test_the_score_for_names_that_are_not_listed_is_given_too(probe_on):
 
 def test_the_run_says_what_its_start_has_learnt(probe_on, embedder, monkeypatch, capsys):
     monkeypatch.setattr(
-        starts, "STARTS", (Start(str(embedder), "texts", 1, (2,), has_learnt="SST"),)
+        base_models, "BASE_MODELS", (BaseModel(str(embedder), "texts", 1, (2,), has_learnt="SST"),)
     )
     assert probe_on(topic_rows(30), model=None).summary["start_has_learnt"] == "SST"
     assert "has learnt SST" in capsys.readouterr().err
@@ -76,8 +76,10 @@ def test_the_run_says_what_its_start_has_learnt(probe_on, embedder, monkeypatch,
 def test_text_that_no_cached_model_can_read_stops_the_run(
     probe_on, embedder, monkeypatch, tmp_path
 ):
-    absent = Start(str(tmp_path / "absent"), "texts", 1, (2,), is_multilingual=True)
-    monkeypatch.setattr(starts, "STARTS", (Start(str(embedder), "texts", 1, (2,)), absent))
+    absent = BaseModel(str(tmp_path / "absent"), "texts", 1, (2,), is_multilingual=True)
+    monkeypatch.setattr(
+        base_models, "BASE_MODELS", (BaseModel(str(embedder), "texts", 1, (2,)), absent)
+    )
     rows = [{"text": f"我的包裹没有到 {n}", "label": "ab"[n % 2]} for n in range(20)]
     with pytest.raises(bertie.ModelError, match=r"needs a multilingual model.*absent"):
         probe_on(rows, model=None)

@@ -9,7 +9,7 @@ import pandas
 import pytest
 import transformers
 from fastapi.testclient import TestClient
-from support import FILLERS, TOPICS, close, topic_rows
+from support import NAMES, TOPICS, close, topic_rows
 
 import bertie
 from bertie.model.folder import ModelFolder
@@ -194,7 +194,7 @@ def test_pairs_get_their_overlap_unless_that_is_turned_off(finetune):
 
 
 def filler(generator, sentences):
-    return " ".join(" ".join(generator.choices(FILLERS, k=8)) + "." for _ in range(sentences))
+    return " ".join(" ".join(generator.choices(NAMES, k=8)) + "." for _ in range(sentences))
 
 
 @pytest.mark.parametrize("repeats", [1, 40])

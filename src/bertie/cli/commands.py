@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -47,8 +48,37 @@ from bertie.settings import (
     VocabSettings,
 )
 
-_LABELLED, _RAW, _USING = "From a labelled file", "From raw text", "Using a model"
-_MOVING, _WHY = "Moving a model", "Asking why"
+_TRAINING, _USING, _DATA = "Train a model", "Use it", "Check your data"
+_MOVING, _RESEARCH = "Make it smaller, or move it", "Pre-training and research"
+# Each command's panel and example, in the order in which --help lists them.
+_COMMANDS = {
+    "finetune": (
+        _TRAINING,
+        "tickets.csv --out router",
+        "inbox.csv --classes billing,delivery,bug --out router",
+    ),
+    "evaluate": (_TRAINING, "router test.csv", "router-new test.csv --against router"),
+    "predict": (_USING, 'router "My parcel is late"', "router --input inbox.csv --out routed.xlsx"),
+    "serve": (_USING, "router --port 8080"),
+    "embed": (_USING, "minilm --input inbox.csv --out inbox.parquet"),
+    "search": (_USING, 'minilm "a lost parcel" --corpus help/'),
+    "check": (_DATA, "tickets.csv"),
+    "review": (
+        _DATA,
+        "tickets.csv --out sheet.xlsx",
+        "inbox.csv --classes billing,delivery,bug --out sheet.xlsx",
+    ),
+    "distill": (_MOVING, "router tickets.csv inbox.csv --out quick"),
+    "export": (_MOVING, "router --int8 --check test.csv --out small"),
+    "convert": (_MOVING, "uncased_L-12_H-768_A-12 --out base"),
+    "pretrain": (_RESEARCH, "texts/ --model base --max-minutes 60 --out domain-bert"),
+    "vocab": (_RESEARCH, "texts/ --out vocabulary"),
+    "prepare": (_RESEARCH, "texts/ --out corpus"),
+    "glue": (_RESEARCH, "glue/ --tasks mrpc,rte --recipe paper --out results"),
+    "score": (_RESEARCH, "test.csv predictions.csv"),
+    "study": (_RESEARCH, "masking-rate --corpus texts/ --out rates --dry-run"),
+    "inspect": (_RESEARCH, 'base "A text" --out plots'),
+}
 _LABEL_FLAGS = (
     "label",
     "feature",
@@ -64,8 +94,11 @@ _NOT_FOR_GLUE = {f.name for f in (*fields(ReadSettings), *fields(PairSettings))}
 _NOT_FOR_GLUE.add("classes")
 
 
-def _option(text: str, value: str) -> Any:
-    return Option(help=text, metavar=value, show_default=False)
+_MORE = "More files"
+
+
+def _option(text: str, value: str, panel: str | None = None) -> Any:
+    return Option(help=text, metavar=value, show_default=False, rich_help_panel=panel)
 
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
@@ -78,10 +111,10 @@ OutFolder = Annotated[Path, _option("The folder to write.", "DIR")]
 OutFile = Annotated[Path | None, _option("Write the results here, as its suffix says.", "FILE")]
 Input = Annotated[Path | None, _option("Read the texts from a file; - is standard input.", "FILE")]
 Pair = Annotated[str | None, _option("The second text of a pair.", "TEXT")]
-Unlabelled = Annotated[Path | None, _option("More texts, without labels.", "FILE")]
-OutOfScope = Annotated[Path | None, _option("Texts that fit none of the labels.", "FILE")]
-Documents = Annotated[Path | None, _option("The documents that queries look among.", "FILE")]
-Config = Annotated[Path | None, _option("A TOML file of settings. Flags beat it.", "FILE")]
+Unlabelled = Annotated[Path | None, _option("More texts, without labels.", "FILE", _MORE)]
+OutOfScope = Annotated[Path | None, _option("Texts that fit none of the labels.", "FILE", _MORE)]
+Documents = Annotated[Path | None, _option("The documents that queries look among.", "FILE", _MORE)]
+Config = Annotated[Path | None, _option("A TOML file of settings. Flags beat it.", "FILE", _MORE)]
 
 
 class _PlainHelp(TyperCommand):
@@ -92,7 +125,8 @@ class _PlainHelp(TyperCommand):
 
 
 class _Root(TyperGroup, _PlainHelp):
-    pass
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(_COMMANDS)
 
 
 class _PairedDownstream(_PlainHelp):
@@ -132,11 +166,15 @@ _VERSION = Option("--version", callback=_print_version, help="Print the version.
 
 @app.callback()
 def _root(version: Annotated[bool, _VERSION] = False) -> None:
-    """BERT without padding: from a labelled file to a trained model to predictions."""
+    """Train a BERT model on your texts, learn how good it is, and use it.
+
+    Start with bertie finetune FILE --out MODEL, and then bertie predict MODEL "A text".
+    If your texts have no labels yet, name their classes with --classes.
+    """
 
 
 def _command(
-    panel: str, group: type[Settings], skip: Collection[str] = (), cls: Any = _PlainHelp
+    group: type[Settings], skip: Collection[str] = (), cls: Any = _PlainHelp
 ) -> Callable[[Callable[..., None]], object]:
     """Registers a command, with a flag for each of the group's options but those to `skip`."""
 
@@ -145,12 +183,15 @@ def _command(
         flags = flags_of(function)
         settings = {field.name for field in fields(group) if "--config" in flags} - set(skip)
         WORDS_OF_COMMANDS[function.__name__] = flags, settings
-        return app.command(cls=cls, rich_help_panel=panel)(function)
+        panel, *examples = _COMMANDS[function.__name__]
+        lines = (f"Example: bertie {function.__name__} {example}" for example in examples)
+        text = "\n\n".join([str(function.__doc__), *lines])
+        return app.command(cls=cls, help=text, rich_help_panel=panel)(function)
 
     return register
 
 
-@_command(_LABELLED, CheckSettings)
+@_command(CheckSettings)
 def check(data: Files, json: Json = False, **settings: Any) -> None:
     """Show how labelled files are read, and what is wrong with them. Exits 2 on bad rows."""
     found = bertie.check(data, **settings)
@@ -164,31 +205,35 @@ def check(data: Files, json: Json = False, **settings: Any) -> None:
         raise InputError("\n".join(map(str, errors)))
 
 
-@_command(_LABELLED, FinetuneSettings)
+@_command(FinetuneSettings)
 def finetune(
     out: OutFolder,
     data: Annotated[
-        list[Path] | None, Argument(metavar="FILE...", help="Labelled files, the newest last.")
+        list[Path] | None, Argument(metavar="FILE...", help="Tables of texts, the newest last.")
     ] = None,
-    valid: Annotated[Path | None, _option("Picks the best model and thresholds.", "FILE")] = None,
+    valid: Annotated[
+        Path | None, _option("Picks the best model and thresholds.", "FILE", _MORE)
+    ] = None,
     test: Annotated[Path | None, _option("Scored once, at the end.", "FILE")] = None,
     unlabelled: Unlabelled = None,
     label_descriptions: Annotated[Path | None, _option("What each label means.", "FILE")] = None,
     out_of_scope: OutOfScope = None,
     corpus: Documents = None,
-    names: Annotated[Path | None, _option("Known names and their types, for tags.", "FILE")] = None,
+    names: Annotated[
+        Path | None, _option("Known names and their types, for tags.", "FILE", _MORE)
+    ] = None,
     config: Config = None,
     json: Json = False,
     **settings: Any,
 ) -> None:
-    """Train a model on labelled files. The rows choose its start, unless --model names one."""
+    """Train a model on labelled files, or on raw texts and the names of their --classes."""
     settings |= {"unlabelled": unlabelled, "label_descriptions": label_descriptions, "names": names}
     settings |= {"valid": valid, "test": test, "out_of_scope": out_of_scope, "corpus": corpus}
     model = bertie.finetune(data or None, out, config=config, **settings)
-    printing.show(model.summary, json, printing.print_run)
+    printing.show(model.summary, json, partial(printing.print_verdict, out=out, task=model.task))
 
 
-@_command(_LABELLED, DistillSettings, ["model", "validate_every"])
+@_command(DistillSettings, ["model", "validate_every"])
 def distill(
     teacher: Annotated[str, Argument(help="The trained model to learn from.")],
     data: Annotated[list[Path], Argument(metavar="FILE...", help="Labelled or unlabelled texts.")],
@@ -209,7 +254,7 @@ def distill(
     printing.show(model.summary, json, printing.print_run)
 
 
-@_command(_LABELLED, ReviewSettings, ["stride", "token_budget"])
+@_command(ReviewSettings, ["stride", "token_budget"])
 def review(
     data: Annotated[Path, Argument(metavar="FILE", help="Texts, with labels or without.")],
     unlabelled: Unlabelled = None,
@@ -225,7 +270,7 @@ def review(
         printing.print_groups(found)
 
 
-@_command(_LABELLED, FinetuneSettings, _NOT_FOR_GLUE)
+@_command(FinetuneSettings, _NOT_FOR_GLUE)
 def glue(
     data: Annotated[list[Path], Argument(metavar="DATA_DIR...", help="Where GLUE's folders are.")],
     out: OutFolder,
@@ -241,7 +286,7 @@ def glue(
     printing.show(results, json, printing.print_glue)
 
 
-@_command(_RAW, VocabSettings, _NO_COLUMNS)
+@_command(VocabSettings, _NO_COLUMNS)
 def vocab(
     corpus: Sources, out: OutFolder, config: Config = None, json: Json = False, **settings: Any
 ) -> None:
@@ -249,7 +294,7 @@ def vocab(
     printing.show(bertie.vocab(corpus, out, config=config, **settings), json)
 
 
-@_command(_RAW, PrepareSettings, _NO_COLUMNS)
+@_command(PrepareSettings, _NO_COLUMNS)
 def prepare(
     corpus: Sources, out: OutFolder, config: Config = None, json: Json = False, **settings: Any
 ) -> None:
@@ -257,7 +302,7 @@ def prepare(
     printing.show(bertie.prepare(corpus, out, config=config, **settings), json)
 
 
-@_command(_RAW, PretrainSettings, _NO_COLUMNS)
+@_command(PretrainSettings, _NO_COLUMNS)
 def pretrain(
     corpus: Sources, out: OutFolder, config: Config = None, json: Json = False, **settings: Any
 ) -> None:
@@ -271,7 +316,7 @@ class _AnyEvaluation(ComparisonSettings, EmbeddingEvaluateSettings, EvaluateSett
     """The flags of both kinds of model."""
 
 
-@_command(_USING, _AnyEvaluation)
+@_command(_AnyEvaluation)
 def evaluate(
     model: ModelName,
     data: Annotated[
@@ -296,7 +341,7 @@ def evaluate(
     printing.show(metrics, json, in_words)
 
 
-@_command(_USING, PredictSettings, _LABEL_FLAGS)
+@_command(PredictSettings, _LABEL_FLAGS)
 def predict(
     model: ModelName,
     texts: Texts = None,
@@ -319,7 +364,7 @@ def predict(
         bertie.predict(model, texts or None, out=out, **arguments)
 
 
-@_command(_USING, EmbedSettings, _UNLABELLED)
+@_command(EmbedSettings, _UNLABELLED)
 def embed(
     model: ModelName,
     texts: Texts = None,
@@ -336,7 +381,7 @@ def embed(
         printing.print_json(results)
 
 
-@_command(_USING, SearchSettings, (*_UNLABELLED, "text_pair"))
+@_command(SearchSettings, (*_UNLABELLED, "text_pair"))
 def search(
     model: ModelName,
     corpus: Annotated[Path, _option("Texts, a folder of documents, or what embed wrote.", "FILE")],
@@ -353,7 +398,7 @@ def search(
         printing.print_json(results)
 
 
-@_command(_USING, ReadSettings)
+@_command(ReadSettings)
 def score(
     gold: Annotated[Path, Argument(help="The labelled file.")],
     predictions: Annotated[Path | None, Argument(help="None, for CoNLL with both tags.")] = None,
@@ -364,7 +409,7 @@ def score(
     printing.show(bertie.score(gold, predictions, **settings), json, printing.print_metrics)
 
 
-@_command(_MOVING, ExportSettings)
+@_command(ExportSettings)
 def export(
     model: ModelName,
     out: OutFolder,
@@ -381,13 +426,13 @@ def export(
     printing.show(report, json, printing.print_metrics)
 
 
-@_command(_MOVING, ServeSettings)
+@_command(ServeSettings)
 def serve(model: ModelName, config: Config = None, **settings: Any) -> None:
     """Serve a model over HTTP, with a page to try it."""
     bertie.serve(model, config=config, **settings)
 
 
-@_command(_MOVING, ConvertSettings)
+@_command(ConvertSettings)
 def convert(
     checkpoint: Annotated[Path, Argument(help="Its folder, or such as DIR/model.ckpt-343.")],
     out: OutFolder,
@@ -398,7 +443,7 @@ def convert(
 
 
 @_command(
-    _WHY, RunSettings, {field.name for field in fields(RunSettings)} - {"device"}, _PairedDownstream
+    RunSettings, {field.name for field in fields(RunSettings)} - {"device"}, _PairedDownstream
 )
 def study(
     study: Annotated[str, Argument(help="A TOML file, or a shipped study such as objectives.")],
@@ -422,7 +467,7 @@ def study(
     printing.show(results, json, printing.print_study)
 
 
-@_command(_WHY, InspectSettings, _UNLABELLED)
+@_command(InspectSettings, _UNLABELLED)
 def inspect(
     model: ModelName,
     texts: Texts = None,

@@ -13,6 +13,10 @@ from typer.models import OptionInfo
 from bertie.settings import ColumnName, Settings, flag
 
 NO_VALUE = " "  # in place of typer's <bool>
+_COMMON = (  # which --help lists first
+    *("text", "label", "feature", "classes", "model", "max_minutes", "min_precision", "method"),
+    *("top_k", "explain", "int8", "host", "port", "student", "size", "groups", "overwrite"),
+)
 
 
 def add_flags(function: Callable[..., None], group: type[Settings], skip: Collection[str]) -> None:
@@ -22,7 +26,8 @@ def add_flags(function: Callable[..., None], group: type[Settings], skip: Collec
     for declared in fields(group):
         if "shown" in declared.metadata and declared.name not in (*written, *skip):
             owner = next(c for c in group.__mro__ if declared.name in inspect.get_annotations(c))
-            parameters.append(_parameter(declared, getattr(owner, "heading")))  # noqa: B009
+            heading = getattr(owner, "heading")  # noqa: B009
+            parameters.append(_parameter(declared, None if declared.name in _COMMON else heading))
     vars(function)["__signature__"] = inspect.Signature(parameters)
 
 
@@ -37,7 +42,7 @@ def flags_of(function: Callable[..., None]) -> set[str]:
     return flags
 
 
-def _parameter(declared: Field[Any], heading: str) -> inspect.Parameter:
+def _parameter(declared: Field[Any], heading: str | None) -> inspect.Parameter:
     """A setting's flag. Its default is None, which leaves the choice to the library or --config."""
     kinds = list(_parts(declared.type))
     names, text, shown = flag(declared.name), declared.metadata["help"], declared.metadata["shown"]

@@ -3,14 +3,16 @@
 What needs NumPy is imported where it is used, so that --help stays quick.
 """
 
+import shlex
 import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from bertie.group import is_main_process
 from bertie.progress import duration
 
-_MOST_CLASSES, _WIDTH = 15, 88
+_FEW_ROWS, _MOST_CLASSES, _WIDTH = 8, 15, 88
 
 
 def print_json(values: Iterable[Any]) -> None:
@@ -28,14 +30,36 @@ def show(result: Any, as_json: bool, in_words: Callable[[Any], None] | None = No
         in_words(result)
 
 
+def print_verdict(summary: Mapping[str, Any], out: Path, task: str | None) -> None:
+    """One small table, the verdict and the next command. The report and the JSON have the rest."""
+    from bertie.tasks.scoring.wording import PER_LABEL, label_scores, overall_scores
+
+    scores = summary.get("test") or summary.get("valid") or {}
+    if "verdict" not in summary:  # as for an embedding model, whose scores before and after say it
+        print_run(summary)
+    elif "typical_texts" in summary and not scores:
+        _print_classes(summary["label_shares"], summary["typical_texts"])
+    elif rows := label_scores(scores):
+        header = "label" if len(rows) <= _FEW_ROWS else f"the weakest of {len(rows):,} labels"
+        print_table([[header, *PER_LABEL.values()], *rows[:_FEW_ROWS]])
+    else:
+        print_table([list(row) for row in overall_scores(scores).items()][:_FEW_ROWS])
+    if "verdict" in summary:
+        print("\n" + textwrap.fill(summary["verdict"], _WIDTH, break_on_hyphens=False))
+    verb = (
+        'search {} "A query" --corpus FILE'
+        if task == "embed"
+        else "predict {} --input FILE --out predictions.csv"
+    )
+    print(f"\nNext: bertie {verb.format(shlex.quote(str(out)))}")
+
+
 def print_run(summary: Mapping[str, Any]) -> None:
     from bertie.tasks.scoring.wording import candidate_table, start_table, student_table
 
     steps, speed = summary["steps"], summary["tokens_per_second"]
     if "verdict" in summary:
         print(textwrap.fill(summary["verdict"], _WIDTH, break_on_hyphens=False), end="\n\n")
-    if "typical_texts" in summary:
-        _print_classes(summary["label_shares"], summary["typical_texts"])
     if len(summary.get("models", ())) > 1:
         header, rows = start_table(summary)
         print_table([header, *rows])
@@ -82,7 +106,6 @@ def _print_classes(shares: Mapping[str, float], typical: Mapping[str, Sequence[s
             print(f"      {_shortened(text)}")
     if len(shares) > _MOST_CLASSES:
         print(f"  --json has all {len(shares):,} classes.")
-    print()
 
 
 def _shortened(text: str) -> str:

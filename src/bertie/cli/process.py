@@ -5,8 +5,10 @@ import gc
 import io
 import os
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 from contextlib import suppress
 
 from bertie.cpu import cpu_quota, keep_freed_memory
@@ -18,6 +20,9 @@ def prepare_process(verb: str) -> None:
     if verb in ("predict", "embed", "serve"):
         # Rows form no cycles, and looking for them every 700 objects takes a tenth of the time.
         gc.set_threshold(50_000)
+    if threading.current_thread() is threading.main_thread():
+        # As after Ctrl-C, scratch files are removed. Training and the server have their own ways.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     _keep_plots_out_of_home()
     if quota := cpu_quota():
         # torch would start a thread for each of the host's cores.

@@ -39,7 +39,7 @@ class VocabularyFit(NamedTuple):
         remedy = (
             "a model made for this text"
             if self.is_multilingual
-            else "--model multilingual-minilm, or for tags and answers --model xlm-roberta"
+            else "--model=multilingual-minilm, or for tags and answers --model=xlm-roberta"
         )
         message = (
             f"the model's vocabulary fits the text poorly: {self.unknown_rate:.1%} of tokens are "

@@ -81,7 +81,7 @@ def _fault_in_labels(records: Sequence[Record], names: list[str]) -> str | None:
     tags = [tag for name in distinct for tag in name.split()]
     could_be_tags = len(tags) > len(distinct) or _mostly(texts, lambda text: " " not in text)
     if could_be_tags and are_entity_tags(tags) and OUTSIDE in tags:
-        return f"labels such as {names[0]!r:.60} look like tags of words. Try --task tag"
+        return f"labels such as {names[0]!r:.60} look like tags of words. Try --task=tag"
     are_long = _mostly(names, lambda name: len(name.split()) > 3)
     share = len(distinct) / len(names)
     if (len(names) >= 20 and share > 0.9) or (len(names) >= 4 and share > 0.7 and are_long):

@@ -93,7 +93,7 @@ def infer(table: Table, settings: ReadSettings, like: Reading, labelled: bool = 
     if are_matches and task not in (None, Embed.name):
         raise InputError(
             f"{table.source} has pairs for training an embedding model, with bertie finetune "
-            "--task embed. They are not classes. If another column holds labels, name it with "
+            "--task=embed. They are not classes. If another column holds labels, name it with "
             "--label."
         )
     if for_embedding := labelled and (are_matches or task == Embed.name):

@@ -52,6 +52,11 @@ def for_doccano(text: str, entities: Entities, others: Mapping[str, Any]) -> dic
         return len(text[:place].encode("utf-16-le", "surrogatepass")) // 2
 
     spans = [[units(entity["start"]), units(entity["end"]), entity["label"]] for entity in entities]
+    # It reads rows through pandas, so an empty cell would come back as NaN, which it cannot store.
+    others = {
+        "input_filename" if k == "filename" else k: "" if v is None else v
+        for k, v in others.items()
+    }
     return {**others, "text": text, GUESS: spans, "label": spans}
 
 

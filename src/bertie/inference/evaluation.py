@@ -120,9 +120,9 @@ def _unlearnt(
     shared, every = int(is_learnt.sum()), np.arange(len(is_learnt))
     # The paper's recipe keeps a published split as it is.
     if keeps or all(read_run(model.folder.path).get("recipe") == "paper" for model in models):
-        if is_flattered := shared > len(every) / 100:
+        if is_optimistic := shared > len(every) / 100:
             warn(f"{counted(shared, 'row')} also served in training, so the score is optimistic.")
-        return every, {"optimistic": True} if is_flattered else {}
+        return every, {"optimistic": True} if is_optimistic else {}
     if shared == len(every):
         raise InputError(
             f"Every row of {source} has been learnt in training, so a score would say nothing of "

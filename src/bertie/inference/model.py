@@ -1,14 +1,18 @@
 """A loaded model, and the three things that it does."""
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields
 from functools import partial
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bertie.datasets.fingerprints import read_fingerprints, write_fingerprints
 from bertie.datasets.pair_files import is_beir
 from bertie.datasets.reading import UNKNOWN
 from bertie.errors import InputError
@@ -35,6 +39,7 @@ from bertie.inference.stored_vectors import origin_of, write_origin
 from bertie.inference.zero_shot import class_names, vectors_of
 from bertie.model.folder import ModelFolder, read_run
 from bertie.model.names import POOLER
+from bertie.model.saving import claim_folder, model_files, staged_model
 from bertie.notes import note
 from bertie.settings import (
     ComparisonSettings,
@@ -48,6 +53,7 @@ from bertie.settings import (
     ReadSettings,
     SearchSettings,
 )
+from bertie.staging import copy_files, locked, locked_file
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.classify import Classify
 from bertie.tasks.columns import Answers, Prediction
@@ -71,6 +77,7 @@ class Model:
         options = InferenceSettings.of(settings)
         self._defaults = asdict(options)
         self._summary: dict[str, Any] | None = None
+        self._is_temporary = False
         self._open(ModelFolder(model, options.subfolder, options.revision))
 
     def _open(self, folder: ModelFolder) -> None:
@@ -84,6 +91,8 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the model's name or folder, and not its weights."""
+        if self._is_temporary:
+            raise InputError("This model has no folder of its own yet. Call its save method first.")
         place = self.path.absolute() if Path(self.name).expanduser().is_dir() else self.name
         return partial(Model, place, **self.settings), ()
 
@@ -127,6 +136,23 @@ class Model:
         self._stay_whole()
         return [] if self._trained is None else list(self._trained.labels)
 
+    def save(self, out: PathLike, overwrite: bool = False) -> Path:
+        """Copies the model to a folder. To replace another model there takes `overwrite`."""
+        self._stay_whole()
+        self._folder.download()
+        out, source = Path(out).expanduser(), self.path
+        if out.resolve() != source.resolve():
+            with locked(out):
+                claim_folder(out, overwrite or _holds(out, self._folder))
+                with staged_model(out) as staging:
+                    copy_files(source, model_files(source), staging)
+            if fingerprints := read_fingerprints(source):
+                write_fingerprints(out, fingerprints)
+        if self._is_temporary:
+            self._open(ModelFolder(out))
+            self._is_temporary = False
+        return out
+
     def encoder(self) -> "Encoder":
         """A copy of the encoder as a plain `torch.nn.Module`, on the CPU and in eval mode."""
         from bertie.nn.network import Network
@@ -154,11 +180,10 @@ class Model:
         the predictions are streamed to that file, and nothing is returned.
         """
         given = Inputs(inputs, input, pair if context is None else context, choice)
-        job = self._job(given, settings, context is not None, out)
-        if out is not None:
-            return job.write(
-                Path(out).expanduser(), bool(settings.get("overwrite")), settings.get("format")
-            )
+        with locked_file(path := _expanded(out)):
+            job = self._job(given, settings, context is not None, out)
+            if path is not None:
+                return job.write(path, bool(settings.get("overwrite")), settings.get("format"))
         predictions = list(job.predictions())
         if given.is_tabular:  # in a frame's column, an absent flag would be NaN, which is true
             used = [flag for flag in FLAGS if any(flag in row for row in predictions)]
@@ -251,8 +276,13 @@ class Model:
         """
         self._stay_whole()
         options = EmbedSettings.of(self._merged(settings))
-        given, path = Inputs(inputs, input, pair), _expanded(out)
-        task = with_given_prompt(embedding_task(self._folder, options), options)
+        with locked_file(path := _expanded(out)):
+            return self._embedded(Inputs(inputs, input, pair), path, details, options)
+
+    def _embedded(
+        self, given: Inputs, path: Path | None, details: bool, options: EmbedSettings
+    ) -> Any:
+        task = with_given_prompt(embedding_task(self._folder, options), options, self._folder)
         original, width = options.format == "original", task.width(self._folder.config)
         if path:
             suffixes = JSON_SUFFIXES if original else vectors.EMBEDDING_SUFFIXES
@@ -313,9 +343,10 @@ class Model:
                 check_destination(path, (*JSON_SUFFIXES, *TABLE_SUFFIXES), source)
             require_replaceable(path, options.overwrite, "search")
         given = None if options.duplicates else Inputs(queries, input)
-        results = search(self._folder, self._runners, given, corpus, options)
-        if path:
-            write_hits(path, results)
+        with locked_file(path):
+            results = search(self._folder, self._runners, given, corpus, options)
+            if path:
+                write_hits(path, results)
         return results[0] if given and given.is_single else results
 
     def _job(
@@ -340,7 +371,7 @@ class Model:
         task = apply_settings(task, options, self._folder)
         if options.format and (task.name != "tag" or out is None):
             raise InputError(
-                f"--format {options.format} writes a tagger's entities to an --out file."
+                f"--format={options.format} writes a tagger's entities to an --out file."
             )
         if out is not None:
             suffixes = prediction_suffixes(task, options.format)
@@ -352,7 +383,7 @@ class Model:
         settings = EmbedSettings.shared_with(
             options, "format", long_text=options.long_text or "windows"
         )
-        task = embedding_task(self._folder, settings)
+        task = with_given_prompt(embedding_task(self._folder, settings), settings, self._folder)
         read = partial(vectors_of, self._runners.predictor(task, options))
         labels = [record.label for record in names]
         return ZeroShot.of(task, labels, read(names), read(background_texts()), options.top_k)
@@ -379,8 +410,23 @@ def _expanded(path: PathLike | None) -> Path | None:
     return None if path is None else Path(path).expanduser()
 
 
-def saved_model(folder: Path, device: str, summary: dict[str, Any]) -> Model:
-    """The model that a run has just written, with what the run measured."""
+def _holds(out: Path, folder: ModelFolder) -> bool:
+    """Whether this very model is there already, as when a notebook's cell is run again."""
+    with suppress(InputError):
+        return ModelFolder(out).digest == folder.digest
+    return False
+
+
+def saved_model(
+    folder: Path,
+    device: str,
+    summary: dict[str, Any],
+    scratch: "TemporaryDirectory[str] | None" = None,
+) -> Model:
+    """The model that a run has just written, with what it measured. Any `scratch` goes with it."""
     model = Model(folder, device=device)
     model.summary = summary
+    if scratch is not None:
+        model._is_temporary = True
+        weakref.finalize(model, scratch.cleanup)
     return model

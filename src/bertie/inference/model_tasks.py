@@ -9,7 +9,7 @@ from bertie.formats.tables.labels import MISSING_MARKS, label_key
 from bertie.formats.tables.records import Reading, Record
 from bertie.model.folder import ModelFolder
 from bertie.model.hub import SCOPE_FILE
-from bertie.model.prompts import known_prompts
+from bertie.model.prompts import known_prompts, usual_prompt
 from bertie.notes import warn
 from bertie.settings import EmbedSettings, Settings, flag
 from bertie.tasks import TASKS
@@ -49,7 +49,11 @@ def trained_task(folder: ModelFolder) -> TrainableTask | None:
     if name and _is_still(TASKS[name], folder):
         stored = folder.own
         if stored.get("centroids") and not (folder.path / SCOPE_FILE).exists():
-            warn(f"{folder.name} has lost its {SCOPE_FILE}, so no text is flagged out of scope.")
+            if "transformers_version" not in folder.stored:  # which saves only what it knows
+                raise ModelError(
+                    f"{folder.name} has lost its {SCOPE_FILE}. Copy the whole folder again."
+                )
+            warn(f"transformers has saved {folder.name}, so no text is flagged out of scope.")
             stored = stored | {"centroids": False, "out_of_scope_below": None}
         return TASKS[name].from_config(folder.labels, stored)
     kinds = [kind for kind in TASKS.values() if kind.architecture == folder.architecture]
@@ -97,7 +101,7 @@ def embedding_task(folder: ModelFolder, options: EmbedSettings) -> Embed:
     pooling = options.pooling or ("none" if original else "mean")
     if original and (pooling not in ("none", "words") or options.combine != "join"):
         raise InputError(
-            "--format original lists each layer of each token. Leave out --pooling and --combine."
+            "--format=original lists each layer of each token. Leave out --pooling and --combine."
         )
     kind = Features if pooling in ("none", "words") else Embed
     task = kind(
@@ -124,16 +128,22 @@ def embedding_task(folder: ModelFolder, options: EmbedSettings) -> Embed:
     return apply_settings(task, options, folder)
 
 
-def with_given_prompt(task: Embed, options: EmbedSettings) -> Embed:
-    """For `embed`, a prompt that is given for one side says which side the texts are."""
+def with_given_prompt(task: Embed, options: EmbedSettings, folder: ModelFolder) -> Embed:
+    """For `embed`, a prompt that is given for one side says which side the texts are.
+
+    Without one, a model whose card asks for a prompt on every text gets that.
+    """
     prompts = {"query": options.query_prompt, "document": options.document_prompt}
     sides = [side for side, prompt in prompts.items() if prompt is not None]
-    if options.prompt_name is not None or not sides:
+    if options.prompt_name is not None or options.format == "original":
         return task
+    if not sides:
+        is_whole = task.reads_whole_texts and not task.prompt
+        return replace(task, prompt=usual_prompt(folder)) if is_whole else task
     if len(set(prompts.values()) - {None}) > 1:
         raise InputError(
-            "Both prompts are given, and a text takes one. Say which with --prompt-name query or "
-            "--prompt-name document."
+            "Both prompts are given, and a text takes one. Say which with --prompt-name=query or "
+            "--prompt-name=document."
         )
     return task.for_side(sides[-1])
 

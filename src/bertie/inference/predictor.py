@@ -128,7 +128,7 @@ def decode_all(task: Task, items: Sequence[Encoded], results: Results) -> Answer
 def report_truncation(truncated: int, total: int, task: Task) -> None:
     if truncated:
         can_slide = task.long_text != "windows" and "windows" in task.long_text_options
-        remedy = " To read them whole, use --long-text windows." if can_slide else ""
+        remedy = " To read them whole, use --long-text=windows." if can_slide else ""
         warn(
             f"Cut {truncated:,} of {counted(total, 'row')} to fit {task.max_length} tokens.{remedy}"
         )

@@ -2,14 +2,15 @@
 
 import copy
 import shutil
-import threading
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
+from bertie.cpu import LOADING
 from bertie.errors import InputError, ModelError
 from bertie.group import Group
 from bertie.inference.model_tasks import no_head
@@ -38,7 +39,6 @@ class Runners:
         """`tensors` stand in for the folder's own."""
         self._folder, self._tensors = folder, tensors
         self._built: dict[Hashable, Runner] = {}
-        self._lock = threading.RLock()
         self._is_intact: Callable[[], bool] = lambda: True
 
     @property
@@ -60,7 +60,7 @@ class Runners:
     def get(self, outputs: Outputs, options: InferenceSettings) -> Runner:
         engine = (options.runtime, options.device, options.int8, options.threads, options.prepack)
         key = (outputs, engine, options.precision)
-        with self._lock:
+        with nullcontext() if key in self._built else LOADING:
             if key not in self._built:
                 self._built[key] = self._build(outputs, options)
         runner = copy.copy(self._built[key])
@@ -68,7 +68,7 @@ class Runners:
         return runner
 
     def _weights(self) -> Tensors:
-        with self._lock:
+        with LOADING:
             if not self._tensors:
                 self._tensors = self._folder.tensors(mapped=True)
                 self._is_intact = self._folder.weights_watch()

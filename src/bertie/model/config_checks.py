@@ -38,6 +38,10 @@ def checked_config(stored: Mapping[str, Any], name: str) -> EncoderConfig:
             f"{name} has a value of the wrong kind in config.json ({error}). Fetch it again."
         ) from error
 
+    if not config.layer_norm_eps > 0:
+        raise ModelError(
+            f"{name} has a layer_norm_eps of {config.layer_norm_eps}. Set it to 1e-12."
+        )
     written = config.to_json()
     arithmetic = [key for ours, key in absent.items() if ours in ("hidden_act", "layer_norm_eps")]
     if arithmetic and family is not BERT:

@@ -55,9 +55,8 @@ class ModelFolder:
     ) -> None:
         self._location = Location(full_name(model, subfolder, revision))
         self.name = self._location.name
-        self.path = self._location.path
-        if not (self.path / "config.json").exists():
-            mend(self.path)
+        self.path, self.commit = self._location.path, self._location.commit
+        mend(self.path, "config.json")
         if not (self.path / "config.json").exists():
             raise ModelError(f"{self.name} has no config.json. Name the folder that holds it.")
         self._stamp = _stamp(self.path)
@@ -80,6 +79,7 @@ class ModelFolder:
         self._reported_unused = False
         self._shas: dict[Path, str] = {}
         self.tokenizer = Tokenizer.from_folder(self.path, self.name)
+        self.tokenizer.segment_types = self.config.type_vocab_size
         if self.tokenizer.size > self.config.vocab_size:
             raise ModelError(
                 f"{self.name} has a vocabulary of {self.tokenizer.size:,} tokens but only "
@@ -116,7 +116,7 @@ class ModelFolder:
     def is_downloaded(self) -> bool:
         return self._location.has_weights
 
-    def download(self, megabytes: int) -> None:
+    def download(self, megabytes: int | None = None) -> None:
         """Fetches the weights, if they are not here, and says how large they are."""
         self._location.fetch_weights(megabytes)
 

@@ -29,3 +29,9 @@ def known_prompts(folder: ModelFolder) -> dict[str, str]:
         if any(re.fullmatch(pattern, name) for name in names):
             return {"query": query, "document": document}
     return {}
+
+
+def usual_prompt(folder: ModelFolder) -> str:
+    """E5's card asks for the query's prompt on every text, where there are no two sides."""
+    prompt = known_prompts(folder).get("query")
+    return prompt if prompt == "query: " else ""

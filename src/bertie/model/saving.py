@@ -1,6 +1,5 @@
 """Writing a model folder, in place of any model that is there."""
 
-import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bertie.errors import InputError, NotFiniteError, listed
-from bertie.files import file_sha, read_json, write_json
+from bertie.files import file_sha, keep_permissions, read_json, write_json
 from bertie.model.config import OWN_MODEL_TYPE, EncoderConfig
 from bertie.model.families import BERT
 from bertie.model.folder import EXACT_BIAS, FILE_SHAS, FORMAT_VERSION, LOGITS_BIAS, RUN_NAME
@@ -82,7 +81,7 @@ def write_folder(
         note(
             f"transformers has no {config.model_type} classifier that reads the mean of the "
             "tokens, so this folder is for bertie and its exports. For one that transformers "
-            "loads, use --method full."
+            "loads, use --method=full."
         )
     stored = {"model_type": config.model_type, **config.to_json(), "dtype": "float32"}
     stored |= task_config
@@ -114,7 +113,7 @@ def write_folder(
         tokenizer.save(staging, limit, config)
         write_config(staging, stored)
         for path in staging.glob("*.safetensors"):
-            shutil.copymode(staging / "config.json", path)  # safetensors makes its files private
+            keep_permissions(staging / "config.json", path)  # safetensors makes its files private
 
 
 def write_config(staging: Path, stored: Mapping[str, Any]) -> None:

@@ -58,6 +58,7 @@ class Tokenizer:
         self.sep_id: int = special[-1]
         self._between: list[int] = special[1:-1]
         self.has_segments = any(pair.type_ids)
+        self.segment_types = 2  # that its model has
         self.pair_special_tokens = len(special)
 
     @classmethod
@@ -282,10 +283,17 @@ class Tokenizer:
             second_starts.append(second_start)
         return Batch.of_ids(np.frombuffer(ids, np.int64), lengths, second_starts)
 
+    def require_pairs(self) -> None:
+        if self.has_segments and self.segment_types == 1:
+            raise ModelError(
+                "This model has one segment type, so it cannot read pairs. Use another."
+            )
+
     def _marked(self, first: Sequence[int], second: Sequence[int] | None) -> tuple[list[int], int]:
         """`[CLS] first [SEP]` or `[CLS] first [SEP] second [SEP]`, and where segment 1 begins."""
         if second is None:
             return [self.cls_id, *first, self.sep_id], len(first) + 2
+        self.require_pairs()
         ids = [self.cls_id, *first, *self._between, *second, self.sep_id]
         return ids, len(first) + self.pair_special_tokens - 1 if self.has_segments else len(ids)
 

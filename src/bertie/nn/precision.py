@@ -31,11 +31,11 @@ def pick_precision(wanted: Precision, device: torch.device) -> Precision:
     if wanted == "auto":
         wanted = "bf16" if capability >= (8, 0) else "fp16" if capability >= (7, 0) else "fp32"
     if wanted == "bf16" and device.type == "cuda" and capability < (8, 0):
-        raise InputError("This GPU has no bf16. Use --precision fp16 or fp32.")
+        raise InputError("This GPU has no bf16. Use --precision=fp16 or fp32.")
     if device.type != "cpu":
         return checked_precision(wanted, device)
     if wanted != "fp32" and not (wanted == "bf16" and _cpu_has_bf16()):
-        warn(f"This CPU has no fast {wanted}, so --precision fp32 would be much quicker.")
+        warn(f"This CPU has no fast {wanted}, so --precision=fp32 would be much quicker.")
     return wanted
 
 
@@ -46,7 +46,7 @@ def checked_precision(wanted: Precision, device: torch.device) -> Precision:
         return wanted
     if cause := fault(partial(_check, "fp32", device), device):
         raise TrainingError(
-            f"{device} failed its self-check ({cause}). Update torch, or use --device cpu."
+            f"{device} failed its self-check ({cause}). Update torch, or use --device=cpu."
         )
     return "fp32"
 

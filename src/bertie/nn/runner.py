@@ -64,7 +64,7 @@ class TorchRunner(Runner):
         free_cached_memory(self.network.device)
         raise BatchTooLargeError(
             f"The device ran out of memory on {len(batch.ids):,} tokens. Use a lower --max-length, "
-            "a smaller model or --device cpu."
+            "a smaller model or --device=cpu."
         )
 
     def _outputs(self, batch: Batch, precision: str) -> dict[str, Array]:

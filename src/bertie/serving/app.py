@@ -25,7 +25,7 @@ from bertie.inference.bulk import FLAGS
 from bertie.inference.predictor import Predictor
 from bertie.inference.zero_shot import class_names
 from bertie.serving import hub_client, shapes
-from bertie.serving.batcher import Batcher, Computed, Job
+from bertie.serving.batcher import Batcher, Computed, Queued
 from bertie.serving.gate import SERVICE, Gate
 from bertie.serving.metrics import Metrics
 from bertie.serving.refusals import RefusalError, json_response, refusing_faults
@@ -165,7 +165,7 @@ class Routes:
         if self._background is None:
             reader = service.predictors[EMBED]
             items = Chunk.of(reader.task.encode(background_texts(), reader.tokenizer))
-            computed = await self._batcher.submit(Job(reader, items))
+            computed = await self._batcher.submit(Queued(reader, items))
             self._background = computed.predictions.columns["embedding"]
         predictor, records = service.embedding(texts, None)
         task = ZeroShot.of(
@@ -242,7 +242,7 @@ class Routes:
         encode = partial(self._service.encode, predictor, records, truncate is not False)
         is_large = sum(record.characters for record in records) > _QUICK_CHARACTERS
         items = await _in_turn(encode) if is_large else encode()
-        computed = await self._batcher.submit(Job(predictor, items))
+        computed = await self._batcher.submit(Queued(predictor, items))
         # The labels of a zero-shot request are a user's text, and each would cost memory for ever.
         self._metrics.count_predictions(
             computed.predictions, not isinstance(predictor.task, ZeroShot)

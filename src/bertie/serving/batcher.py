@@ -38,7 +38,7 @@ class Computed(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class Queued:
     """One request's sequences. A large one is run a part at a time."""
 
     predictor: Predictor
@@ -60,8 +60,8 @@ class Job:
         return whole.take(np.arange(self.done, max(end, self.done + 1)))
 
 
-Outcome = tuple[Job, Computed | RefusalError]
-Turn = tuple[Job, Batch]
+Outcome = tuple[Queued, Computed | RefusalError]
+Turn = tuple[Queued, Batch]
 
 
 class Batcher:
@@ -73,7 +73,7 @@ class Batcher:
     def __init__(self, max_queue: int, on_round: Callable[[int, int, int], None]) -> None:
         """`on_round` is told the sequences and tokens of each round, and the inputs that wait."""
         self._max_queue, self._on_round = max_queue, on_round
-        self._queue: list[Job] = []
+        self._queue: list[Queued] = []
         self._changed = threading.Condition()
         self._closing = False
         self._expected = 1  # the requests that the next round waits for
@@ -90,7 +90,7 @@ class Batcher:
     def is_full(self) -> bool:
         return self.waiting >= self._max_queue
 
-    def submit(self, job: Job) -> asyncio.Future[Computed]:
+    def submit(self, job: Queued) -> asyncio.Future[Computed]:
         with self._changed:
             if not self.is_healthy:
                 raise RefusalError(503, "The server is stopping.")
@@ -111,7 +111,7 @@ class Batcher:
             self._changed.notify()
         self._worker.join()
 
-    def _enqueue(self, job: Job) -> None:
+    def _enqueue(self, job: Queued) -> None:
         with self._changed:
             insort(self._queue, job, key=attrgetter("due"))
             self.waiting += len(job.items)
@@ -181,7 +181,7 @@ class Batcher:
         return outcomes
 
 
-def _decoded(predictor: Predictor, jobs: Mapping[Job, Sequence[Arrays]]) -> list[Outcome]:
+def _decoded(predictor: Predictor, jobs: Mapping[Queued, Sequence[Arrays]]) -> list[Outcome]:
     """All of the jobs' predictions are made at once, which costs little more than one's."""
     items, parts = Chunk.joined([job.items for job in jobs]), list(chain(*jobs.values()))
     results = predictor.results(items, {n: np.concatenate([p[n] for p in parts]) for n in parts[0]})

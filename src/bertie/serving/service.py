@@ -13,6 +13,7 @@ from bertie.inference.model_tasks import (
     pretrained_task,
     remembered_reading,
     trained_task,
+    with_given_prompt,
 )
 from bertie.inference.predictor import Predictor
 from bertie.inference.runners import Runners
@@ -48,7 +49,8 @@ class Service:
             tasks.append(apply_settings(trained, options, folder))
         elif exported_for in (None, EMBED):
             shared = {f.name: getattr(options, f.name) for f in fields(InferenceSettings)}
-            embed = embedding_task(folder, EmbedSettings(**shared))
+            settings = EmbedSettings(**shared)
+            embed = with_given_prompt(embedding_task(folder, settings), settings, folder)
             tasks.append(replace(embed, normalize=False))
         for name, head in (("fill-mask", WORDS), ("next-sentence", IS_NEXT)):
             is_of_use = not (folder.config.causal and head == WORDS)

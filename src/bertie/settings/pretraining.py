@@ -118,7 +118,7 @@ class PretrainSettings(TrainSettings, PrepareSettings):
         if loss in ("nsp", "sop") and layout not in (None, *PAIRED_FORMATS):
             raise InputError(
                 f"--sentence-loss {loss} needs two segments, and {layout} has one. Use "
-                "--input-format segment-pairs or sentence-pairs, or --sentence-loss none."
+                "--input-format=segment-pairs or sentence-pairs, or --sentence-loss=none."
             )
         if self.short_share and layout not in (None, "segment-pairs", "document-sentences"):
             raise InputError(f"short_share does not apply to {layout}. Leave it out.")

@@ -129,10 +129,10 @@ class InferenceSettings(RunSettings):
         super().__post_init__()
         if self.is_half and (self.int8 or self.runtime in ("onnx", "native")):
             raise InputError(
-                f"--precision {self.precision} runs on torch. Leave out --int8 and --runtime."
+                f"--precision={self.precision} runs on torch. Leave out --int8 and --runtime."
             )
         if self.int8 and self.runtime == "torch":
-            raise InputError("--int8 does not run on torch. Leave out --runtime torch.")
+            raise InputError("--int8 does not run on torch. Leave out --runtime=torch.")
         if (self.int8 or self.runtime in ("onnx", "native")) and self.device not in ("auto", "cpu"):
             raise InputError(
                 "ONNX Runtime, the native runtime and --int8 run on the CPU. Leave out --device."

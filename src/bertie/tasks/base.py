@@ -69,13 +69,13 @@ class Task(LengthLimit, ABC):
             raise InputError(
                 f"--max-length {self.max_length} is more than the model's "
                 f"{config.max_position_embeddings} positions. Lower it; to read longer texts "
-                "whole, use --long-text windows."
+                "whole, use --long-text=windows."
             )
         if self.long_text not in self.long_text_options:
             ways = " or ".join(self.long_text_options)
             raise InputError(f"For {self.name}, --long-text takes {ways}, not {self.long_text}.")
         if self.stride is not None and self.long_text != "windows":
-            raise InputError("--stride is the step between windows. Add --long-text windows.")
+            raise InputError("--stride is the step between windows. Add --long-text=windows.")
         if self.stride is not None and self.stride > (room := self.window_room(tokenizer)):
             raise InputError(
                 f"--stride {self.stride} would skip tokens, as a window may hold only {room}. "
@@ -244,7 +244,7 @@ def through_head(task: TrainableTask, output: Output) -> tuple[Output, ...]:
     if task.head == "bilstm":
         output = replace(output, mixer="pooled-bilstm" if output.mixer else "bilstm")
     elif output.mixer and not has_plain_head(task):
-        raise InputError(f"For {task.name}, --layers and --combine need --head bilstm.")
+        raise InputError(f"For {task.name}, --layers and --combine need --head=bilstm.")
     return (replace(output, layers=task.layers, combine=task.combine),)
 
 

@@ -174,7 +174,7 @@ def _answer_style(table: Table, label: Column, choice_columns: list[Column]) -> 
         return "from-0"
     raise InputError(
         f"{table.source}: no answer is 0 or the last choice's number, so they could count from "
-        "either. Add --answers from-0 or --answers from-1."
+        "either. Add --answers=from-0 or --answers=from-1."
     )
 
 

@@ -116,7 +116,7 @@ class Embed(Task, Teachable):
         super().check(config, tokenizer)
         check_layers(self.layers, config)
         if config.causal and self.pooling == "cls":
-            raise InputError("In a left-to-right model [CLS] sees no text. Use --pooling mean.")
+            raise InputError("In a left-to-right model [CLS] sees no text. Use --pooling=mean.")
 
     def width(self, config: EncoderConfig) -> int:
         whole = config.hidden_size * (len(self.layers) if self.combine == "join" else 1)

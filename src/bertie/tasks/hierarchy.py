@@ -13,7 +13,7 @@ NONE = -1  # in place of a label's number
 # Knowing the finer label must spare this share of the mistakes of always naming the commonest.
 _LEAST_SPARED, _FEWEST_SPARED = 0.75, 5
 _LEAST_RULED_OUT = 0.2  # of the rows
-_SLIP_SHARE, _FEWEST_TO_OUTVOTE = 0.02, 3
+_NOISE_SHARE, _FEWEST_TO_OUTVOTE = 0.02, 3
 
 Pair = tuple[int, int]  # a finer label, and a coarser one that it may go with
 
@@ -31,8 +31,8 @@ def allowed_pairs(rows: Array) -> Iterator[Pair]:
         if _tells_parent(parents) or _rules_out_pairs(parents):
             for child, counts in parents.items():
                 most = max(counts.values())
-                slips = max(_SLIP_SHARE * most, most >= _FEWEST_TO_OUTVOTE)
-                yield from ((child, parent) for parent, count in counts.items() if count > slips)
+                noise = max(_NOISE_SHARE * most, most >= _FEWEST_TO_OUTVOTE)
+                yield from ((child, parent) for parent, count in counts.items() if count > noise)
 
 
 def _tells_parent(parents: dict[int, Counter[int]]) -> bool:

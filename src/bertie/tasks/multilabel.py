@@ -37,7 +37,7 @@ from bertie.tasks.scoring.tallies import f1_tallies
 
 # With fewer validation rows than this, a label's own threshold would fit their noise.
 _FEWEST_FOR_OWN_THRESHOLD = 20
-_CLEAR = 0.7
+_CLEAR = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ class Multilabel(PooledTask):
             raise InputError(
                 f"{table.source}: column {column.name!r} holds values such as "
                 f"{column.values[0]!r}, and here several label columns must each be 0 or 1. "
-                "Name one with --label, or for a class in each add --task multitarget."
+                "Name one with --label, or for a class in each add --task=multitarget."
             )
         empty = meaning_of_empty(table, columns, known)
         return {**super().conventions(table, roles, known), "empty_labels": empty}

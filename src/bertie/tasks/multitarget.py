@@ -46,7 +46,7 @@ from bertie.tasks.scoring.calibration import (
 )
 from bertie.tasks.scoring.losses import HeadLoss, split_parts
 from bertie.tasks.scoring.metrics import Metrics, class_scores
-from bertie.tasks.scoring.noise import chances_of_slips
+from bertie.tasks.scoring.noise import chances_of_wrong_labels
 from bertie.tasks.scoring.tallies import shares
 from bertie.tasks.teaching import SOFT_TEMPERATURE
 
@@ -217,9 +217,9 @@ class Multitarget(PooledTask):
         ):
             rows = wanted.any(1)
             calibrated = own[rows] / fit_temperature(own[rows], wanted[rows].argmax(1))
-            slips = chances_of_slips(calibrated, wanted[rows].argmax(1), LEAST_WRONG)
-            scores[rows] = np.maximum(scores[rows], slips)
-            disputed[rows] |= (slips > CHANCE_WORTH_A_LOOK) & (own.argmax(1) != wanted.argmax(1))[
+            wrong = chances_of_wrong_labels(calibrated, wanted[rows].argmax(1), LEAST_WRONG)
+            scores[rows] = np.maximum(scores[rows], wrong)
+            disputed[rows] |= (wrong > CHANCE_WORTH_A_LOOK) & (own.argmax(1) != wanted.argmax(1))[
                 rows
             ]
         return scores, disputed

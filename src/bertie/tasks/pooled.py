@@ -30,7 +30,7 @@ from bertie.tasks.base import LOGITS, TrainableTask, require_segments, through_h
 from bertie.tasks.columns import Answers, Arrays, Chunk, Encoded, Prediction, Results, Stacked
 from bertie.tasks.scoring.calibration import sigmoid, softmax
 from bertie.tasks.scoring.losses import HeadLoss, losses_and_slopes, one_hot
-from bertie.tasks.scoring.noise import chances_of_slips
+from bertie.tasks.scoring.noise import chances_of_wrong_labels
 from bertie.tasks.sequences.occlusion import occlusions
 from bertie.tasks.sequences.windows import fitted_chunk
 from bertie.tasks.side import Side, side_logits
@@ -146,7 +146,7 @@ class PooledTask(TrainableTask, Teachable):
         if marked := len(dataset.unlabelled) - len(dataset.empty_labels):
             note(
                 f"{table.source}: {counted(marked, 'row')} marked {missing!r}, taken as having no "
-                "label. If that is a class, add --missing-label none."
+                "label. If that is a class, add --missing-label=none."
             )
         return dataset
 
@@ -278,12 +278,12 @@ class PooledTask(TrainableTask, Teachable):
         That is the chance that the label is wrong, or a number's error in deviations.
         """
         if self.loss == "softmax":
-            scores = chances_of_slips(logits, targets, LEAST_WRONG)
+            scores = chances_of_wrong_labels(logits, targets, LEAST_WRONG)
             return scores, (scores > CHANCE_WORTH_A_LOOK) & (logits.argmax(1) != targets)
         if self.loss == "sigmoid" and np.isin(targets, (0, 1)).all():
             # Each label of each row is a choice between two classes: off and on.
             two_logits = np.column_stack([np.zeros(logits.size), logits.ravel()])
-            each = chances_of_slips(
+            each = chances_of_wrong_labels(
                 two_logits, targets.ravel().astype(int), LEAST_WRONG / targets.shape[1]
             )
             scores = 1 - np.prod(1 - each.reshape(targets.shape), axis=1)

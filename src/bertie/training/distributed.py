@@ -84,7 +84,7 @@ def torch_group(device_name: str) -> Iterator[TorchGroup]:
         device = pick_device(f"cuda:{index}")
         torch.cuda.set_device(device)
     elif device.type == "mps":
-        raise InputError("MPS cannot train in several processes. Use --device cpu, or one process.")
+        raise InputError("MPS cannot train in several processes. Use --device=cpu, or one process.")
     is_ours = not distributed.is_initialized()
     if is_ours:
         distributed.init_process_group(

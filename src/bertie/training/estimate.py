@@ -13,7 +13,7 @@ from bertie.tasks.scoring.tallies import by_group, score_of
 from bertie.training.calibration import HeldOut
 
 _RESAMPLES, _PARTS = 30, 10
-_ROWS_BEYOND_FLATTERY = 2500
+_ROWS_BEYOND_OPTIMISM = 2500
 # The saved model is not one that was judged, so its score varies more than the rows alone show.
 _WIDENING = 1.25
 
@@ -28,7 +28,7 @@ def estimate(held: Scored, change: float) -> dict[str, float]:
 
 
 def optimism(kept: HeldOut, candidates: Sequence[HeldOut], seed: int) -> float:
-    """How far the score of the candidate that was kept is flattered by having been chosen.
+    """The selection bias in the score of the candidate that was kept.
 
     The choice is made again on resamples of the rows. Each resample's winner is then compared with
     the one that was kept, on the rows that the resample left out (Tsamardinos et al. 2018).
@@ -48,7 +48,7 @@ def optimism(kept: HeldOut, candidates: Sequence[HeldOut], seed: int) -> float:
 def with_fair_thresholds(held: HeldOut) -> Scored:
     """The rows, each answered under thresholds that the others have set, if that scores less."""
     task, owners = held.task, np.arange(len(held.items)) % _PARTS
-    if not held.has_thresholds or not _PARTS <= len(owners) <= _ROWS_BEYOND_FLATTERY:
+    if not held.has_thresholds or not _PARTS <= len(owners) <= _ROWS_BEYOND_OPTIMISM:
         return held
 
     def rows(chosen: Array) -> tuple[list[Encoded], Results]:

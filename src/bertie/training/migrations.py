@@ -43,7 +43,7 @@ def _strategy(identity: Mapping[str, Any]) -> dict[str, Any]:
         effort = {"frozen": 0, "dropout": None, **planned}
     winner = {"model": start.get("model"), "layers": start.get("layers")}
     return {
-        "winner": winner | {"method": method, "effort": effort},
+        "winner": winner | {"method": method, "training_budget": effort},
         "optimism": start.get("optimism", 0.0),
         "task_fields": {"sentences_beyond": None}
         | _EARLIER_FIELDS.get(fields["task"], {})

@@ -17,7 +17,7 @@ from bertie.formats.tables.records import Dataset, Span, report_problems
 from bertie.model.tokenizer import Tokenizer
 from bertie.settings import CheckSettings, FinetuneSettings
 from bertie.tasks.columns import Encoded
-from bertie.workflows.finetune.starts import starting_folders
+from bertie.workflows.finetune.base_models import starting_folders
 from bertie.workflows.finetune.task import build_task, read_for_training, with_short_windows
 
 _MOST_MEASURED = 20_000

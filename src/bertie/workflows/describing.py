@@ -10,6 +10,7 @@ from bertie.formats.tables.records import Record
 from bertie.inference.scored import Scored
 from bertie.model.config import EncoderConfig
 from bertie.model.folder import ModelFolder
+from bertie.model.hub import PINNED
 from bertie.settings import PretrainSettings
 from bertie.tasks.objective import Objective
 from bertie.training.log import read_log
@@ -71,7 +72,9 @@ def start_of(
     kept = {"model": public_name(folder), "layers": layers}
     alone = kept | {"score": score, "seconds": summary["seconds"]}
     models = [{**line, "model": _without_path(line["model"])} for line in compared]
-    return kept | {"models": models or [alone]}
+    return (
+        kept | {"models": models or [alone]} | ({"commit": folder.commit} if folder.commit else {})
+    )
 
 
 def public_name(folder: ModelFolder) -> str:
@@ -117,10 +120,13 @@ def _facts(
         # Each of these is given either by steps or as a share of the budget.
         del plan["warmup_share" if plan["warmup_steps"] else "warmup_steps"]
         del plan["validations" if plan["validate_every"] else "validate_every"]
+    published = PINNED.get(start.name.partition("@")[0]) if start else None
     return RunFacts(
         name=run.out.resolve().name,
         base_model=None if start is None else public_name(start),
         base_is_on_hub=start is not None and not Path(start.name).expanduser().is_dir(),
+        base_commit=start.commit if start else None,
+        base_licence=published.licence if published else None,
         summary=summary,
         settings={**settings, **plan},
         log=read_log(run.progress_folder) if summary["steps"] else [],

@@ -1,6 +1,5 @@
 """Exporting a model as one ONNX file in a folder of its own, and measuring what that costs."""
 
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from bertie.model.prompts import known_prompts
 from bertie.model.saving import claim_folder, staged_model, write_config
 from bertie.notes import note
 from bertie.settings import EmbedSettings, ExportSettings, InferenceSettings, PathLike
-from bertie.staging import locked
+from bertie.staging import copy_files, locked
 from bertie.tasks.base import Task, TrainableTask
 from bertie.tasks.embed import Embed
 from bertie.tasks.pretrained import PRETRAINED_TASKS
@@ -124,10 +123,8 @@ def _task(folder: ModelFolder, name: str | None) -> Task:
 
 
 def _copy_small_files(source: Path, staging: Path) -> None:
-    for pattern in SMALL_FILES:
-        for path in source.glob(pattern):
-            (staging / path.relative_to(source)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, staging / path.relative_to(source))
+    paths = (path for pattern in SMALL_FILES for path in source.glob(pattern))
+    copy_files(source, (path.relative_to(source).as_posix() for path in paths), staging)
 
 
 def _limit_tokenizer(staging: Path, folder: ModelFolder, task: Task) -> None:

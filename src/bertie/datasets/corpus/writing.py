@@ -49,7 +49,7 @@ def tokenise(
         message += f" Skipped: {', '.join(skipped)}."
     note(message)
     if (unknown := manifest["unknown_tokens"] / manifest["tokens"]) > POOR_UNKNOWN_RATE:
-        warn(f"{unknown:.0%} of tokens are [UNK]. Use --vocab multilingual, or bertie vocab.")
+        warn(f"{unknown:.0%} of tokens are [UNK]. Use --vocab=multilingual, or bertie vocab.")
     return manifest
 
 

@@ -130,7 +130,7 @@ def missing_label(table: Table, column: Column) -> str:
         return mark
     raise InputError(
         f"{table.source}: in column {column.name!r}, {mark!r} could be a class, or mark rows "
-        "without a label. If it is a class, add --missing-label none. If not, add "
+        "without a label. If it is a class, add --missing-label=none. If not, add "
         f"--missing-label={mark}."
     )
 
@@ -145,8 +145,8 @@ def meaning_of_empty(table: Table, columns: Sequence[Column], known: Mapping[str
     if lines and "empty_labels" not in known:
         raise InputError(
             f"{table.source} has {counted(len(lines), 'row')} with an empty label, as on line "
-            f"{lines[0]}. If none of the labels applies there, add --empty-labels none-apply. If "
-            "nobody has labelled them yet, add --empty-labels unlabelled."
+            f"{lines[0]}. If none of the labels applies there, add --empty-labels=none-apply. If "
+            "nobody has labelled them yet, add --empty-labels=unlabelled."
         )
     return known.get("empty_labels")
 
@@ -188,7 +188,7 @@ def kind_of_labels(source: str, columns: Sequence[Column]) -> str:
                 raise InputError(
                     f"{source}: column {column.name!r} is for {kind}, and several label columns "
                     "must each hold classes. Train a model for it alone, or if they are classes, "
-                    "add --task multitarget."
+                    "add --task=multitarget."
                 )
         return "multitarget"
     values = columns[0].values

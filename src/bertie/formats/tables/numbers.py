@@ -59,7 +59,7 @@ def decimal_mark(table: Table, column: Column) -> str:
         return "."
     raise InputError(
         f"{table.source}: in column {column.name!r}, {doubtful[0]!r} could have a decimal "
-        "mark or a thousands separator. Add --decimal-mark point or --decimal-mark comma."
+        "mark or a thousands separator. Add --decimal-mark=point or --decimal-mark=comma."
     )
 
 

@@ -41,7 +41,7 @@ def offset_unit(table: Table, texts: Column, entities: Column) -> str:
         raise InputError(
             f"{table.source}, line {example[0]}: a span is {example[1]!r} if its offsets count "
             f"characters, and {example[2]!r} if they count UTF-16 units, as a browser does. "
-            "Add --offsets characters or --offsets utf-16."
+            "Add --offsets=characters or --offsets=utf-16."
         )
     if lead > 0:
         note(f"{table.source}: its offsets count UTF-16 units, as a browser does.")

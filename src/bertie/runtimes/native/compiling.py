@@ -29,6 +29,8 @@ INSTRUCTION_SETS = {
 }
 _FLAGS = ("-std=c11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-Wall", "-Wextra", "-shared")
 _POSIX_FLAGS = ("-fPIC", "-fvisibility=hidden", "-lm")
+# MinGW misaligns the vectors that it spills (GCC bug 54412). Without this cure, nothing is built.
+_WINDOWS_FLAGS = ("-Wa,-muse-unaligned-vector-move",)
 
 
 def library_in(folder: Path, name: str) -> Path:
@@ -41,8 +43,8 @@ def compile_kernels(name: str, folder: Path, flags: Sequence[str] = ()) -> Path:
     compiler = shlex.split(os.environ.get("CC") or found, posix=os.name != "nt")
     own = () if name == "plain" else INSTRUCTION_SETS[name].flags
     sources = [SOURCES / "run.c", SOURCES / ("plain.c" if name == "plain" else "vector.c")]
-    path, posix = library_in(folder, name), () if os.name == "nt" else _POSIX_FLAGS
-    command = [*compiler, *sources, "-o", path, *_FLAGS, *posix, *own, *flags]
+    path, system = library_in(folder, name), _WINDOWS_FLAGS if os.name == "nt" else _POSIX_FLAGS
+    command = [*compiler, *sources, "-o", path, *_FLAGS, *system, *own, *flags]
     subprocess.run(list(map(str, command)), check=True)
     return path
 

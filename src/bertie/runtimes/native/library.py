@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from bertie.notes import warn
 from bertie.runtimes.native.compiling import INSTRUCTION_SETS, library_in
 
 Kind = IntEnum("Kind", "EMBED NORM QUANTISE LINEAR ATTEND AVERAGE TAKE EMIT", start=0)
@@ -39,7 +40,7 @@ class Step(ctypes.Structure):
     )
 
 
-class Job(ctypes.Structure):
+class Call(ctypes.Structure):
     _fields_ = (
         ("steps", c_void_p),
         *_fields(c_int64, "step_count part_tokens sequences"),
@@ -57,7 +58,7 @@ class Library:
         self.panel = c_int64.in_dll(loaded, "panel").value
         self.largest_weight = c_int64.in_dll(loaded, "largest_weight").value
         self.run = loaded.run
-        self.run.argtypes, self.run.restype = (ctypes.POINTER(Job), c_void_p), None
+        self.run.argtypes, self.run.restype = (ctypes.POINTER(Call), c_void_p), None
 
 
 def runnable_here() -> list[str]:
@@ -69,4 +70,9 @@ def runnable_here() -> list[str]:
 @cache
 def installed_library() -> Library | None:
     paths = [library_in(Path(__file__).parent, name) for name in runnable_here()]
-    return next((Library(path) for path in paths if path.exists()), None)
+    for path in filter(Path.exists, paths):
+        try:
+            return Library(path)
+        except (OSError, ValueError, AttributeError) as error:
+            warn(f"Going on without {path.name}, which does not load ({error}).")
+    return None

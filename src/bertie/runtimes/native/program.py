@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from bertie.batch import Array, Batch
-from bertie.runtimes.native.library import Buffer, Job, Kind, Library, Step
+from bertie.runtimes.native.library import Buffer, Call, Kind, Library, Step
 
 _LINE = 16  # floats in a line of the cache, and in the widest vector
 
@@ -110,7 +110,7 @@ class Program:
         arrays = [np.ascontiguousarray(array, np.int64) for array in given]
         arrays += [scratch, np.array([output.ctypes.data for output in outputs], np.uintp)]
         sizes = (len(steps), self._part_tokens, len(batch.offsets) - 1)
-        job = Job(ctypes.addressof(steps), *sizes, *(array.ctypes.data for array in arrays))
+        job = Call(ctypes.addressof(steps), *sizes, *(array.ctypes.data for array in arrays))
         job.held = (steps, arrays, outputs)  # a thread may join in after the caller has left
 
         def work() -> None:

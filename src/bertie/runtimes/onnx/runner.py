@@ -1,11 +1,12 @@
 """The ONNX Runtime runners: a batch in, named arrays out."""
 
-import threading
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from bertie.batch import Array, Batch
+from bertie.cpu import LOADING
 from bertie.model.config import EncoderConfig
 from bertie.model.names import Tensors
 from bertie.outputs import Output
@@ -54,14 +55,13 @@ class _Sessions:
         self._source, self._threads, self._prepack = source, threads, prepack
         self._is_intact = is_intact
         self._started: dict[bool, Session] = {}
-        self._lock = threading.Lock()
 
     def keep_only_shared(self) -> None:
         self.get(on_one_core=False)
         del self._source
 
     def get(self, on_one_core: bool) -> Session:
-        with self._lock:
+        with nullcontext() if on_one_core in self._started else LOADING:
             if on_one_core not in self._started and self._started and not self._is_intact():
                 return self._started[not on_one_core]
             if on_one_core not in self._started:

@@ -107,7 +107,7 @@ def start_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]
         outcome = "kept" if start["model"] == summary["model"] else ""
         figures = [start["layers"], duration(start["seconds"]), start["score"]]
         rows.append([start["model"], *figures, outcome])
-    return ["start", "best layer", "time", title(summary["metric"]), ""], rows
+    return ["base model", "best layer", "time", title(summary["metric"]), ""], rows
 
 
 def student_table(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Any]]]:

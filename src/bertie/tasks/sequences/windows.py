@@ -13,7 +13,7 @@ from bertie.model.tokenizer import Tokenizer
 from bertie.settings import LongText
 from bertie.tasks.columns import Chunk
 
-_SHORTEST_SENTENCE = 5  # tokens
+_SHORTEST_SENTENCE = 4  # tokens
 
 Ids = list[int]
 Part = tuple[Ids, Ids | None]  # a text's tokens, and those of any second text
@@ -115,7 +115,7 @@ def sentence_parts(
         return []
     stops, edges = tokenizer.sentence_ends, [0]
     for end in (place for place, piece in enumerate(ids, 1) if piece in stops):
-        if min(end - edges[-1], len(ids) - end) >= _SHORTEST_SENTENCE:
+        if end - edges[-1] >= _SHORTEST_SENTENCE and end < len(ids) - 1:
             edges.append(end)
     sentences = (part[0][start:end] for start, end in pairwise([*edges, len(ids)]))
     return [one for each in sentences for one in fit_to_length((each, None), limit, tokenizer)[0]]

@@ -39,7 +39,7 @@ class Teacher:
         if trained is None and not (folder.is_embedder or options.task == Embed.name):
             raise ModelError(
                 f"{folder.name} has not been trained for a task, so it has nothing to teach. "
-                "Fine-tune it first, or to teach its vectors add --task embed."
+                "Fine-tune it first, or to teach its vectors add --task=embed."
             )
         if trained is not None and options.task not in (None, trained.name):
             raise InputError(f"{folder.name} was trained for {trained.name}. Leave out --task.")

@@ -45,7 +45,7 @@ def assess(
     elif reason := task.why_not_learnt(metrics):
         remedy = "a lower --lr, more --epochs"
         if summary["method"] == "probe":
-            remedy = "another --model" if len(summary["candidates"]) > 1 else "--method full"
+            remedy = "another --model" if len(summary["candidates"]) > 1 else "--method=full"
         warnings.append(f"The model has not learnt the task: {reason}. Try {remedy} or more rows.")
     elif classifier:
         warnings += _classifier_warnings(classifier, metrics)
@@ -67,7 +67,7 @@ def assess(
     if has_names and summary["method"] != "probe":
         warnings.append(
             "The fine-tuned model was kept, and it does not use the known names. For the model "
-            "that does, add --method probe."
+            "that does, add --method=probe."
         )
     if getattr(task, "side", None):
         other = "" if "features" in summary else " For one that it loads, add --no-text-features."

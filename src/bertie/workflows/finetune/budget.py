@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from bertie.model.config import EncoderConfig
 from bertie.training.clock import reading_cost, training_cost
-from bertie.workflows.finetune.recipes import Effort
+from bertie.workflows.finetune.recipes import TrainingBudget
 
 # All the fits of a probe take as long as so many operations for each row, fold and weight.
 _FITTING_OPERATIONS, _FEWEST_OUTPUTS = 5000, 8
@@ -36,8 +36,12 @@ class Workload:
         fitting = _FITTING_OPERATIONS * config.hidden_size * outputs * rows * max(self.folds, 1)
         return fitting + reading_cost(config, (self.read_rows + self.scored_rows) * row_tokens)
 
-    def tuning_cost(self, config: EncoderConfig, row_tokens: float, effort: Effort) -> float:
+    def tuning_cost(
+        self, config: EncoderConfig, row_tokens: float, training_budget: TrainingBudget
+    ) -> float:
         """Of every fold and the final model, and of reading all the rows before and after."""
-        tokens = max(self.folds, 1) * effort.steps * effort.batch_size * row_tokens
+        tokens = (
+            max(self.folds, 1) * training_budget.steps * training_budget.batch_size * row_tokens
+        )
         reading = reading_cost(config, 2 * (self.rows + self.valid_rows) * row_tokens)
-        return reading + training_cost(config, tokens, effort.frozen)
+        return reading + training_cost(config, tokens, training_budget.frozen)

@@ -15,9 +15,9 @@ from bertie.tasks.scoring.wording import title
 from bertie.training.calibration import HeldOut
 from bertie.training.choice import NOISE
 from bertie.training.estimate import optimism
+from bertie.workflows.finetune.base_models import is_here
 from bertie.workflows.finetune.job import Job
 from bertie.workflows.finetune.probing import Probing
-from bertie.workflows.finetune.starts import is_here
 from bertie.workflows.finetune.strategy import Course, Strategy
 from bertie.workflows.finetune.tag_probing import TagProbing
 from bertie.workflows.finetune.text_probing import TextProbing
@@ -52,7 +52,7 @@ def probing_for(job: Job) -> type[Probing]:
     return TextProbing if job.task.reads_whole_texts else TagProbing
 
 
-def choose_start(jobs: Sequence[Job], strategy: Strategy) -> Choice:
+def choose_base_model(jobs: Sequence[Job], strategy: Strategy) -> Choice:
     """Reads a sample once with each job's model. An earlier one wins unless beaten beyond noise."""
     favourite = jobs[0]
     if strategy.winner is not None:  # among models that the user names, its weights tell which
@@ -65,7 +65,7 @@ def choose_start(jobs: Sequence[Job], strategy: Strategy) -> Choice:
     are_named = len(jobs) > 1 and favourite.listed is None
     if not (are_named or any(job.layers_to_try for job in jobs)):
         return Choice(favourite.following(deepest))
-    rows, flatters = _sample(favourite, strategy.choosing_rows)
+    rows, is_optimistic = _sample(favourite, strategy.choosing_rows)
     if len(rows) < max(_FEWEST_ROWS, _FEWEST_A_LABEL * len(favourite.task.label_names)):
         note(f"Too few labelled rows to compare models on: going on with {favourite.folder.name}.")
         return Choice(favourite.following(deepest))
@@ -88,8 +88,8 @@ def choose_start(jobs: Sequence[Job], strategy: Strategy) -> Choice:
             best = top
     assert best is not None
     note(f"Going on with {counted(best.course.layers or 0, 'layer')} of {best.job.folder.name}.")
-    flattery = optimism(best.held, every, best.job.options.seed) if flatters else 0.0
-    job = best.job.following(replace(strategy, winner=best.course, optimism=flattery))
+    bias = optimism(best.held, every, best.job.options.seed) if is_optimistic else 0.0
+    job = best.job.following(replace(strategy, winner=best.course, optimism=bias))
     return Choice(job, models, dict(zip(rows.tolist(), best.vectors, strict=True)))
 
 

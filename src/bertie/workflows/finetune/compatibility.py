@@ -43,7 +43,7 @@ def given_in(options: FinetuneSettings, files: Mapping[str, Any]) -> dict[str, U
     values = {name: getattr(options, name, files.get(name)) for name in USES}
     values["recipe"] = options.recipe == "paper"
     return {
-        "--recipe paper" if name == "recipe" else flag(name): USES[name]
+        "--recipe=paper" if name == "recipe" else flag(name): USES[name]
         for name, value in values.items()
         if value is not None and value is not False
     }
@@ -63,8 +63,8 @@ def method_asked(task: str, options: FinetuneSettings, files: Mapping[str, Any])
         )
     tuning, probing = ([n for n in given if given[n].method == m] for m in ("full", "probe"))
     if options.method == "probe" and tuning:
-        raise InputError(f"{tuning[0]} is for fine-tuning. Leave it out, or use --method full.")
-    tuning += ["--method full"] if options.method == "full" else []
+        raise InputError(f"{tuning[0]} is for fine-tuning. Leave it out, or use --method=full.")
+    tuning += ["--method=full"] if options.method == "full" else []
     if probing and tuning:
         raise InputError(
             f"Only a probe uses {probing[0]}, and {tuning[0]} asks for fine-tuning. Leave out one "

@@ -37,11 +37,11 @@ from bertie.tasks.scoring.wording import title
 from bertie.training.plan import Plan
 from bertie.training.run import Run, digest, digest_of_tensors, digest_of_text
 from bertie.workflows.describing import describe, start_of
+from bertie.workflows.finetune.base_models import AUTO
 from bertie.workflows.finetune.compatibility import method_asked
 from bertie.workflows.finetune.pairs import quick_to_score, training_examples, with_mined_negatives
 from bertie.workflows.finetune.preparing import Sources
 from bertie.workflows.finetune.recipes import plan_of, size_ratio
-from bertie.workflows.finetune.starts import AUTO
 
 DEFAULT_MODEL = "minilm"
 _MOST_HELD_OUT = 500

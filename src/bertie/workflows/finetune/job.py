@@ -26,8 +26,8 @@ from bertie.training.calibration import HeldOut, Supervised
 from bertie.training.plan import Plan, with_dropout
 from bertie.training.run import Run, digest, digest_of_records, digest_of_tensors, digest_of_text
 from bertie.workflows.describing import public_name
-from bertie.workflows.finetune.recipes import Effort, plan_finetuning
-from bertie.workflows.finetune.starts import Start
+from bertie.workflows.finetune.base_models import BaseModel
+from bertie.workflows.finetune.recipes import TrainingBudget, plan_finetuning
 from bertie.workflows.finetune.strategy import Course, Strategy
 
 _MEASURED_ROWS = 200
@@ -54,7 +54,7 @@ class Job:
     files: Mapping[str, Any] = field(default_factory=dict)  # for the summary, if there are several
     # The columns that it leaves out: the kind of each, and its value on some lines.
     spare: Mapping[str, tuple[str, Mapping[int, Any]]] = field(default_factory=dict)
-    listed: Start | None = None  # the model's line in the table, unless the user named it
+    listed: BaseModel | None = None  # the model's line in the table, unless the user named it
     strategy: Strategy | None = None  # once this job has won
 
     def following(self, strategy: Strategy) -> Self:
@@ -71,9 +71,9 @@ class Job:
         return self.strategy.winner
 
     @property
-    def effort(self) -> Effort | None:
+    def training_budget(self) -> TrainingBudget | None:
         """Where fine-tuning starts from the probe."""
-        return self.course.effort if self.suits_probe else None
+        return self.course.training_budget if self.suits_probe else None
 
     @property
     def name(self) -> str:
@@ -179,11 +179,13 @@ class Job:
         options = replace(self.options, precision=self.run.precision)
         config, _ = with_mean_layer(self.folder.config, {})  # a run goes by its start as stored
         examples = sum(len(self.task.examples(item)) for item in self.rows(indices))
-        budget, effort = self.run.token_budget(config), self.effort
-        if effort is not None:  # a fold gets as many passes as the whole
+        tokens, training_budget = self.run.token_budget(config), self.training_budget
+        if training_budget is not None:  # a fold gets as many passes as the whole
             share = len(indices) / len(self.fine_tuned_rows)
-            effort = effort._replace(steps=math.ceil(share * effort.steps))
-        return plan_finetuning(options, self.task, config, examples, budget, effort)
+            training_budget = training_budget._replace(
+                steps=math.ceil(share * training_budget.steps)
+            )
+        return plan_finetuning(options, self.task, config, examples, tokens, training_budget)
 
     def begin(self) -> dict[str, Any] | None:
         """Records what defines the run. Returns its summary if it has already ended."""

@@ -73,7 +73,7 @@ def _estimated(
 ) -> dict[str, Any]:
     """The score to expect on new rows: the held-out one, allowing for how it was measured.
 
-    Choices flatter it. But the final model learns from more rows than a fold's did.
+    Choosing makes it optimistic. But the final model learns from more rows than a fold's did.
     """
     assert job.strategy is not None
     assert kept.held is not None
@@ -99,8 +99,8 @@ def _tested(
         is_learnt = np.zeros_like(is_learnt)
     scored = scored.take(np.flatnonzero(~is_learnt))
     metrics = scored.with_intervals() if scored.records else {"examples": 0}
-    is_flattered = np.sum(is_seen & ~is_learnt) > len(scored.records) / 100
-    metrics |= {"overlap": int(is_learnt.sum())} | ({"optimistic": True} if is_flattered else {})
+    is_optimistic = np.sum(is_seen & ~is_learnt) > len(scored.records) / 100
+    metrics |= {"overlap": int(is_learnt.sum())} | ({"optimistic": True} if is_optimistic else {})
     return scored, metrics
 
 

@@ -23,10 +23,15 @@ from bertie.settings import FinetuneSettings, Method
 from bertie.tasks.base import TrainableTask, stored_fields
 from bertie.tasks.tag import Tag
 from bertie.training.run import Run
+from bertie.workflows.finetune.base_models import (
+    BaseModel,
+    first_here,
+    leans_on_names,
+    starting_folders,
+)
 from bertie.workflows.finetune.compatibility import method_asked
 from bertie.workflows.finetune.job import Job
 from bertie.workflows.finetune.side_block import spare_columns
-from bertie.workflows.finetune.starts import Start, first_here, leans_on_names, starting_folders
 from bertie.workflows.finetune.task import as_update, build_task, with_freezing, with_short_windows
 
 _WITHOUT_LABELS = (
@@ -119,7 +124,7 @@ def _job(
     kind: type[TrainableTask],
     data: Dataset,
     options: FinetuneSettings,
-    start: Start | None,
+    start: BaseModel | None,
     folder: ModelFolder,
     run: Run,
 ) -> Job:

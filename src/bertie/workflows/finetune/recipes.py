@@ -61,9 +61,9 @@ def size_ratio(config: EncoderConfig) -> float:
 def quicker_choices(config: EncoderConfig, from_scratch: bool = False) -> str:
     """Advice for a long run on a CPU."""
     if from_scratch:
-        choices = {f"--size {name}": EncoderConfig.of_size(name) for name in ("mini", "tiny")}
+        choices = {f"--size={name}": EncoderConfig.of_size(name) for name in ("mini", "tiny")}
     else:
-        choices = {f"--model {name}": smaller for name, smaller in QUICKER_MODELS.items()}
+        choices = {f"--model={name}": smaller for name, smaller in QUICKER_MODELS.items()}
     quicker = [
         f"{choice} ({size_ratio(smaller) / size_ratio(config):.0f} times less arithmetic a step)"
         for choice, smaller in choices.items()
@@ -87,7 +87,7 @@ def default_steps(config: EncoderConfig, labels: int, examples: int, batch_size:
     return math.ceil(max(epochs * examples / batch_size, 100) * max(size_ratio(config), 1) ** 0.08)
 
 
-class Effort(NamedTuple):
+class TrainingBudget(NamedTuple):
     """How much fine-tuning follows a probe."""
 
     frozen: int  # the lowest layers, which run only once
@@ -97,9 +97,9 @@ class Effort(NamedTuple):
     dropout: float | None = 0.0  # a probe's head rests on differences that dropout would drown
 
 
-def efforts(
+def training_budgets(
     config: EncoderConfig, examples: int, tokens: int, settings: FinetuneSettings, is_whole: bool
-) -> list[Effort]:
+) -> list[TrainingBudget]:
     """The ways to go on from a probe, from the cheapest up. See docs/recipes.md."""
     depth, found = config.num_hidden_layers, []
     batch_size = settings.batch_size or min(16 if examples < _MANY_EXAMPLES else 32, examples)
@@ -108,7 +108,7 @@ def efforts(
     for top_layers, longer in ((3, 1), (6, 1), (6, 2), (depth, 2)):
         trained = depth if is_whole or config.distinct_layers < depth else min(top_layers, depth)
         rate = min(3e-4 * (3 / trained) ** 0.6 * 384 / config.hidden_size, 2e-3)
-        found.append(Effort(depth - trained, longer * steps, batch_size, rate))
+        found.append(TrainingBudget(depth - trained, longer * steps, batch_size, rate))
     return found
 
 
@@ -128,7 +128,7 @@ def plan_finetuning(
     config: EncoderConfig,
     examples: int,
     token_budget: int,
-    from_probe: Effort | None = None,
+    from_probe: TrainingBudget | None = None,
 ) -> Plan:
     paper, papers = settings.recipe == "paper", paper_settings(task)
     usual_batch = min(from_probe.batch_size if from_probe else USUAL_BATCH, examples)

@@ -17,10 +17,10 @@ from bertie.training.clock import reading_cost, training_cost
 from bertie.workflows.finetune.budget import Workload
 from bertie.workflows.finetune.recipes import (
     USUAL_BATCH,
-    Effort,
+    TrainingBudget,
     default_steps,
-    efforts,
     held_out_share,
+    training_budgets,
 )
 
 _SMALL_FILE_ROWS, _FOLDS = 2000, 5
@@ -63,7 +63,7 @@ class Course:
     model: str | None
     layers: int | None
     method: Method  # auto is a probe, and then a try at fine-tuning
-    effort: Effort | None = None  # where fine-tuning goes on from the probe
+    training_budget: TrainingBudget | None = None  # where fine-tuning goes on from the probe
     lacks_time: bool = False  # to try fine-tuning
 
 
@@ -74,20 +74,28 @@ class Strategy:
     choosing_rows: int
     is_sample: bool = False  # since the time limit leaves no more
     winner: Course | None = None
-    optimism: float = 0.0  # how far having been chosen flatters the winner's held-out score
+    optimism: float = 0.0  # the selection bias in the winner's held-out score
     task_fields: Mapping[str, Any] = field(default_factory=dict)  # in place of today's defaults
 
     def to_json(self) -> dict[str, Any]:
         stored = asdict(self)
         for course in (*stored["courses"], *filter(None, [stored["winner"]])):
-            course["effort"] = course["effort"] and course["effort"]._asdict()
+            course["training_budget"] = (
+                course["training_budget"] and course["training_budget"]._asdict()
+            )
         return stored
 
     def as_stored(self, stored: Mapping[str, Any]) -> Self:
         """This strategy, with all that a stopped run has recorded of its own."""
 
         def course(fields: Mapping[str, Any]) -> Course:
-            return Course(**{**fields, "effort": fields["effort"] and Effort(**fields["effort"])})
+            return Course(
+                **{
+                    **fields,
+                    "training_budget": fields["training_budget"]
+                    and TrainingBudget(**fields["training_budget"]),
+                }
+            )
 
         values = self.to_json() | dict(stored)
         values["courses"] = tuple(map(course, values["courses"]))
@@ -178,7 +186,7 @@ def _least_cost(
     config = contender.configs[-1]
     cost = work.probing_cost(config, contender.row_tokens)
     if contender.is_large and _goes_on_from_probe(contender, asked) and work.rows:
-        cheapest = _efforts(contender, config, work, asked, options)[0]
+        cheapest = _training_budgets(contender, config, work, asked, options)[0]
         cost += work.tuning_cost(config, contender.row_tokens, cheapest)
     return cost
 
@@ -191,20 +199,22 @@ def _course(
     options: FinetuneSettings,
     budget: float,
 ) -> Course:
-    """The method and the effort for one model at one depth."""
+    """The method and the training budget for one model at one depth."""
     start = (contender.name, config.num_hidden_layers)
     if method == "probe" or (method == "auto" and not _is_worth_tuning(contender, config, work)):
         return Course(*start, "probe")
     from_probe, row_tokens = _goes_on_from_probe(contender, method), contender.row_tokens
     left = budget - work.probing_cost(config, row_tokens)
-    effort, *greater = _efforts(contender, config, work, method, options)
-    shortest = effort._replace(steps=_FEWEST_STEPS, frozen=effort.frozen * from_probe)
+    training_budget, *greater = _training_budgets(contender, config, work, method, options)
+    shortest = training_budget._replace(
+        steps=_FEWEST_STEPS, frozen=training_budget.frozen * from_probe
+    )
     if method == "auto" and work.tuning_cost(config, row_tokens, shortest) > left:
         return Course(*start, "probe", lacks_time=True)
     if math.isfinite(budget):
         fitting = (e for e in greater if work.tuning_cost(config, row_tokens, e) <= left)
-        effort = [effort, *fitting][-1]
-    return Course(*start, method, effort if from_probe else None)
+        training_budget = [training_budget, *fitting][-1]
+    return Course(*start, method, training_budget if from_probe else None)
 
 
 def _goes_on_from_probe(contender: Contender, method: Method) -> bool:
@@ -226,14 +236,14 @@ def _is_worth_tuning(contender: Contender, config: EncoderConfig, work: Workload
     return bool(work.folds) and cost < _CHEAP_OPERATIONS
 
 
-def _efforts(
+def _training_budgets(
     contender: Contender,
     config: EncoderConfig,
     work: Workload,
     method: Method,
     options: FinetuneSettings,
-) -> list[Effort]:
+) -> list[TrainingBudget]:
     rows = round(work.rows * (1 - work.held_share))
     examples = round(rows * max(contender.row_tokens / contender.max_length, 1))
     tokens = round(rows * contender.row_tokens)
-    return efforts(config, examples, tokens, options, is_whole=method == "full")
+    return training_budgets(config, examples, tokens, options, is_whole=method == "full")

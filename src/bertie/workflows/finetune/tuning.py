@@ -48,7 +48,9 @@ class Tuning:
     def __init__(self, job: Job, probing: Probing | None) -> None:
         self._job, self._probing, self._clock = job, probing, job.run.clock
         self._rival = probing.candidate.held if probing and job.course.method == "auto" else None
-        self._frozen = job.effort.frozen if job.effort else job.options.freeze or 0
+        self._frozen = (
+            job.training_budget.frozen if job.training_budget else job.options.freeze or 0
+        )
         self._states: FrozenStates | None = None
         # With a few rows a label it seldom gains, so it has to show that at once.
         self._has_few_rows = len(job.training) < FEW_A_LABEL * len(job.task.labels)
@@ -79,7 +81,7 @@ class Tuning:
         job, plan = self._job, self._job.plan(self._job.fine_tuned_rows)
         sequences = [sequence for item in job.items for sequence in item.sequences]
         passes = (plan.steps or 0) * plan.batch_size / len(job.fine_tuned_rows)
-        reads = passes * max(len(job.folds), 1) + bool(job.effort)
+        reads = passes * max(len(job.folds), 1) + bool(job.training_budget)
         if not self._frozen or reads <= job.run.group.size:
             return None
         network = network_of(job.start, job.task.outputs(job.start.config), job.run)
@@ -92,7 +94,7 @@ class Tuning:
         ahead = lead(held, self._rival)
         if not self._job.task.reads_whole_texts:
             return ahead.exceeds(0)
-        if not self._job.effort:
+        if not self._job.training_budget:
             return not lead(self._rival, held).exceeds(NOISE)
         if self._has_few_rows:
             return ahead.in_score > CLEAR
@@ -104,7 +106,7 @@ class Tuning:
 
     def _is_losing(self, ahead: Lead, margin: float = 0.0) -> bool:
         """From a probe, it has to lead by `margin` in the score or the loss, which shows sooner."""
-        if not self._job.effort:
+        if not self._job.training_budget:
             return ahead.in_score < -CLEAR
         if self._has_few_rows:
             return ahead.in_score < CLEAR
@@ -149,15 +151,19 @@ class Tuning:
             # Any side block stays as the probe fitted it, and the network learns what that leaves.
             head, side = self._probing.start_for(rows)
             start = replace(start, task=(task := replace(task, side=side)))
-            if job.effort:
+            if job.training_budget:
                 start = start.with_mean_pooling().with_heads({LOGITS: head})
-                dropout = job.effort.dropout if dropout is None else dropout
+                dropout = job.training_budget.dropout if dropout is None else dropout
         items, plan = job.rows(rows), job.plan(rows)
         held = job.rows(job.steering_rows) if is_final else []
         if is_final:
             examples = sum(len(task.examples(item)) for item in items)
             trained = job.folder.config.num_hidden_layers - self._frozen
-            part = f"the top {counted(trained, 'layer')} of " if job.effort and self._frozen else ""
+            part = (
+                f"the top {counted(trained, 'layer')} of "
+                if job.training_budget and self._frozen
+                else ""
+            )
             note(f"Fine-tuning {part}{start.name} on {run.device} {plan.in_words(examples)}.")
         stream: ShuffledEpochs | TwoStages
         stream = epochs = _epochs(task, items, plan)
@@ -191,7 +197,7 @@ class Tuning:
         job, config = self._job, self._job.folder.config
         if not self._clock.is_limited:
             return self._clock.left()
-        rows = [*job.rows(job.steering_rows) * 2, *(job.items if job.effort else ())]
+        rows = [*job.rows(job.steering_rows) * 2, *(job.items if job.training_budget else ())]
         unstored = 1 - self._frozen / config.num_hidden_layers if self._states else 1
         reading = self._clock.seconds(2 * unstored * reading_cost(config, tokens_in(rows)))
         scoring = reading_cost(config, (len(job.tested) + len(job.out_of_scope)) * job.tokens_a_row)
@@ -209,7 +215,7 @@ class Tuning:
         results = model.run(items, runner)
         metrics = HeldOut.of(task, items, results, calibrates=False).metrics
         is_behind = False
-        if self._rival is not None and job.effort:
+        if self._rival is not None and job.training_budget:
             held = job.held_out(task, job.steering_rows, results)
             is_behind = self._is_losing(lead(held, self._rival))
         has_learnt = not task.why_not_learnt(metrics)
@@ -231,7 +237,7 @@ class Tuning:
                 "trained."
             )
         pools = job.task.outputs(folder.config)[0].mixer == "pooler"
-        if pools and not job.effort and POOLER + "weight" not in job.start.tensors:
+        if pools and not job.training_budget and POOLER + "weight" not in job.start.tensors:
             note(f"{folder.name} has no pooler, so a new one is trained.")
 
 

@@ -1,6 +1,8 @@
 """Fine-tuning, from the user's files to a model folder. All input is checked before torch loads."""
 
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from bertie.datasets.copies import sketched
@@ -16,20 +18,20 @@ from bertie.training.calibration import Supervised, calibrated
 from bertie.training.run import Run, started_run
 from bertie.workflows.describing import describe, start_of
 from bertie.workflows.finetune.assessment import announcement
-from bertie.workflows.finetune.choosing import choose_start, probing_for
+from bertie.workflows.finetune.base_models import say_what_it_has_learnt
+from bertie.workflows.finetune.choosing import choose_base_model, probing_for
 from bertie.workflows.finetune.embedding import train_embedder
 from bertie.workflows.finetune.job import Candidate, Job
 from bertie.workflows.finetune.judging import judged
 from bertie.workflows.finetune.planning import planned, with_split
 from bertie.workflows.finetune.preparing import Sources, prepare_jobs
-from bertie.workflows.finetune.starts import say_what_it_has_learnt
 from bertie.workflows.finetune.task import read_for_training
 from bertie.workflows.finetune.text_probing import TextProbing
 
 
 def finetune(
     data: Source,
-    out: PathLike,
+    out: PathLike | None = None,
     *,
     valid: Source = None,
     test: Source = None,
@@ -43,6 +45,7 @@ def finetune(
 ) -> Model:
     """Trains a model on `data`, which may be a list of files, writes it to `out`, and returns it.
 
+    Without `out`, the model lies in a temporary folder until its `save` is called.
     `valid` picks the best model. `test` is scored once, at the end, and steers nothing. A probe
     also learns from `unlabelled` texts, and from the `classes` or `label_descriptions`, with which
     no row needs a label. `out_of_scope` holds texts that fit no label. For an embedding model,
@@ -53,7 +56,10 @@ def finetune(
     returned model's `summary` holds the scores.
     """
     options = FinetuneSettings.of(settings, config)
-    with started_run(out, options) as run:
+    scratch = (
+        TemporaryDirectory(prefix="bertie-", ignore_cleanup_errors=True) if out is None else None
+    )
+    with started_run(Path(scratch.name, "model") if scratch else out or "", options) as run:
         implied = "embed" if corpus is not None and options.task is None else options.task
         described = named_classes(options.classes) if options.classes else []
         if label_descriptions is not None:
@@ -74,7 +80,7 @@ def finetune(
         else:
             train, sources = _train, Sources(files, *extras, described)
         summary = train(sources, options, run)
-    return saved_model(run.out, options.device, summary)
+    return saved_model(run.out, options.device, summary, scratch)
 
 
 def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, Any]:
@@ -82,7 +88,7 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
     # Read, decide on a strategy, split, and let the rows choose the start.
     jobs, asked = prepare_jobs(sources, options, run)
     strategy = planned(jobs, asked)
-    choice = choose_start(with_split(jobs, strategy.workload), strategy)
+    choice = choose_base_model(with_split(jobs, strategy.workload), strategy)
     job, method = choice.job, choice.job.course.method
     if ended := job.begin():
         return ended
@@ -90,7 +96,7 @@ def _train(sources: Sources, options: FinetuneSettings, run: Run) -> dict[str, A
 
     # Probe. If fine-tuning follows, save that at once, so that a model exists whatever happens.
     needs_probe = method != "full" or job.has_features
-    probing = probing_for(job)(job, choice.vectors) if needs_probe or job.effort else None
+    probing = probing_for(job)(job, choice.vectors) if needs_probe or job.training_budget else None
     candidates = [probing.candidate] if probing and needs_probe else []
     if method == "auto":
         _, summary = _saved(job, candidates[0])

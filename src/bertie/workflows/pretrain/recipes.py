@@ -66,7 +66,7 @@ def with_recipe(given: PretrainSettings, config: EncoderConfig) -> PretrainSetti
     if given.init == "neighbours" and not config.can_start_on_neighbours:
         raise InputError(
             "--init neighbours needs learned positions as wide as the layers, a width of 32 and "
-            "heads of 16. Use --init paper."
+            "heads of 16. Use --init=paper."
         )
     if "lengths" in recipe:
         shares = dict(zip(recipe["lengths"], recipe.get("length_shares", [1.0]), strict=True))

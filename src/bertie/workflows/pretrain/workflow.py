@@ -64,7 +64,7 @@ def resolve_recipe(
     options = with_recipe(given, shape)
     phase_shares(options, shape.max_position_embeddings)
     if options.sentence_loss != "none" and not shape.family.pair_loss:
-        raise InputError(f"A {shape.model_type} has no head for pairs. Use --sentence-loss none.")
+        raise InputError(f"A {shape.model_type} has no head for pairs. Use --sentence-loss=none.")
     return options, shape
 
 
@@ -75,7 +75,7 @@ def require_suitable(corpus: Corpus, options: PretrainSettings) -> None:
         what = {"nsp": "Next-sentence prediction", "sop": "Sentence order"}
         raise InputError(
             f"{what.get(options.sentence_loss or '', 'A model of pairs')} cannot be trained: "
-            f"{reason}. Train the masked LM alone with --sentence-loss none and no --input-format, "
+            f"{reason}. Train the masked LM alone with --sentence-loss=none and no --input-format, "
             "or say where documents end with --documents."
         )
 

@@ -30,6 +30,8 @@ class RunFacts:
     name: str
     base_model: str | None
     base_is_on_hub: bool
+    base_commit: str | None = None
+    base_licence: str | None = None
     summary: Mapping[str, Any]
     settings: Mapping[str, Any]
     log: Sequence[Mapping[str, Any]]

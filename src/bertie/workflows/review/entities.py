@@ -18,10 +18,10 @@ from bertie.settings import FinetuneSettings, ReviewSettings
 from bertie.tasks.columns import Encoded
 from bertie.tasks.pooled import LEAST_WRONG
 from bertie.tasks.scoring.calibration import fit_temperature, log_odds, softmax
-from bertie.tasks.scoring.noise import chances_of_slips
+from bertie.tasks.scoring.noise import chances_of_wrong_labels
 from bertie.tasks.span_heads import Run, SpanScores
 from bertie.tasks.tag import Tag
-from bertie.workflows.finetune.starts import favourite_start
+from bertie.workflows.finetune.base_models import favourite_base_model
 from bertie.workflows.finetune.tag_probing import TaggedRows
 from bertie.workflows.review.findings import (
     FEWEST_LABELLED,
@@ -33,7 +33,7 @@ from bertie.workflows.review.findings import (
 )
 
 _CHANCE_WORTH_A_LOOK = 0.05  # lower than for a class, since a probe is less sure of an entity
-# Where it disputes an entity's place, a probe is often sure and wrong, which looks like a slip.
+# Where it disputes an entity's place, a probe is often sure and wrong, as with label noise.
 _TRUST_IN_PLACES = 0.15
 
 
@@ -52,7 +52,7 @@ def reviewed_entities(
     """The texts to check, and those to label next."""
     records, every = dataset.records, [*dataset.records, *dataset.unlabelled]
     if options.model is None:
-        folder = favourite_start(Tag, every)
+        folder = favourite_base_model(Tag, every)
     else:
         folder = ModelFolder(options.model, options.subfolder, options.revision)
         folder = folder.without_probe()
@@ -115,7 +115,7 @@ def _wrong_types(
     logits = np.stack([heads[row].type_logits(chunk[:2]) for row, chunk in given])
     targets = np.array([types.index(chunk[2]) for _, chunk in given])
     for (row, chunk), best, chance in zip(
-        given, logits.argmax(1), _slips(logits, targets), strict=True
+        given, logits.argmax(1), _chances_wrong(logits, targets), strict=True
     ):
         if types[best] != chunk[2]:
             yield Fault(row, chance, [chunk], [(*chunk[:2], types[best])])
@@ -133,7 +133,7 @@ def _wrong_places(
         return
     odds = log_odds(np.array([heads[row].chance(run) for row, run in places]))
     targets = np.array([run in given[row] for row, run in places], np.int64)
-    chances = _slips(np.column_stack([np.zeros(len(odds)), odds]), targets)
+    chances = _chances_wrong(np.column_stack([np.zeros(len(odds)), odds]), targets)
     for (row, run), is_given, chance in zip(places, targets, chances, strict=True):
         touched = [chunk for chunk in gold[row] if _overlap(chunk, run)]
         if is_given and not any(_overlap(other, run) for other in heads[row].runs):
@@ -145,9 +145,9 @@ def _wrong_places(
             )
 
 
-def _slips(logits: Array, targets: Array) -> Array:
+def _chances_wrong(logits: Array, targets: Array) -> Array:
     calibrated = logits / fit_temperature(logits, targets)
-    return chances_of_slips(calibrated, targets, LEAST_WRONG)
+    return chances_of_wrong_labels(calibrated, targets, LEAST_WRONG)
 
 
 def _overlap(first: Chunk | Run | Span, second: Chunk | Run | Span) -> bool:

@@ -20,7 +20,7 @@ from bertie.tasks.classify import Classify
 from bertie.training.probes.clustering import Clusters, clustered
 from bertie.training.probes.selection import uncertain_and_varied
 from bertie.words import is_unspaced_run, words
-from bertie.workflows.finetune.starts import favourite_start
+from bertie.workflows.finetune.base_models import favourite_base_model
 from bertie.workflows.review.findings import Finding, finding
 
 _FEWEST_TEXTS = 4
@@ -69,7 +69,7 @@ def grouped_texts(records: Sequence[Record], options: ReviewSettings) -> list[Fi
 
 def _vectors(records: Sequence[Record], options: ReviewSettings) -> Array:
     if options.model is None:
-        folder = favourite_start(Classify, [replace(record, pair=None) for record in records])
+        folder = favourite_base_model(Classify, [replace(record, pair=None) for record in records])
     else:
         folder = ModelFolder(options.model, options.subfolder, options.revision).without_probe()
     task = Classify().at_usual_length(folder.config)
@@ -105,9 +105,9 @@ def _keywords(records: Sequence[Record], groups: Array) -> list[str]:
         has_word = counter.fit_transform(f"{r.text} {r.pair or ''}" for r in records)
     except ValueError:  # no text has a word
         return [""] * (groups.max() + 1)
-    names, overall, keywords = counter.get_feature_names_out(), has_word.mean(0).A1, []
+    names, overall, keywords = counter.get_feature_names_out(), np.ravel(has_word.mean(0)), []
     for group in range(groups.max() + 1):
-        share = has_word[groups == group].mean(0).A1
+        share = np.ravel(has_word[groups == group].mean(0))
         weights = share * np.log((share + 1e-9) / overall)
         best = np.argsort(-weights, kind="stable")[:_KEYWORDS]
         keywords.append(", ".join(names[best[weights[best] > 0]]))

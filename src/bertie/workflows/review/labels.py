@@ -19,8 +19,8 @@ from bertie.tasks.pooled import PooledTask
 from bertie.training.probes.linear import Rows, labelled_rows
 from bertie.training.probes.names import name_records, with_names
 from bertie.training.probes.probe import Probe, held_out_logits, temperature_for
+from bertie.workflows.finetune.base_models import favourite_base_model, leans_on_names
 from bertie.workflows.finetune.side_block import column_inputs
-from bertie.workflows.finetune.starts import favourite_start, leans_on_names
 from bertie.workflows.review.findings import (
     FEWEST_LABELLED,
     Finding,
@@ -39,7 +39,7 @@ def reviewed_labels(
     classes = named_classes(options.classes) if options.classes else []
     described = with_described_labels(dataset, classes, kind)
     if options.model is None and classes:
-        folder = favourite_start(kind, described.texts, leans_on_names(described, classes))
+        folder = favourite_base_model(kind, described.texts, leans_on_names(described, classes))
     else:
         folder = ModelFolder(options.model or "minilm", options.subfolder, options.revision)
         folder = folder.without_probe()

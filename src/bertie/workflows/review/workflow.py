@@ -19,6 +19,7 @@ from bertie.formats.tables.records import Dataset, Reading
 from bertie.formats.writing import check_destination, require_no_corrections
 from bertie.notes import note
 from bertie.settings import PathLike, ReviewSettings
+from bertie.staging import locked_file
 from bertie.tasks.base import TrainableTask
 from bertie.tasks.pooled import PooledTask
 from bertie.tasks.tag import Tag
@@ -72,12 +73,13 @@ def review(
         elif kind is Tag:
             write = sheet.write_tagged_sheet
 
-    if is_grouping:
-        found = grouped_texts(dataset.unlabelled, options)
-    else:
-        found = _doubtful_and_next(kind, dataset, options)
-    if path is not None:
-        write(path, dataset, found)
+    with locked_file(path):
+        if is_grouping:
+            found = grouped_texts(dataset.unlabelled, options)
+        else:
+            found = _doubtful_and_next(kind, dataset, options)
+        if path is not None:
+            write(path, dataset, found)
     return _first_for_each_reason(found, options.top_k)
 
 

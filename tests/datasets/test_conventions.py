@@ -8,10 +8,11 @@ import openpyxl
 import pyarrow
 import pytest
 from pyarrow import parquet
-from support import read_labelled
+from support import read_labelled, topic_rows
 
 import bertie
 from bertie.settings import ReadSettings
+from bertie.workflows.reports.tables import lookalikes
 
 
 def read(source, **options):
@@ -270,3 +271,50 @@ def test_a_models_own_class_is_never_taken_for_no_label(pretrained, tmp_path):
     del config["bertie"]["conventions"]  # as release 0.1.0 wrote it
     (model.path / "config.json").write_text(json.dumps(config))
     assert bertie.evaluate(tmp_path, rows, keep_overlap=True)["examples"] == 12
+
+
+def test_two_columns_of_classes_are_explained(pretrained):
+    rows = [row | {"team": "red"} for row in topic_rows(30)]
+    with pytest.raises(bertie.InputError, match="column 'team' has fewer than two labels"):
+        bertie.check(rows, label=["label", "team"], model=pretrained)
+    with pytest.raises(bertie.InputError, match="Name one with label="):
+        bertie.check(rows, label=["label", "team"], task="multilabel", model=pretrained)
+
+
+@pytest.mark.parametrize(
+    ("common", "rare", "is_slip"),
+    [
+        ("Late Flight", "Bad Flight", False),
+        ("Late Flight Complaint", "Bad Flight Complaint", False),
+        ("satisfied", "unsatisfied", False),
+        ("Late Flight", "Late Fligth", True),
+    ],
+)
+def test_another_word_is_no_misspelling(common, rare, is_slip, pretrained):
+    rows = [row | {"label": common if n else rare} for n, row in enumerate(topic_rows(20))]
+    warnings = bertie.check(rows, model=pretrained)["warnings"]
+    assert any("looks like" in warning["message"] for warning in warnings) == is_slip
+
+
+def test_the_only_two_labels_are_never_to_be_merged():
+    assert lookalikes(list("aabb" * 5), list("abab" * 5)) == []
+    assert lookalikes(list("aabbc" * 5), list("ababc" * 5))
+
+
+def test_a_sheets_total_is_no_example(pretrained):
+    rows = [row | {"label": n + 0.5} for n, row in enumerate(topic_rows(9))]
+    assert (
+        bertie.check([*rows, {"text": "Total", "label": 40.5}], model=pretrained)["examples"] == 9
+    )
+    assert (
+        bertie.check([*topic_rows(9), {"text": "total", "label": "bug"}], model=pretrained)[
+            "examples"
+        ]
+        == 10
+    )
+
+
+def test_answers_that_may_count_from_0_or_1_are_asked_about(pretrained):
+    rows = [{"text": "my van", "choices": list("abcd"), "label": n} for n in (1, 2)]
+    with pytest.raises(bertie.InputError, match="answers='from-0' or answers='from-1'"):
+        bertie.check(rows, model=pretrained)

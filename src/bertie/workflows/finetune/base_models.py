@@ -29,7 +29,7 @@ _UNREADABLE = 0.1  # the share of unknown tokens at which a model is not worth s
 _ABOUT_A_MODEL = ("freeze", "head", "layers", "combine", "revision", "subfolder")
 
 
-class Start(NamedTuple):
+class BaseModel(NamedTuple):
     """A published model that a run may start from."""
 
     model: str
@@ -43,26 +43,26 @@ class Start(NamedTuple):
 
 
 # For each kind of input the favourite comes first. Without layers, the rest are only fallbacks.
-STARTS = (
-    Start("minilm", "texts", 91, (2, 4, 5, 6)),
-    Start("e5-small", "texts", 133, (6, 8, 9, 10, 11, 12), reads_names=True),
-    Start("multilingual-minilm", "texts", 471, (6, 8, 10, 11, 12), is_multilingual=True),
-    Start("e5-base", "texts", 438, (8, 9, 10, 11, 12), is_large=True),
-    Start("cross-encoder/ms-marco-MiniLM-L6-v2", "pairs", 91, (4, 5, 6), has_learnt="MS MARCO"),
-    Start("cross-encoder/nli-MiniLM2-L6-H768", "pairs", 328, (4, 5, 6), has_learnt=_NLI),
-    Start("multilingual-minilm", "pairs", 471, is_multilingual=True),
-    Start("roberta", "tag", 499, (8, 10)),
-    Start("dslim/bert-base-NER", "tag", 433, (8, 10), has_learnt="CoNLL-2003"),
-    Start("xlm-roberta", "tag", 1116, (8, 10), is_multilingual=True),
+BASE_MODELS = (
+    BaseModel("minilm", "texts", 91, (2, 4, 5, 6)),
+    BaseModel("e5-small", "texts", 133, (6, 8, 9, 10, 11, 12), reads_names=True),
+    BaseModel("multilingual-minilm", "texts", 471, (6, 8, 10, 11, 12), is_multilingual=True),
+    BaseModel("e5-base", "texts", 438, (8, 9, 10, 11, 12), is_large=True),
+    BaseModel("cross-encoder/ms-marco-MiniLM-L6-v2", "pairs", 91, (4, 5, 6), has_learnt="MS MARCO"),
+    BaseModel("cross-encoder/nli-MiniLM2-L6-H768", "pairs", 328, (4, 5, 6), has_learnt=_NLI),
+    BaseModel("multilingual-minilm", "pairs", 471, is_multilingual=True),
+    BaseModel("roberta", "tag", 499, (8, 10)),
+    BaseModel("dslim/bert-base-NER", "tag", 433, (8, 10), has_learnt="CoNLL-2003"),
+    BaseModel("xlm-roberta", "tag", 1116, (8, 10), is_multilingual=True),
     # After 20 steps on SQuAD, which both have learnt, their F1 is 0.89 and 0.84, and base's 0.07.
-    Start("deepset/tinyroberta-squad2", "qa", 326, has_learnt="SQuAD"),
-    Start("distilbert/distilbert-base-cased-distilled-squad", "qa", 261, has_learnt="SQuAD"),
-    Start("xlm-roberta", "qa", 1116, is_multilingual=True),
+    BaseModel("deepset/tinyroberta-squad2", "qa", 326, has_learnt="SQuAD"),
+    BaseModel("distilbert/distilbert-base-cased-distilled-squad", "qa", 261, has_learnt="SQuAD"),
+    BaseModel("xlm-roberta", "qa", 1116, is_multilingual=True),
     # After 25 steps on SWAG it is as accurate as base, in half the time.
-    Start("cross-encoder/nli-MiniLM2-L6-H768", "choice", 328, has_learnt=_NLI),
-    Start("multilingual-minilm", "choice", 471, is_multilingual=True),
+    BaseModel("cross-encoder/nli-MiniLM2-L6-H768", "choice", 328, has_learnt=_NLI),
+    BaseModel("multilingual-minilm", "choice", 471, is_multilingual=True),
 )
-Opened = tuple[Start | None, ModelFolder]
+Opened = tuple[BaseModel | None, ModelFolder]
 
 
 def starting_folders(
@@ -80,7 +80,7 @@ def starting_folders(
     inputs, usual = kind.name, "base-cased" if kind.name == "tag" else "base"
     if kind.reads_whole_texts:
         inputs = "pairs" if records[0].pair is not None else "texts"
-    starts = [start for start in STARTS if start.inputs == inputs]
+    starts = [start for start in BASE_MODELS if start.inputs == inputs]
     if by_names and any(start.reads_names for start in starts):
         starts = [start._replace(layers=start.layers[-1:]) for start in starts]
         starts.sort(key=lambda start: not start.reads_names)
@@ -136,13 +136,15 @@ def first_here(opened: Sequence[Opened], records: Sequence[Record]) -> int:
 
 def say_what_it_has_learnt(folder: ModelFolder) -> dict[str, str]:
     """Also gives that for the summary."""
-    learnt = next((s.has_learnt for s in STARTS if s.has_learnt and s.model == folder.name), "")
+    learnt = next(
+        (s.has_learnt for s in BASE_MODELS if s.has_learnt and s.model == folder.name), ""
+    )
     if learnt:
         note(f"{folder.name} has learnt {learnt}. On rows from there, any score is too high.")
     return {"start_has_learnt": learnt} if learnt else {}
 
 
-def favourite_start(
+def favourite_base_model(
     kind: type[TrainableTask], records: Sequence[Record], by_names: bool = False
 ) -> ModelFolder:
     """The start that usually wins on such records, cut where it usually does best."""
@@ -152,7 +154,7 @@ def favourite_start(
     return folder.first_layers(min(start.layers[-1], depth) if start and start.layers else depth)
 
 
-def is_here(start: Start | None, folder: ModelFolder) -> bool:
+def is_here(start: BaseModel | None, folder: ModelFolder) -> bool:
     """Downloads a start's weights. If that fails, it says that the run goes on without them."""
     try:
         if start is not None:
@@ -166,7 +168,7 @@ def is_here(start: Start | None, folder: ModelFolder) -> bool:
 def _is_auto(options: FinetuneSettings) -> bool:
     particular = [flag(name) for name in _ABOUT_A_MODEL if getattr(options, name) is not None]
     if options.recipe == "paper":
-        particular.append("--recipe paper")
+        particular.append("--recipe=paper")
     if options.document_context:
         particular.append("--document-context")
     if AUTO in options.models and len(options.models) > 1:
@@ -177,8 +179,8 @@ def _is_auto(options: FinetuneSettings) -> bool:
 
 
 def _suited(
-    starts: Sequence[Start], records: Sequence[Record], options: FinetuneSettings
-) -> list[Start]:
+    starts: Sequence[BaseModel], records: Sequence[Record], options: FinetuneSettings
+) -> list[BaseModel]:
     starts = [start for start in starts if options.max_minutes or not start.is_large]
     english = [start for start in starts if not start.is_multilingual]
     multilingual = [start for start in starts if start.is_multilingual]
@@ -188,7 +190,7 @@ def _suited(
     return [*multilingual, *(start for start in english if not start.is_large)]
 
 
-def _is_english(records: Sequence[Record], english: Sequence[Start], can_compare: bool) -> bool:
+def _is_english(records: Sequence[Record], english: Sequence[BaseModel], can_compare: bool) -> bool:
     """Jargon splits badly too. Unless a cheap probe will tell, small words show it is English."""
     texts = (f"{record.text} {record.pair or ''}" for record in spread(records, 200))
     # Links, addresses and codes are in no language.
