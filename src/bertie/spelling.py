@@ -19,7 +19,8 @@ _VALUE = r"""(?:-?\d+(?:\.\d+)?(?:e-?\d+)?|[A-Z]{3,}|'[^'\n]*'|"'")(?![\w-])"""
 # A user's quoted text, and a whole command to type, stay as they are.
 _PARTS = re.compile(
     r"""(?<!\w)'[^'\n]*'(?!\w)|"[^"\n]*"|\bbertie [a-z]+(?: [A-Z_]+)? --[^\n]*?(?=\. |\.?$|\n)"""
-    rf"|(?<![\w/-])--(?P<name>[a-z][a-z\d-]*)(?:=(?P<joined>[\w-]+(?:,[\w-]+)*)| (?P<value>{_VALUE}))?"
+    r"|(?<![\w/-])--(?P<name>[a-z][a-z\d-]*)"
+    rf"(?:=(?P<joined>[\w-]+(?:,[\w-]+)*)| (?P<value>{_VALUE}))?"
 )
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])|(?<=\n)")
 

@@ -140,7 +140,8 @@ def test_a_known_model_gets_its_prompts(embedder, tmp_path):
     assert close(scores(known, TEXTS), expected)
     bertie.export(known, tmp_path / "export")
     assert close(scores(tmp_path / "export", TEXTS), expected)
-    assert close(bertie.embed(known, TEXTS), bertie.embed(embedder, TEXTS))
+    assert close(bertie.embed(known, TEXTS), bertie.embed(embedder, TEXTS, query_prompt="query: "))
+    assert close(bertie.embed(known, TEXTS, query_prompt=""), bertie.embed(embedder, TEXTS))
 
 
 def test_every_exact_copy_has_a_score_of_1(embedder):

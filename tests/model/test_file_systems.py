@@ -83,10 +83,8 @@ def test_sigterm_leaves_no_scratch_of_a_sheet(classifier, write, tmp_path):
         time.sleep(0.02)
     process.send_signal(signal.SIGTERM)
     assert process.wait(60) == 128 + signal.SIGTERM
-    assert (list(scratch.glob("bertie-*")), sorted(os.listdir(tmp_path))) == (
-        [],
-        ["in.csv", "scratch"],
-    )  # noqa: PTH208
+    assert not list(scratch.glob("bertie-*"))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "scratch"]
 
 
 def test_odd_configs_get_a_clear_error(copy_of_pretrained):

@@ -39,7 +39,7 @@ def test_prediction_on_a_card_starts_with_the_self_check(classifier, monkeypatch
         raise bertie.TrainingError(f"{device} failed its self-check")
 
     monkeypatch.setattr(runner, "pick_device", lambda name: torch.device("cuda"))
-    monkeypatch.setattr(runner, "checked_precision", failing)
+    monkeypatch.setattr(runner, "pick_precision", failing)
     with pytest.raises(bertie.TrainingError, match="cuda failed its self-check"):
         bertie.predict(classifier.path, "my van", device="cuda")
 

@@ -152,7 +152,7 @@ def test_a_process_killed_while_saving_resumes_bit_for_bit(
         env=os.environ | {"OMP_NUM_THREADS": "1"},
         capture_output=True,
     )
-    assert killed.returncode == -number
+    assert killed.returncode == (128 + number if number == signal.SIGTERM else -number)
     assert f"Resuming after step {step}." in cli(*broken, "--resume")[2]
     cli(*command, "--out", tmp_path / "whole")
     weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "broken")]

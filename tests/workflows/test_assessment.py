@@ -119,10 +119,13 @@ def test_class_weights_give_a_rare_class_its_turn(finetune):
 
 def test_the_score_stands_beside_its_interval_and_the_baselines(cli, pretrained, tmp_path):
     data = write_csv(tmp_path / "a.csv", topic_rows(90))
-    _, out, err = cli(
+    _, _, err = cli(
         "finetune", data, "--model", pretrained, "--out", tmp_path / "o", "--max-steps", 1
     )
-    assert all(words in out for words in ("95% interval", "commonest label", "word-counting model"))
+    page = (tmp_path / "o/report.html").read_text()
+    assert all(
+        words in page for words in ("95% interval", "commonest label", "word-counting model")
+    )
     assert "has not learnt" in err
 
 

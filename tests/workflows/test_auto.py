@@ -124,7 +124,7 @@ def test_a_named_model_is_kept_whole(finetune):
 
 def test_too_few_rows_go_to_the_favourite(finetune, capsys):
     assert tried(finetune(topic_rows(6), method="probe")) == ["poor"]
-    assert "Too few rows to compare models" in capsys.readouterr().err
+    assert "Too few labelled rows to compare models" in capsys.readouterr().err
 
 
 def test_text_that_splits_badly_brings_in_the_multilingual_model(finetune):
@@ -168,7 +168,7 @@ def test_long_texts_are_read_whole_in_short_windows(finetune):
     stored = ModelFolder(model.path).own
     assert (stored["max_length"], stored["stride"], stored["long_text"]) == (128, 126, "windows")
     assert "reads only the first 128 tokens" in (model.path / "README.md").read_text()
-    endings = model.predict(["today " * 600 + word for word in ("van " * 30, "crash " * 30)])
+    endings = model.predict(["today " * 600 + word * 200 for word in ("van ", "crash ")])
     assert not any("truncated" in row for row in endings)
     assert [row["label"] for row in endings] == ["delivery", "bug"]
 
@@ -223,11 +223,13 @@ def test_a_run_from_before_the_choice_resumes_from_base(finetune, monkeypatch):
     assert finetune(topic_rows(33), resume=True).summary == model.summary
 
 
-def test_a_run_from_before_strategies_resumes_with_its_start_and_its_effort(finetune):
+def test_a_run_from_before_strategies_resumes_with_its_model_and_its_budget(finetune):
     model = finetune(faint_rows(60))
     winner = json.loads((model.path / "run.json").read_text())["identity"]["strategy"]["winner"]
     start = {"model": "good", "layers": 4, "optimism": 0.0}
-    as_stored_before_strategies(model, method="auto", start=start, effort=winner["effort"], folds=5)
+    as_stored_before_strategies(
+        model, method="auto", start=start, effort=winner["training_budget"], folds=5
+    )
     assert finetune(faint_rows(60), resume=True).summary == model.summary
 
 
@@ -237,7 +239,7 @@ def test_more_time_buys_larger_models_and_more_training(finetune, monkeypatch):
     assert ("large" in tried(usual), "large" in tried(timed)) == (False, True)
     less, more = (
         json.loads((model.path / "run.json").read_text())["identity"]["strategy"]["winner"][
-            "effort"
+            "training_budget"
         ]
         for model in (usual, timed)
     )
@@ -305,12 +307,14 @@ def test_the_limit_ends_training_that_would_go_on_for_hours(task, finetune):
     assert summary["models"][0]["model"] == summary["model"] == "base"
 
 
-def test_the_verdict_comes_first(finetune, cli, tmp_path):
+def test_a_run_ends_on_its_verdict_and_the_next_command(finetune, cli, tmp_path):
     files = [write_csv(tmp_path / f"{seed}.csv", faint_rows(60, seed)) for seed in (0, 1)]
     flags = ["--out", tmp_path / "m", "--method", "probe", "--test", files[1]]
     code, out, _ = cli("finetune", files[0], *flags)
     summary = bertie.load(tmp_path / "m").summary
-    assert (code, " ".join(out.split("\n\n")[0].split())) == (0, summary["verdict"])
+    _, verdict, following = out.split("\n\n")
+    assert (code, " ".join(verdict.split())) == (0, summary["verdict"])
+    assert following.startswith("Next: bertie predict")
     for key in ("accuracy", "accuracy_low", "accuracy_high", "tfidf_accuracy"):
         assert f"{summary['test'][key]:.2f}" in summary["verdict"]
     assert summary["verdict"].count(". ") == 2

@@ -153,6 +153,7 @@ def test_a_gate_is_not_passed_by_learning_the_test(finetune, cli, tmp_path):
 def test_copies_of_one_text_do_not_tell_two_models_apart(finetune):
     rows = topic_rows(60)
     wrong = [row | {"label": "bug"} if "refund" in row["text"] else row for row in rows]
+    wrong += [{"text": f"refund refund {n}", "label": "bug"} for n in ("today", "again", "please")]
     tested = [row for row in topic_rows(30, seed=1) if "refund" not in row["text"]]
     tested += [{"text": "ada saw a refund refund", "label": "billing"}] * 12
     found = finetune(rows).evaluate(tested, against=finetune(wrong, "old"))
@@ -169,5 +170,6 @@ def test_learnt_queries_leave_an_embedders_score(embedder, tmp_path):
 
 def test_the_papers_recipe_keeps_a_published_split(finetune, capsys):
     rows = topic_rows(32)
-    assert finetune(rows, recipe="paper", test=rows[:8]).summary["test"]["optimistic"]
+    model = finetune(rows, method="full", recipe="paper", test=rows[:8])
+    assert model.summary["test"]["optimistic"]
     assert "Left out" not in capsys.readouterr().err

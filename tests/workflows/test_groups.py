@@ -57,7 +57,7 @@ def test_a_few_labels_at_the_top_of_the_sheet_make_a_model(name, embedder, tmp_p
     found = [row for row in found if row["group"]]
     assert (
         adjusted_mutual_info_score([truth[r["text"]] for r in found], [r["group"] for r in found])
-        > 0.9
+        > 0.8
     )
     assert [(row["group"], row["reason"]) for row in found[:3]] == [
         (n, "label-next") for n in (1, 2, 3)

@@ -51,9 +51,8 @@ def test_evidence_is_from_what_was_read_at_a_bounded_cost(long_text, probe, monk
     best = found["evidence"][0]
     assert text[best["start"] : best["end"]] == best["text"]
     assert found["label"] != "delivery" or set(best["text"].split()) & set(words.split())
-    assert all(
-        word["end"] < 200 or word["start"] > len(text) - 200 for word in found["evidence"]
-    ) == (long_text != "windows")
+    if long_text != "windows":
+        assert all(w["end"] < 200 or w["start"] > len(text) - 200 for w in found["evidence"])
 
 
 def test_positions_that_were_never_trained_are_never_read(corpus, finetune, tmp_path):

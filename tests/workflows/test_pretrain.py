@@ -89,7 +89,7 @@ def test_evaluate_repeats_the_runs_own_figures(from_scratch, corpus):
 
 def test_a_pretrained_model_fine_tunes(from_scratch, tmp_path):
     model = bertie.finetune(
-        topic_rows(90), tmp_path, model=from_scratch.path, lr=1e-3, valid_share=0
+        topic_rows(300), tmp_path, model=from_scratch.path, lr=1e-3, valid_share=0
     )
     assert model.evaluate(topic_rows(30, seed=1))["accuracy"] > 0.9
 

@@ -96,12 +96,9 @@ def test_auto_keeps_the_probe_unless_fine_tuning_is_better(
     finetune, cli, embedder, copy_of_pretrained, tmp_path
 ):
     data = write_csv(tmp_path / "a.csv", topic_rows(90))
-    code, out, err = cli("finetune", data, "--model", embedder, "--out", tmp_path / "a")
+    code, _, err = cli("finetune", data, "--model", embedder, "--out", tmp_path / "a")
     assert (code, "Fine-tuning, fold 1" in err, "fold 5" in err) == (0, True, False)
-    assert [line.endswith("kept") for line in out.split("\n\n")[1].splitlines()[1:]] == [
-        True,
-        False,
-    ]
+    assert bertie.load(tmp_path / "a").summary["method"] == "probe"
 
     summary = finetune(
         crossed_rows(400), "b", model=as_sentence_model(copy_of_pretrained), batch_size=4
@@ -253,10 +250,10 @@ def test_none_of_these(probe, finetune, cli, write, tmp_path):
     assert tuned.summary["valid"]["in_scope_recall"] > 0.8
 
 
-def test_a_folder_that_lost_its_scope_file_still_classifies(probe, tmp_path, capsys):
+def test_a_folder_that_lost_its_scope_file_is_refused(probe, tmp_path):
     folder = shutil.copytree(probe.path, tmp_path / "m", ignore=shutil.ignore_patterns("scope.*"))
-    assert close(bertie.predict(folder, "my van")["scores"], probe.predict("my van")["scores"])
-    assert "lost its scope.safetensors" in capsys.readouterr().err
+    with pytest.raises(bertie.ModelError, match=r"lost its scope\.safetensors"):
+        bertie.predict(folder, "my van")
 
 
 def test_the_evidence_is_the_word_that_tells_the_label(probe, trained):
@@ -301,7 +298,7 @@ def test_an_offset_in_the_targets_changes_nothing(settings, finetune, tmp_path):
         values = dict(zip(TOPICS, (3.5, 20.25, 41.5), strict=True))
         return [row | {"label": offset + values[row["label"]]} for row in topic_rows(60, seed)]
 
-    plain = finetune(valued(0), **settings).evaluate(valued(0, 1))["r2"]
+    plain = finetune(valued(0), "plain", **settings).evaluate(valued(0, 1))["r2"]
     model, rows = finetune(valued(1.7e9), **settings), valued(1.7e9, 1)
     assert plain > 0.5
     assert model.evaluate(rows)["r2"] == pytest.approx(plain, abs=1e-3)

@@ -90,7 +90,7 @@ def test_the_chance_of_a_wrong_label_is_a_probability(share):
     classes = (logits + generator.gumbel(size=logits.shape)).argmax(1)
     is_wrong = generator.random(5000) < share
     labels = (classes + is_wrong * generator.integers(1, 6, 5000)) % 6
-    chances = chances_of_wrong_labels(logits, np.eye(6)[labels], 0.001)
+    chances = chances_of_wrong_labels(logits, labels, 0.001)
     assert chances.mean() == pytest.approx(share, abs=0.015)
     if share:
         assert is_wrong[chances > 0.5].mean() == pytest.approx(

@@ -50,7 +50,7 @@ def check_plausible(dataset: Dataset, named_task: str | None, is_vouched_for: bo
     if fault:
         raise InputError(
             f"{dataset.source} was read as {dataset.table.format}, for the task {task}, but "
-            f"{fault}. If the reading is right after all, add --task {task}."
+            f"{fault}. If the reading is right after all, add --task={task}."
         )
     if len(set(names)) > MOST_LABELS and not is_vouched_for:
         raise InputError(

@@ -31,7 +31,7 @@ def pick_device(name: str = "auto") -> torch.device:
     if (device.index or 0) >= present[device.type]:
         raise InputError(
             f"This machine, or this build of torch, has no device {name!r}. "
-            f"Use --device {' or '.join(available)}."
+            f"Use --device={' or '.join(available)}."
         )
     return device
 

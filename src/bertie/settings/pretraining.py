@@ -117,7 +117,7 @@ class PretrainSettings(TrainSettings, PrepareSettings):
         loss, layout = self.sentence_loss, self.input_format
         if loss in ("nsp", "sop") and layout not in (None, *PAIRED_FORMATS):
             raise InputError(
-                f"--sentence-loss {loss} needs two segments, and {layout} has one. Use "
+                f"--sentence-loss={loss} needs two segments, and {layout} has one. Use "
                 "--input-format=segment-pairs or sentence-pairs, or --sentence-loss=none."
             )
         if self.short_share and layout not in (None, "segment-pairs", "document-sentences"):

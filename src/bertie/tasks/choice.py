@@ -190,5 +190,5 @@ def _index(cell: Any, choices: Sequence[str], style: str) -> int:
     if len(key) == 1 and 0 <= ord(key) - ord("a") < len(choices):
         return ord(key) - ord("a")
     raise BadRowError(
-        f"the label {answer!r} names none of the {len(choices)} choices, with --answers {style}"
+        f"the label {answer!r} names none of the {len(choices)} choices, with --answers={style}"
     )

@@ -199,7 +199,7 @@ def kind_of_labels(source: str, columns: Sequence[Column]) -> str:
     names = Counter(label_key(str(value)) for value in values)
 
     def ask_for_task(reason: str, *tasks: str) -> NoReturn:
-        flags = " or ".join(f"--task {task}" for task in tasks)
+        flags = " or ".join(f"--task={task}" for task in tasks)
         raise InputError(f"{source}: column {columns[0].name!r} {reason}. Add {flags}.")
 
     numeric = [name for name in names if looks_numeric(name)]

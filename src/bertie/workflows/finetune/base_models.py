@@ -22,7 +22,7 @@ AUTO = "auto"
 _SURELY_ENGLISH, _LIKELY_ENGLISH = 1.3, 1.5
 _SMALL_WORDS = frozenset(("the", "of", "and", "to", "that", "with", "what", "which", "this"))
 _NO_WORD = re.compile(r"(?<!\S)[!-~]*[\d/@_][!-~]*")
-_ROWS_BEYOND_NAMES = 100
+_ROWS_BEYOND_NAMES, _ROWS_A_DESCRIBED_LABEL = 100, 40
 _NLI = "SNLI and MultiNLI"
 _UNREADABLE = 0.1  # the share of unknown tokens at which a model is not worth saving
 # Each of these means something only for a model that the user knows.
@@ -108,11 +108,10 @@ def leans_on_names(data: Dataset, descriptions: Sequence[Record], uses_names: bo
     """Whether it has so few labelled rows that the names of its classes count for more."""
     rows = sum(record.line != NO_ROW for record in data.records)
     are_words = uses_names and all(map(name_as_words, data.label_names[:_ROWS_BEYOND_NAMES]))
-    return (
-        rows < _ROWS_BEYOND_NAMES
-        and data.reading.task == "classify"
-        and (bool(descriptions) or are_words)
-    )
+    is_few = rows < _ROWS_BEYOND_NAMES
+    if descriptions:
+        is_few = is_few or rows < _ROWS_A_DESCRIBED_LABEL * len(data.label_names)
+    return is_few and data.reading.task == "classify" and (bool(descriptions) or are_words)
 
 
 def first_here(opened: Sequence[Opened], records: Sequence[Record]) -> int:

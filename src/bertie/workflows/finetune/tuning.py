@@ -102,15 +102,15 @@ class Tuning:
             return ahead.in_loss > NOISE
         if len(self._job.steering_rows):  # which have steered it
             return ahead.exceeds(NOISE)
-        return ahead.exceeds(0) and not self._is_losing(ahead, NOISE)
+        return ahead.exceeds(0)
 
-    def _is_losing(self, ahead: Lead, margin: float = 0.0) -> bool:
-        """From a probe, it has to lead by `margin` in the score or the loss, which shows sooner."""
+    def _is_losing(self, ahead: Lead) -> bool:
+        """From a probe, it has to lead in the score, or in the loss, which shows a gain sooner."""
         if not self._job.training_budget:
             return ahead.in_score < -CLEAR
         if self._has_few_rows:
             return ahead.in_score < CLEAR
-        return max(ahead) <= margin or ahead.in_score < -CLEAR
+        return max(ahead) <= 0 or ahead.in_score < -CLEAR
 
     def _cross_validated(self) -> HeldOut:
         """Its answers on one fold after another, until it is losing or has had its share."""
@@ -137,7 +137,7 @@ class Tuning:
                 is_spent = is_costly and rival is not None and not job.options.folds
             if is_spent or rival is None:
                 return is_spent
-            return self._is_losing(lead(held, rival), NOISE)
+            return self._is_losing(lead(held, rival))
 
         return job.held_out(job.task, *cross_validate(job.folds, answer, is_enough))
 
