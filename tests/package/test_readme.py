@@ -8,6 +8,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from starlette.testclient import TestClient
 
@@ -45,24 +46,47 @@ def clone(pretrained, embedder, tmp_path, monkeypatch):
 def run_page(page, cli, monkeypatch, on_serving):
     monkeypatch.setattr("uvicorn.Server.run", lambda server, *_: on_serving(server.config.app))
     for words in commands("bertie", page):
-        more = {"serve": ["--port", "0"], "distill": ["--max-steps", "5"]}.get(words[0], [])
+        more = ["--port", "0"] if words[0] == "serve" else []
         code, _, said = cli(*words, *more)
         assert code == 0, said
+
+
+def answer_to_curl(page, app):
+    ((address, *_, body),) = commands("curl", page)
+    with TestClient(app, base_url="http://localhost:8080") as client:
+        return client.post(f"http://{address}", json=json.loads(body)).json()
+
+
+def write_sheet_with_a_rare_class(path):
+    """The example's messages, of which only 16 cancellations stay beside the 200 others."""
+    rows = pd.read_csv("examples/support-train.csv")
+    rows = rows.drop(rows.index[rows.label == "cancellation"][16:])
+    outcomes = ["left" if label == "cancellation" else "stayed" for label in rows.label]
+    pd.DataFrame({"Message": rows.text, "Outcome": outcomes}).to_excel(path, index=False)
 
 
 def test_the_readmes_commands_run(clone, corpus_file, monkeypatch, cli):
     (clone / "texts").mkdir()
     shutil.copy(corpus_file, "texts")
+    write_sheet_with_a_rare_class("tickets.xlsx")
     served = []
-    run_page(README, cli, monkeypatch, served.append)
-    assert served
+    run_page(README, cli, monkeypatch, lambda app: served.extend(answer_to_curl(README, app)))
+    assert sorted(each["label"] for each in served) == bertie.load("router").labels
+    assert bertie.load("sorter").summary["zero_shot"]
+    assert "rare label 'left'" in bertie.load("alarm").summary["verdict"]
     for made in ("router/report.html", "domain-bert/config.json", "small/model.onnx"):
         assert (clone / made).exists()
 
 
-def test_the_tutorial_ends_in_a_server_that_switches_to_the_new_model(clone, monkeypatch, cli):
+def test_the_readme_shows_the_top_of_its_input_file():
+    example = (ROOT / "examples/support-train.csv").read_text(encoding="utf-8")
+    assert example.startswith(blocks("csv")[0])
+
+
+def test_the_tutorial_goes_from_class_names_to_a_server_that_switches(clone, monkeypatch, cli):
     ((address, *_, body),), served = commands("curl", TUTORIAL), []
     *before, switch = commands("bertie", TUTORIAL)
+    assert before[0][:3] == ["finetune", "examples/support-raw.csv", "--classes"]
     monkeypatch.setattr("bertie.serving.watcher._SECONDS_BETWEEN_LOOKS", 0.05)
 
     def ask_and_switch(server, *_):
@@ -81,6 +105,7 @@ def test_the_tutorial_ends_in_a_server_that_switches_to_the_new_model(clone, mon
         more = {"serve": ["--port", "0"], "evaluate": ["--max-loss", "1"]}.get(words[0], [])
         code, _, said = cli(*words, *more)
         assert code == 0, said
+    assert bertie.load("sorter").summary["zero_shot"]
     for answer, model in zip(served, ("router", "router-new"), strict=True):
         expected = bertie.predict(model, json.loads(body)["inputs"])["scores"]
         assert {each["label"]: each["score"] for each in answer} == pytest.approx(
