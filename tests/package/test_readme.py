@@ -101,8 +101,9 @@ def test_the_tutorial_goes_from_class_names_to_a_server_that_switches(clone, mon
 
     monkeypatch.setattr("uvicorn.Server.run", ask_and_switch)
     for words in before:
-        # The stand-ins know no English, so either model may be the better.
-        more = {"serve": ["--port", "0"], "evaluate": ["--max-loss", "1"]}.get(words[0], [])
+        more = ["--port", "0"] if words[0] == "serve" else []
+        if "--against" in words:  # the stand-ins know no English, so either may be the better
+            more = ["--max-loss", "1"]
         code, _, said = cli(*words, *more)
         assert code == 0, said
     assert bertie.load("sorter").summary["zero_shot"]
