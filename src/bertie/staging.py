@@ -12,6 +12,7 @@ Each name in the folder becomes a link through `current`, so that turning that o
 them all at once, for every program. The links then give way to the new files themselves.
 """
 
+import errno
 import os
 import shutil
 import zlib
@@ -61,7 +62,8 @@ def _holding(path: Path, out: Path) -> Iterator[None]:
             f"Another run is writing to {out}. Wait, or choose another --out."
         ) from None
     except OSError as error:
-        raise unwritable(out, error) from error
+        if error.errno not in (errno.ENOLCK, errno.ENOTSUP):  # some network drives have no locks
+            raise unwritable(out, error) from error
     try:
         yield
     finally:

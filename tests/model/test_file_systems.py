@@ -155,3 +155,13 @@ def test_a_notebooks_cell_needs_no_folder_and_can_be_run_twice(embedder, classif
         classifier.save(tmp_path / "m")
     del model
     assert not scratch.exists()
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOTSUP])
+def test_a_drive_without_locks_can_be_written_to(number, classifier, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    classifier.save(tmp_path / "m")
+    assert bertie.predict(tmp_path / "m", "my van") == classifier.predict("my van")

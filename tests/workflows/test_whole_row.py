@@ -193,6 +193,14 @@ def test_pairs_get_their_overlap_unless_that_is_turned_off(finetune):
     assert transformers.AutoModelForSequenceClassification.from_pretrained(plain.path)
 
 
+def test_a_student_does_not_add_its_teachers_overlap_again(finetune, tmp_path):
+    teacher, rows = finetune(products(120, 0)), products(60, 1)
+    student = bertie.distill(
+        teacher.path, rows, tmp_path / "student", layers=1, max_loss=1, max_steps=2, variations=0
+    )
+    assert (teacher.task.side is None, student.task.side is None) == (False, True)
+
+
 def filler(generator, sentences):
     return " ".join(" ".join(generator.choices(NAMES, k=8)) + "." for _ in range(sentences))
 

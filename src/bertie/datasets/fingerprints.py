@@ -51,6 +51,8 @@ def write_fingerprints(folder: Path, fingerprints: Fingerprints) -> None:
             partial.write_bytes(safetensors.numpy.save(arrays, _mark(folder)))
     except InputError:
         note(f"{path} cannot be written, so evaluate cannot tell which rows were learnt.")
+    else:
+        note(f"{path.name} tells evaluate which rows were learnt. Keep it, but do not share it.")
 
 
 def read_fingerprints(folder: Path) -> Fingerprints:

@@ -23,6 +23,7 @@ class RefusalError(Exception):
         kind, message = _TYPES.get(self.status, "Validation"), str(self)
         body: dict[str, Any] = {"error": message, "error_type": kind}
         if path.startswith(_OPENAI_PREFIX):
+            kind = "invalid_request_error" if self.status == 400 else kind
             body = {"error": {"message": message, "type": kind, "param": None, "code": self.status}}
         extra = {
             408: {"connection": "close"},

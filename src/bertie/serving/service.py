@@ -163,9 +163,8 @@ class Service:
             cause = str(error)
             if isinstance(error, PairingError):  # whose remedy is for files and for Python
                 cause = cause[: cause.index(". ") + 1]
-            raise RefusalError(
-                422, f"{cause} Over HTTP, a pair is [a, b], and a batch is [[a], [b]]."
-            ) from None
+                cause += " Over HTTP, a pair is [a, b], and a batch is [[a], [b]]."
+            raise RefusalError(422, cause) from None
         return self.predictors[name], records
 
     def explaining(self, predictor: Predictor) -> Predictor:

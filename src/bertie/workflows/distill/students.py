@@ -17,6 +17,7 @@ _PUBLISHED = ("tiny", "minilm")
 _OF_THE_TEACHER_ALONE = (
     *("head", "layers", "combine", "centroids", "calibration", "names", "name_weight"),
     *("out_of_scope_below", "review_below", "review_labels_below"),
+    "side",  # whose share is in the teacher's answers already
 )
 
 

@@ -79,9 +79,10 @@ def assess(
     if summary.get("test", {}).get("examples") == 0:
         warnings.append("The model has learnt every row of --test, so they say nothing of it.")
     if classifier and classifier.rare_threshold is not None:
+        elsewhere = "" if classifier.side else " In transformers, apply that threshold yourself."
         note(
             f"{listed(classifier.rare_labels)} is rare, so it is the answer from a probability of "
-            f"{classifier.rare_threshold:.4g}. In transformers, apply that threshold yourself."
+            f"{classifier.rare_threshold:.4g}.{elsewhere}"
         )
     if classifier and valid:
         _describe_scope(classifier, valid)

@@ -67,7 +67,8 @@ def choose_base_model(jobs: Sequence[Job], strategy: Strategy) -> Choice:
         return Choice(favourite.following(deepest))
     rows, is_optimistic = _sample(favourite, strategy.choosing_rows)
     if len(rows) < max(_FEWEST_ROWS, _FEWEST_A_LABEL * len(favourite.task.label_names)):
-        note(f"Too few labelled rows to compare models on: going on with {favourite.folder.name}.")
+        few = "Too few labelled rows" if len(rows) else "No labelled rows"
+        note(f"{few} to compare models on: going on with {favourite.folder.name}.")
         return Choice(favourite.following(deepest))
 
     best, models, every = None, [], []
@@ -87,7 +88,12 @@ def choose_base_model(jobs: Sequence[Job], strategy: Strategy) -> Choice:
         if best is None or top.lead_over(best) > (0 if needs_no_margin else NOISE):
             best = top
     assert best is not None
-    note(f"Going on with {counted(best.course.layers or 0, 'layer')} of {best.job.folder.name}.")
+    is_behind = best.held.score < max(line["score"] for line in models)
+    why = ", as its loss is as low, and tells more than a score on few rows" if is_behind else ""
+    kept = f"{counted(best.course.layers or 0, 'layer')} of {best.job.folder.name}"
+    note(f"Going on with {kept}{why}.")
+    if best.job is favourite and len(favourite.layers_to_try) == 1:  # it only held its place
+        is_optimistic = False
     bias = optimism(best.held, every, best.job.options.seed) if is_optimistic else 0.0
     job = best.job.following(replace(strategy, winner=best.course, optimism=bias))
     return Choice(job, models, dict(zip(rows.tolist(), best.vectors, strict=True)))

@@ -33,7 +33,7 @@ _FEWEST_ROWS_A_LABEL, _FEWEST_ROWS = 5, 100
 _MOST_TO_CHOOSE, _USUAL_TO_CHOOSE, _ROWS_A_LABEL_TO_CHOOSE = 1000, 100, 10
 _TEXT_TOKENS_TO_CHOOSE, _WORD_TOKENS_TO_CHOOSE, _SHARE_TO_CHOOSE = 50_000, 10_000, 0.3
 _MOST_SCORES_TO_CHOOSE = 2**22  # each layer keeps one for each row and label
-# With fewer rows, fine-tuning gains less over a probe than they could show. See docs/results.md.
+# With fewer rows, fine-tuning gains less over a probe than they could show.
 _FEWEST_ROWS_TO_TAG, _CHEAP_OPERATIONS = 500, 5e12
 _FEWEST_STEPS = 10
 _SAFE_SHARE = 0.8  # of the time, since costs are only estimates

@@ -30,7 +30,7 @@ from bertie.workflows.finetune.side_block import column_inputs, offered_columns,
 # With more rows than this for each label, a name or an unlabelled text has nothing to add.
 _PLENTY_A_LABEL = 100
 _SURENESS = 0.3
-_FOR_A_RARE_CLASS = 3  # on so few rows, the loss asks for too low a penalty. See docs/results.md.
+_FOR_A_RARE_CLASS = 3  # on so few rows, the loss asks for too low a penalty
 
 
 class TextProbing(Probing):

@@ -119,5 +119,6 @@ def _doubtful_and_next(
     wrong = wrong[: options.top_k]
     checked = counted(len(wrong), "row" if kind is Tag else "label")
     first = sum(entry["reason"] == LABEL_NEXT for entry in label_next)
-    note(f"{checked} to check, and {counted(first, 'row')} to label next.")
+    to_check = f"{checked} to check, and " if dataset.records else ""
+    note(f"{to_check}{counted(first, 'row')} to label next.")
     return [*wrong, *label_next]
