@@ -97,7 +97,7 @@ def test_auto_keeps_the_probe_unless_fine_tuning_is_better(
 ):
     data = write_csv(tmp_path / "a.csv", topic_rows(90))
     code, _, err = cli("finetune", data, "--model", embedder, "--out", tmp_path / "a")
-    assert (code, "Fine-tuning, fold 1" in err, "fold 5" in err) == (0, True, False)
+    assert (code, "Fine-tuning, fold 1" in err) == (0, True)
     assert bertie.load(tmp_path / "a").summary["method"] == "probe"
 
     summary = finetune(

@@ -198,7 +198,7 @@ def test_a_student_does_not_add_its_teachers_overlap_again(finetune, tmp_path):
     student = bertie.distill(
         teacher.path, rows, tmp_path / "student", layers=1, max_loss=1, max_steps=2, variations=0
     )
-    assert (teacher.task.side is None, student.task.side is None) == (False, True)
+    assert [ModelFolder(model.path).own["format"] for model in (teacher, student)] == [2, 1]
 
 
 def filler(generator, sentences):

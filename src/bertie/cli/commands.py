@@ -103,9 +103,9 @@ def _option(text: str, value: str, panel: str | None = None) -> Any:
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 Data = Annotated[Path, Argument(metavar="FILE", help="A labelled file.")]
-Files = Annotated[list[Path], Argument(metavar="FILE...", help="Labelled files, the newest last.")]
+Files = Annotated[list[Path], Argument(metavar="FILE", help="Labelled files, the newest last.")]
 Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", show_default=False)]
-Sources = Annotated[list[str], Argument(metavar="CORPUS...", help="Files, folders or patterns.")]
+Sources = Annotated[list[str], Argument(metavar="CORPUS", help="Files, folders or patterns.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON.", metavar=NO_VALUE)]
 OutFolder = Annotated[Path, _option("The folder to write.", "DIR")]
 OutFile = Annotated[Path | None, _option("Write the results here, as its suffix says.", "FILE")]
@@ -209,7 +209,7 @@ def check(data: Files, json: Json = False, **settings: Any) -> None:
 def finetune(
     out: OutFolder,
     data: Annotated[
-        list[Path] | None, Argument(metavar="FILE...", help="Tables of texts, the newest last.")
+        list[Path] | None, Argument(metavar="FILE", help="Tables or text files, the newest last.")
     ] = None,
     valid: Annotated[
         Path | None, _option("Picks the best model and thresholds.", "FILE", _MORE)
@@ -236,7 +236,7 @@ def finetune(
 @_command(DistillSettings, ["model", "validate_every"])
 def distill(
     teacher: Annotated[str, Argument(help="The trained model to learn from.")],
-    data: Annotated[list[Path], Argument(metavar="FILE...", help="Labelled or unlabelled texts.")],
+    data: Annotated[list[Path], Argument(metavar="FILE", help="Labelled or unlabelled texts.")],
     out: OutFolder,
     valid: Annotated[Path | None, _option("Judges the students, and calibrates.", "FILE")] = None,
     test: Annotated[Path | None, _option("Scored once, at the end.", "FILE")] = None,

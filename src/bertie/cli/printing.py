@@ -171,7 +171,7 @@ def print_check(found: Mapping[str, Any]) -> None:
             ["bad rows", len(found["problems"])],
             ["duplicate rows", found["duplicates"]],
             ["texts with two labels", found["conflicts"]],
-            ["model", found["model"]],
+            ["tokens counted for", found["model"]],
             ["tokens: median, 95%, most", "{median:,}, {p95:,}, {max:,}".format(**tokens)],
             [f"cut at {found['max_length']} tokens", f"{found['truncated_share']:.1%}"],
             ["unknown tokens", f"{found['unknown_rate']:.2%}"],
