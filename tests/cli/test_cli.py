@@ -40,7 +40,7 @@ def test_from_a_file_to_predictions(cli, data, pretrained, tmp_path):
     assert json.loads(cli("evaluate", out, tmp_path / "test.csv", "--json")[1]) == pytest.approx(
         tested, abs=1e-5
     )
-    assert f"{summary['test']['accuracy']:.4f}" in cli("evaluate", out, data)[1]
+    assert f"{summary['test']['accuracy']:.4f}" in cli("evaluate", out, tmp_path / "test.csv")[1]
     assert len(json_lines(cli("predict", out, "--input", data)[1])) == 60
     assert json_lines(cli("predict", out, "a van", "a crash")[1])[1].keys() == {
         "label",
