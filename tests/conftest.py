@@ -152,3 +152,13 @@ def browser():
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=quiet)
+
+
+@pytest.fixture
+def finetune(embedder, tmp_path):
+    def run(rows, **settings):
+        return bertie.finetune(
+            rows, tmp_path / "out", **{"model": embedder, "overwrite": True} | settings
+        )
+
+    return run

@@ -255,16 +255,6 @@ def test_what_does_not_fit_is_refused(rows, settings, message, embedder, tmp_pat
         bertie.finetune(rows, tmp_path, model=embedder, **settings)
 
 
-@pytest.fixture
-def finetune(embedder, tmp_path):
-    def run(rows, **settings):
-        return bertie.finetune(
-            rows, tmp_path / "out", **{"model": embedder, "overwrite": True} | settings
-        )
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("is_made_up", "gains", "is_kept"),
     [

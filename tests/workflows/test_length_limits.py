@@ -8,16 +8,6 @@ import bertie
 FILLER = "the my was is today again please help we saw from to "
 
 
-@pytest.fixture
-def finetune(embedder, tmp_path):
-    def run(rows, **settings):
-        return bertie.finetune(
-            rows, tmp_path / "out", **{"model": embedder, "overwrite": True} | settings
-        )
-
-    return run
-
-
 @pytest.mark.parametrize("method", ["probe", "full"])
 def test_a_long_text_is_classified_whole(method, finetune):
     def long_rows(seed):
