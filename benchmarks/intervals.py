@@ -2,8 +2,9 @@
 
 python benchmarks/intervals.py JOBS_DIR [--draws 6]
 
-Each draw has 200 rows and gets a probe, and the job's other rows are the fresh ones. With copies,
-the 200 are made of 80 texts. The width is given against Wilson's over the independent rows.
+Each draw has 200 rows and gets a probe, and the job's other rows are the fresh ones, which are
+scored in int8. With copies, the 200 are made of 80 texts. The width is given against Wilson's over
+the independent rows.
 """
 
 import random
@@ -53,13 +54,10 @@ def main():
             train, distinct, fresh = drawn(pool, has_copies, seed)
             with tempfile.TemporaryDirectory() as scratch:
                 settings = {"method": "probe", "report": False, "baseline": False}
-                summary = bertie.finetune(
-                    train, Path(scratch, "model"), test=fresh, **settings
-                ).summary
-            score, (low, high) = (
-                summary["test"][summary["metric"]],
-                (summary["estimate_low"], summary["estimate_high"]),
-            )
+                model = bertie.finetune(train, Path(scratch, "model"), **settings)
+                summary = model.summary
+                score = bertie.evaluate(model.path, fresh, int8=True)[summary["metric"]]
+            low, high = summary["estimate_low"], summary["estimate_high"]
             holds += low <= score <= high
             errors.append(summary["estimate"] - score)
             if summary["metric"] == "accuracy":

@@ -49,6 +49,8 @@ def finetune(embedder, tmp_path):
     [
         (MAIL, f"RE: FW: {MAIL.title()}."),
         (MAIL, f"Hello, {MAIL}. Thanks"),
+        ("Hi, no parcel", "No parcel. Thank you, best regards"),
+        ("where is it \U0001f621", "Hello, where is it \U0001f621 Thanks"),
         ("colis égaré", "Colis e\u0301gare\u0301."),
         ("我的包裹还没有送到请尽快处理", "回复\uff1a我的包裹还没有送到请尽快处理谢谢"),
         (" ".join(WORDS[:90]), " ".join([*WORDS[:40], "other", *WORDS[41:90]])),
@@ -66,6 +68,8 @@ def test_these_are_copies(text, copy):
         ("where is the parcel with my desk", "where is the parcel with my lamp"),
         ("great \U0001f600", "great \U0001f621"),
         (":)", ":("),
+        ("hello", "thanks"),
+        ("card not working", "virtual card not working"),
         (("who left", MAIL * 9), ("who came", MAIL * 9)),
     ],
 )

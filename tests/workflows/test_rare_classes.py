@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from bertie.serving.service import Service
 from bertie.settings import ServeSettings
 from bertie.tasks.scoring.calibration import sigmoid, thresholds_by_label
 from bertie.tasks.scoring.rare import rare_among, rare_threshold
+from bertie.workflows.finetune.choosing import _best_layer, _Tried
 
 UNSURE = "we crash saw crash the crash my crash again"
 
@@ -164,3 +166,17 @@ def test_the_thresholds_of_labels_hold_on_new_rows():
         assert list(own) == ["rare"]
         precisions.append(right[(answers == "rare") & (scores > own["rare"])].mean())
     assert np.mean(precisions) > 0.7
+
+
+@pytest.mark.parametrize(
+    ("is_rare", "gains", "kept"),
+    [(False, [0.5, -0.4], 6), (True, [0.5, -0.4], 12), (True, [0.5, 0.4], 6)],
+)
+def test_with_a_rare_class_the_deepest_layer_has_to_be_beaten_beyond_noise(is_rare, gains, kept):
+    job = SimpleNamespace(has_rare_class=is_rare, task=SimpleNamespace(reads_whole_texts=True))
+    losses = {6: 1 - np.tile(gains, 10), 12: np.ones(20)}
+    layers = [
+        _Tried(job, depth, [], SimpleNamespace(row_losses=rows, loss=rows.mean()))
+        for depth, rows in losses.items()
+    ]
+    assert _best_layer(layers).course == kept

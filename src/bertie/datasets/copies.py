@@ -1,4 +1,4 @@
-"""Near copies: texts that differ only in their marks, a reply's prefix, or a few of many words.
+"""Near copies: texts that differ only in their marks, a prefix, a greeting, or a few of many words.
 
 Each text gets a MinHash sketch of its pairs of neighbouring words (Broder 1997). Only texts that
 share a band of their sketches are compared, so the time is linear in the rows.
@@ -25,6 +25,10 @@ _BOILERPLATE_SHARE, _BOILERPLATE_TEXTS = 0.05, 12
 _REPLY = re.compile(
     r"^(\s*(re|fwd?|aw|wg|tr|rv|sv|vs|enc|res|antw|回复|转发)\s*(\[\d+\])?\s*[:\uff1a])+", re.I
 )
+# In a short text these are too large a share for the sketches to overlook.
+_GREETING = "hi|hello|hey|dear|hallo|hola|bonjour|ciao|please"
+_SIGN_OFF = "(many )?thanks|thank you|thx|cheers|((best|kind) )?regards|danke|gracias|merci|please"
+_COURTESIES = re.compile(f"^(({_GREETING}) )+|( ({_SIGN_OFF})){{1,3}}$")
 _EMOJI = re.compile("[\u2600-\u27bf\U0001f300-\U0001faff]")
 # Stored fingerprints depend on these, so no random generator may supply them.
 _MULTIPLIERS = np.array([pow(0x9E3779B97F4A7C15, n + 2, 2**64) for n in range(_HASHES)], np.uint64)
@@ -82,11 +86,11 @@ def _are_alike(ours: Array, theirs: Array) -> Array:
 
 
 def _key(text: str) -> str:
-    found = words(_REPLY.sub("", text))
+    key = _COURTESIES.sub("", " ".join(words(_REPLY.sub("", text))))
     if not text.isascii():
-        found = [part for word in found for part in (word if is_unspaced_run(word) else [word])]
-        found += _EMOJI.findall(text)
-    return " ".join(found) or normalised(text)
+        found = [part for w in key.split() for part in (w if is_unspaced_run(w) else [w])]
+        key = " ".join(found + _EMOJI.findall(text))
+    return key or normalised(text)
 
 
 def _hashed(texts: Sequence[str]) -> Array:

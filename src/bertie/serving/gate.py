@@ -16,7 +16,7 @@ from bertie.serving.watcher import Watcher
 
 # The page holds nothing of the model, and checks of health seldom carry a key.
 _OPEN = ("/", "/health", "/live", "/ready")
-_SMALL_BODY, _LARGE_BODY = 4000, 200_000  # bytes
+_SMALL_BODY, _MUCH_HELD = 4000, 200_000  # bytes
 _BODIES_HELD = 32  # of the largest
 _CLIENT_LEFT = 499  # as nginx counts it
 SERVICE = "bertie.service"  # in a request's scope: the model that answers all of it
@@ -75,9 +75,9 @@ class Gate:
             if not status:
                 await refusal.response(scope["path"])(scope, receive, sending)
         finally:
+            self._has_grown |= self._held > _MUCH_HELD
             self._held -= size
-            self._has_grown |= size > _LARGE_BODY
-            if self._has_grown and self._held < _LARGE_BODY:
+            if self._has_grown and self._held < _MUCH_HELD:
                 self._has_grown = False
                 asyncio.get_running_loop().call_later(1, release_freed_memory)
         # A path is a user's text too, and each new label would cost memory for ever.

@@ -109,9 +109,10 @@ def _sample(job: Job, most: int) -> tuple[Array, bool]:
 
 
 def _best_layer(layers: Sequence[_Tried]) -> _Tried:
-    """A count of wrong entities is noisy, so for tags the deepest has to be beaten clearly."""
+    """Wrong entities and rare rows are few, so with them the deepest has to be beaten clearly."""
     best, deepest = min(layers, key=lambda layer: layer.held.loss), layers[-1]
-    return best if best.job.task.reads_whole_texts or best.lead_over(deepest) > NOISE else deepest
+    is_noisy = best.job.has_rare_class or not best.job.task.reads_whole_texts
+    return deepest if is_noisy and best.lead_over(deepest) <= NOISE else best
 
 
 def _line(tried: _Tried, seconds: float) -> dict[str, Any]:
