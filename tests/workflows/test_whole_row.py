@@ -54,6 +54,9 @@ def test_side_columns_are_learnt_and_each_gain_is_given(model):
         > 0.85
         > model.summary["estimate_without_features"]
     )
+    scores = model.summary["valid"]["accuracy"], model.summary["estimate_without_features"]
+    said = "gives {:.2f} with the side columns, and {:.2f} without".format(*scores)
+    assert said in model.summary["verdict"]
     found = {line["column"]: line for line in model.summary["features"]}
     assert [found[name]["kind"] for name in FEATURES] == ["number", "category", "number", "date"]
     assert found["Price"]["gain"] > 0.1 > found["Member"]["gain"]

@@ -7,7 +7,7 @@ import numpy as np
 from bertie.batch import Array
 from bertie.tasks.scoring.calibration import fit_platt, log_odds, sigmoid
 
-_GAP, _MOST_SHARE = 4, 0.2
+_GAP, _MOST_SHARE = 4, 0.15
 FEWEST_RARE_ROWS = 5
 
 

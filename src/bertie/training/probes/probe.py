@@ -69,11 +69,15 @@ class Probe:
             return self.prior
         rows = rows.join(*self.extra_rows)
         head = fit_head(rows, self.loss, self.penalty, start)
+        whole = head.plus(self.prior)
         if self.unlabelled is not None:
+            # The guesses teach what the names say, which must not count a second time.
+            share = len(rows.vectors) / (len(rows.vectors) + len(self.unlabelled))
             for _ in range(_SELF_TRAINING_ROUNDS):
-                guessed = _pseudo_labelled(head.plus(self.prior), self.unlabelled, rows)
+                guessed = _pseudo_labelled(whole, self.unlabelled, rows)
                 head = fit_head(rows.join(guessed), self.loss, self.penalty, head)
-        return head.plus(self.prior)
+                whole = head.plus(self.prior and self.prior.times(share))
+        return whole
 
     def fit_folds(
         self, rows: Rows, folds: Sequence[Fold], starts: Sequence[Fitted] = ()

@@ -92,8 +92,14 @@ def _without_names(summary: Mapping[str, Any]) -> str:
 
 
 def _without_features(summary: Mapping[str, Any]) -> str:
-    score = summary.get("estimate_without_features")
-    return "" if score is None else f"Without the side columns, a probe gives about {score:.2f}."
+    """Both scores are of the same rows, which the test score and the estimate are not."""
+    if (without := summary.get("estimate_without_features")) is None:
+        return ""
+    with_them = summary["candidates"][0]["valid"][summary["metric"]]
+    return (
+        f"On held-out rows, a probe gives {with_them:.2f} with the side columns, and "
+        f"{without:.2f} without."
+    )
 
 
 def _against_counting(scored: Scored, counting: Scored | None) -> str:
