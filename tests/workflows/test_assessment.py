@@ -73,9 +73,8 @@ def test_a_threshold_keeps_its_promise_on_its_own_rows(rows, precision):
 
 
 def test_unsure_rows_are_flagged_and_the_rest_are_precise(finetune, capsys):
-    model = finetune(
-        noisy_rows(150, 0), valid=noisy_rows(150, 1), min_precision=0.95, keep_overlap=True
-    )
+    settings = {"min_precision": 0.95, "keep_overlap": True, "max_steps": 120}
+    model = finetune(noisy_rows(150, 0), valid=noisy_rows(150, 1), **settings)
     scores = model.evaluate(noisy_rows(150, 2))
     assert scores["accuracy"] < 0.85 < 0.93 < scores["covered_precision"]
     assert 0.3 < scores["coverage"] < 0.8
@@ -134,7 +133,7 @@ def test_losing_to_tfidf_and_missing_a_class_are_warned_of(classifier):
     task = Classify(labels=tuple(classifier.labels))
     assert assess(task, metrics | {"tfidf_accuracy": 0.7}, {}) == []
     lost, missed = assess(task, metrics | {"tfidf_accuracy": 0.9, "recall/bug": 0}, {})
-    assert "below the 0.900 of a TF-IDF baseline." in lost
+    assert "below the 0.900 of counting words." in lost
     assert "'bug'" in missed
 
 

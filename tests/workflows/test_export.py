@@ -79,7 +79,9 @@ def test_int8_is_measured_and_equals_the_runners(cli, classifier, tmp_path):
     report = json.loads(out)
     assert (code, report["examples"], report["agreement"]) == (0, 60, 1)
     assert {"bytes", "rows_per_second", "fp32_rows_per_second", "accuracy"} <= report.keys()
-    assert close(bertie.predict(tmp_path / "o", TEXTS), classifier.predict(TEXTS, int8=True), 1e-3)
+    # Our own kernels round in another order, so only this runtime gives the very same numbers.
+    expected = classifier.predict(TEXTS, int8=True, runtime="onnx")
+    assert close(bertie.predict(tmp_path / "o", TEXTS), expected, 1e-5)
 
 
 def test_an_export_that_loses_too_much_fails_and_writes_nothing(cli, pretrained, write, tmp_path):

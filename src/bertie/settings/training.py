@@ -87,7 +87,7 @@ class FinetuneSettings(ClassSettings, PairSettings, DecodingSettings, TrainSetti
         "Flag rows or entities for review, so that this share of the rest is right.", gt=0, lt=1
     )
     calibrate: bool | None = setting("Whether to fit a temperature to the validation rows.")
-    baseline: bool = setting("Whether to score a TF-IDF model too.", True)
+    baseline: bool = setting("Whether to score a model that counts words (TF-IDF) too.", True)
     head: Literal["linear", "bilstm"] | None = option("A BiLSTM freezes the encoder by default.")
     layers: list[int] | None = option(LAYERS_HELP)
     combine: Literal["join", "sum", "weighted"] | None = option("How to combine layers.")

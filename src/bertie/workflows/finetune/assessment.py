@@ -146,8 +146,8 @@ def _classifier_warnings(task: Classify, metrics: Metrics) -> list[str]:
     ours, rival = metrics[task.metric], metrics.get(f"tfidf_{task.metric}", 0)
     if rival > metrics.get(f"{task.metric}_high", 1):
         warnings.append(
-            f"The model's {title(task.metric)}, {ours:.3f}, is below the {rival:.3f} of a TF-IDF "
-            "baseline. Try more rows, or another --model."
+            f"The model's {title(task.metric)}, {ours:.3f}, is below the {rival:.3f} of counting "
+            "words. Try more rows, or another --model."
         )
     missed = [n for n in task.labels if metrics.get(f"support/{n}") and not metrics[f"recall/{n}"]]
     if missed:

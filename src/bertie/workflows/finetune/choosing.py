@@ -89,7 +89,11 @@ def choose_base_model(jobs: Sequence[Job], strategy: Strategy) -> Choice:
             best = top
     assert best is not None
     is_behind = best.held.score < max(line["score"] for line in models)
-    why = ", as its loss is as low, and tells more than a score on few rows" if is_behind else ""
+    why = (
+        ". On so few rows the loss tells more than the score, and it favours no other"
+        if is_behind
+        else ""
+    )
     kept = f"{counted(best.course.layers or 0, 'layer')} of {best.job.folder.name}"
     note(f"Going on with {kept}{why}.")
     if best.job is favourite and len(favourite.layers_to_try) == 1:  # it only held its place
