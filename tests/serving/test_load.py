@@ -155,7 +155,7 @@ def test_memory_is_given_back_after_a_burst_of_middling_requests(
     requests, is_released, classifier, serve, held, monkeypatch
 ):
     client, released = serve(classifier.path, long_text="cut"), threading.Event()
-    monkeypatch.setattr("bertie.serving.gate.release_freed_memory", released.set)
+    monkeypatch.setattr("bertie.serving.service.release_freed_memory", released.set)
     with ThreadPoolExecutor(requests) as pool:
         send_while_held(pool, client, held, [LONG * 20] * requests)
         held.release.set()

@@ -49,6 +49,10 @@ class Runner(Protocol):
         """Loads the model now and for good, so that its files and arrays are not needed again."""
         return
 
+    def shrink(self) -> None:
+        """After its next batch, it gives back any memory that it has kept for larger ones."""
+        return
+
 
 class Runtime(Protocol):
     """A module that builds runners."""

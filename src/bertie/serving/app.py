@@ -68,12 +68,12 @@ class Routes:
         if body.raw_scores and (body.explain or not self._service.gives_label_list):
             raise RefusalError(422, f"raw_scores does not apply to {predictor.task.name}.")
         computed = await self._compute(predictor, records, body.truncate)
-        answers: list[Any]
+        reply: Any
         if self._service.gives_label_list and not body.explain:
-            answers = shapes.label_lists(predictor.task, computed, body.raw_scores)
+            reply = shapes.label_lists(predictor.task, computed, body.raw_scores, is_single)
         else:
-            answers = list(computed.predictions)
-        return json_response(answers[0] if is_single else answers, headers=_headers(computed))
+            reply = computed.predictions[0] if is_single else list(computed.predictions)
+        return json_response(reply, headers=_headers(computed))
 
     async def embed(self, body: shapes.EmbedRequest) -> Response:
         computed = await self._embedded(body.inputs, body.truncate, body.prompt_name)
@@ -130,8 +130,7 @@ class Routes:
         inputs = body.inputs if is_batch else [body.inputs]
         are_texts = all(isinstance(value, str) for value in inputs)
         if asked.candidate_labels and are_texts:
-            answers, computed = await self._by_names(inputs, asked)
-            return json_response(answers if is_batch else answers[0], headers=_headers(computed))
+            return await self._by_names(inputs, asked, is_batch)
         has_mask = are_texts and any(map(ANY_MASK.search, inputs))
         fills = has_mask and "fill-mask" in service.predictors
         if EMBED in service.predictors and are_texts and not fills:
@@ -153,8 +152,8 @@ class Routes:
         return json_response(reply, headers=_headers(computed))
 
     async def _by_names(
-        self, texts: list[str], asked: hub_client.Parameters
-    ) -> tuple[list[Any], Computed]:
+        self, texts: list[str], asked: hub_client.Parameters, is_batch: bool
+    ) -> Response:
         """Zero-shot classification. The names are embedded for each request, as any text is."""
         service, template = self._service, asked.hypothesis_template or "{}"
         with refusing_faults():
@@ -172,7 +171,8 @@ class Routes:
             cast(Embed, predictor.task), labels, vectors, self._background, asked.top_k
         )
         computed = await self._compute(replace(predictor, task=task), records, None)
-        return shapes.label_lists(task, computed, raw=False), computed
+        reply = shapes.label_lists(task, computed, raw=False, is_single=not is_batch)
+        return json_response(reply, headers=_headers(computed))
 
     async def info(self) -> Response:
         service, task = self._service, self._service.task

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bertie.cpu import release_freed_memory
 from bertie.serving.batcher import failure
 from bertie.serving.metrics import Metrics
 from bertie.serving.refusals import RefusalError
@@ -79,7 +78,8 @@ class Gate:
             self._held -= size
             if self._has_grown and self._held < _MUCH_HELD:
                 self._has_grown = False
-                asyncio.get_running_loop().call_later(1, release_freed_memory)
+                loop = asyncio.get_running_loop()
+                loop.call_later(1, loop.run_in_executor, None, service.release_memory)
         # A path is a user's text too, and each new label would cost memory for ever.
         route = scope["path"] if scope["path"] in self._routes else "other"
         self._metrics.requests.labels(route, status or _CLIENT_LEFT).inc()

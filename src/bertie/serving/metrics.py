@@ -1,5 +1,6 @@
 """What the server counts, in Prometheus' form."""
 
+import collections
 import os
 from functools import partial
 from itertools import chain
@@ -49,8 +50,8 @@ class Metrics:
         labels += [entity["label"] for entity in chain(*answers.column("entities", ()))]
         for targets in answers.column("targets", {}):
             labels += [f"{column}={answer['label'] or ''}" for column, answer in targets.items()]
-        for label in labels if by_label else ():
-            self._labels.labels(label).inc()
+        for label, count in collections.Counter(labels if by_label else ()).items():
+            self._labels.labels(label).inc(count)
         for flag in answers.columns.keys() & FLAGS:
             self._flags.labels(flag).inc(sum(answers.column(flag, False)))
 

@@ -33,12 +33,16 @@ class RefusalError(Exception):
         return json_response(body, self.status, extra.get(self.status))
 
 
-def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    content: str | bytes
+def as_json(body: Any) -> bytes:
     try:
-        content = pydantic_core.to_json(body)  # several times quicker on floats
+        return pydantic_core.to_json(body)  # several times quicker on floats
     except pydantic_core.PydanticSerializationError:
-        content = to_json(body)  # which can escape half a surrogate pair
+        return to_json(body).encode()  # which can escape half a surrogate pair
+
+
+def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """A body of bytes is JSON already."""
+    content = body if isinstance(body, bytes) else as_json(body)
     return Response(content, status, headers, "application/json")
 
 

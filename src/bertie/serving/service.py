@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, cast
 
+from bertie.cpu import release_freed_memory
 from bertie.errors import InputError, PairingError, listed
 from bertie.formats.tables.records import Record
 from bertie.inference.inputs import Inputs
@@ -68,6 +69,13 @@ class Service:
             passage = "a" if interface_of(predictor.task).needs_passage else None
             record = Record(f"a {MASK}", passage, choices=("a", "b"))
             predictor.run(predictor.task.encode([record], predictor.tokenizer))
+
+    def release_memory(self) -> None:
+        """Goes back to its size after a burst."""
+        for predictor in self.predictors.values():
+            predictor.runner.shrink()
+        self.warm_up()
+        release_freed_memory()
 
     @property
     def purpose(self) -> str:

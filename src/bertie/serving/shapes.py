@@ -1,15 +1,18 @@
 """The bodies of requests, and the answers in each interface's own shape."""
 
 import base64
+import operator
+from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field
 
-from bertie.batch import Array
+from bertie.batch import Array, objects
 from bertie.model.tokenizer import Tokenizer
 from bertie.serving.batcher import Computed
-from bertie.serving.refusals import RefusalError
+from bertie.serving.refusals import RefusalError, as_json
 from bertie.tasks.classify import Classify
 from bertie.tasks.columns import Answers
 from bertie.tasks.embed import unit_length
@@ -61,13 +64,24 @@ def as_texts(inputs: str | list[str]) -> list[str]:
     return [inputs] if isinstance(inputs, str) else inputs
 
 
-def label_lists(task: Any, computed: Computed, raw: bool) -> list[list[dict[str, Any]]]:
-    """Each input's scored labels. A single output is put through a sigmoid."""
+def label_lists(task: Any, computed: Computed, raw: bool, is_single: bool) -> bytes:
+    """Each input's scored labels, as JSON. A single output is put through a sigmoid."""
     if raw or len(task.labels) == 1:
         function = "none" if raw else "sigmoid"
-        return [label_list(task, task.logits(each), function) for each in computed.results]
-    rows = computed.predictions.column("scores")
-    return [[{"label": k, "score": v} for k, v in scores.items()] for scores in rows]
+        lists = [label_list(task, task.logits(each), function) for each in computed.results]
+        return as_json(lists[0] if is_single else lists)
+    # An object for each label of each text would take longer than a small model does.
+    chances = computed.predictions.columns["scores"]
+    ranked = task.ranking(chances)
+    scores = as_json(np.take_along_axis(chances, ranked, 1).ravel().tolist())[1:-1].split(b",")
+    entries = map(operator.add, _openings(tuple(task.labels))[ranked].ravel().tolist(), scores)
+    rows = [b"[%b}]" % b"},".join(islice(entries, len(row))) for row in ranked]
+    return rows[0] if is_single else b"[%b]" % b",".join(rows)
+
+
+@lru_cache(1)
+def _openings(labels: tuple[str, ...]) -> Array:
+    return objects(b'{"label":%b,"score":' % as_json(label) for label in labels)
 
 
 def label_list(task: Any, logits: Array, function: str) -> list[dict[str, Any]]:

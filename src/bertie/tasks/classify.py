@@ -27,7 +27,7 @@ from bertie.outputs import Output
 from bertie.settings import FinetuneSettings
 from bertie.tasks.base import LOGITS, SCOPE, Mistake
 from bertie.tasks.columns import Answers, Arrays, Chunk, Encoded, Prediction, Results
-from bertie.tasks.pooled import LabelReader, PooledTask, ranked_scores
+from bertie.tasks.pooled import LabelReader, PooledTask, ranked_scores, ranking
 from bertie.tasks.scoring.calibration import (
     FEWEST_TO_CALIBRATE,
     calibration_error,
@@ -222,11 +222,14 @@ class Classify(PooledTask):
         weights = softmax(_DECIDING_SHARPNESS * in_scope[best])
         return {name: weights @ x[best] for name, x in sentences.items()}
 
-    def _scores(self, answers: Answers) -> list[dict[str, float]]:
+    def ranking(self, chances: Array) -> Array:
         """The answer comes first, even if a common label is likelier."""
-        chances = answers.columns["scores"]
         first = None if self.rare_threshold is None else self.decided(chances)
-        return ranked_scores(self.labels, chances, self.top_k, first)
+        return ranking(chances, self.top_k, first)
+
+    def _scores(self, answers: Answers) -> list[dict[str, float]]:
+        chances = answers.columns["scores"]
+        return ranked_scores(self.labels, chances, self.ranking(chances))
 
     def _chances_of(self, label: str, answers: Answers) -> list[float | None]:
         if "scores" in answers.shown and label in self._numbers:

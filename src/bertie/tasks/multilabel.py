@@ -30,7 +30,7 @@ from bertie.notes import note
 from bertie.settings import FinetuneSettings
 from bertie.tasks.base import LOGITS, Mistake
 from bertie.tasks.columns import Answers, Arrays, Encoded, Prediction, Results
-from bertie.tasks.pooled import LabelReader, PooledTask, ranked_scores
+from bertie.tasks.pooled import LabelReader, PooledTask, ranked_scores, ranking
 from bertie.tasks.scoring.calibration import sigmoid
 from bertie.tasks.scoring.metrics import Metrics, micro_scores
 from bertie.tasks.scoring.tallies import f1_tallies
@@ -140,7 +140,8 @@ class Multilabel(PooledTask):
         return {LOGITS: np.where(is_clear, logits.max(0), logits.mean(0))}
 
     def _scores(self, answers: Answers) -> list[dict[str, float]]:
-        return ranked_scores(self.labels, answers.columns["scores"], self.top_k)
+        chances = answers.columns["scores"]
+        return ranked_scores(self.labels, chances, ranking(chances, self.top_k))
 
     @classmethod
     def label_named(cls, name: str) -> Any:

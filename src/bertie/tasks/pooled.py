@@ -321,11 +321,13 @@ def all_mean_logits(results: Results, name: str = LOGITS) -> Array:
     return Stacked.of(results).means(name)
 
 
-def ranked_scores(
-    labels: Sequence[str], chances: Array, top_k: int | None, first: Array | None = None
-) -> list[dict[str, float]]:
-    """Each row's labels with their scores, the best first unless another is to come `first`."""
-    boost = 0 if first is None else first[:, None] == np.arange(len(labels))
-    ranked = np.argsort(-chances - boost, kind="stable")[:, :top_k]
+def ranking(chances: Array, top_k: int | None, first: Array | None = None) -> Array:
+    """The numbers of each row's labels, the best first unless another is to come `first`."""
+    boost = 0 if first is None else first[:, None] == np.arange(chances.shape[1])
+    return np.argsort(-chances - boost, kind="stable")[:, :top_k]
+
+
+def ranked_scores(labels: Sequence[str], chances: Array, ranked: Array) -> list[dict[str, float]]:
+    """Each row's labels with their scores, in the order of a `ranking`."""
     names, values = np.array(labels, object)[ranked], np.take_along_axis(chances, ranked, 1)
     return list(map(dict, map(zip, names.tolist(), values.tolist())))

@@ -15,7 +15,7 @@ from bertie.batch import Array
 from bertie.formats.tables.records import Record
 from bertie.tasks.columns import Answers, Encoded, Prediction, Results
 from bertie.tasks.embed import Embed, unit_length
-from bertie.tasks.pooled import ranked_scores
+from bertie.tasks.pooled import ranked_scores, ranking
 from bertie.tasks.scoring.calibration import softmax
 
 SHARPNESS = 2.5  # logits for each standard deviation of the scores
@@ -95,5 +95,9 @@ class ZeroShot(Embed):
         columns = {"label": labels, "score": chances.max(1), "scores": chances}
         return Answers(columns, {"scores": self._scores})
 
+    def ranking(self, chances: Array) -> Array:
+        return ranking(chances, self.top_k)
+
     def _scores(self, answers: Answers) -> list[dict[str, float]]:
-        return ranked_scores(self.labels, answers.columns["scores"], self.top_k)
+        chances = answers.columns["scores"]
+        return ranked_scores(self.labels, chances, self.ranking(chances))

@@ -95,6 +95,9 @@ class _RuntimeRunner(Runner):
             self._is_settled, self.streams = True, 1
             self._sessions.keep_only_shared()
 
+    def shrink(self) -> None:
+        self._sessions.get(on_one_core=False).shrink()
+
     @abstractmethod
     def _prepared(self, batch: Batch, session: Session) -> Work: ...
 

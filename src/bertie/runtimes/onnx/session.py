@@ -20,6 +20,7 @@ class Session:
     def __init__(self, source: Graph | Path, threads: int | None, prepack: bool = True) -> None:
         """With `prepack`, weights are copied into a quicker layout. Without, none is copied."""
         self._fed: dict[str, Array] = {}
+        self._next_options: Any = None
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = thread_count(threads) or 0
         options.log_severity_level = 4  # failures are raised, and need no second copy
@@ -44,7 +45,14 @@ class Session:
             ) from error
 
     def run(self, names: list[str], feeds: dict[str, Array]) -> list[Array]:
-        return self._session.run(names, feeds | self._fed)
+        options, self._next_options = self._next_options, None
+        return self._session.run(names, feeds | self._fed, options)
+
+    def shrink(self) -> None:
+        """The runtime gives its arena back only at the end of a run."""
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        self._next_options = options
 
 
 def _start(model: str | bytes, options: Any) -> Any:
