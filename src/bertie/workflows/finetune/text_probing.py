@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import Array
-from bertie.datasets.descriptions import name_as_words
 from bertie.datasets.splitting import Fold
 from bertie.formats.tables.records import Record
 from bertie.inference.pooling import MeanVectors
@@ -138,7 +137,7 @@ class TextProbing(Probing):
     ) -> tuple[Probe, HeldOut | None, dict[str, bool]]:
         """Returns the probe, its held-out answers, and which extras it uses."""
         job, probe, used = self.job, self.probe, dict[str, bool]()
-        is_described = any(r.text != (name_as_words(r.label) or "") for r in job.descriptions)
+        is_described = len(job.descriptions) > len(job.options.classes or ())
         name = "label descriptions" if is_described else "label names"
         if not (job.folds and len(job.training)):
             probe, used = named or probe, {name: True} if named else {}
