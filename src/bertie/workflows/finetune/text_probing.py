@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bertie.batch import Array
+from bertie.datasets.descriptions import name_as_words
 from bertie.datasets.splitting import Fold
 from bertie.formats.tables.records import Record
 from bertie.inference.pooling import MeanVectors
@@ -137,7 +138,8 @@ class TextProbing(Probing):
     ) -> tuple[Probe, HeldOut | None, dict[str, bool]]:
         """Returns the probe, its held-out answers, and which extras it uses."""
         job, probe, used = self.job, self.probe, dict[str, bool]()
-        is_described = len(job.descriptions) > len(job.options.classes or ())
+        only_names = {name_as_words(name) for name in job.options.classes or ()}
+        is_described = any(record.text not in only_names for record in job.descriptions)
         name = "label descriptions" if is_described else "label names"
         if not (job.folds and len(job.training)):
             probe, used = named or probe, {name: True} if named else {}
