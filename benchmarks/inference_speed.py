@@ -28,9 +28,9 @@ from contest import (
     records_of,
 )
 
-from bertie.batch import spread
+from bertie.batch import Batch, spread
 from bertie.cpu import keep_freed_memory
-from bertie.inference.batching import run_sequences
+from bertie.inference.batching import run_batches
 from bertie.inference.model_tasks import trained_task
 from bertie.inference.runners import Runners
 from bertie.model.folder import ModelFolder
@@ -48,8 +48,8 @@ def on_bertie(path, work, int8, runtime="auto"):
     runner = Runners(ModelFolder(path)).get((Output(name=LOGITS, mixer="pooler"),), options)
 
     def run(examples):
-        sequences = [example.sequences[0] for example in examples]
-        return np.concatenate(run_sequences(runner, sequences, lambda _, out: out[LOGITS]))
+        whole = Batch.of_sequences([example.sequences[0] for example in examples])
+        return run_batches(runner, whole, lambda members, batch, outputs: outputs)[LOGITS]
 
     return run
 

@@ -87,6 +87,11 @@ def _skip_plots(request, monkeypatch):
         monkeypatch.setattr("bertie.workflows.reports.plots._Plot.url", lambda plot, *_, **__: "")
 
 
+@pytest.fixture(autouse=True)
+def _time_students_briefly(monkeypatch):
+    monkeypatch.setattr("bertie.workflows.distill.judging._SHORTEST_TIMING", 0.01)
+
+
 @pytest.fixture
 def write(tmp_path):
     def write_file(name, content, encoding="utf-8"):
