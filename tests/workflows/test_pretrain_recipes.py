@@ -25,8 +25,8 @@ def planned(corpus, **settings):
 
 @pytest.mark.parametrize("recipe", slow_except(get_args(Recipe), "default"))
 def test_every_recipe_overfits_and_then_fine_tunes(recipe, corpus, tmp_path):
-    # Cramming's batch is still growing for most of its steps.
-    budget = {"max_steps": 900 if recipe == "cramming" else 400}
+    # Cramming's batch is still growing for most of its steps, and masking 40% starts slowly.
+    budget = {"max_steps": 900 if recipe in ("cramming", "wettig") else 400}
     budget["lr"] = 1e-3 if recipe == "paper" else 5e-3
     model = bertie.pretrain(corpus.folder, tmp_path / "pre", recipe=recipe, **SMALL, **budget)
     assert model.summary["valid"]["mlm_loss"] < 1 < model.summary["valid_before"]["mlm_loss"]
