@@ -30,7 +30,7 @@ def test_every_recipe_overfits_and_then_fine_tunes(recipe, corpus, tmp_path):
     budget["lr"] = 1e-3 if recipe == "paper" else 5e-3
     model = bertie.pretrain(corpus.folder, tmp_path / "pre", recipe=recipe, **SMALL, **budget)
     assert model.summary["valid"]["mlm_loss"] < 1 < model.summary["valid_before"]["mlm_loss"]
-    rows = topic_rows(60)
+    rows = topic_rows(180)
     tuned = bertie.finetune(
         rows,
         tmp_path / "fine",
