@@ -76,7 +76,6 @@ def test_numbers_are_rescaled_in_full_precision(half, centre):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.slow
 def test_no_file_is_replaced_or_removed_while_it_is_mapped(
     corpus_file, pretrained, embedder, tmp_path, monkeypatch
 ):

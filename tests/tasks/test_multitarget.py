@@ -132,7 +132,6 @@ def test_the_probes_loss_is_torchs_and_ignores_a_missing_label():
     assert slopes == pytest.approx(logits.grad.numpy())
 
 
-@pytest.mark.slow
 def test_fine_tuning_and_distilling_learn_every_column(model, pretrained, tmp_path):
     rows, settings = ticket_rows(200, missing=0.2), {"lr": 5e-3, "max_steps": 250}
     tuned = bertie.finetune(

@@ -87,7 +87,6 @@ def test_a_full_standard_output_is_a_message(classifier):
     )
 
 
-@pytest.mark.slow
 def test_a_sheet_with_no_room_for_the_predictions_is_refused(classifier, tmp_path):
     row = {"text": "my van"} | {f"c{number}": 1 for number in range(16_383)}
     with pytest.raises(bertie.InputError, match=r"16,384 columns.*\.csv"):
