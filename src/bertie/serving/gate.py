@@ -37,7 +37,7 @@ class Gate:
         self._app, self._watcher, self._metrics, self._routes = app, watcher, metrics, routes
         self._options, self._shortcut = watcher.service.options, shortcut
         self._held = 0  # the bytes of the requests in hand
-        self._has_grown = False
+        self._release: asyncio.TimerHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -74,12 +74,14 @@ class Gate:
             if not status:
                 await refusal.response(scope["path"])(scope, receive, sending)
         finally:
-            self._has_grown |= self._held > _MUCH_HELD
-            self._held -= size
-            if self._has_grown and self._held < _MUCH_HELD:
-                self._has_grown = False
+            if self._held > _MUCH_HELD:  # only once the burst is over, as it stalls requests
+                if self._release is not None:
+                    self._release.cancel()
                 loop = asyncio.get_running_loop()
-                loop.call_later(1, loop.run_in_executor, None, service.release_memory)
+                self._release = loop.call_later(
+                    1, loop.run_in_executor, None, service.release_memory
+                )
+            self._held -= size
         # A path is a user's text too, and each new label would cost memory for ever.
         route = scope["path"] if scope["path"] in self._routes else "other"
         self._metrics.requests.labels(route, status or _CLIENT_LEFT).inc()
