@@ -110,10 +110,9 @@ def test_what_an_export_cannot_do_is_refused(classifier, tmp_path):
 
 
 def test_an_exports_tokeniser_cuts_for_other_programs(classifier, tmp_path):
+    long = "the my was is today again please help we saw from to " * 99
     bertie.export(classifier, tmp_path)
-    encoding = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(
-        "the my was is today again please help we saw from to " * 99
-    )
+    encoding = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(long)
     feeds = {
         "input_ids": encoding.ids,
         "attention_mask": encoding.attention_mask,
@@ -121,11 +120,6 @@ def test_an_exports_tokeniser_cuts_for_other_programs(classifier, tmp_path):
     }
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     (logits,) = session.run(None, {name: np.array([values]) for name, values in feeds.items()})
-    ours = classifier.predict(
-        "the my was is today again please help we saw from to " * 99, long_text="cut"
-    )["score"]
+    ours = classifier.predict(long, long_text="cut")["score"]
     assert float(torch.tensor(logits).softmax(1).max()) == pytest.approx(ours, abs=1e-4)
-    assert close(
-        bertie.predict(tmp_path, "the my was is today again please help we saw from to " * 99),
-        classifier.predict("the my was is today again please help we saw from to " * 99),
-    )
+    assert close(bertie.predict(tmp_path, long), classifier.predict(long))

@@ -102,7 +102,6 @@ def _option(text: str, value: str, panel: str | None = None) -> Any:
 
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
-Data = Annotated[Path, Argument(metavar="FILE", help="A labelled file.")]
 Files = Annotated[list[Path], Argument(metavar="FILE", help="Labelled files, the newest last.")]
 Texts = Annotated[list[str] | None, Argument(metavar="[TEXT]...", show_default=False)]
 Sources = Annotated[list[str], Argument(metavar="CORPUS", help="Files, folders or patterns.")]

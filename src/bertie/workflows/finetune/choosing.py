@@ -88,14 +88,10 @@ def choose_base_model(jobs: Sequence[Job], strategy: Strategy) -> Choice:
         if best is None or top.lead_over(best) > (0 if needs_no_margin else NOISE):
             best = top
     assert best is not None
-    is_behind = best.held.score < max(line["score"] for line in models)
-    why = (
-        ". On so few rows the loss tells more than the score, and it favours no other"
-        if is_behind
-        else ""
-    )
-    kept = f"{counted(best.course.layers or 0, 'layer')} of {best.job.folder.name}"
-    note(f"Going on with {kept}{why}.")
+    said = f"Going on with {counted(best.course.layers or 0, 'layer')} of {best.job.folder.name}."
+    if best.held.score < max(line["score"] for line in models):
+        said += " On so few rows the loss tells more than the score, and it favours no other."
+    note(said)
     if best.job is favourite and len(favourite.layers_to_try) == 1:  # it only held its place
         is_optimistic = False
     bias = optimism(best.held, every, best.job.options.seed) if is_optimistic else 0.0
